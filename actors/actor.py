@@ -9,6 +9,7 @@ import torch
 
 from actors.cutter import Cutter, EpisodeCutter
 from actors.environments.factory import make_environments
+from actors.revising import Revising
 from actors.weights import Follower
 from protocol.algorithm import Algorithm, Explore
 from protocol.channel import Channel
@@ -53,6 +54,8 @@ class Actor:
         self._weights = Follower(algorithm, self._replay, device)
         explore = Explore(np.random.default_rng(exploration), ranks(seat.slot, run.actors.environments))
         self._policy = algorithm.policy(self._weights.networks, explore)
+        revision = algorithm.revision(self._weights.networks, explore)
+        self._revising = Revising(revision, self._replay) if revision else None
         self._cutter = EpisodeCutter() if algorithm.cut.whole else Cutter(algorithm.cut)
         self._episodes: list[Episode] = []
         self._steps, self._pause = 0, FIRST_PAUSE
@@ -67,7 +70,11 @@ class Actor:
         if replay.newest_weights > self._weights.info.version:
             self._weights.ask()
         welcome = replay.unacknowledged < MAX_UNACKNOWLEDGED and self._tables.isdisjoint(replay.without_credit())
-        if self._weights.info.version and welcome:
+        revising = self._revising if self._revising and self._revising.due else None
+        if revising and revising.ready:
+            with torch.inference_mode():
+                revising.revise(self._weights.info.progress)
+        elif self._weights.info.version and welcome and not revising:
             self._play()
         else:
             self._wait(wait)
@@ -80,6 +87,8 @@ class Actor:
         self._cutter.append(self._environments.step(decision.action) | decision.columns | {"version": version})
         self._episodes += self._environments.episodes()
         self._heartbeat.work += self._environments.count
+        if self._revising:
+            self._revising.played(self._environments.count)
         self._steps, self._pause = self._steps + 1, FIRST_PAUSE
         if not self._cutter.full and self._steps % self._algorithm.run.actors.reload_every == 0:
             self._replay.refresh()

@@ -12,12 +12,8 @@ from learner.context import TrainingContext
 from protocol.algorithm import Add, Read, Write
 from protocol.channel import Channel
 from protocol.client import ReplayClient, read_batch
-from protocol.messages import Sample, Sampled
+from protocol.messages import Sampled
 from protocol.tables import Batch, Chunks
-
-
-def sample_request(read: Read) -> Sample:
-    return Sample(read.table, read.count, None, read.fields, read.windows, read.passive)
 
 
 class Feed:
@@ -27,7 +23,7 @@ class Feed:
         self.batches: deque[Batch[Tensor]] = deque()
         self.env_steps = 0  # when the newest batch was drawn
         self._channel, self._context = channel, context
-        self._request = sample_request(read)
+        self._request = read.request()
         self._tickets = deque(channel.send(self._request) for _ in range(depth))
 
     def refill(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from learner.context import TrainingContext
-from learner.feed import WriteBack, sample_request
+from learner.feed import WriteBack
 from learner.log import Means
 from protocol.algorithm import Job
 from protocol.client import ReplayClient, read_batch
@@ -31,7 +31,7 @@ def run_epoch(
         leader, done = next(iter(job.reads)), 0
         while True:
             batches = {
-                name: context.to_device(read_batch(replay.channel.call(sample_request(replace(read, passive=False)))))
+                name: context.to_device(read_batch(replay.channel.call(replace(read, passive=False).request())))
                 for name, read in job.reads.items()
             }
             context.progress = (epoch + min(1.0, done / batches[leader].table_size)) / epochs

@@ -1,7 +1,7 @@
 """What an algorithm gives the runtime. Every interface is batched."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from protocol.messages import Sample
 from protocol.packing import Array
 from protocol.settings import Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
@@ -48,6 +49,18 @@ class Read:
     fields: list[str] | None = None
     windows: dict[str, Window] = field(default_factory=dict)
     passive: bool = False  # does not count towards the table's ratio
+
+    def request(self) -> Sample:
+        return Sample(self.table, self.count, None, self.fields, self.windows, self.passive)
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Work that actors do on stored items between their steps, with the weights that they play with."""
+
+    read: Read
+    share: float  # revised items, of those and the played steps together
+    revise: Callable[[Mapping[str, Array], float], dict[str, Array]]  # from a batch and the progress to new columns
 
 
 @dataclass(frozen=True)
@@ -126,6 +139,9 @@ class Algorithm(ABC, Generic[S]):
 
     @abstractmethod
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]: ...
+
+    def revision(self, networks: nn.ModuleDict, explore: Explore) -> Revision | None:
+        return None
 
     def table(self, fields: Mapping[str, Field], **options: Any) -> TableSpec:
         """A table sized by the run's `[replay]` settings."""

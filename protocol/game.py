@@ -57,6 +57,7 @@ class Game(Protocol):
     longest: int  # moves in a game, at most
     max_return: float  # no return is further from 0
     pays_at_end: bool  # every reward before the end is 0
+    has_chance: bool
     symmetries: Symmetries | None
 
     def initial(self, count: int) -> Array: ...

@@ -104,6 +104,12 @@ class Chunks:
             return int(np.count_nonzero(self.item))
         return max((len(column) for column in self.rows.values()), default=0)
 
+    def ahead(self, steps: int) -> Array:
+        """[rows, steps + 1]: each row's number and the next ones', clipped to its chunk as a window is."""
+        assert self.lengths is not None
+        final = np.repeat(np.cumsum(self.lengths) - 1, self.lengths)
+        return np.asarray(np.minimum(np.arange(len(final))[:, None] + np.arange(steps + 1), final[:, None]))
+
     def arrays(self) -> dict[str, Column]:
         """As ADD_EXPERIENCE carries them."""
         optional = {"lengths": self.lengths, "item": self.item, "priority": self.priority}

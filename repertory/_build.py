@@ -17,6 +17,7 @@ ALGORITHMS = {
     "dqn": "repertory.algorithms.dqn:DQN",
     "alphazero": "repertory.algorithms.alphazero:AlphaZero",
     "mpv": "repertory.algorithms.mpv:MPV",
+    "muzero": "repertory.algorithms.muzero:MuZero",
 }
 
 

@@ -59,6 +59,7 @@ class OpenSpielGame(ObjectGame):
         self.actions: int = game.num_distinct_actions()
         self.longest: int = game.max_game_length()
         self.max_return: float = max(-game.min_utility(), game.max_utility())
+        self.has_chance: bool = game.get_type().chance_mode != Kind.ChanceMode.DETERMINISTIC
         self._game, self._observer = game, make_observation(game)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -30,6 +30,7 @@ class OwnGame(ObjectGame):
             signature(kind).bind(**kwargs)
         except TypeError as error:
             raise InputError(f"{self.name} does not take these env.kwargs: {error}") from None
+        self.has_chance = kind.chance_outcomes is not GameState.chance_outcomes
         first = self.new_state()
         self.actions, self.players, self.max_return = getattr(first, "actions", 0), first.players, first.max_return
         if self.actions < 1 or self.players not in (1, 2) or not self.max_return > 0:

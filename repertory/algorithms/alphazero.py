@@ -1,7 +1,7 @@
 """AlphaZero (Silver et al., 2018): learn the search's policy and the game's outcome from self-play."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Generic, Literal, TypeVar, cast
 
 import numba
@@ -11,23 +11,23 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Decision, Explore, Job, Outcome, Read
+from protocol.algorithm import Algorithm, Context, Explore, Job, Outcome, Read
 from protocol.errors import InputError
 from protocol.game import Game
 from protocol.packing import Array
 from protocol.settings import Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
-from protocol.task import Cut, Situation, Task
+from protocol.task import Cut, Task
+from repertory.algorithms.symmetry import Reflect
 from repertory.networks.inference import Inference
 from repertory.networks.muon import optimizers_for
 from repertory.networks.policy_value import PolicyValue, ResidualMLP, ResNet
-from repertory.search.loop import SearchSettings, search
-from repertory.search.tree import Tree
-from repertory.search.true_rules import Evaluate, TrueRules
+from repertory.search.loop import SearchSettings
+from repertory.search.policy import SearchPolicy
+from repertory.search.true_rules import TrueRules
 
 TABLE = "positions"
 LEARNED = ["observation", "legal", "policy", "value"]
-Review = Callable[[TrueRules], Callable[[Tree, int], None]]
 
 
 class AlphaZeroSettings(SearchSettings, frozen=True):
@@ -85,8 +85,10 @@ class AlphaZero(Algorithm[A], Generic[A]):
         fields |= {"policy": Field("float16", (self.game.actions,)), "value": Field("float32")}
         return {TABLE: self.table(fields, order="sweep" if self.settings.sweep else "uniform")}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "SearchPolicy":
-        return SearchPolicy(self.game, Inference(networks["network"], self.game.frame), self.settings, explore)
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> SearchPolicy:
+        return SearchPolicy(
+            TrueRules(self.game, Inference(networks["network"])), self.game.actions, self.settings, explore
+        )
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         rows, moves = chunks.rows, ~chunks.rows["last"]
@@ -116,32 +118,6 @@ def value_targets(reward: Array, discount: Array, last: Array, searched: Array, 
     return targets
 
 
-class SearchPolicy:
-    def __init__(
-        self,
-        game: Game,
-        evaluate: Evaluate,
-        settings: SearchSettings,
-        explore: Explore | None,
-        review: Review | None = None,
-    ) -> None:
-        self._game, self._settings, self._exploring = game, settings, explore is not None
-        self._model = TrueRules(game, evaluate)
-        self._review = review(self._model) if review else None
-        self._random = explore.random if explore else np.random.default_rng(0)
-        self._moves = np.zeros(1, np.int64)  # of each game so far
-
-    def act(self, situation: Situation, progress: float) -> Decision:
-        assert situation.states is not None
-        settings, temperature = self._settings, None
-        if self._exploring:
-            self._moves = (self._moves + 1) * ~situation.first
-            temperature = settings.temperature.at(progress) * (self._moves < (settings.temperature_moves or np.inf))
-        tree = self._model.plant(situation.states, self._random)
-        result = search(self._model, tree, settings, self._game.actions, self._random, temperature, self._review)
-        return Decision(result.move, {"policy": result.policy.astype(np.float16), "value": result.value})
-
-
 class Imitation:
     """Teaches a network the search's policies and the value targets, each under a random symmetry."""
 
@@ -151,10 +127,7 @@ class Imitation:
         self._network, self._settings, self._prefix = network, settings, prefix
         self._optimizers = optimizers_for(network, cast(PolicyValue, network).hidden_weights(), settings.muon)
         self._weights = [parameter for parameter in network.parameters() if parameter.ndim > 1]
-        self._symmetries = [
-            torch.from_numpy(table).to(self._weights[0].device)
-            for table in ((game.symmetries.features, game.symmetries.actions) if game.symmetries else ())
-        ]
+        self.reflect = Reflect(game.symmetries, self._weights[0].device)
         self.reads = {TABLE: read}
         self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
 
@@ -163,15 +136,6 @@ class Imitation:
         loss = losses["policy_loss"] + self._settings.value_weight * losses["value_loss"] + losses["l2_loss"]
         context.optimize(loss, *self._optimizers.values())
         return Outcome({self._prefix + name: value for name, value in losses.items()})
-
-    def reflect(self, data: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        if not self._symmetries:
-            return data
-        frames = data["observation"]
-        drawn = torch.randint(len(self._symmetries[0]), (len(frames),), device=frames.device)
-        features, actions = (table.index_select(0, drawn) for table in self._symmetries)
-        moved = {name: data[name].gather(1, actions) for name in ("legal", "policy")}
-        return {**data, **moved, "observation": frames.flatten(1).gather(1, features).view_as(frames)}
 
     def losses(self, data: Mapping[str, Tensor]) -> dict[str, Tensor]:
         logits, values = self._network(data["observation"])

@@ -116,9 +116,7 @@ class DQN(Algorithm[DQNSettings]):
 
     def _td_errors(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
         """From the values that the actor computed anyway (Ape-X, appendix F)."""
-        assert chunks.lengths is not None
-        final = np.repeat(np.cumsum(chunks.lengths) - 1, chunks.lengths)
-        window = np.minimum(np.arange(len(final))[:, None] + np.arange(self.settings.n_step + 1), final[:, None])
+        window = chunks.ahead(self.settings.n_step)
         columns = (torch.from_numpy(chunks.rows[name][window[:, :-1]]) for name in ("reward", "discount", "last"))
         total, carry = self.settings.fold(*columns)
         return np.asarray(np.abs(total.numpy() + carry.numpy() * q_best[window[:, -1]] - q_taken))

@@ -1,7 +1,6 @@
 """AlphaZero with a small and a large network in one search (Lan et al., 2019)."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -9,9 +8,11 @@ from torch import Tensor, nn
 
 from protocol.algorithm import Add, Context, Explore, Job, Outcome, Read
 from protocol.tables import Batch, TableSpec
-from repertory.algorithms.alphazero import LEARNED, TABLE, AlphaZero, AlphaZeroSettings, Imitation, SearchPolicy
+from repertory.algorithms.alphazero import LEARNED, TABLE, AlphaZero, AlphaZeroSettings, Imitation
 from repertory.networks.inference import Inference
+from repertory.search.policy import SearchPolicy
 from repertory.search.second_opinion import SecondOpinion
+from repertory.search.true_rules import TrueRules
 
 SECOND_TABLE = "handed_on"
 
@@ -60,17 +61,13 @@ class MPV(AlphaZero[MPVSettings]):
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> SearchPolicy:
         settings = self.settings
-        small, large = (Inference(networks[name], self.game.frame) for name in ("small", "large"))
-        if explore is None and settings.play_with != "both":
-            return SearchPolicy(self.game, small if settings.play_with == "small" else large, settings, None)
-        review = partial(
-            SecondOpinion,
-            evaluate=large,
-            share=settings.large_share,
-            value_weight=settings.large_value_weight,
-            prior_weight=settings.large_prior_weight,
+        small, large = (Inference(networks[name]) for name in ("small", "large"))
+        alone = explore is None and settings.play_with != "both"
+        model = TrueRules(self.game, large if alone and settings.play_with == "large" else small)
+        review = SecondOpinion(
+            model, large, settings.large_share, settings.large_value_weight, settings.large_prior_weight
         )
-        return SearchPolicy(self.game, small, settings, explore, review)
+        return SearchPolicy(model, self.game.actions, settings, explore, None if alone else review)
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, Job]:
         small, large = (

@@ -15,6 +15,13 @@ LARGE_IMAGES = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
 LARGE_SIDE = 36
 
 
+def full_precision(head: nn.Module, features: Tensor) -> Tensor:
+    """bfloat16 has two or three digits, too few for outputs that must tell near values apart."""
+    with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+        outputs: Tensor = head(features.float())
+    return outputs
+
+
 class Convolutions(nn.Module):
     """[batch, history, height, width, channels] to [batch, features]. Channels stay last in memory."""
 
@@ -35,11 +42,13 @@ class Convolutions(nn.Module):
         self.features = channels * height * width
 
     def forward(self, frames: Tensor) -> Tensor:
-        if frames.dtype == torch.bool:
+        if frames.dtype == torch.bool and not torch.onnx.is_in_onnx_export():
             frames = frames.view(torch.uint8)  # which converts several times faster
         device = frames.device.type
         mixed = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-        images = frames.movedim(1, 3).flatten(3).to(torch.get_autocast_dtype(device) if mixed else torch.float32)
+        images = (
+            frames.permute(0, 2, 3, 1, 4).flatten(3).to(torch.get_autocast_dtype(device) if mixed else torch.float32)
+        )
         images = (images if self.scale == 1 else images * self.scale).permute(0, 3, 1, 2)
         for index, layer in enumerate(self.layers):
             images = layer(images.relu_() if index else images)

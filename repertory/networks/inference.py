@@ -3,14 +3,14 @@
 import io
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from protocol.packing import Array
-from protocol.tables import Field
 
 # Or onnxruntime reports to its makers over the network, and leaves an identifier in the user's home.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -22,11 +22,23 @@ import onnxruntime
 SLICE = 64
 
 
-class Inference:
-    """Maps frames to the network's outputs, as arrays. It follows each `load_state_dict` of the network."""
+class _Method(nn.Module):
+    """One of a network's methods, as a module that can be traced."""
 
-    def __init__(self, network: nn.Module, frame: Field) -> None:
-        self._network, self._frame = network, frame
+    def __init__(self, network: nn.Module, name: str) -> None:
+        super().__init__()
+        self.network, self._name = network, name
+
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = getattr(self.network, self._name)(*inputs)
+        return outputs
+
+
+class Inference:
+    """A method of a network, from batches to batches. It follows each `load_state_dict` of the network."""
+
+    def __init__(self, network: nn.Module, method: str = "forward") -> None:
+        self._method = _Method(network, method).train(network.training)
         self._device = next(network.parameters()).device
         self._graph: Any = None
         self._session: Any = None
@@ -35,19 +47,27 @@ class Inference:
     def _on_new_weights(self, *_: object) -> None:
         self._session = None
 
-    def __call__(self, frames: Array) -> tuple[Array, Array]:
+    def tensors(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """On the network's device."""
         if self._device.type != "cpu":
-            logits, values = self._network(torch.from_numpy(frames).to(self._device))
-            return logits.cpu().numpy(), values.cpu().numpy()
-        self._session = self._session or self._new_session()
-        parts = [self._session.run(None, {"frames": frames[at : at + SLICE]}) for at in range(0, len(frames), SLICE)]
-        logits, values = zip(*parts, strict=True)
-        return np.concatenate(logits), np.concatenate(values)
+            return self._method.forward(*inputs)
+        return [torch.from_numpy(output) for output in self(*(tensor.numpy() for tensor in inputs))]
 
-    def _new_session(self) -> Any:
+    def __call__(self, *inputs: Array) -> Sequence[Array]:
+        if self._device.type != "cpu":
+            outputs = self.tensors(*(torch.from_numpy(array).to(self._device) for array in inputs))
+            return [output.cpu().numpy() for output in outputs]
+        self._session = self._session or self._new_session(inputs)
+        parts = [
+            self._session.run(None, {f"input{place}": array[at : at + SLICE] for place, array in enumerate(inputs)})
+            for at in range(0, len(inputs[0]), SLICE)
+        ]
+        return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts, strict=True)]
+
+    def _new_session(self, inputs: Sequence[Array]) -> Any:
         """Tracing takes far longer than a session does, so it is done once, and only the weights are replaced."""
-        self._graph = self._graph or self._trace()
-        weights = self._network.state_dict()
+        self._graph = self._graph or self._trace(inputs)
+        weights = self._method.state_dict()
         for tensor in self._graph.graph.initializer:
             if tensor.name in weights:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(weights[tensor.name].numpy(), tensor.name))
@@ -55,20 +75,20 @@ class Inference:
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         return onnxruntime.InferenceSession(self._graph.SerializeToString(), options, ["CPUExecutionProvider"])
 
-    def _trace(self) -> Any:
-        file = io.BytesIO()
+    def _trace(self, inputs: Sequence[Array]) -> Any:
+        file, names = io.BytesIO(), [f"input{place}" for place in range(len(inputs))]
         # The newer exporter takes seconds. Weights are kept as inputs so that equal ones are not merged.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning), torch.inference_mode(False):
             torch.onnx.export(
-                self._network,
-                (torch.from_numpy(np.zeros((2, *self._frame.shape), self._frame.dtype)),),
+                self._method,
+                tuple(torch.from_numpy(np.zeros_like(array, shape=(2, *array.shape[1:]))) for array in inputs),
                 file,  # type: ignore[arg-type]
                 dynamo=False,
-                input_names=["frames"],
-                dynamic_axes={"frames": {0: "batch"}},
+                input_names=names,
+                dynamic_axes={name: {0: "batch"} for name in names},
                 do_constant_folding=False,
                 keep_initializers_as_inputs=True,
             )
         model = onnx.load_from_string(file.getvalue())
-        del model.graph.input[1:]  # as constants, onnxruntime can lay the weights out for its kernels
+        del model.graph.input[len(names) :]  # as constants, onnxruntime can lay the weights out for its kernels
         return model

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from protocol.tables import Field
+from repertory.networks.bodies import full_precision
 
 HEAD_CHANNELS, HEAD_WIDTH = 8, 128
 
@@ -35,9 +36,7 @@ class PolicyValue(nn.Module):
         return [parameter for parameter in self.blocks.parameters() if parameter.ndim > 1]
 
     def _read_out(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        # bfloat16 has too few digits to tell near values apart.
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
-            outputs = self.head(features.float())
+        outputs = full_precision(self.head, features)
         return outputs[:, 1:], outputs[:, 0].tanh()
 
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 
-from repertory.networks.bodies import Body
+from repertory.networks.bodies import Body, full_precision
 
 
 class QNetwork(nn.Module):
@@ -27,10 +26,7 @@ class QNetwork(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """[batch, actions, atoms]: logits, or with one atom the values themselves."""
-        features = self.body(frames)
-        # bfloat16 has two or three digits, too few to tell one action's value from another's.
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
-            outputs: Tensor = self.head(features.float()).unflatten(1, (-1, self.atoms))
+        outputs = full_precision(self.head, self.body(frames)).unflatten(1, (-1, self.atoms))
         if not self.dueling:
             return outputs
         advantages, value = outputs.split_with_sizes([outputs.shape[1] - 1, 1], 1)

@@ -6,8 +6,10 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 import numpy as np
 from msgspec import Meta
 
+from protocol.game import Game
 from protocol.packing import Array
 from protocol.settings import Schedule, Section
+from protocol.task import Situation
 from repertory.search.rules import Rule, conclude, halving_schedule, select
 from repertory.search.tree import Nodes, Tree
 
@@ -37,6 +39,9 @@ class SearchSettings(Section, frozen=True):
 
 
 class Model(Protocol):
+    def plant(self, situation: Situation, random: np.random.Generator) -> Tree:
+        """Start a search: a tree with a root for each environment."""
+
     def expand(self, parents: Array, moves: Array) -> Nodes:
         """The nodes that these moves lead to. They take the next numbers, in this order."""
 
@@ -45,6 +50,11 @@ class Result(NamedTuple):
     move: Array  # [games]
     policy: Array  # [games, actions], the target
     value: Array  # [games], of that policy
+
+
+def value_bound(game: Game | None) -> float:
+    """With rewards on the way, or one player's arbitrary scale, the range of values is learnt as they come."""
+    return 1.0 if game and game.pays_at_end and game.players == 2 else np.inf
 
 
 def search(

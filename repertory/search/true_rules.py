@@ -1,15 +1,17 @@
 """AlphaZero's model: the game's own rules, and a network that judges the positions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from protocol.game import CHANCE, Game
 from protocol.packing import Array
+from protocol.task import Situation
+from repertory.search.loop import value_bound
 from repertory.search.tree import Nodes, Tree, with_room
 
 # Observations, [n, *frame], to logits, [n, actions], and values in units of the game's `max_return`, [n].
-Evaluate = Callable[[Array], tuple[Array, Array]]
+Evaluate = Callable[[Array], Sequence[Array]]
 
 
 class TrueRules:
@@ -18,12 +20,12 @@ class TrueRules:
     def __init__(self, game: Game, evaluate: Evaluate) -> None:
         self._game, self._evaluate = game, evaluate
 
-    def plant(self, states: Array, random: np.random.Generator) -> Tree:
+    def plant(self, situation: Situation, random: np.random.Generator) -> Tree:
+        states = situation.states
+        assert states is not None
         self._count = 0
         self._states, self._side, self._score = states[:0], np.zeros(0), np.zeros(0)
-        # With rewards on the way, or one player's arbitrary scale, the range of values is learnt as they come.
-        bounded = self._game.pays_at_end and self._game.players == 2
-        return Tree(self._add(states, np.arange(len(states))), 1.0 if bounded else np.inf, random)
+        return Tree(self._add(states, np.arange(len(states))), value_bound(self._game), random)
 
     def expand(self, parents: Array, moves: Array) -> Nodes:
         return self._add(self._game.play(self._states[parents], moves), parents)
