@@ -1,4 +1,4 @@
-"""What `rainbow-minatar` scores in ten minutes. Flags that are not listed here go to `repertory train`."""
+"""What a MinAtar preset scores in ten minutes. Flags that are not listed here go to `repertory train`."""
 
 import argparse
 from pathlib import Path
@@ -20,6 +20,7 @@ EVERY_SWITCH = [
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the runs")
+parser.add_argument("--preset", default="rainbow-minatar")
 parser.add_argument("--games", nargs="+", choices=GAMES, default=GAMES)
 parser.add_argument("--minutes", default="10")
 parser.add_argument("--every-switch", action="store_true", help="turn on all parts of Rainbow")
@@ -29,5 +30,5 @@ if arguments.every_switch:
 
 for game in arguments.games:
     run = arguments.out / f"{game}{'-every-switch' * arguments.every_switch}"
-    seconds = train("rainbow-minatar", run, "--env", f"MinAtar/{game}-v1", "--minutes", arguments.minutes, *flags)
+    seconds = train(arguments.preset, run, "--env", f"MinAtar/{game}-v1", "--minutes", arguments.minutes, *flags)
     print(f"{run.name}: {score_line(run, seconds)}", flush=True)

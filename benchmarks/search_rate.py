@@ -18,8 +18,9 @@ from protocol.algorithm import Explore
 from protocol.devices import prepare_process
 from repertory._build import build_algorithm
 from repertory._config import parse_changes, read_settings
-from repertory.algorithms.alphazero import SearchPolicy
 from repertory.networks import inference
+from repertory.search.policy import SearchPolicy
+from repertory.search.true_rules import TrueRules
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=8)
@@ -34,10 +35,10 @@ network = algorithm.networks()["network"].eval().requires_grad_(False)
 boards = make_environments(run, algorithm.task, run.actors.environments, run.actors.opening_moves)
 boards.reset(np.random.SeedSequence(0))
 frames = boards.situation.observation[:, 0]
-fast, cutter, evaluated = inference.Inference(network, game.frame), EpisodeCutter(), []
+fast, cutter, evaluated = inference.Inference(network), EpisodeCutter(), []
 policy = SearchPolicy(
-    game,
-    lambda batch: evaluated.append(len(batch)) or fast(batch),
+    TrueRules(game, lambda batch: evaluated.append(len(batch)) or fast(batch)),
+    game.actions,
     algorithm.settings,
     Explore(np.random.default_rng(0), np.zeros(len(frames))),
 )

@@ -1,4 +1,4 @@
-"""`alphazero-tic-tac-toe` after one minute, against perfect play. Other flags go to `repertory train`."""
+"""A tic-tac-toe preset against perfect play. Other flags go to `repertory train`."""
 
 import argparse
 from pathlib import Path
@@ -11,10 +11,12 @@ from actors.games.match import Match
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path, help="a new folder")
+parser.add_argument("--preset", default="alphazero-tic-tac-toe")
+parser.add_argument("--simulations", type=int, default=16)
 arguments, flags = parser.parse_known_args()
-print(cost_line(arguments.run, train("alphazero-tic-tac-toe", arguments.run, "--minutes", "1", *flags)))
+print(cost_line(arguments.run, train(arguments.preset, arguments.run, *flags)))
 
-game, agent = run_player(arguments.run, 16)
+game, agent = run_player(arguments.run, arguments.simulations)
 solved, random = {}, np.random.default_rng(0)
 solve(game.new_state(), solved)
 
@@ -24,7 +26,8 @@ def perfect(states):
 
 
 match = Match(game, (agent, perfect), 200, 0, 9, random)
-print(f"16 simulations: {match.finish()}, in {len({tuple(state.history()) for state in match.states})} distinct games")
+tally, distinct = match.finish(), len({tuple(state.history()) for state in match.states})
+print(f"{arguments.simulations} simulations: {tally}, in {distinct} distinct games")
 
 decisive = [(state, values) for state, values in solved.values() if len(set(values.values())) > 1]
 moves = run_player(arguments.run, 0)[1]([state for state, _ in decisive])

@@ -12,6 +12,8 @@ from protocol.tables import Field, TableSpec
 from repertory.algorithms.alphazero import AlphaZeroSettings
 from repertory.algorithms.dqn import DQNSettings
 from repertory.algorithms.mpv import MPVSettings
+from repertory.algorithms.muzero import MuZeroSettings
+from repertory.search.loop import SearchSettings
 
 INTRODUCTION = """# Settings
 
@@ -34,8 +36,9 @@ a table that moves in a straight line from `start` to `end` during the share `ov
 """
 ALGORITHMS = {
     "dqn": (DQNSettings, "With the defaults it is plain DQN with a target network."),
-    "alphazero": (AlphaZeroSettings, "[games.md](games.md) explains them."),
+    "alphazero": (AlphaZeroSettings, "It has [the search's](#search) too. [games.md](games.md) explains them."),
     "mpv": (MPVSettings, "It has AlphaZero's too, where the body is the small network's."),
+    "muzero": (MuZeroSettings, "It has [the search's](#search) too. [muzero.md](muzero.md) explains them."),
 }
 TABLES = "The keys of each `[tables.NAME]` in the file that `repertory serve` takes.\n"
 FIELDS = 'Each of `fields` is declared like `fields.obs = { dtype = "uint8", shape = [84, 84] }`.\n'
@@ -70,8 +73,9 @@ def page() -> str:
         if isinstance(field.type, inspect.StructType):
             lines += [f"## [{field.name}]\n", *table(field.type.cls)]
     for name, (kind, remark) in ALGORITHMS.items():
-        shown = AlphaZeroSettings.__struct_fields__ if kind is MPVSettings else ()
+        shown = kind.__base__.__struct_fields__
         lines += [f"## [algorithm]: {name}\n", f'The settings of `name = "{name}"`. {remark}\n', *table(kind, shown)]
+    lines += ["## Search\n", "In `[algorithm]`, for each one that searches.\n", *table(SearchSettings)]
     return "\n".join([*lines, "## Tables\n", TABLES, *table(TableSpec), FIELDS, *table(Field)])
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from protocol.algorithm import Job, Outcome
-from protocol.devices import has_bfloat16
+from protocol.devices import has_bfloat16, subnormals_as_zero
 from protocol.packing import Array
 from protocol.settings import LearnerSettings
 from protocol.tables import Batch
@@ -34,7 +34,8 @@ class TrainingContext:
 
     def run(self, job: Job, batches: Mapping[str, Batch[Tensor]]) -> Outcome:
         # No cache of cast weights: a job may use a network again after stepping it.
-        with torch.autocast(self._autocast_device, torch.bfloat16, enabled=self.mixed, cache_enabled=False):
+        precision = torch.autocast(self._autocast_device, torch.bfloat16, enabled=self.mixed, cache_enabled=False)
+        with precision, subnormals_as_zero():
             outcome = job.step(batches, self)
         self.updates += 1
         return outcome

@@ -44,9 +44,7 @@ class MuZeroSettings(SearchSettings, frozen=True):
     ] = 10
     body: Annotated[
         Literal["auto", "mlp", "conv", "resnet"],
-        Meta(
-            description="`conv` convolves the observation, and `resnet` the hidden state too. `auto` is `conv` or `mlp`."
-        ),
+        Meta(description="`conv` convolves an image, and `resnet` its hidden state too. `auto`: `conv` or `mlp`."),
     ] = "auto"
     blocks: Annotated[int, Meta(ge=1, le=100, description="Residual blocks of representation and of dynamics.")] = 1
     width: Annotated[int, Meta(ge=1, le=16_384, description="Units or channels of the hidden state.")] = 64

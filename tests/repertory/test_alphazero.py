@@ -97,7 +97,7 @@ def test_training_moves_the_policy_with_the_board():
 def test_onnxruntime_gives_torchs_answers_and_follows_new_weights(name):
     algorithm = tiny_algorithm({"env.id": f"openspiel:{name}"})
     networks, frame = algorithm.networks().eval().requires_grad_(False), algorithm.game.frame
-    inference = Inference(networks["network"], frame)
+    inference = Inference(networks["network"])
     frames = np.random.default_rng(0).integers(2, size=(70, *frame.shape)).astype(frame.dtype)
     for _ in range(2):
         for ours, theirs in zip(inference(frames), networks["network"](torch.from_numpy(frames)), strict=True):
@@ -229,7 +229,7 @@ def test_every_fourth_batch_trains_the_large_network(tmp_path):
     assert {"small_value_loss", "large_value_loss"} <= metrics(run, "learner")[-1].keys()
 
 
-@pytest.mark.parametrize("preset", [name for name in preset_names() if name.startswith(("alphazero-", "mpv"))])
+@pytest.mark.parametrize("preset", [name for name in preset_names() if name.startswith(("alphazero-", "mpv", "muzero"))])
 def test_each_preset_passes_its_rehearsal(preset):
     assert list(rehearse(preset, {}))[-1] == "Loaded the checkpoint and played with it"
 

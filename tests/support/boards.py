@@ -5,6 +5,7 @@ from harness import ROOT
 
 import repertory
 from actors.environments.factory import find_game
+from actors.games.boards import situation_of
 from protocol.settings import EnvSettings
 from repertory._build import build_algorithm
 from repertory._config import read_settings
@@ -119,7 +120,8 @@ def searched(game, states, evaluate=None, rule="puct", simulations=800, temperat
     settings = SearchSettings(
         rule=rule, evaluation_rule=rule, simulations=max(1, simulations), evaluation_simulations=simulations, **settings
     )
-    tree = model.plant(game.adopt(states), random)
+    roots = game.adopt(states)
+    tree = model.plant(situation_of(game, roots, game.inspect(roots), np.ones(len(roots), bool)), random)
     temperature = None if temperature is None else np.full(len(states), temperature)
     return search(model, tree, settings, game.actions, random, temperature, review and review(model)), tree
 
