@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from protocol.errors import InputError
 from protocol.packing import Array
 from protocol.tables import Chunks
 from protocol.task import Cut
@@ -39,11 +40,14 @@ class Cutter:
     def take(self) -> Chunks | None:
         """The chunks of a full block. Its end stays, as the start of the next."""
         cut = self._cut
-        chunks = self._chunks(~self._block["last"] & (np.arange(self._width) < cut.before + cut.length))
+        chunks = self._cut_block()
         self._filled = cut.before + cut.after
         for column in self._block.values():
             column[:, : self._filled] = column[:, cut.length :]
         return chunks
+
+    def _cut_block(self) -> Chunks | None:
+        return self._chunks(~self._block["last"] & (np.arange(self._width) < self._cut.before + self._cut.length))
 
     def drain(self) -> Chunks | None:
         """When play ends: every row whose context is there, or whose episode is over."""
@@ -67,10 +71,23 @@ class Cutter:
         return Chunks(rows, np.bincount(piece.ravel())[wanted], item[kept])
 
 
+class UnrollCutter(Cutter):
+    """Each environment's row of the block is one chunk, whatever episodes end in it."""
+
+    def _cut_block(self) -> Chunks:
+        count = len(self._block["last"])
+        rows = {name: column.copy().reshape(-1, *column.shape[2:]) for name, column in self._block.items()}
+        return Chunks(rows, np.full(count, self._width), np.tile(np.arange(self._width) == self._cut.before, count))
+
+    def drain(self) -> None:
+        """A batch has no place for a short unroll."""
+
+
 class EpisodeCutter:
     """Holds each environment's rows until its episode ends. The block widens to the longest episode so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest: int) -> None:
+        self._longest = longest
         self._block: dict[str, Array] = {}
         self._ready: deque[Chunks] = deque()
 
@@ -82,6 +99,8 @@ class EpisodeCutter:
         if not self._block:
             self._block = {name: values[:, None].copy() for name, values in row.items()}
             self._filled = np.zeros(len(row["last"]), np.int64)
+        if self._filled.max() > self._longest:
+            raise InputError(f"an episode is longer than the {self._longest:,} steps that the settings allow")
         if self._filled.max() == self._block["last"].shape[1]:
             self._block = {name: np.concatenate([column, column], axis=1) for name, column in self._block.items()}
         for name, values in row.items():
@@ -105,3 +124,7 @@ class EpisodeCutter:
     def drain(self) -> Chunks | None:
         """An unfinished episode has no outcome to learn from."""
         return None
+
+
+def cutter_for(cut: Cut) -> Cutter | EpisodeCutter:
+    return EpisodeCutter(cut.length) if cut.whole else UnrollCutter(cut) if cut.unroll else Cutter(cut)

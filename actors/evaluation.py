@@ -48,7 +48,7 @@ class Evaluation:
             actions = self._policy.act(situation, 1.0).action
         if self._settings.epsilon:
             stray = self._random.random(environments.count) < self._settings.epsilon
-            actions = np.where(stray, situation.random_actions(self._random, environments.actions), actions)
+            actions = np.where(stray, environments.random_actions(self._random).T, actions.T).T
         environments.step(actions)
         over = self._playing & (environments.ended | (environments.lengths >= self._settings.max_steps))
         if over.any():

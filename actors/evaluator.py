@@ -4,10 +4,11 @@ import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from actors.games.ladder import Ladder
-from actors.judge import Judge, MeanReturn
+from actors.judge import AllTasks, Judge, MeanReturn
 from actors.weights import Follower
 from protocol.algorithm import Algorithm
 from protocol.channel import Channel
@@ -34,14 +35,16 @@ class Evaluator:
         self._best_path = seat.folder.checkpoint("best")
         report = Report("evaluator", device="cpu", threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
-        policy, game = algorithm.policy(self._weights.networks, None), algorithm.task.game
         seed = seeds(self._run.seed, "evaluator", *seat.life)
-        self._judge: Judge = (
-            Ladder(algorithm, game, policy, seat, seed, self._heartbeat)
-            if game and game.players == 2
-            else MeanReturn(algorithm, policy, seed, self._heartbeat)
-        )
+        judges = {task: self._judge_for(part, seed) for task, part in algorithm.parts().items()}
+        self._judge = judges.get("") or AllTasks(judges)
         self._work: Iterator[bool] = self._score_file(seat.folder.checkpoint("latest")) if final else self._follow()
+
+    def _judge_for(self, algorithm: Algorithm[Section], seed: np.random.SeedSequence) -> Judge:
+        policy, game = algorithm.policy(self._weights.networks, None), algorithm.task.game
+        if game and game.players == 2:
+            return Ladder(algorithm, game, policy, self._seat, seed, self._heartbeat)
+        return MeanReturn(algorithm, policy, seed, self._heartbeat)
 
     def step(self, wait: float) -> bool:
         idle = next(self._work, None)
@@ -96,6 +99,9 @@ class Evaluator:
         where = {"step": info.updates, "env_steps": info.env_steps, "seconds": self._seat.seconds}
         folder.record("evaluation", where | verdict.values)
         folder.log(f"Evaluation of step {info.updates:,}: {verdict.text}{', kept as best' if kept else ''}")
+        for task, own in verdict.tasks.items():
+            folder.record("evaluation", where | own.values, task)
+            folder.log(f"  {task}: {own.text}")
         return earned
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
 """How the evaluator scores one set of weights."""
 
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ class Verdict:
     beats_best: bool
     values: dict[str, float]  # for metrics.jsonl
     text: str  # for the log
+    tasks: Mapping[str, "Verdict"] = field(default_factory=dict)  # each one's own, if there are several
 
 
 class Judge(Protocol):
@@ -50,10 +52,33 @@ class MeanReturn:
             self._heartbeat.work += count
             yield False
         values = evaluation.summary()
-        score, bar = values["mean_return"], best.counters.score if best else None
+        score = values["mean_return"]
         text = f"{score:.1f} ± {values['std_return']:.1f} over {episodes} episodes"
-        return Verdict(score, bar is None or score >= bar, values, text)
+        return Verdict(score, _beats(score, best), values, text)
 
     def close(self) -> None:
         for environments in self._environments.values():
             environments.close()
+
+
+class AllTasks:
+    """Scores the mean of the tasks' mean returns."""
+
+    def __init__(self, judges: Mapping[str, Judge]) -> None:
+        self._judges = judges
+
+    def assess(self, step: int, episodes: int, best: Checkpoint | None) -> Generator[bool, None, Verdict]:
+        verdicts = {}
+        for task, judge in self._judges.items():
+            verdicts[task] = yield from judge.assess(step, episodes, None)
+        score = fmean(verdict.score for verdict in verdicts.values())
+        text = f"{score:.1f} on average over {len(verdicts)} tasks"
+        return Verdict(score, _beats(score, best), {"mean_return": score}, text, verdicts)
+
+    def close(self) -> None:
+        for judge in self._judges.values():
+            judge.close()
+
+
+def _beats(score: float, best: Checkpoint | None) -> bool:
+    return best is None or best.counters.score is None or score >= best.counters.score

@@ -1,5 +1,7 @@
 """The part of an actor's work that goes to rewriting stored items."""
 
+import torch
+
 from protocol.algorithm import Revision
 from protocol.client import ReplayClient, read_batch
 
@@ -20,13 +22,13 @@ class Revising:
     def due(self) -> bool:
         return self._owed >= self._revision.read.count
 
-    @property
-    def ready(self) -> bool:
-        return self._asked.answered()
-
-    def revise(self, progress: float) -> None:
-        read = self._revision.read
-        batch = read_batch(self._asked.result())
+    def revise(self, progress: float) -> bool:
+        """False if the batch has not come yet."""
+        if not self._asked.answered():
+            return False
+        read, batch = self._revision.read, read_batch(self._asked.result())
         self._asked = self._replay.channel.send(read.request())
-        self._replay.update(read.table, batch.ids, None, self._revision.revise(batch.data, progress))
+        with torch.inference_mode():
+            self._replay.update(read.table, batch.ids, None, self._revision.revise(batch.data, progress))
         self._owed -= read.count
+        return True

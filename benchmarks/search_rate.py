@@ -35,7 +35,7 @@ network = algorithm.networks()["network"].eval().requires_grad_(False)
 boards = make_environments(run, algorithm.task, run.actors.environments, run.actors.opening_moves)
 boards.reset(np.random.SeedSequence(0))
 frames = boards.situation.observation[:, 0]
-fast, cutter, evaluated = inference.Inference(network), EpisodeCutter(), []
+fast, cutter, evaluated = inference.Inference(network), EpisodeCutter(1000), []
 policy = SearchPolicy(
     TrueRules(game, lambda batch: evaluated.append(len(batch)) or fast(batch)),
     game.actions,

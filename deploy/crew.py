@@ -12,7 +12,7 @@ from protocol.role import Role
 class Post:
     """One role's place in a run."""
 
-    name: str  # replay, learner, evaluator or actor-N
+    name: str  # replay, learner, learner-N, evaluator or actor-N
     threads: int = 1
     gpus: float = 0.0
     memory: int = 0  # bytes

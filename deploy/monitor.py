@@ -67,17 +67,21 @@ class Monitor:
             gated = all(table.inserted < table.min_size for table in server.tables.values())
             status.state = "waiting" if gated else "training"
         status.env_steps = server.env_steps
-        if server.results:
+        if server.task_results:
+            status.mean_return = fmean(results.mean_return for results in server.task_results.values())
+        elif server.results:
             status.mean_return = server.results.mean_return
         status.replay = [msgspec.structs.replace(server, reports=[])]
 
     def _is_running(self, role: str, slot: int) -> bool:
-        return (f"actor-{slot}" if role == "actor" else role) in self._running
+        return (f"{role}-{slot}" if role == "actor" or slot else role) in self._running
 
     def mirror_metrics(self) -> None:
         for values in decode_metrics(self._metrics.lines()):
             _, kind, step, seconds = (values.pop(key) for key in ("format", "kind", "step", "seconds"))
-            if kind == "evaluation":
+            if task := values.pop("task", ""):
+                kind = f"{kind}/{task}"
+            elif kind == "evaluation":
                 self._status.score = values.get("elo", values["mean_return"])
             scalars = [
                 Summary.Value(tag=f"{kind}/{name}", simple_value=value)

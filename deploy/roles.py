@@ -24,6 +24,15 @@ class Cast:
     algorithm: Algorithm[Section]
     address: str  # the replay server's
     gpus: int
+    serial: bool
+
+    @property
+    def learners(self) -> list[str]:
+        """Ranks that take turns could not meet, so a serial run has one, which takes the whole batch."""
+        return [
+            "learner",
+            *(f"learner-{rank}" for rank in range(1, 1 if self.serial else self.algorithm.run.learner.count)),
+        ]
 
     def role(self, name: str, seat: Seat, final: bool = False) -> tuple[Post, Callable[[], Role]]:
         algorithm, run = self.algorithm, self.algorithm.run
@@ -32,8 +41,8 @@ class Cast:
         if name == "evaluator":
             return Post(name, run.actors.threads, background=True), partial(Evaluator, algorithm, seat, final)
         learner_gpus, actor_gpus = gpu_requests(run, self.gpus)
-        if name == "learner":
-            return Post(name, run.learner.threads, learner_gpus), partial(Learner, algorithm, seat)
+        if name in self.learners:
+            return Post(name, run.learner.threads, learner_gpus), partial(Learner, algorithm, seat, len(self.learners))
         return Post(name, run.actors.threads, actor_gpus, ACTOR_BYTES, background=True), partial(Actor, algorithm, seat)
 
 
@@ -46,4 +55,4 @@ def gpu_requests(run: Settings, gpus: int) -> tuple[float, float]:
     actor = run.actors.gpu_share if gpus and run.actors.device in ("auto", "cuda") else 0.0
     if not gpus or run.learner.device not in ("auto", "cuda"):
         return 0.0, actor
-    return (0.5 if actor and gpus == 1 else 1.0), actor
+    return (0.5 if actor and gpus == run.learner.count else 1.0), actor

@@ -58,7 +58,7 @@ class Roster:
         for ended in self._crew.tend(seconds):
             name, asked = ended.name, self.closing.pop(ended.name, None) is not None
             self.running.discard(name)
-            if ended.error and (not asked or (name == "learner" and not ended.died)):
+            if ended.error and (not asked or (name in self._cast.learners and not ended.died)):
                 failures.append((ended, asked))
             elif name.startswith("actor"):
                 self._crew.dismiss(name)
@@ -67,19 +67,27 @@ class Roster:
         for name in [name for name, deadline in self.closing.items() if time.monotonic() > deadline]:
             self._crew.dismiss(name)
             del self.closing[name]
-        for ended, asked in failures:
-            self._restart(ended, hopeless=asked)
+        lives = self._lives.copy()
+        for ended, asked in sorted(failures, key=lambda failure: failure[0].died):  # a cause before its effects
+            if self._lives[ended.name] == lives[ended.name]:
+                self._restart(ended, hopeless=asked)
         return finished
 
     def _restart(self, ended: Ended, hopeless: bool) -> None:
-        name, kind = ended.name, (ended.name, ended.died)
+        name = ended.name
+        # Learners keep step with each other, so they fail and start again as one.
+        group = self._cast.learners if name in self._cast.learners else [name]
+        kind = (group[0], ended.died)
         if ended.refused:
             raise InputError(f"{name}: {ended.error}")
-        enough = HEALTHY_LEARNER_SECONDS if name == "learner" and not ended.died else HEALTHY_SECONDS
+        enough = HEALTHY_LEARNER_SECONDS if group[0] == "learner" and not ended.died else HEALTHY_SECONDS
         self._strikes[kind] = self._strikes[kind] + 1 if ended.seconds < enough else 0
         if hopeless or self._strikes[kind] >= (MAX_DEATHS if ended.died else MAX_ERRORS):
             raise RunError(f"{name} on {socket.gethostname()} cannot go on:\n{ended.error}")
         lines = ended.error.splitlines()
         self._seat.folder.log(f"Restarting {name}: {lines[0] if ended.died else lines[-1]}")
-        self._restarts[name] = self._restarts.get(name, 0) + 1
-        self.start(name)
+        self._restarts[group[0]] = self._restarts.get(group[0], 0) + 1
+        for member in group:
+            if member != name:
+                self._crew.dismiss(member)
+            self.start(member)

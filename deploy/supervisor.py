@@ -78,10 +78,12 @@ class Supervisor:
             life=(self._status.launch, 0),
             clock=self._crew.clock(),
         )
-        self._roster = Roster(self._crew, Cast(self._algorithm, address, gpus), seat, self._status.restarts)
+        cast = Cast(self._algorithm, address, gpus, self._serial)
+        self._roster = Roster(self._crew, cast, seat, self._status.restarts)
         self._roster.start("replay")
         self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, seat.connect)))
-        self._roster.start("learner")
+        for name in cast.learners:
+            self._roster.start(name)
         if self._run.evaluation.episodes:
             self._roster.start("evaluator")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from deploy.crew import Ended, Post
-from protocol.errors import InputError
+from protocol.errors import InputError, PeerLostError
 from protocol.role import Role
 
 WAIT_SECONDS = 0.05
@@ -96,4 +96,6 @@ class Worker:
 def failure(name: str, error: Exception, seconds: float) -> Ended:
     if isinstance(error, InputError):
         return Ended(name, str(error), seconds, refused=True)
+    if isinstance(error, PeerLostError):
+        return Ended(name, str(error), seconds, died=True)
     return Ended(name, "".join(traceback.format_exception(error)).rstrip(), seconds)

@@ -11,8 +11,10 @@ from protocol.settings import Schedule, Settings
 from protocol.tables import Field, TableSpec
 from repertory.algorithms.alphazero import AlphaZeroSettings
 from repertory.algorithms.dqn import DQNSettings
+from repertory.algorithms.impala import ImpalaSettings
 from repertory.algorithms.mpv import MPVSettings
 from repertory.algorithms.muzero import MuZeroSettings
+from repertory.networks.bodies import BodySettings
 from repertory.search.loop import SearchSettings
 
 INTRODUCTION = """# Settings
@@ -35,10 +37,11 @@ a table that moves in a straight line from `start` to `end` during the share `ov
 `python docs/generate_settings.py` writes this page from the declarations in the code.
 """
 ALGORITHMS = {
-    "dqn": (DQNSettings, "With the defaults it is plain DQN with a target network."),
+    "dqn": (DQNSettings, "It has [the body's](#body) too. With the defaults it is plain DQN with a target network."),
     "alphazero": (AlphaZeroSettings, "It has [the search's](#search) too. [games.md](games.md) explains them."),
     "mpv": (MPVSettings, "It has AlphaZero's too, where the body is the small network's."),
     "muzero": (MuZeroSettings, "It has [the search's](#search) too. [muzero.md](muzero.md) explains them."),
+    "impala": (ImpalaSettings, "It has [the body's](#body) too. [impala.md](impala.md) explains them."),
 }
 TABLES = "The keys of each `[tables.NAME]` in the file that `repertory serve` takes.\n"
 FIELDS = 'Each of `fields` is declared like `fields.obs = { dtype = "uint8", shape = [84, 84] }`.\n'
@@ -75,6 +78,7 @@ def page() -> str:
     for name, (kind, remark) in ALGORITHMS.items():
         shown = kind.__base__.__struct_fields__
         lines += [f"## [algorithm]: {name}\n", f'The settings of `name = "{name}"`. {remark}\n', *table(kind, shown)]
+    lines += ["## Body\n", "In `[algorithm]`, for DQN and IMPALA.\n", *table(BodySettings)]
     lines += ["## Search\n", "In `[algorithm]`, for each one that searches.\n", *table(SearchSettings)]
     return "\n".join([*lines, "## Tables\n", TABLES, *table(TableSpec), FIELDS, *table(Field)])
 

@@ -1,4 +1,4 @@
-"""What all jobs share: the device, precision, learning rate and clipping."""
+"""What all jobs share: the device, precision, learning rate, clipping and the sum over learners."""
 
 from collections.abc import Mapping
 
@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from learner.group import Group
 from protocol.algorithm import Job, Outcome
 from protocol.devices import has_bfloat16, subnormals_as_zero
+from protocol.messages import WeightsInfo
 from protocol.packing import Array
 from protocol.settings import LearnerSettings
 from protocol.tables import Batch
@@ -21,12 +23,18 @@ class DivergedError(ArithmeticError):
 class TrainingContext:
     """Nothing here waits for the device, except `check_finite`."""
 
-    def __init__(self, settings: LearnerSettings, device: torch.device) -> None:
-        self.updates, self.progress = 0, 0.0
+    def __init__(self, settings: LearnerSettings, device: torch.device, group: Group | None = None) -> None:
+        self.updates, self.env_steps, self.progress, self.weights_version = 0, 0, 0.0, 0
+        self.share = 1.0  # of the whole batch, that this learner holds
+        self._group = group
         self.device = device
         self.mixed = settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device))
         self._settings = settings
         self._unchecked: list[tuple[int, Tensor]] = []
+
+    @property
+    def info(self) -> WeightsInfo:
+        return WeightsInfo(self.weights_version, self.updates, self.env_steps, self.progress)
 
     @property
     def learning_rate(self) -> float:
@@ -52,7 +60,11 @@ class TrainingContext:
         for group in groups:
             group["lr"] = self.learning_rate
         with torch.autocast(self._autocast_device, enabled=False):
-            loss.backward()
+            if self._group:
+                (loss * self.share).backward()
+                self._group.add_up([parameter.grad for parameter in parameters if parameter.grad is not None])
+            else:
+                loss.backward()
             watched = loss.detach().float()
             if limit := self._settings.max_grad_norm:
                 foreach = self.device.type in ("cpu", "cuda")
@@ -82,6 +94,8 @@ class TrainingContext:
             ids=batch.ids,
             table_size=batch.table_size,
             sweep_end=batch.sweep_end,
+            lengths=batch.lengths,
+            least_probability=batch.least_probability,
         )
 
     def _tensor(self, array: Array) -> Tensor:

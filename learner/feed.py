@@ -10,21 +10,26 @@ from torch import Tensor
 
 from learner.context import TrainingContext
 from protocol.algorithm import Add, Read, Write
-from protocol.channel import Channel
+from protocol.channel import Channel, Ticket
 from protocol.client import ReplayClient, read_batch
-from protocol.messages import Sampled
+from protocol.messages import Sampled, Share
 from protocol.tables import Batch, Chunks
 
 
 class Feed:
     """Keeps `depth` requests out. ZeroMQ's own thread receives and decrypts their replies."""
 
-    def __init__(self, channel: Channel, read: Read, depth: int, context: TrainingContext) -> None:
+    def __init__(self, channel: Channel, read: Read, depth: int, context: TrainingContext, share: Share | None) -> None:
         self.batches: deque[Batch[Tensor]] = deque()
         self.env_steps = 0  # when the newest batch was drawn
         self._channel, self._context = channel, context
-        self._request = read.request()
-        self._tickets = deque(channel.send(self._request) for _ in range(depth))
+        self._read, self._share = read, share
+        self._tickets = deque(self._ask() for _ in range(depth))
+
+    def _ask(self) -> Ticket:
+        if self._share:
+            self._share.draw += 1
+        return self._channel.send(self._read.request(self._share))
 
     def refill(self) -> None:
         """Once the batches in hand are used up, take all that have come, and ask for as many again."""
@@ -32,7 +37,7 @@ class Feed:
             if not self._tickets[0].answered():
                 return
             reply = self._tickets.popleft().result()
-            self._tickets.append(self._channel.send(self._request))
+            self._tickets.append(self._ask())
             self.env_steps = reply.body(Sampled).env_steps
             self.batches.append(self._context.to_device(read_batch(reply)))
 

@@ -35,7 +35,7 @@ def run_epoch(
                 for name, read in job.reads.items()
             }
             context.progress = (epoch + min(1.0, done / batches[leader].table_size)) / epochs
-            done += len(batches[leader].ids)
+            done += batches[leader].rows
             outcome = context.run(job, batches)
             for write in outcome.writes:
                 write_back.add(write)

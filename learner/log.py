@@ -11,6 +11,7 @@ from torch import Tensor
 from learner.context import TrainingContext
 from protocol.messages import ServerStatus
 from protocol.role import Seat
+from protocol.task import task_and_name
 
 GATE_SECONDS = 1.0
 
@@ -68,10 +69,10 @@ class LearnerLog:
         context, seconds = self._context, now - self._logged
         reported = max((report.updates for report in server.reports), default=0)  # the learner's own
         lags = [reported - report.updates for report in server.reports if report.role == "actor"]
-        values = {
-            **self.metrics.take(),
-            "mean_return": server.results.mean_return if server.results else None,
-            "best_return": self.best_return,
+        values, tasks = _by_task(self.metrics.take())
+        values |= {
+            "mean_return": server.results.mean_return if server.results and not tasks else None,
+            "best_return": None if tasks else self.best_return,
             **(server.results.statistics if server.results else {}),
             "learning_rate": context.learning_rate,
             "updates_per_second": (context.updates - self._updates) / seconds,
@@ -85,7 +86,24 @@ class LearnerLog:
         folder.log(
             " | ".join([f"step {context.updates:,}", f"env steps {server.env_steps:,}", *parts, "checkpoints/latest"])
         )
+        for task, own in tasks.items():
+            if results := server.task_results.get(task):
+                own |= {"mean_return": results.mean_return, "best_return": results.best_return}
+            folder.record("learner", own | where, task)
+            folder.log(" | ".join([f"  {task}", *describe_metrics(own)]))
         self._logged, self._updates, self._env_steps = now, context.updates, server.env_steps
+
+
+Values = dict[str, float | None]
+
+
+def _by_task(means: Mapping[str, float]) -> tuple[Values, dict[str, Values]]:
+    """The run's own values, and each task's."""
+    tasks: dict[str, Values] = defaultdict(dict)
+    for key, mean in means.items():
+        task, name = task_and_name(key)
+        tasks[task][name] = mean
+    return tasks.pop("", {}), tasks
 
 
 _LABELS = {

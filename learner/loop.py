@@ -1,149 +1,167 @@
-"""The training loop: step each job that has its batches, publish, checkpoint, log."""
+"""The training loop: step each job that has its batches, on every learner at once."""
 
 import time
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-import numpy as np
-import safetensors.torch
 import torch
+from torch import nn
 
 from learner.checkpoints import Checkpoints, read_latest, warm_start
 from learner.context import TrainingContext
 from learner.feed import Feed, WriteBack
-from learner.log import LearnerLog
+from learner.group import Group
+from learner.publisher import Publisher
 from protocol.algorithm import Algorithm
-from protocol.channel import Channel, Ticket
-from protocol.checkpoint import Counters, on_host
+from protocol.channel import Channel
+from protocol.checkpoint import Counters
 from protocol.client import ReplayClient
 from protocol.devices import choose_device, prepare_process
-from protocol.messages import PutWeights, Report, ServerStatus, Status, WeightsInfo
+from protocol.errors import PeerLostError
+from protocol.messages import Report, Share, WeightsInfo
 from protocol.meters import Heartbeat
 from protocol.role import Seat, seeds
 from protocol.settings import Section
-from protocol.wire import Message
+from protocol.wire import MAX_OUTSTANDING
+
+NOT_READY = -1
+CHECK_EVERY = 1000  # updates, for a rank that publishes nothing
 
 
 class Learner:
-    """It ends when the run's budget is spent."""
+    """Rank `seat.slot` of `world`. It ends when the run's budget is spent, or when another rank closes."""
 
-    def __init__(self, algorithm: Algorithm[Section], seat: Seat) -> None:
+    def __init__(self, algorithm: Algorithm[Section], seat: Seat, world: int = 1) -> None:
         self._run, self._seat = algorithm.run, seat
-        settings, folder = self._run.learner, seat.folder
+        settings, folder, first = self._run.learner, seat.folder, seat.slot == 0
         prepare_process(settings.threads)
         device = choose_device(settings.device, "learner.device")
         latest = read_latest(folder)
-        self._saved = latest.counters if latest else Counters(WeightsInfo())
-        torch.manual_seed(int(seeds(self._run.seed, "learner", self._saved.updates).generate_state(1)[0]))
-        self._networks = algorithm.networks()
-        if settings.init_from and not latest:
-            taken, fresh = warm_start(self._networks, Path(settings.init_from))
-            folder.log(f"Took from {settings.init_from}: {', '.join(taken)}. Fresh: {', '.join(fresh) or 'nothing'}")
-        self._jobs = algorithm.jobs(self._networks.to(device))
-        self._checkpoints = Checkpoints(folder, settings, self._networks, self._jobs)
-        self._context = context = TrainingContext(settings, device)
-        context.updates, self._env_steps = self._saved.updates, self._saved.env_steps
-        self._published = self._saved.weights
-        self._saved_at = time.monotonic()
+        saved = latest.counters if latest else Counters(WeightsInfo())
+        # Joining waits for all ranks, so each has read the checkpoint before the first can replace it.
+        life = "-".join(map(str, seat.life))
+        self._group = Group(folder.logs / f"learners-{life}.store", seat.slot, world, device) if world > 1 else None
+        self._ended = False
+
+        torch.manual_seed(int(seeds(self._run.seed, "learner", saved.updates).generate_state(seat.slot + 1)[-1]))
+        self._networks = self._start(algorithm.networks(), warm=first and not latest).to(device)
+        if self._group:
+            self._group.copy_first(list(self._networks.state_dict().values()))
+        self._jobs = algorithm.jobs(self._networks)
+        checkpoints = Checkpoints(folder, settings, self._networks, self._jobs)
+        self._context = context = TrainingContext(settings, device, self._group)
+        context.updates, context.env_steps, context.weights_version = (
+            saved.updates,
+            saved.env_steps,
+            saved.weights.version,
+        )
+        context.progress = self._run.stop.progress(*self._used())
         if latest:
-            self._checkpoints.restore(latest)
-            folder.log(f"Restored step {context.updates:,} from checkpoints/latest: weights, optimizer, counters")
-        else:
-            self._checkpoints.save(self._saved)
-        folder.log(f"Learning on {device}, in {'bfloat16 and float32' if context.mixed else 'float32'}")
-        self._log = LearnerLog(seat, context, settings.log_seconds, self._saved.best_return)
+            checkpoints.restore(latest)
 
         self._replay = ReplayClient(Channel(seat.connect()))
         channel = self._replay.channel
-        report = Report("learner", device=str(device), threads=torch.get_num_threads())
-        self._heartbeat = Heartbeat(channel, report, brief=False)
+        report = Report("learner", seat.slot, device=str(device), threads=torch.get_num_threads())
+        self._heartbeat = Heartbeat(channel, report, brief=not first)
         self._write_back = WriteBack(self._replay, device)
-        self._advance_schedules()
-        self._publish()
-        self._feeds = {
-            name: {key: Feed(channel, read, settings.prefetch, context) for key, read in job.reads.items()}
-            for name, job in self._jobs.items()
-        }
+        self._publisher = None
+        if first:
+            if latest:
+                folder.log(f"Restored step {context.updates:,} from checkpoints/latest: weights, optimizer, counters")
+            else:
+                checkpoints.save(saved)
+            where = f"{device} in {world} processes" if self._group else device
+            folder.log(f"Learning on {where}, in {'bfloat16 and float32' if context.mixed else 'float32'}")
+            self._publisher = Publisher(settings, seat, self._networks, checkpoints, context, channel, saved)
+
+        # Requests that are parked must leave room for those that are answered at once.
+        depth = min(
+            settings.prefetch, max(1, MAX_OUTSTANDING // 2 // sum(len(job.reads) for job in self._jobs.values()))
+        )
+        self._feeds: dict[str, dict[str, Feed]] = {name: {} for name in self._jobs}
+        for name, job in self._jobs.items():
+            for place, (key, read) in enumerate(job.reads.items()):
+                share = Share(f"{life}/{name}/{place}", 0, seat.slot, world) if self._group else None
+                self._feeds[name][key] = Feed(channel, read, depth, context, share)
+
+    def _start(self, networks: nn.ModuleDict, warm: bool) -> nn.ModuleDict:
+        if warm and (source := self._run.learner.init_from):
+            taken, fresh = warm_start(networks, Path(source))
+            self._seat.folder.log(f"Took from {source}: {', '.join(taken)}. Fresh: {', '.join(fresh) or 'nothing'}")
+        return networks
 
     def step(self, wait: float) -> bool:
-        if self._run.stop.spent(self._seat.seconds, self._env_steps, self._context.updates) >= 1:
-            return False
         # Several updates share one round of messages, which then runs from a warm cache.
-        if len(self._ready_jobs()) < len(self._jobs):
+        if NOT_READY in self._sizes():
             self._exchange(wait)
-        for name in self._ready_jobs():
-            self._train(name)
-        if self._putting.reply is not None:
-            restarted = self._putting.reply.header.epoch != self._replay.channel.epoch  # so it has no weights
-            every = self._run.learner.publish_every
-            if restarted or (self._context.updates >= self._published.updates + every if every else self._swept):
-                self._publish()
-        if self._context.updates > self._saved.updates and (
-            time.monotonic() > self._saved_at + self._run.learner.checkpoint_seconds
-        ):
-            self._save()
+        sizes = self._agree(ending=self._run.stop.spent(*self._used()) >= 1)
+        if self._ended:
+            return False
+        for name, by_rank in sizes.items():
+            if NOT_READY not in by_rank:
+                self._train(name, by_rank)
+        if self._publisher:
+            self._publisher.tend()
         return True
 
-    def _ready_jobs(self) -> list[str]:
-        return [name for name, feeds in self._feeds.items() if all(feed.batches for feed in feeds.values())]
+    def _used(self) -> tuple[float, int, int]:
+        return self._seat.seconds, self._context.env_steps, self._context.updates
+
+    def _sizes(self) -> list[int]:
+        """Of each job's next batches."""
+        return [
+            sum(feed.batches[0].rows for feed in feeds.values())
+            if all(feed.batches for feed in feeds.values())
+            else NOT_READY
+            for feeds in self._feeds.values()
+        ]
+
+    def _agree(self, ending: bool) -> dict[str, tuple[float, ...]]:
+        """Each job's sizes on all ranks. Any rank may end the run, and all take the first's progress."""
+        own = [ending, self._run.stop.progress(*self._used()), *self._sizes()]
+        endings, progress, *sizes = zip(*(self._group.gather(own) if self._group else [own]), strict=True)
+        self._ended, self._context.progress = any(endings), progress[0]
+        return dict(zip(self._jobs, sizes, strict=True))
 
     def _exchange(self, wait: float) -> None:
         self._write_back.send()
-        self._heartbeat.beat(self._info())
+        self._heartbeat.beat(self._context.info)
         self._replay.poll()
-        for feeds in self._feeds.values():
-            for feed in feeds.values():
-                feed.refill()
-        self._log.write_if_due(self._heartbeat.server)
-        if not self._ready_jobs():
+        self._refill()
+        if self._publisher:
+            self._publisher.log.write_if_due(self._heartbeat.server)
+        if max(self._sizes()) == NOT_READY:
             began = time.monotonic()
             self._replay.poll(wait)
             self._heartbeat.waited += time.monotonic() - began
+            self._refill()
 
-    def _train(self, name: str) -> None:
-        feeds = self._feeds[name]
-        batches = {key: feed.batches.popleft() for key, feed in feeds.items()}
-        self._env_steps = max([self._env_steps, *(feed.env_steps for feed in feeds.values())])
-        self._swept |= any(batch.sweep_end for batch in batches.values())
-        self._advance_schedules()
+    def _refill(self) -> None:
+        for feeds in self._feeds.values():
+            for feed in feeds.values():
+                feed.refill()
+                self._context.env_steps = max(self._context.env_steps, feed.env_steps)
+
+    def _train(self, name: str, sizes: tuple[float, ...]) -> None:
+        batches = {key: feed.batches.popleft() for key, feed in self._feeds[name].items()}
+        if self._publisher:
+            self._publisher.swept |= any(batch.sweep_end for batch in batches.values())
+        if not min(sizes):  # the end of a pass, with fewer items than ranks
+            return
+        self._context.share = sizes[self._seat.slot] / sum(sizes)
         outcome = self._context.run(self._jobs[name], batches)
         for write in outcome.writes:
             self._write_back.add(write)
-        self._log.metrics.add(outcome.metrics)
+        if self._publisher:
+            self._publisher.log.metrics.add(outcome.metrics)
+        elif self._context.updates % CHECK_EVERY == 0:
+            self._context.check_finite({})
         self._heartbeat.work += 1
 
-    def _advance_schedules(self) -> None:
-        self._context.progress = self._run.stop.progress(self._seat.seconds, self._env_steps, self._context.updates)
-
-    def _info(self) -> WeightsInfo:
-        return WeightsInfo(self._published.version, self._context.updates, self._env_steps, self._context.progress)
-
-    def _publish(self) -> None:
-        if self._context.updates and not self._saved.updates:
-            self._save()  # or a restart would take the actors back to untrained weights
-        weights = on_host(self._networks.state_dict())
-        self._context.check_finite(weights)
-        self._published, self._swept = self._info(), False
-        data = np.frombuffer(safetensors.torch.save(weights), np.uint8)
-        self._putting: Ticket = self._replay.channel.send(PutWeights(self._published), {"weights": data}, self._on_put)
-
-    def _on_put(self, reply: Message) -> None:
-        self._published = msgspec.structs.replace(self._published, version=reply.body(WeightsInfo).version)
-
-    def _save(self) -> None:
-        self._context.check_finite(self._networks.state_dict())
-        saves = self._saved.saves + 1
-        self._saved = Counters(self._info(), self._context.updates, self._env_steps, saves, self._log.best_return)
-        self._checkpoints.save(self._saved)
-        self._saved_at = time.monotonic()
-
     def close(self) -> None:
-        if self._context.updates > self._saved.updates:
-            self._save()
-        # The last heartbeat's counts may be half a second old, which in a short run is all of it.
-        asked = self._replay.channel.send(Status())
-        with suppress(TimeoutError):
-            self._replay.channel.wait(asked.answered, patience=1.0)
-        self._log.write_if_due(asked.reply.body(ServerStatus) if asked.reply else self._heartbeat.server, last=True)
+        if not self._ended:
+            with suppress(PeerLostError):  # its own weights are whole, and must still be saved
+                self._agree(ending=True)
+        if self._publisher:
+            self._publisher.close(self._heartbeat.server)
         self._replay.channel.close()

@@ -1,15 +1,18 @@
 """What an algorithm gives the runtime. Every interface is batched."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
 
 import numpy as np
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.messages import Sample
+from protocol.errors import InputError
+from protocol.messages import Sample, Sequences, Share
 from protocol.packing import Array
 from protocol.settings import Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
@@ -30,7 +33,7 @@ class Explore:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    action: Array  # [environments]
+    action: Array  # [environments], or [environments, actions] if they are continuous
     columns: dict[str, Array] = field(default_factory=dict)  # [environments, ...], passed on to `record`
 
 
@@ -49,9 +52,13 @@ class Read:
     fields: list[str] | None = None
     windows: dict[str, Window] = field(default_factory=dict)
     passive: bool = False  # does not count towards the table's ratio
+    sequences: bool = False  # whole chunks, as many as fit `count` rows
 
-    def request(self) -> Sample:
-        return Sample(self.table, self.count, None, self.fields, self.windows, self.passive)
+    def request(self, share: Share | None = None) -> Sample:
+        """For the whole batch, or for one learner's share of it."""
+        rank, world = (share.rank, share.world) if share else (0, 1)
+        parts = (None, Sequences(rank, world)) if self.sequences else (share, None)
+        return Sample(self.table, math.ceil(self.count / world), None, self.fields, self.windows, self.passive, *parts)
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,7 @@ class Outcome:
 class Context(Protocol):
     updates: int  # done so far, by all jobs
     progress: float  # where schedules stand, from 0 to 1
+    weights_version: int  # the newest that the actors can have
 
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
         """One gradient step, with the run's learning rate and clipping."""
@@ -109,11 +117,20 @@ class Algorithm(ABC, Generic[S]):
     """Each role gets a copy, so it holds settings only: no network, no socket."""
 
     settings_type: ClassVar[type[Section]]
+    continuous: ClassVar[bool] = False  # it takes Box actions too
 
     def __init__(self, settings: S, run: Settings, task: Task) -> None:
         self.settings = settings
         self.run = run
         self.task = task
+        if task.continuous and not self.continuous:
+            raise InputError(
+                f"environment {task.name!r} has Box actions, and {run.algorithm['name']} takes only Discrete ones"
+            )
+
+    def parts(self) -> Mapping[str, "Algorithm[Section]"]:
+        """What plays each task, by its id. A run's only task has no name."""
+        return {"": cast("Algorithm[Section]", self)}
 
     @property
     @abstractmethod
@@ -147,13 +164,13 @@ class Algorithm(ABC, Generic[S]):
         """A table sized by the run's `[replay]` settings."""
         replay, learner = self.run.replay, self.run.learner
         prefetched = 2 * learner.prefetch * learner.batch_size / (replay.samples_per_insert or np.inf)
-        steps_in_message = WHOLE_EPISODE_SLACK if self.cut.whole else self.cut.length
-        return TableSpec(
+        steps_in_message = WHOLE_EPISODE_SLACK if self.cut.whole else self.cut.items
+        spec = TableSpec(
             capacity=replay.capacity,
             min_size=replay.min_size,
             samples_per_insert=replay.samples_per_insert,
             slack=steps_in_message * self.run.actors.environments + int(np.ceil(prefetched)),
             max_bytes=replay.max_bytes,
             fields={**fields, "weights_version": Field("int64", per_chunk=True)},
-            **options,
         )
+        return replace(spec, **options)

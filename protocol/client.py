@@ -75,8 +75,8 @@ class ReplayClient:
         self._credit = {name: table.credit for name, table in reply.body(ServerStatus).tables.items()}
         self.newest_weights = reply.header.weights_version
 
-    def add_results(self, episodes: list[Episode]) -> None:
-        self.channel.send(AddTrajectoryResult(episodes), on_reply=ignore)
+    def add_results(self, episodes: list[Episode], task: str = "") -> None:
+        self.channel.send(AddTrajectoryResult(episodes, task), on_reply=ignore)
 
     def update(self, table: str, ids: Array, priority: Array | None, columns: Mapping[str, Array]) -> None:
         self.channel.send(UpdateExperience(table), update_arrays(ids, priority, columns), ignore)
@@ -110,4 +110,5 @@ def read_batch(reply: Message) -> Batch[Array]:
         group, field = name.split("/", 1) if "/" in name else ("", name)
         groups[group][field] = unpack(column) if isinstance(column, Packed) else np.array(column)
     rest, body = groups[""], reply.body(Sampled)
-    return Batch(groups["data"], groups["mask"], rest["probability"], rest["ids"], body.size, body.sweep_end)
+    about = (body.size, body.sweep_end, rest.get("lengths"), body.least_probability)
+    return Batch(groups["data"], groups["mask"], rest["probability"], rest["ids"], *about)

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run failed. The message holds the failing role's traceback."""
 
 
+class PeerLostError(ConnectionError):
+    """Another process of a role's group has gone."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that does not exist, with the nearest that does."""
     names = sorted(known)

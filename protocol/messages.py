@@ -10,6 +10,8 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Name = Annotated[str, Meta(max_length=256)]
 Real = Annotated[float, Meta(ge=-1e300, le=1e300)]  # which rules out NaN
 MAX_ACTORS = 10_000
+MAX_WORLD = 4096
+MAX_TASKS = 256
 
 
 class Request(Struct, forbid_unknown_fields=True):
@@ -33,10 +35,17 @@ class Share(Struct, forbid_unknown_fields=True):
     group: Name
     draw: Count
     rank: Count
-    world: Annotated[int, Meta(ge=1, le=4096)]
+    world: Annotated[int, Meta(ge=1, le=MAX_WORLD)]
 
 
-class Sample(Request):
+class Sequences(Struct, frozen=True, forbid_unknown_fields=True):
+    """Asks for whole chunks, from one rank's part of the table."""
+
+    rank: Count = 0
+    world: Annotated[int, Meta(ge=1, le=MAX_WORLD)] = 1
+
+
+class Sample(Request, omit_defaults=True):
     instruction = "SAMPLE"
     table: Name
     count: Annotated[int, Meta(ge=1, le=2**22)]
@@ -45,12 +54,21 @@ class Sample(Request):
     windows: dict[str, Window] = {}
     passive: bool = False
     share: Share | None = None
+    sequences: Sequences | None = None  # `count` is then a budget of rows
+
+    @property
+    def total(self) -> int:
+        """The items of the whole draw."""
+        return self.count * (self.share.world if self.share else 1)
 
 
 class Sampled(Struct, omit_defaults=True):
     size: int
     env_steps: int
     sweep_end: bool = False
+    least_probability: float = 0.0  # in all ranks' slices of a shared draw
+    sequences: int = 0
+    rows: int = 0
 
 
 class UpdateExperience(Request):
@@ -68,9 +86,10 @@ class Episode(Struct, forbid_unknown_fields=True):
     statistics: Annotated[dict[Name, Real], Meta(max_length=64)] = {}
 
 
-class AddTrajectoryResult(Request):
+class AddTrajectoryResult(Request, omit_defaults=True):
     instruction = "ADD_TRAJECTORY_RESULT"
     episodes: list[Episode]
+    task: Name = ""
 
 
 class WeightsInfo(Struct, frozen=True, forbid_unknown_fields=True):
@@ -147,6 +166,7 @@ class ServerStatus(Struct):
     tables: dict[str, TableStatus]
     results: Results | None = None
     reports: list[Report] = []
+    task_results: dict[str, Results] = {}
 
 
 class Scale(Request):

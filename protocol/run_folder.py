@@ -118,10 +118,11 @@ class RunFolder:
         with self.learner_log.open("ab", buffering=0) as file:
             file.write(f"{time.strftime('%H:%M:%S')} {line}\n".encode())
 
-    def record(self, kind: str, values: Mapping[str, float | None]) -> None:
+    def record(self, kind: str, values: Mapping[str, float | None], task: str = "") -> None:
         """Add to metrics.jsonl."""
+        row = {"format": METRICS_FORMAT, "kind": kind, **({"task": task} if task else {}), **values}
         with self.metrics.open("ab", buffering=0) as file:
-            file.write(msgspec.json.encode({"format": METRICS_FORMAT, "kind": kind, **values}) + b"\n")
+            file.write(msgspec.json.encode(row) + b"\n")
 
     def recorded(self, kind: str) -> list[dict[str, Any]]:
         return [row for row in decode_metrics(Tail(self.metrics, 0).lines()) if row["kind"] == kind]

@@ -4,10 +4,12 @@ import math
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from protocol.errors import InputError
-from protocol.messages import MAX_ACTORS
+from protocol.errors import InputError, unknown
+from protocol.messages import MAX_ACTORS, MAX_TASKS
 from protocol.tables import MAX_CAPACITY, MAX_HISTORY
+from protocol.task import task_key
 
 FORMAT = 1
 # What schedules span in a run that has no limit of minutes, steps or updates.
@@ -32,10 +34,14 @@ class Schedule(Section, frozen=True):
 
 
 class EnvSettings(Section, frozen=True):
-    id: Annotated[str, Meta(description="A Gymnasium id, `openspiel:GAME`, or `module:Name` for your own.")] = (
-        "CartPole-v1"
-    )
+    id: Annotated[
+        str | Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_TASKS)],
+        Meta(description="A Gymnasium id, `openspiel:GAME`, or `module:Name` for your own. Or a list of tasks."),
+    ] = "CartPole-v1"
     kwargs: Annotated[dict[str, Any], Meta(description="Keyword arguments for the environment.")] = {}
+    task_kwargs: Annotated[
+        dict[str, dict[str, Any]], Meta(description="More of them for single tasks, under their ids.")
+    ] = {}
     history: Annotated[int, Meta(ge=1, le=MAX_HISTORY, description="Observations stacked as one input.")] = 1
     channels: Annotated[
         Literal["auto", "first", "last"],
@@ -43,10 +49,30 @@ class EnvSettings(Section, frozen=True):
     ] = "auto"
     max_moves: Annotated[int, Meta(ge=1, le=100_000, description="A board game is cut off after this many.")] = 500
 
+    @property
+    def name(self) -> str:
+        """The id of settings that have only one."""
+        assert isinstance(self.id, str)
+        return self.id
+
+    def each(self) -> list["EnvSettings"]:
+        """Every task's own settings."""
+        ids = [self.id] if isinstance(self.id, str) else self.id
+        return [replace(self, id=one, kwargs=self.kwargs | self.task_kwargs.get(one, {})) for one in ids]
+
+    def check(self) -> None:
+        names: dict[str, str] = {}
+        for one in self.each():
+            if task_key(one.name) in names:
+                raise InputError(f"env.id lists {names[task_key(one.name)]!r} and {one.name!r}, which are too alike")
+            names[task_key(one.name)] = one.name
+        for name in self.task_kwargs.keys() - names.values():
+            raise unknown("task in env.task_kwargs", name, names.values())
+
 
 class ActorSettings(Section, frozen=True):
     count: Annotated[int, Meta(ge=0, le=MAX_ACTORS, description="Actor processes.")] = 1
-    environments: Annotated[int, Meta(ge=1, le=65_536, description="Environments that each steps at once.")] = 16
+    environments: Annotated[int, Meta(ge=1, le=65_536, description="Environments that each steps, for each task.")] = 16
     opening_moves: Annotated[
         int, Meta(ge=0, le=1000, description="A board game starts with up to this many random moves.")
     ] = 0
@@ -66,7 +92,8 @@ class ReplaySettings(Section, frozen=True):
 
 
 class LearnerSettings(Section, frozen=True):
-    batch_size: Annotated[int, Meta(ge=1, le=2**20, description="Items in one update.")] = 128
+    count: Annotated[int, Meta(ge=1, le=256, description="Learner processes, which share each batch.")] = 1
+    batch_size: Annotated[int, Meta(ge=1, le=2**20, description="Items in one update, from each task.")] = 128
     learning_rate: Annotated[Schedule, Meta(description="The optimizer's step size.")] = Schedule(start=3e-4, end=3e-4)
     max_grad_norm: Annotated[float, Meta(ge=0, description="Clip gradients to this norm. 0 is off.")] = 10.0
     device: Annotated[Device, Meta(description="`auto` takes CUDA if there is one.")] = "auto"
@@ -131,6 +158,12 @@ class Settings(Section, frozen=True):
 
     def check(self) -> None:
         """Refuse settings that contradict each other."""
+        self.env.check()
+        if self.learner.batch_size % self.learner.count:
+            raise InputError(
+                f"learner.batch_size ({self.learner.batch_size:,}) cannot be shared equally "
+                f"by {self.learner.count} learners"
+            )
         if self.replay.min_size > self.replay.capacity:
             raise InputError(
                 f"replay.min_size ({self.replay.min_size:,}) is above replay.capacity "

@@ -130,3 +130,13 @@ class Batch(Generic[T]):
     ids: Array  # [batch]
     table_size: int
     sweep_end: bool = False  # it finishes a pass over a `sweep` table
+    lengths: Array | None = None  # [sequences], if it holds whole chunks. Their rows are then laid end to end
+    least_probability: float = 0.0  # of the whole draw, if this is one rank's slice of it
+
+    @property
+    def sequences(self) -> int:
+        return 0 if self.lengths is None else len(self.lengths)
+
+    @property
+    def rows(self) -> int:
+        return len(self.ids) if self.lengths is None else int(self.lengths.sum())

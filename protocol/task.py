@@ -1,12 +1,13 @@
 """An environment as algorithms see it. Free of torch, so environments can be described without it."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from protocol.game import Game
 from protocol.packing import Array
-from protocol.tables import Field
+from protocol.tables import Chunks, Field
 
 
 @dataclass(frozen=True)
@@ -15,16 +16,17 @@ class Task:
     frame: Field  # one observation: a vector, or an image as [height, width, channels]
     history: int  # frames in one input
     scale: float  # brings an image's values to at most 1
-    actions: int  # numbered from 0, whatever the environment calls them
+    actions: int  # numbered from 0, whatever the environment calls them. Or a continuous action's size
     masked: bool  # the environment says which actions are legal
     stored_frame_bytes: int  # measured on a few frames, after packing
     game: Game | None = None  # the rules, if it is a board game
+    continuous: bool = False  # an action is a vector, in which -1 and 1 are the bounds
 
     def row_fields(self) -> dict[str, Field]:
         """The columns that an actor records of its environment."""
         fields = {
             "observation": self.frame,
-            "action": Field("int32"),
+            "action": Field("float32", (self.actions,)) if self.continuous else Field("int32"),
             "reward": Field("float32"),
             "discount": Field("float32"),
             "last": Field("bool"),
@@ -52,9 +54,40 @@ class Situation:
 
 @dataclass(frozen=True)
 class Cut:
-    """How an actor divides an environment's rows into chunks. An episode's end also ends a chunk."""
+    """How an actor divides an environment's rows into chunks."""
 
-    length: int  # items, at most
+    length: int  # steps, at most. An episode's end also ends a chunk, unless it is an unroll
     before: int = 0  # context rows repeated on each side of a cut in mid-episode
     after: int = 0
     whole: bool = False  # never cut in mid-episode. `length` is then the longest that an episode can be
+    unroll: bool = False  # `length` rows and their context, across episodes. Only the first is an item
+
+    @property
+    def items(self) -> int:
+        """In one chunk, at most."""
+        return 1 if self.unroll else self.length
+
+    def steps_in(self, played: Chunks) -> int:
+        if not self.unroll:
+            return played.items
+        last = played.rows["last"].reshape(-1, self.before + self.length + self.after)
+        return int(np.count_nonzero(~last[:, self.before : self.before + self.length]))
+
+
+def task_key(task: str) -> str:
+    """An environment's id, fit to be part of a table's or a layer's name."""
+    return re.sub(r"\W", "-", task, flags=re.ASCII)[-48:]
+
+
+def table_of(task: str, table: str) -> str:
+    return f"{table}-{task_key(task)}"
+
+
+def of_task(task: str, name: str) -> str:
+    """A name that belongs to one of several tasks."""
+    return f"{task}|{name}"
+
+
+def task_and_name(name: str) -> tuple[str, str]:
+    task, _, own = name.rpartition("|")
+    return task, own

@@ -3,10 +3,12 @@
 import re
 from contextlib import closing
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from actors.environments.factory import make_environments
 from actors.environments.observations import FrameStack
@@ -17,7 +19,7 @@ from actors.games.match import Match, Player, decide, policy_player, rollout_pla
 from protocol.algorithm import Algorithm, Policy
 from protocol.checkpoint import Checkpoint, Counters, load_into
 from protocol.devices import prepare_process
-from protocol.errors import InputError
+from protocol.errors import InputError, unknown
 from protocol.game import Game, State
 from protocol.role import seeds
 from protocol.run_folder import RunFolder
@@ -29,33 +31,49 @@ from repertory._config import read_settings
 USUAL_OPPONENT = "mcts:100"
 
 
-def open_policy(
+def open_checkpoint(
     run: Path, which: str | int, simulations: int | None = None
-) -> tuple[Algorithm[Section], Policy, Counters]:
+) -> tuple[Algorithm[Section], nn.ModuleDict, Counters]:
     folder = RunFolder.open(run)
     names = [name for name in ("latest", "best") if folder.checkpoint(name).exists()]
     names += map(str, folder.kept_steps())
     if str(which).removeprefix("step-") not in names:
         raise InputError(f"{run} has no checkpoint {which!r}. It has: {', '.join(names) or 'none yet'}")
-    path = folder.checkpoint(which)
-    algorithm, checkpoint = build_algorithm(read_settings(folder.config)), Checkpoint.read(path)
-    if simulations is not None:
-        if "evaluation_simulations" in algorithm.run.algorithm:
-            algorithm = build_algorithm(read_settings(folder.config, {"algorithm.evaluation_simulations": simulations}))
-        elif simulations:
-            raise InputError(f"{run} has an agent that does not search, so it takes no simulations")
+    settings, path = read_settings(folder.config), folder.checkpoint(which)
+    if simulations is not None and "evaluation_simulations" in settings.algorithm:
+        settings = read_settings(folder.config, {"algorithm.evaluation_simulations": simulations})
+    elif simulations:
+        raise InputError(f"{run} has an agent that does not search, so it takes no simulations")
+    algorithm, checkpoint = build_algorithm(settings), Checkpoint.read(path)
     networks = algorithm.networks().eval().requires_grad_(False)
     load_into(networks, checkpoint.networks, path)
-    return algorithm, algorithm.policy(networks, None), checkpoint.counters
+    return algorithm, networks, checkpoint.counters
+
+
+def _part(algorithm: Algorithm[Section], task: str | None) -> Algorithm[Section]:
+    parts = {part.task.name: part for part in algorithm.parts().values()}
+    if task is None and len(parts) > 1:
+        raise InputError(f"the run learned several tasks. Choose one as `task`: {', '.join(parts)}")
+    if task is not None and task not in parts:
+        raise unknown("task", task, parts)
+    return parts[task or algorithm.task.name]
+
+
+def open_policy(
+    run: Path, which: str | int, simulations: int | None = None, task: str | None = None
+) -> tuple[Algorithm[Section], Policy, Counters]:
+    algorithm, networks, counters = open_checkpoint(run, which, simulations)
+    part = _part(algorithm, task)
+    return part, part.policy(networks, None), counters
 
 
 class Agent:
     """Plays one environment, greedily."""
 
     def __init__(self, algorithm: Algorithm[Section], policy: Policy) -> None:
-        self._policy, self._actions = policy, algorithm.task.actions
+        self._policy = policy
         with closing(Environments(algorithm.run.env, 1)) as environments:
-            self._encoder, self._first_action = environments.encoder, environments.first_action
+            self._encoder, self._actions = environments.encoder, environments.actions
         self._stack = FrameStack(algorithm.task.history)
         self._first = True
 
@@ -63,16 +81,16 @@ class Agent:
         """Call at each episode's start."""
         self._first = True
 
-    def act(self, observation: Any, action_mask: Any = None) -> int:
-        """`observation` and `info["action_mask"]` as the environment gave them."""
+    def act(self, observation: Any, action_mask: Any = None) -> Any:
+        """`observation` and `info["action_mask"]` as the environment gave them. Returns an int, or a Box's array."""
         legal = None if action_mask is None else np.asarray(action_mask)[None] != 0
-        if legal is not None and legal.shape != (1, self._actions):
-            raise InputError(f"action_mask has shape {legal.shape[1:]}, but there are {self._actions} actions")
+        if legal is not None and legal.shape != (1, self._actions.count):
+            raise InputError(f"action_mask has shape {legal.shape[1:]}, but there are {self._actions.count} actions")
         first = np.array([self._first])
         situation = Situation(self._stack.push(self._encoder.one(observation), first), legal, first)
         self._first = False
         with torch.inference_mode():
-            return int(self._policy.act(situation, 1.0).action[0]) + self._first_action
+            return self._actions.one(self._policy.act(situation, 1.0).action[0])
 
 
 class BoardAgent:
@@ -96,25 +114,41 @@ def evaluate(
     seed: int,
     against: str | None = None,
     simulations: int | None = None,
+    task: str | None = None,
 ) -> dict[str, Any]:
     """On episodes that neither the actors nor the run's evaluator have played."""
-    algorithm, policy, counters = open_policy(run, checkpoint, simulations)
-    settings, game = algorithm.run, algorithm.task.game
-    prepare_process(settings.actors.threads)
+    algorithm, networks, counters = open_checkpoint(run, checkpoint, simulations)
+    prepare_process(algorithm.run.actors.threads)
     where = {"step": counters.weights.updates, "env_steps": counters.weights.env_steps}
+    parts = algorithm.parts() if task is None else {"": _part(algorithm, task)}
+    results = {name: _score(part, networks, episodes, seed, against, simulations) for name, part in parts.items()}
+    if "" in results:
+        return where | results[""]
+    return where | {"mean_return": fmean(result["mean_return"] for result in results.values()), "tasks": results}
+
+
+def _score(
+    algorithm: Algorithm[Section],
+    networks: nn.ModuleDict,
+    episodes: int,
+    seed: int,
+    against: str | None,
+    simulations: int | None,
+) -> dict[str, Any]:
+    settings, game, policy = algorithm.run, algorithm.task.game, algorithm.policy(networks, None)
     if game and game.players == 2:
         against, random = against or USUAL_OPPONENT, np.random.default_rng(seeds(seed, "eval"))
         players = (policy_player(game, policy), _opponent(game, against, simulations, random))
         match = Match(game, players, episodes, settings.evaluation.opening_moves, settings.env.max_moves, random)
         elo, interval = ratings([(("run", 0), ("opponent", 0), match.finish())], ("opponent", 0))["run", 0]
-        return where | match.summary() | {"against": against, "elo": elo, "elo_interval": interval}
+        return match.summary() | {"against": against, "elo": elo, "elo_interval": interval}
     if against:
-        raise InputError(f"--against is for games of two players, and {run} learned {algorithm.task.name}")
+        raise InputError(f"--against is for games of two players, and the run learned {algorithm.task.name}")
     with closing(make_environments(settings, algorithm.task, min(episodes, MAX_ENVIRONMENTS))) as environments:
         evaluation = Evaluation(environments, policy, settings.evaluation, episodes, seeds(seed, "eval"))
         while not evaluation.done:
             evaluation.step()
-    return where | evaluation.summary()
+    return evaluation.summary()
 
 
 def _opponent(game: Game, name: str, simulations: int | None, random: np.random.Generator) -> Player:

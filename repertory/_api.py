@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ def train(
     config: StrPath,
     *,
     out: StrPath | None = None,
-    env: str | None = None,
+    env: str | Sequence[str] | None = None,
     actors: int | None = None,
     seed: int | None = None,
     minutes: float | None = None,
@@ -55,7 +55,11 @@ def train(
 
 
 def flag_changes(
-    env: str | None, actors: int | None, seed: int | None, minutes: float | None, init_from: StrPath | None
+    env: str | Sequence[str] | None,
+    actors: int | None,
+    seed: int | None,
+    minutes: float | None,
+    init_from: StrPath | None,
 ) -> dict[str, Any]:
     """The settings that `train`'s own arguments stand for."""
     check_minutes(minutes)
@@ -75,12 +79,15 @@ def check_minutes(minutes: float | None) -> None:
         raise InputError(f"minutes must be above 0, not {minutes}")
 
 
-def load(run: StrPath, checkpoint: str | int = "latest", *, simulations: int | None = None) -> "Agent | BoardAgent":
+def load(
+    run: StrPath, checkpoint: str | int = "latest", *, simulations: int | None = None, task: str | None = None
+) -> "Agent | BoardAgent":
     """A run's trained policy. `checkpoint` is "latest", "best" or a kept step.
 
     `simulations` is for each move of an agent that searches; 0 gives its bare network.
+    `task` is the id of one of the environments that the run learned.
     """
     from repertory._agent import Agent, BoardAgent, open_policy
 
-    algorithm, policy, _ = open_policy(Path(run), checkpoint, simulations)
+    algorithm, policy, _ = open_policy(Path(run), checkpoint, simulations, task)
     return BoardAgent(algorithm.task.game, policy) if algorithm.task.game else Agent(algorithm, policy)

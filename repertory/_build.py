@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from actors.environments.factory import describe
+from learner.many_tasks import ManyTasks
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError, unknown
 from protocol.settings import Section, Settings
@@ -18,6 +20,7 @@ ALGORITHMS = {
     "alphazero": "repertory.algorithms.alphazero:AlphaZero",
     "mpv": "repertory.algorithms.mpv:MPV",
     "muzero": "repertory.algorithms.muzero:MuZero",
+    "impala": "repertory.algorithms.impala:Impala",
 }
 
 
@@ -25,12 +28,13 @@ def build_algorithm(settings: Settings) -> Algorithm[Section]:
     """Its `run` has every setting resolved, the algorithm's own too."""
     given = dict(settings.algorithm)
     name = str(given.pop("name", "dqn"))
-    if ":" in name + settings.env.id and str(Path.cwd()) not in sys.path:
+    if ":" in name + str(settings.env.id) and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # for the user's modules; last, so that they hide none of ours
     kind = _find(name)
     own = convert(given, kind.settings_type, "algorithm")
-    resolved = msgspec.structs.replace(settings, algorithm={"name": name, **msgspec.to_builtins(own)})
-    return kind(own, resolved, describe(settings.env))
+    resolved = replace(settings, algorithm={"name": name, **msgspec.to_builtins(own)})
+    algorithms = {env.name: kind(own, replace(resolved, env=env), describe(env)) for env in settings.env.each()}
+    return ManyTasks(resolved, algorithms) if len(algorithms) > 1 else algorithms.popitem()[1]
 
 
 def _find(name: str) -> type[Algorithm[Any]]:

@@ -23,10 +23,12 @@ MOVES = 20
 def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
     """Yields a line for each stage that passes."""
     algorithm = build_algorithm(read_settings(source, changes))
-    run, task = algorithm.run, algorithm.task
-    yield f"{task.name}: observations of {task.frame.dtype} {list(task.frame.shape)}, {task.actions} actions"
-    if task.game:
-        yield check_rules(task.game, run.env.max_moves)
+    run = algorithm.run
+    for task in (part.task for part in algorithm.parts().values()):
+        actions = f"{task.actions} {'continuous ' * task.continuous}actions"
+        yield f"{task.name}: observations of {task.frame.dtype} {list(task.frame.shape)}, {actions}"
+        if task.game:
+            yield check_rules(task.game, run.env.max_moves)
     yield check_runnable(algorithm, Path())
     for name, network in algorithm.networks().items():
         yield f"{name}: {sum(parameter.numel() for parameter in network.parameters()):,} parameters"

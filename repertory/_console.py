@@ -73,7 +73,7 @@ def describe_status(status: RunStatus) -> str:
 
 
 def _describe_role(report: Report) -> str:
-    name = f"actor-{report.slot}" if report.role == "actor" else report.role
+    name = f"{report.role}-{report.slot}" if report.role == "actor" or report.slot else report.role
     unit = "updates" if report.role == "learner" else "steps"
     return (
         f"{name:<10} {report.host} pid {report.pid} on {report.device}, {report.rate:,.0f} {unit}/s, "

@@ -15,6 +15,7 @@ import msgspec
 import tomli_w
 from msgspec.structs import replace
 
+from deploy.roles import count_gpus
 from deploy.supervisor import Supervisor
 from learner.checkpoints import Checkpoints, read_latest, warm_start
 from protocol.algorithm import Algorithm
@@ -113,8 +114,12 @@ def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> Algorithm[Section]
     for section, name in (key.split(".") for key in FIXED_BY_REPLAY):
         if before[section][name] != after[section][name]:
             raise InputError(f"{section}.{name} cannot change on resume or fit. {advice}")
+    if old.tables().keys() - new.tables().keys():
+        raise InputError(f"these settings would leave a table of replay unread. {advice}")
     if any(spec.fields != new.tables()[name].fields for name, spec in old.tables().items()):
         raise InputError(f"these settings give rows of another shape than replay holds. {advice}")
+    if new.cut.unroll and new.cut != old.cut:
+        raise InputError(f"replay holds unrolls of {old.cut.length} steps, not {new.cut.length}. {advice}")
     if new.cut.after > old.cut.after:
         raise InputError(f"these settings read {new.cut.after} steps ahead, and replay holds {old.cut.after}. {advice}")
     return new
@@ -130,7 +135,7 @@ def prepare_resume(run: str | Path, changes: Mapping[str, Any], minutes: float |
         if latest := read_latest(folder):
             networks = algorithm.networks()
             Checkpoints(folder, algorithm.run.learner, networks, algorithm.jobs(networks)).restore(latest)
-        for table in (folder.replay / "tables" / name for name in algorithm.tables()):
+        for table in (folder.replay / "tables" / name for server in status.replay for name in server.tables):
             if status.env_steps and not table.exists():
                 raise InputError(f"{table} is missing. Start a new run from the weights with --init-from {run}")
         algorithm = _with_budget(algorithm, status, latest.counters if latest else Counters(WeightsInfo()), minutes)
@@ -164,7 +169,7 @@ def _with_budget(
     if reached and not minutes:
         raise InputError(f"the run has reached stop.{reached[0]}. Raise that with --set, or give it more --minutes")
     lifted = replace(stop, **{name: getattr(StopSettings(), name) for name in reached})
-    return type(algorithm)(algorithm.settings, replace(algorithm.run, stop=lifted), algorithm.task)
+    return build_algorithm(replace(algorithm.run, stop=lifted)) if reached else algorithm
 
 
 def _free_name(stem: str) -> Path:
@@ -180,7 +185,11 @@ def check_unused(path: Path) -> None:
 
 def check_runnable(algorithm: Algorithm[Section], path: Path) -> str:
     run = algorithm.run
-    choose_device(run.learner.device, "learner.device")
+    device, gpus = choose_device(run.learner.device, "learner.device"), count_gpus()
+    if device.type == "cuda" and run.learner.count > (gpus if device.index is None else 1):
+        raise InputError(
+            f"{run.learner.count} learners need a GPU each, from learner.device 'auto' or 'cuda', and there are {gpus}"
+        )
     choose_device(run.actors.device, "actors.device")
     algorithm.networks()
     for name, spec in algorithm.tables().items():
@@ -188,7 +197,7 @@ def check_runnable(algorithm: Algorithm[Section], path: Path) -> str:
     if not run.learner.publish_every and all(spec.order != "sweep" for spec in algorithm.tables().values()):
         raise InputError("learner.publish_every is 0, which waits for a sweep's end, but replay is not read in sweeps")
     try:
-        tomli_w.dumps(run.env.kwargs)
+        tomli_w.dumps({"kwargs": run.env.kwargs, **run.env.task_kwargs})
     except TypeError as error:
         raise InputError(f"env.kwargs must be values that TOML can hold: {error}") from None
     return check_room(algorithm, path)

@@ -1,6 +1,7 @@
 """How much memory and disk replay will need, and whether the machine has it."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import psutil
@@ -22,19 +23,20 @@ def replay_bytes(algorithm: Algorithm[Section]) -> int:
     for spec in algorithm.tables().values():
         fields = [field for field in spec.fields.values() if not field.per_chunk]
         row = sum(task.stored_frame_bytes if field == task.frame else field.nbytes for field in fields)
-        chunk = row * (cut.before + cut.length + cut.after) + ITEM_OVERHEAD * cut.length
-        if spec.capacity < cut.length + cut.after:
-            raise InputError(f"replay.capacity ({spec.capacity:,}) is below one chunk ({cut.length + cut.after:,})")
+        chunk = row * (cut.before + cut.length + cut.after) + ITEM_OVERHEAD * cut.items
+        least = 1 if cut.unroll else cut.length + cut.after
+        if spec.capacity < least:
+            raise InputError(f"replay.capacity ({spec.capacity:,}) is below one chunk ({least:,})")
         if 0 < spec.max_bytes < chunk:
             raise InputError(f"replay.max_bytes ({spec.max_bytes:,}) is below one chunk ({chunk:,} bytes)")
-        needed = min(spec.capacity, steps or spec.capacity) * chunk // cut.length
+        needed = min(spec.capacity * chunk // cut.items, steps * chunk // cut.length if steps else sys.maxsize)
         total += min(needed, spec.max_bytes or needed)
     return total
 
 
 def check_room(algorithm: Algorithm[Section], folder: Path) -> str:
     """Returns a line for the log."""
-    needed, memory = replay_bytes(algorithm), psutil.virtual_memory().available
+    needed, memory = sum(map(replay_bytes, algorithm.parts().values())), psutil.virtual_memory().available
     if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdecimal():
         memory = min(memory, int(limit))
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

@@ -8,16 +8,17 @@ from actors.games.match import decide, play_chance
 from protocol.algorithm import Policy
 from protocol.errors import InputError
 from protocol.game import Game, State
-from repertory._agent import open_policy
+from repertory._agent import open_checkpoint
 
 SHOWN_MOVES = 5
 
 
 def play(run: Path, checkpoint: str, simulations: int | None, second: bool) -> None:
-    algorithm, policy, _ = open_policy(run, checkpoint, simulations)
+    algorithm, networks, _ = open_checkpoint(run, checkpoint, simulations)
     game = algorithm.task.game
     if game is None:
         raise InputError(f"{run} learned {algorithm.task.name}, and only board games can be played in the terminal")
+    policy = algorithm.policy(networks, None)
     state, random, person = game.new_state(), np.random.default_rng(), int(second)
     for _ in range(algorithm.run.env.max_moves):
         for outcome in play_chance(state, random):

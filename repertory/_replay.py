@@ -16,7 +16,7 @@ from protocol.channel import Channel
 from protocol.client import ReplayClient, read_batch, update_arrays
 from protocol.errors import InputError, unknown
 from protocol.link import SocketLink
-from protocol.messages import Sample, ServerStatus, Status, Updated, UpdateExperience
+from protocol.messages import Sample, Sequences, ServerStatus, Status, Updated, UpdateExperience
 from protocol.packing import Array
 from protocol.tables import Batch, Chunks, Window
 from protocol.task import Cut
@@ -82,15 +82,18 @@ class Replay:
                 time.sleep(pause := min(2 * pause, 0.05))
         client.add(table, chunks)
 
-    def writer(self, table: str, *, length: int = 100, before: int = 0, after: int = 0) -> Writer:
-        """Takes one step at a time. Windows may reach `before` rows back and `after` rows ahead."""
+    def writer(self, table: str, *, length: int = 100, before: int = 0, after: int = 0, whole: bool = False) -> Writer:
+        """Takes one step at a time. Windows may reach `before` rows back and `after` rows ahead.
+
+        With `whole`, each episode is one chunk, of at most `length` steps.
+        """
         if length < 1 or before < 0 or after < 0:
             raise InputError("length must be at least 1, and before and after at least 0")
         self._check_table(table)
         if self._per_chunk[table]:
             raise InputError(f"table {table!r} has per-chunk fields, so its chunks must be sent with `add`")
         tables = self._status().tables
-        cut = Cut(min(length, tables[table].capacity), before, after)
+        cut = Cut(min(length, tables[table].capacity), before, after, whole)
         return Writer(tables[table].fields, cut, lambda chunks: self._send(table, chunks), self._writers)
 
     def flush(self) -> None:
@@ -109,18 +112,37 @@ class Replay:
         fields: Sequence[str] | None = None,
     ) -> Batch[Array]:
         """Waits while the gate or the ratio is closed. After `timeout` s, raises a TimeoutError that says which."""
+        return self._sample(table, count, timeout, windows, fields, None)
+
+    def sample_sequences(
+        self,
+        table: str,
+        rows: int,
+        *,
+        rank: int = 0,
+        world: int = 1,
+        timeout: float | None = None,
+        windows: Mapping[str, Window] | None = None,
+        fields: Sequence[str] | None = None,
+    ) -> Batch[Array]:
+        """Whole chunks, laid end to end: as many as fit `rows`, and at least one. It waits as `sample` does."""
+        return self._sample(table, rows, timeout, windows, fields, Sequences(int(rank), int(world)))
+
+    def _sample(
+        self,
+        table: str,
+        count: int,
+        timeout: float | None,
+        windows: Mapping[str, Window] | None,
+        fields: Sequence[str] | None,
+        sequences: Sequences | None,
+    ) -> Batch[Array]:
         self._client.poll()
         timeout = None if timeout is None else float(timeout)
         wanted = None if fields is None else list(fields)
-        request = Sample(
-            table,
-            int(count),
-            timeout,
-            wanted,
-            {name: _plain(window) for name, window in (windows or {}).items()},
-        )
-        parked = math.inf if timeout is None else timeout
-        return read_batch(self._channel.call(request, parked=parked))
+        plain = {name: _plain(window) for name, window in (windows or {}).items()}
+        request = Sample(table, int(count), timeout, wanted, plain, sequences=sequences)
+        return read_batch(self._channel.call(request, parked=math.inf if timeout is None else timeout))
 
     def update(
         self,

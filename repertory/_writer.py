@@ -36,6 +36,8 @@ class Writer:
             self._columns = {name: self._new_column(name, value) for name, value in step.items()}
         if len(step) < len(self._columns):
             raise InputError(f"field {min(self._columns.keys() - step.keys())!r} is missing from this step")
+        if self._cut.whole and len(self._priority) == self._cut.length:
+            raise InputError(f"the episode is longer than this writer's length of {self._cut.length:,} steps")
         self._send_if_full()  # it is, if the last send raised
         self._put(step)
         self._priority.append(priority)
@@ -60,7 +62,7 @@ class Writer:
     def send_ready(self) -> None:
         rows = len(self._priority)
         stop = rows - self._cut.after
-        if stop > self._context:
+        if stop > self._context and not self._cut.whole:
             self._send_items(stop, rows)
             kept = max(0, stop - self._cut.before)
             for column in self._columns.values():

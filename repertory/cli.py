@@ -36,7 +36,10 @@ Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=
 Serial = Annotated[bool, Option("--serial", help="Step all roles in turn in this process, without Ray.")]
 Detach = Annotated[bool, Option("--detach", help="Return at once, and leave the run going.")]
 Config = Annotated[str, Argument(metavar="PRESET|FILE.toml")]
-Env = Annotated[str | None, Option(metavar="ID", help="A Gymnasium id, openspiel:GAME, or module:Name for your own.")]
+Env = Annotated[
+    list[str] | None,
+    Option(metavar="ID", help="A Gymnasium id, openspiel:GAME, or module:Name for your own. Repeat it for many tasks."),
+]
 Which = Annotated[str, Option(metavar="WHICH", help="latest, best or a kept step.")]
 Simulations = Annotated[int | None, Option(metavar="N", min=0, help="For each move of a search. 0: the bare network.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -97,7 +100,7 @@ def status(run: RunPath, as_json: Json = False) -> None:
 def logs(
     run: RunPath,
     follow: Annotated[bool, Option("--follow", help="Keep printing until the run ends.")] = False,
-    role: Annotated[str, Option("--role", metavar="ROLE", help="learner, replay, evaluator or actor-N.")] = "learner",
+    role: Annotated[str, Option("--role", metavar="ROLE", help="learner, replay, actor-0 and so on.")] = "learner",
 ) -> None:
     """Print the learner's log, or another role's."""
     for line in log_lines(RunFolder.open(run), role, follow):
@@ -128,12 +131,13 @@ def evaluate(
         str | None, Option(metavar="OTHER", help="In a game of two: another run, or mcts:N. By default mcts:100.")
     ] = None,
     simulations: Simulations = None,
+    task: Annotated[str | None, Option(metavar="ID", help="One of the run's tasks. By default, each.")] = None,
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint."""
     from repertory import _agent
 
-    result = _agent.evaluate(run, checkpoint, episodes, seed, against, simulations)
+    result = _agent.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
     line = (
         "step {step:,}: mean return {mean_return:.1f} ± {std_return:.1f} (from {min_return:g} to {max_return:g}) "
         "over {episodes} episodes, {cut_off} of them cut off"
@@ -143,7 +147,8 @@ def evaluate(
             "step {step:,} against {against}: {wins} won, {draws} drawn ({cut_off} cut off), {losses} lost; "
             "{elo:+.0f} ± {elo_interval:.0f} Elo"
         )
-    print(json.dumps(result, indent=2) if as_json else line.format(**result))
+    lines = [f"{name}, {line.format(**result | own)}" for name, own in result.get("tasks", {}).items()]
+    print(json.dumps(result, indent=2) if as_json else "\n".join(lines) or line.format(**result))
 
 
 @app.command()
@@ -188,7 +193,7 @@ def presets(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> N
         print(preset_path(name).read_text(encoding="utf-8"), end="")
         return
     for preset in preset_names():
-        print(f"{preset:<25}{preset_path(preset).read_text(encoding='utf-8').splitlines()[0].lstrip('# ')}")
+        print(f"{preset:<27}{preset_path(preset).read_text(encoding='utf-8').splitlines()[0].lstrip('# ')}")
 
 
 @app.command()

@@ -5,17 +5,17 @@ import time
 from collections import deque
 from statistics import fmean
 
-from protocol.messages import MAX_ACTORS, Episode, Report, Results
+from protocol.errors import InputError
+from protocol.messages import MAX_ACTORS, MAX_TASKS, Episode, Report, Results
 
 REPORT_SECONDS = 10.0
 
 
-class Board:
+class Scores:
     def __init__(self) -> None:
         self._recent: deque[Episode] = deque(maxlen=100)
         self._episodes = 0
         self._best = -math.inf
-        self._reports: dict[object, tuple[float, Report]] = {}
 
     def add_episodes(self, episodes: list[Episode]) -> None:
         self._recent.extend(episodes)
@@ -36,6 +36,23 @@ class Board:
             mean_length=fmean(episode.length for episode in self._recent),
             statistics={name: fmean(values) for name, values in statistics.items()},
         )
+
+
+class Board:
+    def __init__(self) -> None:
+        self.scores = Scores()  # of all tasks together
+        self._tasks: dict[str, Scores] = {}
+        self._reports: dict[object, tuple[float, Report]] = {}
+
+    def add_episodes(self, episodes: list[Episode], task: str) -> None:
+        if task:
+            if task not in self._tasks and len(self._tasks) >= MAX_TASKS:
+                raise InputError(f"results are kept for at most {MAX_TASKS} tasks")
+            self._tasks.setdefault(task, Scores()).add_episodes(episodes)
+        self.scores.add_episodes(episodes)
+
+    def task_results(self) -> dict[str, Results]:
+        return {task: results for task, scores in self._tasks.items() if (results := scores.results())}
 
     def add_report(self, client: object, report: Report) -> None:
         self._reports.pop(client, None)

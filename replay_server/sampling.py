@@ -21,10 +21,6 @@ class _Parked:
     request: Sample
     deadline: float
 
-    @property
-    def world(self) -> int:
-        return self.request.share.world if self.request.share else 1
-
 
 class Sampling:
     """One table's samplers, served in the order in which they asked."""
@@ -38,11 +34,13 @@ class Sampling:
 
     def park(self, call: Call, request: Sample) -> None:
         parked = _Parked(call, request, time.monotonic() + (math.inf if request.timeout is None else request.timeout))
-        if request.share and request.share.rank >= request.share.world:
-            raise InputError(f"rank {request.share.rank} is not in a world of {request.share.world}")
+        if (part := request.share or request.sequences) and part.rank >= part.world:
+            raise InputError(f"rank {part.rank} is not in a world of {part.world}")
+        if request.sequences and (request.share or request.passive):
+            raise InputError("a read of sequences has its own rank, and can be neither shared nor passive")
         if self._per_peer[call.peer.identity] >= MAX_OUTSTANDING:
             raise InputError(f"a client may have at most {MAX_OUTSTANDING} requests waiting")
-        self._table.check(request, request.count * parked.world)
+        self._table.check(request)
         self._parked.append(parked)
         self._per_peer[call.peer.identity] += 1
 
@@ -58,22 +56,22 @@ class Sampling:
         if share and key in self._shared and share.rank in self._shared[key]:
             parked.call.reply(*self._shared[key].pop(share.rank))
             return True
-        count = request.count * parked.world
-        if obstacle := table.obstacle(count, request.passive):
+        if obstacle := table.obstacle(request):
             expired = time.monotonic() >= parked.deadline
             if expired:
                 parked.call.refuse(Failure("timeout", obstacle))
             return expired
         try:
-            drawn, sweep_end = table.draw(request, parked.world)
+            drawn = table.draw(request)
         except InputError as error:  # the fields were not yet known when it was parked
             parked.call.refuse(Failure("invalid", str(error)))
             return True
-        slices = {rank: (Sampled(table.size, env_steps, sweep_end), arrays) for rank, arrays in enumerate(drawn)}
+        drawn.body.env_steps = env_steps
+        slices = {rank: (drawn.body, arrays) for rank, arrays in enumerate(drawn.slices)}
         # A sampler that has gone uses up neither the queue nor the ratio.
         if parked.call.reply(*slices.pop(share.rank if share else 0)):
             if not request.passive:
-                table.delivered(sum(arrays["ids"].shape[0] for arrays in drawn))
+                table.delivered(drawn)
             if key:
                 self._shared[key] = slices
                 if len(self._shared) > MAX_SHARED_DRAWS:

@@ -144,8 +144,8 @@ class ReplayServer:
     def _add_trajectory_result(self, call: Call, request: AddTrajectoryResult) -> None:
         sender = call.message.header
         if not self._result_receipts.has(sender.client, sender.id):
+            self._board.add_episodes(request.episodes, request.task)
             self._result_receipts.add(sender.client, sender.id)
-            self._board.add_episodes(request.episodes)
         call.reply({})
 
     def _put_weights(self, call: Call, request: PutWeights) -> None:
@@ -180,5 +180,6 @@ class ReplayServer:
             tables={name: table.status() for name, table in self._tables.items()},
         )
         if not request.brief:
-            status.results, status.reports = self._board.results(), self._board.reports()
+            status.results, status.reports = self._board.scores.results(), self._board.reports()
+            status.task_results = self._board.task_results()
         call.reply(status)

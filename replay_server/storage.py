@@ -24,7 +24,7 @@ class Storage:
         self.fields = fields
         self.rows = Ring(start.row)  # the fields, and `depth`: how far back a history may reach
         self.items = Ring(start.item)  # `row`, `chunk`, `priority`
-        self._chunks = Ring()  # per-chunk fields, and where each starts and stops
+        self.chunks = Ring()  # per-chunk fields, and where each starts and stops
         self._frames: dict[str, FrameStore] = {}
         self._bytes_added = self._bytes_evicted = 0
 
@@ -43,6 +43,7 @@ class Storage:
         chunks = {
             "row_start": self.rows.stop + stops - intake.lengths,
             "row_stop": self.rows.stop + stops,
+            "item_start": self.items.stop + np.cumsum(intake.items) - intake.items,
             "item_stop": self.items.stop + np.cumsum(intake.items),
             "byte_stop": self._bytes_added + np.cumsum(intake.nbytes),
         }
@@ -56,47 +57,55 @@ class Storage:
                 self._frames.setdefault(name, FrameStore(self.rows.stop)).append(sizes, blocks, fill)
         items = {
             "row": self.rows.stop + np.flatnonzero(intake.item),
-            "chunk": self._chunks.stop + np.repeat(np.arange(len(stops)), intake.items),
+            "chunk": self.chunks.stop + np.repeat(np.arange(len(stops)), intake.items),
             "priority": intake.priority[intake.item],
         }
         self.rows.append(rows, fill)
         self.items.append(items, fill)
-        self._chunks.append(chunks, fill)
+        self.chunks.append(chunks, fill)
         self._bytes_added = int(chunks["byte_stop"][-1])
 
     def shrink(self, max_items: int, max_bytes: int) -> None:
         """Evict the oldest whole chunks until both limits hold. A byte limit of 0 is none."""
         if len(self.items) > max_items:
-            self._evict_through(self._chunks.search("item_stop", self.items.stop - max_items))
+            self._evict_through(self.chunks.search("item_stop", self.items.stop - max_items))
         if 0 < max_bytes < self.nbytes:
-            self._evict_through(self._chunks.search("byte_stop", self._bytes_added - max_bytes))
+            self._evict_through(self.chunks.search("byte_stop", self._bytes_added - max_bytes))
 
     def evict_items_before(self, item: int) -> None:
         """A chunk's rows go with the last of its items."""
         self.items.first = max(self.items.first, item)
-        kept = self._chunks.search("item_stop", item + 1)
-        if kept > self._chunks.first:
+        kept = self.chunks.search("item_stop", item + 1)
+        if kept > self.chunks.first:
             self._evict_through(kept - 1)
 
     def _evict_through(self, chunk: int) -> None:
-        self.rows.first = self._chunks.at("row_stop", chunk)
-        self.items.first = max(self.items.first, self._chunks.at("item_stop", chunk))
-        self._bytes_evicted = self._chunks.at("byte_stop", chunk)
-        self._chunks.first = chunk + 1
+        self.rows.first = self.chunks.at("row_stop", chunk)
+        self.items.first = max(self.items.first, self.chunks.at("item_stop", chunk))
+        self._bytes_evicted = self.chunks.at("byte_stop", chunk)
+        self.chunks.first = chunk + 1
         for store in self._frames.values():
             store.evict_before(self.rows.first)
 
     def read(self, items: Array, windows: Mapping[str, Window]) -> dict[str, Column]:
         """Each field's window around each item, named as the reply to SAMPLE names them."""
-        item_rows, chunks = self.items.take("row", items), self.items.take("chunk", items)
+        chunks = self.items.take("chunk", items)
+        return self._read(self.items.take("row", items), chunks, chunks, windows)
+
+    def read_chunks(self, chunks: Array, lengths: Array, windows: Mapping[str, Window]) -> dict[str, Column]:
+        """The same for every row of these chunks, laid end to end. A per-chunk field has one value for each."""
+        starts = self.chunks.take("row_start", chunks) - (np.cumsum(lengths) - lengths)
+        return self._read(np.arange(lengths.sum()) + starts.repeat(lengths), chunks.repeat(lengths), chunks, windows)
+
+    def _read(self, own_rows: Array, owners: Array, chunks: Array, windows: Mapping[str, Window]) -> dict[str, Column]:
         located: dict[Window, tuple[Array, Array | None]] = {}
         arrays: dict[str, Column] = {}
         for name, window in windows.items():
             if self.fields[name].per_chunk:
-                arrays[f"data/{name}"] = self._chunks.take(column_key(name), chunks)
+                arrays[f"data/{name}"] = self.chunks.take(column_key(name), chunks)
                 continue
             if window not in located:
-                located[window] = self._locate(item_rows, chunks, window)
+                located[window] = self._locate(own_rows, owners, window)
             rows, mask = located[window]
             arrays[f"data/{name}"] = self._gather(name, rows)
             if mask is not None:
@@ -107,7 +116,7 @@ class Storage:
         mask = None
         if window.offsets is not None:
             wanted = rows[:, None] + np.array(window.offsets)
-            start, stop = (self._chunks.take(bound, chunks)[:, None] for bound in ("row_start", "row_stop"))
+            start, stop = (self.chunks.take(bound, chunks)[:, None] for bound in ("row_start", "row_stop"))
             rows = np.minimum(np.maximum(wanted, start), stop - 1)
             mask = rows == wanted if window.mask else None
         if window.history is not None:

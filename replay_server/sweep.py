@@ -47,10 +47,16 @@ class Sweep(Uniform):
         self.current.done = self._next_place
 
     def _live_places(self, count: int) -> Array:
-        done, span = self.current.done if self.current else 0, count
-        while True:
-            ahead = self._order[done : done + span]
-            live = np.flatnonzero((ahead >= self._items.first) & (ahead < self._items.stop))
-            if len(live) >= count or len(ahead) < span:
-                return done + live[:count]
-            span *= 2
+        done = self.current.done if self.current else 0
+        return done + live_places(self._order[done:], self._items, count)
+
+
+def live_places(order: Array, ring: Ring, count: int) -> Array:
+    """The first `count` places of `order` whose ids the ring still holds."""
+    span = count
+    while True:
+        ahead = order[:span]
+        live = np.flatnonzero((ahead >= ring.first) & (ahead < ring.stop))
+        if len(live) >= count or len(ahead) < span:
+            return live[:count]
+        span *= 2

@@ -2,14 +2,15 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from protocol import wire
 from protocol.errors import InputError, unknown
-from protocol.messages import Sample, TableStatus
+from protocol.messages import Sample, Sampled, Sequences, TableStatus
 from protocol.meters import Rate
 from protocol.packing import Array, Column, encoding_for, unpack
 from protocol.tables import TableSpec, Window
@@ -19,6 +20,7 @@ from replay_server.intake import Intake, admit, check_column, check_fits, priori
 from replay_server.journal import Entry, Journal
 from replay_server.orders import Prioritized, Queue, Uniform
 from replay_server.receipts import Receipts
+from replay_server.sequences import SequencePasses, fitting, own_chunks
 from replay_server.snapshot import Snapshot, TableState, Tally
 from replay_server.storage import Position, Storage, column_key
 from replay_server.sweep import Sweep
@@ -30,6 +32,13 @@ QUEUE_HEADROOM = 16
 ORDERS = {"uniform": Uniform, "priority": Prioritized, "queue": Queue, "sweep": Sweep}
 
 log = logging.getLogger("repertory.replay")
+
+
+class Drawn(NamedTuple):
+    body: Sampled
+    slices: list[dict[str, Column]]  # a reply's arrays for each rank
+    items: int
+    move_on: Callable[[], None]
 
 
 class Table:
@@ -52,6 +61,7 @@ class Table:
     def _start_at(self, position: Position) -> None:
         self._storage = Storage(self.spec.fields, position)
         self._order = ORDERS[self.spec.order](self.spec, self._storage.items, self._random)
+        self._passes = SequencePasses(self._storage.chunks, self._random)
 
     @property
     def size(self) -> int:
@@ -95,14 +105,14 @@ class Table:
         self.tally.max_priority = max(self.tally.max_priority, float(intake.priority.max()))
         self._changed = True
 
-    def check(self, request: Sample, count: int) -> None:
+    def check(self, request: Sample) -> None:
         """Refuse a read that can never be served. Its fields are checked once the table has some."""
         if request.passive and self.spec.order == "queue":
             raise InputError(f"{self.name!r} is a queue, so it has no passive reads")
-        if not request.passive:
-            self.spec.check_batch(self.name, count)
+        if not (request.passive or request.sequences):
+            self.spec.check_batch(self.name, request.total)
         if self._storage.fields:
-            self._windows(request, count)
+            self._windows(request, request.total)
 
     def _windows(self, request: Sample, count: int) -> dict[str, Window]:
         fields, plain = self._storage.fields, Window()
@@ -118,19 +128,21 @@ class Table:
         wire.check_size(count * size, "the batch")
         return windows
 
-    def obstacle(self, count: int, passive: bool) -> str | None:
-        obstacle = self._flow.obstacle(self.inserted, self.size, count, passive)
+    def obstacle(self, request: Sample) -> str | None:
+        part, chunks = request.sequences, self._storage.chunks
+        obstacle = self._flow.obstacle(self.inserted, self.size, 1 if part else request.total, request.passive)
+        if part and not obstacle and self.spec.order != "queue" and not own_chunks(chunks, part):
+            obstacle = f"is waiting for a sequence for each rank: it has {len(chunks)} of {part.world}"
         return obstacle and f"table {self.name!r} {obstacle}"
 
-    def draw(self, request: Sample, world: int = 1) -> tuple[list[dict[str, Column]], bool]:
-        """One draw, as a reply's arrays for each of `world` ranks, and whether it ends a sweep.
-
-        It counts once it is `delivered`.
-        """
-        windows = self._windows(request, request.count * world)
+    def draw(self, request: Sample) -> Drawn:
+        """It counts once it is `delivered`."""
+        if request.sequences:
+            return self._draw_sequences(request, request.sequences)
+        windows, world = self._windows(request, request.total), request.total // request.count
         # A passive reader must not take items out of the others' pass.
         draw = Uniform.draw if request.passive and self.spec.order == "sweep" else type(self._order).draw
-        items, probability, sweep_end = draw(self._order, request.count * world)
+        items, probability, sweep_end = draw(self._order, request.total)
         slices = [
             {
                 "ids": items[rank::world] | self._epoch << EPOCH_SHIFT,
@@ -139,14 +151,33 @@ class Table:
             }
             for rank in range(world)
         ]
-        return slices, sweep_end
+        body = Sampled(self.size, 0, sweep_end, float(probability.min()) if request.share else 0.0)
+        return Drawn(body, slices, len(items), self._order.delivered)
 
-    def delivered(self, count: int) -> None:
-        self._order.delivered()
-        self.tally.sampled += count
-        self._flow.pay(self.inserted, count)
+    def _draw_sequences(self, request: Sample, part: Sequences) -> Drawn:
+        chunks, budget = self._storage.chunks, request.count
         if self.spec.order == "queue":
-            self._storage.evict_items_before(self._storage.items.first + count)
+            oldest = np.arange(chunks.first, min(chunks.stop, chunks.first + budget))
+            ids, sweep_end, move_on = oldest[: fitting(chunks, oldest, budget)], False, self._order.delivered
+        else:
+            ids, sweep_end, move_on = self._passes.draw(part, budget)
+        lengths = chunks.take("row_stop", ids) - chunks.take("row_start", ids)
+        first_items = np.maximum(chunks.take("item_start", ids), self._storage.items.first)
+        arrays: dict[str, Column] = {
+            "ids": first_items | self._epoch << EPOCH_SHIFT,
+            "probability": np.ones(len(ids)),
+            "lengths": lengths,
+            **self._storage.read_chunks(ids, lengths, self._windows(request, int(lengths.sum()))),
+        }
+        body = Sampled(self.size, 0, sweep_end, sequences=len(ids), rows=int(lengths.sum()))
+        return Drawn(body, [arrays], int((chunks.take("item_stop", ids) - first_items).sum()), move_on)
+
+    def delivered(self, drawn: Drawn) -> None:
+        drawn.move_on()
+        self.tally.sampled += drawn.items
+        self._flow.pay(self.inserted, drawn.items)
+        if self.spec.order == "queue":
+            self._storage.evict_items_before(self._storage.items.first + drawn.items)
         self._changed = True
 
     def update(self, arrays: Mapping[str, Column]) -> int:

@@ -27,18 +27,18 @@ def describe(settings: EnvSettings) -> Task:
     if settings.history != 1:
         raise InputError("env.history must be 1 for a board game, whose observation is the whole position")
     stored = stored_bytes(game.inspect(game.initial(1)).observation)
-    return Task(settings.id, game.frame, 1, 1.0, game.actions, masked=True, stored_frame_bytes=stored, game=game)
+    return Task(settings.name, game.frame, 1, 1.0, game.actions, masked=True, stored_frame_bytes=stored, game=game)
 
 
 def find_game(settings: EnvSettings) -> Game | None:
     """OpenSpiel is imported only for a run that needs it."""
-    source, _, name = settings.id.partition(":")
+    source, _, name = settings.name.partition(":")
     if source == "openspiel":
         from actors.games import in_a_row, openspiel
 
         game = openspiel.load(name, settings.kwargs)
         return (in_a_row.InARow if game.get_type().short_name in in_a_row.NAMES else openspiel.OpenSpielGame)(game)
-    kind = getattr(import_users_module(source, settings.id), name, None) if source and name else None
+    kind = getattr(import_users_module(source, settings.name), name, None) if source and name else None
     if isinstance(kind, type) and issubclass(kind, GameState):
         from actors.games.own import OwnGame
 

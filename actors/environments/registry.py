@@ -18,6 +18,8 @@ AnyVectorEnv = VectorEnv[Any, Any, Any]
 _ATARI = {"stack_num": 1, "reward_clipping": False}
 _EXTRAS = {"MinAtar": ("minatar.gym", "minatar"), "ALE": ("ale_py", "atari")}
 
+gymnasium.register("Repertory/Recall-v0", "actors.environments.recall:Recall")
+
 
 def import_users_module(module: str, env_id: str) -> ModuleType:
     try:
@@ -56,12 +58,12 @@ def _register(namespace: str) -> None:
 
 
 def is_atari(settings: EnvSettings) -> bool:
-    return find_spec(settings.id).namespace == "ALE"
+    return find_spec(settings.name).namespace == "ALE"
 
 
 def make_vector(settings: EnvSettings, count: int, threads: int) -> AnyVectorEnv:
     """The native one where there is one. Its episodes restart on the step after they end."""
-    spec, kwargs = find_spec(settings.id), settings.kwargs
+    spec, kwargs = find_spec(settings.name), settings.kwargs
     if is_atari(settings):
         if kwargs.get("stack_num", 1) != 1:
             raise InputError("env.kwargs.stack_num: stack frames with env.history instead")
@@ -72,7 +74,7 @@ def make_vector(settings: EnvSettings, count: int, threads: int) -> AnyVectorEnv
             return native
         native.close()
         if not spec.entry_point:
-            raise InputError(f"environment {settings.id!r}: its autoreset mode must be NEXT_STEP")
+            raise InputError(f"environment {settings.name!r}: its autoreset mode must be NEXT_STEP")
     return gymnasium.vector.SyncVectorEnv(
         [lambda: gymnasium.make(spec, disable_env_checker=True, **kwargs)] * count,
         copy=False,

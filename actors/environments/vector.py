@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from actors.environments.actions import actions_for
 from actors.environments.observations import AtariImage, Encoder, FrameStack, encoder_for
 from actors.environments.registry import is_atari, make_vector
 from protocol.errors import InputError
@@ -25,13 +26,11 @@ class Environments:
 
     def __init__(self, settings: EnvSettings, count: int, threads: int = 1) -> None:
         self.count = count
-        self._name = settings.id
+        self._name = settings.name
         self._history = settings.history
         self._vector = make_vector(settings, count, threads)
-        actions, observations = self._vector.single_action_space, self._vector.single_observation_space
-        if not isinstance(actions, spaces.Discrete):
-            raise InputError(f"environment {settings.id!r} has {actions} actions, and only Discrete ones are supported")
-        self.actions, self.first_action = int(actions.n), int(actions.start)
+        self.actions = actions_for(self._vector.single_action_space, settings.name)
+        observations = self._vector.single_observation_space
         self._atari = is_atari(settings)
         self.encoder: Encoder = (
             AtariImage(observations)
@@ -45,7 +44,7 @@ class Environments:
         if self._atari or isinstance(self._vector, gymnasium.vector.SyncVectorEnv):
             given = seeds.astype(np.int64) if self._atari else seeds.tolist()
         observations, info = self._vector.reset(seed=given)
-        self.masked = "action_mask" in info
+        self.masked = "action_mask" in info and not self.actions.continuous
         self.ended = np.zeros(self.count, np.bool_)  # the situation is an episode's final one
         self.scores, self.lengths = np.zeros(self.count), np.zeros(self.count, np.int64)
         self._stack = FrameStack(self._history)
@@ -54,7 +53,7 @@ class Environments:
     def step(self, actions: Array) -> dict[str, Array]:
         """Play the actions, and return each environment's row."""
         before, last = self.situation, self.ended
-        observations, reward, terminated, truncated, info = self._vector.step(actions + self.first_action)
+        observations, reward, terminated, truncated, info = self._vector.step(self.actions.many(actions))
         playing = ~last
         terminated, reward = np.asarray(terminated, np.bool_), np.where(last, 0, reward)
         self.ended = (terminated | np.asarray(truncated, np.bool_)) & playing
@@ -65,7 +64,7 @@ class Environments:
         self._observe(observations, info, first=last)
         row = {
             "observation": before.observation[:, -1],
-            "action": (actions * playing).astype(np.int32),
+            "action": (actions.T * playing).T.astype(np.float32 if self.actions.continuous else np.int32),
             "reward": reward.astype(np.float32),
             "discount": (playing & ~terminated).astype(np.float32),
             "last": last,
@@ -73,6 +72,9 @@ class Environments:
         if before.legal is not None:
             row["legal"] = before.legal
         return row
+
+    def random_actions(self, random: np.random.Generator) -> Array:
+        return self.actions.random(self.situation, random)
 
     def episodes(self) -> list[Episode]:
         """Those that the last step ended."""
@@ -84,14 +86,14 @@ class Environments:
 
     def _legal(self, info: dict[str, Any]) -> Array:
         """Where an environment gives no mask, as many do at an episode's end, every action is legal."""
-        legal = np.ones((self.count, self.actions), np.bool_)
+        legal = np.ones((self.count, self.actions.count), np.bool_)
         if "action_mask" in info:
             given = info.get("_action_mask", np.ones(self.count, np.bool_))
             masks = np.array(list(info["action_mask"][given]))
-            if masks.shape[1:] != (self.actions,):
+            if masks.shape[1:] != (self.actions.count,):
                 raise InputError(
                     f"environment {self._name!r}: info['action_mask'] has shape {masks.shape[1:]}, "
-                    f"but there are {self.actions} actions"
+                    f"but there are {self.actions.count} actions"
                 )
             legal[given] = masks != 0
         return legal
@@ -105,23 +107,24 @@ def describe(settings: EnvSettings, steps: int = 20) -> Task:
     try:
         environments = Environments(settings, 1)
     except gymnasium.error.Error as error:
-        raise InputError(f"environment {settings.id!r}: {error}") from None
+        raise InputError(f"environment {settings.name!r}: {error}") from None
     except TypeError as error:
         if "argument" not in str(error):
             raise
-        raise InputError(f"environment {settings.id!r} does not take these env.kwargs: {error}") from None
+        raise InputError(f"environment {settings.name!r} does not take these env.kwargs: {error}") from None
     with closing(environments):
         environments.reset(np.random.SeedSequence(0))
         random, frames = np.random.default_rng(0), [environments.situation.observation[0, -1]]
         for _ in range(steps):
-            environments.step(environments.situation.random_actions(random, environments.actions))
+            environments.step(environments.random_actions(random))
             frames.append(environments.situation.observation[0, -1])
     return Task(
-        name=settings.id,
+        name=settings.name,
         frame=environments.encoder.frame,
         history=settings.history,
         scale=environments.encoder.scale,
-        actions=environments.actions,
+        actions=environments.actions.count,
+        continuous=environments.actions.continuous,
         masked=environments.masked,
         stored_frame_bytes=stored_bytes(np.array(frames)),
     )

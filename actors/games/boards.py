@@ -51,6 +51,9 @@ class Boards:
             "legal": shown.legal,
         }
 
+    def random_actions(self, random: np.random.Generator) -> Array:
+        return self.situation.random_actions(random, self.actions)
+
     def episodes(self) -> list[Episode]:
         """Those that the last step ended."""
         return [Episode(float(self.scores[board]), int(self.lengths[board])) for board in np.flatnonzero(self.ended)]

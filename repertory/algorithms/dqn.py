@@ -14,20 +14,18 @@ from torch.optim import Optimizer
 
 from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read, Write
 from protocol.packing import Array
-from protocol.settings import Schedule, Section
+from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
 from protocol.task import Cut, Situation
 from repertory.algorithms.estimators import best_legal, importance_weights, n_step, project
-from repertory.networks.bodies import Body
-from repertory.networks.muon import optimizers_for
+from repertory.networks.bodies import BodySettings
 from repertory.networks.noisy import NoisyLinear, set_noise
 from repertory.networks.q_network import QNetwork
 
 TABLE = "steps"
-Size = Annotated[int, Meta(ge=1, le=65_536)]
 
 
-class DQNSettings(Section, frozen=True):
+class DQNSettings(BodySettings, frozen=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="The discount.")] = 0.99
     n_step: Annotated[int, Meta(ge=1, le=256, description="Rewards summed before bootstrapping.")] = 1
     target_period: Annotated[int, Meta(ge=0, description="Updates between copies to the target network. 0: none.")] = (
@@ -60,17 +58,6 @@ class DQNSettings(Section, frozen=True):
         0.0
     )
     huber_delta: Annotated[float, Meta(gt=0, description="The TD error at which the loss turns linear.")] = 1.0
-    adam_epsilon: Annotated[float, Meta(gt=0, le=1, description="Adam's epsilon.")] = 1e-8
-    muon: Annotated[
-        float, Meta(ge=0, le=1000, description="Train hidden dense layers by Muon, at this times the rate. 0: by Adam.")
-    ] = 0.0
-    muon_decay: Annotated[float, Meta(ge=0, le=1000, description="Weight decay of those layers.")] = 0.1
-    convolutions: Annotated[
-        tuple[tuple[Size, Size, Size], ...],
-        Meta(description="For images: [channels, kernel, stride] of each layer. Empty: chosen by the image's size."),
-    ] = ()
-    hidden: Annotated[tuple[Size, ...], Meta(description="Widths of the dense layers.")] = (256, 256)
-    layer_norm: Annotated[bool, Meta(description="Normalise before each hidden activation.")] = False
     chunk_length: Annotated[int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends.")] = 100
 
     def __post_init__(self) -> None:
@@ -94,7 +81,7 @@ class DQN(Algorithm[DQNSettings]):
     def networks(self) -> nn.ModuleDict:
         settings = self.settings
         linear = partial(NoisyLinear, sigma=settings.noise_sigma) if settings.noisy else nn.Linear
-        body = Body(self.task, settings.convolutions, settings.hidden, settings.layer_norm, linear)
+        body = settings.body_for(self.task, linear)
         support = (
             torch.linspace(settings.value_min, settings.value_max, settings.atoms) if settings.categorical else None
         )
@@ -162,8 +149,7 @@ class QLearning:
     def __init__(self, online: QNetwork, settings: DQNSettings, read: Read) -> None:
         self._online, self._settings = online, settings
         self._target = copy.deepcopy(online).requires_grad_(False).eval() if settings.target_period else online
-        dense = [layer.weight for layer in online.body if isinstance(layer, nn.Linear)]
-        self._optimizers = optimizers_for(online, dense, settings.muon, settings.muon_decay, settings.adam_epsilon)
+        self._optimizers = settings.optimizers(online, online.body)
         self.reads = {TABLE: read}
         self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
         if settings.target_period:
@@ -175,7 +161,7 @@ class QLearning:
             self._target.load_state_dict(self._online.state_dict())
         losses, errors, values = self.losses(batch.data)
         if settings.prioritized:
-            losses = losses * importance_weights(batch.probability, settings.importance_exponent.at(context.progress))
+            losses = losses * importance_weights(batch, settings.importance_exponent.at(context.progress))
         loss = losses.mean()
         context.optimize(loss, *self._optimizers.values())
         metrics: dict[str, Tensor | float] = {

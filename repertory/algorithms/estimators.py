@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from protocol.tables import Batch
+
 
 def n_step(reward: Tensor, discount: Tensor, last: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     """Fold a window of rows into one step: the target is `total + carry * value(row n)`.
@@ -34,6 +36,6 @@ def project(probabilities: Tensor, values: Tensor, support: Tensor) -> Tensor:
     return projected.scatter_add_(1, lower.long() + 1, upper_share)
 
 
-def importance_weights(probability: Tensor, beta: float) -> Tensor:
-    """Undo prioritized sampling (Schaul et al., 2016, section 3.4), scaled so the batch's largest is 1."""
-    return ((probability.min() / probability) ** beta).float()
+def importance_weights(batch: Batch[Tensor], beta: float) -> Tensor:
+    """Undo prioritized sampling (Schaul et al., 2016, section 3.4), scaled so the draw's largest is 1."""
+    return (((batch.least_probability or batch.probability.min()) / batch.probability) ** beta).float()

@@ -177,7 +177,7 @@ class Unrolling:
         }
         losses = torch.stack([weights[name] * term for name, term in terms.items() if weights[name]]).sum(0)
         if settings.prioritized:
-            losses = losses * importance_weights(batch.probability, settings.importance_exponent.at(context.progress))
+            losses = losses * importance_weights(batch, settings.importance_exponent.at(context.progress))
         context.optimize(losses.mean(), *self._optimizers.values())
         writes = [Write(TABLE, batch.ids, errors.abs())] if settings.prioritized else []
         return Outcome({name: term.detach().mean() for name, term in terms.items()}, writes)
@@ -226,6 +226,6 @@ class Unrolling:
     def _distance(self, states: Tensor, frames: Tensor) -> Tensor:
         """[batch, K]: 1 less the cosine between an unrolled state and the observed one (Ye et al., 2021)."""
         with torch.no_grad():
-            observed = self._model.representation(frames[:, 1:].flatten(0, 1)).view_as(states[:, 1:])
+            observed: Tensor = self._model.representation(frames[:, 1:].flatten(0, 1)).view_as(states[:, 1:])
         size = math.prod(states.shape[2:])  # both are normalised, so that is their squared length
-        return 1 - (states[:, 1:] * observed).flatten(2).sum(2) / size
+        return 1 - (states[:, 1:].float() * observed).flatten(2).sum(2) / size

@@ -27,8 +27,8 @@ def unroll_targets(
     """
     td_steps = reward.shape[1] - unroll - 1
     terminated = ((discount == 0) & ~last).any(1, keepdim=True)
-    windows = (column[:, :-1].unfold(1, td_steps, 1).flatten(0, 1) for column in (reward, discount, last))
-    total, carry = (part.view(-1, unroll + 1) for part in n_step(*windows, gamma=gamma))  # type: ignore[misc]
+    rewards, discounts, lasts = (rows[:, :-1].unfold(1, td_steps, 1).flatten(0, 1) for rows in (reward, discount, last))
+    total, carry = (part.view(-1, unroll + 1) for part in n_step(rewards, discounts, lasts, gamma))
     played = ~last[:, : unroll + 1]
     value = (total + carry * searched[:, td_steps:]) * played
     moves = discount[:, :unroll]

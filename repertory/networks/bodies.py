@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from protocol.errors import InputError
+from protocol.settings import Section
 from protocol.task import Task
+from repertory.networks.muon import optimizers_for
 
 Convolution = tuple[int, int, int]  # channels, kernel, stride
+Size = Annotated[int, Meta(ge=1, le=65_536)]
 SMALL_IMAGES = ((16, 3, 1),)  # Young and Tian, 2019
 LARGE_IMAGES = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
 LARGE_SIDE = 36
@@ -82,3 +88,24 @@ class Body(nn.Sequential):
             self.add_module(f"norm{suffix}", nn.LayerNorm(features))
         self.add_module(f"relu{suffix}", nn.ReLU(inplace=True))
         self.features = features
+
+
+class BodySettings(Section, frozen=True):
+    convolutions: Annotated[
+        tuple[tuple[Size, Size, Size], ...],
+        Meta(description="For images: [channels, kernel, stride] of each layer. Empty: chosen by the image's size."),
+    ] = ()
+    hidden: Annotated[tuple[Size, ...], Meta(description="Widths of the dense layers.")] = (256, 256)
+    layer_norm: Annotated[bool, Meta(description="Normalise before each hidden activation.")] = False
+    adam_epsilon: Annotated[float, Meta(gt=0, le=1, description="Adam's epsilon.")] = 1e-8
+    muon: Annotated[
+        float, Meta(ge=0, le=1000, description="Train hidden dense layers by Muon, at this times the rate. 0: by Adam.")
+    ] = 0.0
+    muon_decay: Annotated[float, Meta(ge=0, le=1000, description="Weight decay of those layers.")] = 0.1
+
+    def body_for(self, task: Task, linear: Callable[[int, int], nn.Module] = nn.Linear) -> Body:
+        return Body(task, self.convolutions, self.hidden, self.layer_norm, linear)
+
+    def optimizers(self, network: nn.Module, body: Body) -> dict[str, Optimizer]:
+        dense = [layer.weight for layer in body if isinstance(layer, nn.Linear)]
+        return optimizers_for(network, dense, self.muon, self.muon_decay, self.adam_epsilon)

@@ -26,7 +26,7 @@ class QNetwork(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """[batch, actions, atoms]: logits, or with one atom the values themselves."""
-        outputs = full_precision(self.head, self.body(frames)).unflatten(1, (-1, self.atoms))
+        outputs: Tensor = full_precision(self.head, self.body(frames)).unflatten(1, (-1, self.atoms))
         if not self.dueling:
             return outputs
         advantages, value = outputs.split_with_sizes([outputs.shape[1] - 1, 1], 1)

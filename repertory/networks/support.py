@@ -30,7 +30,7 @@ class Support(nn.Module):
 
     def decode(self, logits: Tensor) -> Tensor:
         """[..., atoms] to [...]."""
-        return unsquash(logits.softmax(-1) @ self.points)
+        return unsquash((logits.softmax(-1) * self.points).sum(-1))
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
         """The cross-entropy to a target that is shared between its two nearest atoms. Returns [...]."""

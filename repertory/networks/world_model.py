@@ -95,8 +95,15 @@ class WorldModel(nn.Module):
         self.prediction = _head(shape, HEAD_WIDTH if body == "resnet" else width, task.actions + atoms)
 
     def hidden_weights(self) -> list[Tensor]:
-        parts = [self.representation.blocks, self.dynamics.first, self.dynamics.second, self.dynamics.blocks]
-        parts += [self.prediction[-3], *([self.representation.stem] if self.representation.convolutions else [])]
+        dynamics, stem = self.dynamics, [self.representation.stem] if self.representation.convolutions else []
+        parts = [
+            self.representation.blocks,
+            dynamics.first,
+            dynamics.second,
+            dynamics.blocks,
+            self.prediction[-3],
+            *stem,
+        ]
         return [parameter for part in parts for parameter in part.parameters() if parameter.ndim > 1]
 
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:

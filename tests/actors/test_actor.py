@@ -6,10 +6,11 @@ import pytest
 import torch
 from harness import metrics, turns
 
-from actors.actor import MAX_UNACKNOWLEDGED, Actor, ranks
+from actors.actor import MAX_UNACKNOWLEDGED, Actor
 from actors.environments.vector import Environments
 from actors.evaluation import Evaluation
 from actors.evaluator import Evaluator
+from actors.lane import ranks
 from learner.loop import Learner
 from protocol.checkpoint import Checkpoint
 from protocol.settings import EnvSettings, EvaluationSettings
@@ -73,7 +74,7 @@ def test_a_closing_actor_sends_its_finished_steps(stage):
     staged = stage(GREEDY | {"algorithm.chunk_length": 100})
     staged.publish(staged.algorithm.networks())
     actor = Actor(staged.algorithm, staged.seat())
-    while actor._steps < 12:  # two episodes of five steps and a last row
+    while actor._lanes[0]._steps < 12:  # two episodes of five steps and a last row
         actor.step(0.0)
     actor.close()
     assert (staged.status().env_steps, staged.status().results.episodes) == (40, 8)

@@ -59,7 +59,6 @@ def test_an_image_gives_the_same_frame_in_either_channel_order(shape, channels):
         ({"id": "MinAtar/Brekout-v1"}, "Did you mean 'MinAtar/Breakout-v1'"),
         ({"id": "gmes:Probe-v0"}, "no module 'gmes'"),
         ({"id": "games:Prob-v0"}, "Did you mean 'Probe-v0'"),
-        ({"id": "Pendulum-v1"}, "only Discrete"),
         ({"id": "CartPole-v1", "kwargs": {"gravty": 1}}, "gravty"),
         (
             {"id": "games:Noise-v0", "kwargs": {"space": spaces.Sequence(spaces.Discrete(2))}},

@@ -142,7 +142,7 @@ def test_random_openings_vary_and_never_end_the_game():
 
 def test_whole_episodes_are_cut_as_they_end_and_large_ones_are_divided(monkeypatch):
     monkeypatch.setattr("actors.cutter.MESSAGE_BYTES", 40)
-    cutter, messages = EpisodeCutter(), []
+    cutter, messages = EpisodeCutter(1000), []
     for step in range(10):
         cutter.append({"n": step + np.array([0, 100, 200]), "last": (step + 1) % np.array([3, 5, 5]) == 0})
         while cutter.full:

@@ -38,7 +38,7 @@ def test_a_restored_learner_takes_the_same_next_step(stage):
     first.close()
     second = Learner(staged.algorithm, staged.seat())
     assert (second._context.updates, second._context.progress) == (25, 0.25)
-    first._advance_schedules()
+    first._agree(ending=False)
     batches = batches_for(staged, first._jobs["q"], first._context)
     for learner in (first, second):
         learner._context.run(learner._jobs["q"], batches)
@@ -192,7 +192,7 @@ def test_a_step_on_the_gpu_does_not_synchronise_and_a_restart_restores_it(stage)
     learner._exchange(0.0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        learner._train("q")
+        learner._train("q", (16,))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert learner._context.updates == 11

@@ -37,7 +37,7 @@ def run(tmp_path_factory):
 
 
 def targets_of(moves, changes, searched=0.25):
-    algorithm, cutter = tiny_algorithm(changes), EpisodeCutter()
+    algorithm, cutter = tiny_algorithm(changes), EpisodeCutter(1000)
     boards = Boards(algorithm.game, 1, algorithm.run.env.max_moves)
     boards.reset(np.random.SeedSequence(0))
     for move in [*moves, 0]:
@@ -191,7 +191,7 @@ def test_a_game_is_stored_under_the_weights_of_its_first_move(tmp_path):
     stage = Stage(tmp_path, tiny_algorithm({"replay.min_size": 1}))
     actor = Actor(stage.algorithm, stage.seat())
     stage.publish(stage.algorithm.networks())
-    while not actor._steps:
+    while not actor._heartbeat.work:
         actor.step(0.0)
     stage.publish(stage.algorithm.networks())
     while not stage.status().env_steps:
@@ -211,7 +211,7 @@ def test_a_sweeping_learner_publishes_once_for_each_pass(tmp_path):
     seen = {}
     while learner._context.updates < 3 * batches + 1:
         learner.step(0.0)
-        seen[stage.status().weights_version] = learner._published.updates
+        seen[stage.status().weights_version] = learner._publisher._published
     assert batches > 3
     assert [updates // batches for updates in seen.values()] == [0, 1, 2, 3]
     stage.server.close()
@@ -229,7 +229,9 @@ def test_every_fourth_batch_trains_the_large_network(tmp_path):
     assert {"small_value_loss", "large_value_loss"} <= metrics(run, "learner")[-1].keys()
 
 
-@pytest.mark.parametrize("preset", [name for name in preset_names() if name.startswith(("alphazero-", "mpv", "muzero"))])
+@pytest.mark.parametrize(
+    "preset", [name for name in preset_names() if name.startswith(("alphazero-", "mpv", "muzero"))]
+)
 def test_each_preset_passes_its_rehearsal(preset):
     assert list(rehearse(preset, {}))[-1] == "Loaded the checkpoint and played with it"
 

@@ -27,7 +27,8 @@ from repertory.search.learned import LearnedModel
 from repertory.search.loop import SearchSettings, search
 
 TINY = {
-    "algorithm": {"width": 8, "simulations": 4, "evaluation_simulations": 4, "td_steps": 3, "chunk_length": 10},
+    "algorithm": {"width": 8, "simulations": 4, "evaluation_simulations": 4, "td_steps": 3},
+    "algorithm.chunk_length": 10,
     "actors.environments": 8,
     "replay.min_size": 50,
     "learner": {"batch_size": 16, "device": "cpu", "publish_every": 10},
@@ -204,16 +205,16 @@ def test_reanalyse_takes_its_share_and_rewrites_policies_and_values_with_the_lat
     actor, revised = Actor(staged.algorithm, staged.seat()), []
     update = actor._replay.update
     monkeypatch.setattr(actor._replay, "update", lambda *given: revised.append(given[1]) or update(*given))
-    turns(17, actor)
+    turns(20, actor)
     untrained = staged.sample(2000)
     assert np.abs(untrained.data["value"]).max() < 1e-3
 
     staged.publish(shaken(staged.algorithm.networks()))
     turns(15, actor)
     revised.clear()
-    played = actor._steps
+    played = actor._heartbeat.work
     turns(30, actor)
-    assert sum(map(len, revised)) == pytest.approx(4 * 32 * (actor._steps - played), abs=256)
+    assert sum(map(len, revised)) == pytest.approx(4 * (actor._heartbeat.work - played), abs=256)
     now = staged.sample(5000)
     rewritten = np.isin(now.ids, np.intersect1d(untrained.ids, np.concatenate(revised)))
     assert rewritten.any()

@@ -73,7 +73,8 @@ def test_priorities_1_to_4_give_their_frequencies_and_weights(serve):
     drawn = batch.data["n"]
     np.testing.assert_allclose(np.bincount(drawn) / 40_000, [0.1, 0.2, 0.3, 0.4], atol=0.01)
     np.testing.assert_allclose(batch.probability, (drawn + 1) / 10)
-    np.testing.assert_allclose(importance_weights(torch.from_numpy(batch.probability), 1), 1 / (drawn + 1), 1e-6)
+    batch.probability = torch.from_numpy(batch.probability)
+    np.testing.assert_allclose(importance_weights(batch, 1), 1 / (drawn + 1), 1e-6)
 
 
 def test_the_exponent_applies_and_a_new_item_gets_the_highest_priority(serve):

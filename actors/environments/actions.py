@@ -1,0 +1,58 @@
+"""From a policy's actions to an environment's."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from protocol.errors import InputError
+from protocol.packing import Array
+from protocol.task import Situation
+
+
+class Choices:
+    """A policy numbers them from 0, wherever the environment starts."""
+
+    continuous = False
+
+    def __init__(self, space: "spaces.Discrete[Any]") -> None:
+        self.count, self._start = int(space.n), int(space.start)
+
+    def many(self, actions: Array) -> Array:
+        return actions + self._start
+
+    def one(self, action: Array) -> Any:
+        return int(action) + self._start
+
+    def random(self, situation: Situation, random: np.random.Generator) -> Array:
+        return situation.random_actions(random, self.count)
+
+
+class Continuous:
+    """A policy gives a flat vector in which -1 and 1 are the bounds, where there are two. All is clipped to the box."""
+
+    continuous = True
+
+    def __init__(self, space: spaces.Box) -> None:
+        self.count, self._space = space.low.size, space
+        bounded = space.bounded_below & space.bounded_above
+        low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
+        self._middle, self._reach = high / 2 + low / 2, high / 2 - low / 2
+
+    def many(self, actions: Array) -> Array:
+        scaled = self._middle + self._reach * actions.reshape(-1, *self._space.shape)
+        return np.asarray(scaled.clip(self._space.low, self._space.high), self._space.dtype)
+
+    def one(self, action: Array) -> Any:
+        return self.many(action)[0]
+
+    def random(self, situation: Situation, random: np.random.Generator) -> Array:
+        return random.uniform(-1, 1, (len(situation.first), self.count)).astype(np.float32)
+
+
+def actions_for(space: spaces.Space[Any], name: str) -> Choices | Continuous:
+    if isinstance(space, spaces.Discrete):
+        return Choices(space)
+    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
+        return Continuous(space)
+    raise InputError(f"environment {name!r} has {space} actions. Only Discrete ones and a Box of floats are supported")
