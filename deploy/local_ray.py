@@ -41,6 +41,11 @@ def local_ray(gpus: int) -> Iterator[None]:
     # The supervisor reports a worker's death in one line. Ray would add a paragraph, whatever it is told.
     ray._private.worker._worker_logs_enabled = False
 
+    # Ray has no setting that leaves out its dashboard, autoscaler and log forwarder. A run uses none of the three, and
+    # each costs as much to start as an actor's own process.
+    for helper in ("start_api_server", "start_monitor", "start_log_monitor"):
+        setattr(ray._private.node.Node, helper, lambda *_, **__: None)
+
     with janitor(scratch) as adopt:
         try:
             # Ray puts the current folder first on its workers' import path.

@@ -1,5 +1,6 @@
 """The Ray actor that hosts a role."""
 
+import gc
 import os
 import sys
 import time
@@ -13,7 +14,7 @@ import psutil
 
 from deploy.crew import Ended, Post
 from protocol.errors import InputError, PeerLostError
-from protocol.role import Role
+from protocol.role import YOUNG_OBJECTS, Role
 
 WAIT_SECONDS = 0.05
 BACKGROUND_NICENESS = 10
@@ -50,6 +51,7 @@ class Worker:
         self._post, self._log = post, log
         self._stopped_life = -1
         surroundings.restore()
+        gc.set_threshold(YOUNG_OBJECTS)
         for thread in psutil.Process().threads() if post.background else ():  # Linux keeps a niceness for each
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, thread.id, BACKGROUND_NICENESS)

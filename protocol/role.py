@@ -10,6 +10,9 @@ import numpy as np
 from protocol.link import Link
 from protocol.run_folder import RunFolder
 
+# Between two garbage collections. At Python's default, they take a sixth of the time that importing torch does.
+YOUNG_OBJECTS = 100_000
+
 Stream = Literal["actor", "learner", "evaluator", "eval"]
 _STREAMS = {"actor": 0, "learner": 1, "evaluator": 2, "eval": 3}
 

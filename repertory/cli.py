@@ -1,5 +1,6 @@
 """The `repertory` command. Only the commands that need torch or Ray import them."""
 
+import gc
 import json
 import shlex
 import sys
@@ -11,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 from protocol.errors import InputError, RunError
+from protocol.role import YOUNG_OBJECTS
 from protocol.run_folder import RunFolder, Tail
 from repertory._api import check_minutes, flag_changes
 from repertory._config import parse_changes, preset_names, preset_path, read_tables
@@ -209,6 +211,7 @@ def serve(
 
 
 def main() -> None:
+    gc.set_threshold(YOUNG_OBJECTS)
     try:
         app()
     except (InputError, RunError, OSError) as error:
