@@ -39,5 +39,8 @@ def cost_line(run: Path, seconds: float) -> str:
 
 def score_line(run: Path, seconds: float) -> str:
     result = ask("eval", run)
-    score = f"{result['mean_return']:.1f} ± {result['std_return']:.1f} over {result['episodes']} episodes"
-    return f"{score}, {cost_line(run, seconds)}"
+    scores = [
+        f"{task} {own['mean_return']:.2f} ± {own['std_return']:.2f} over {own['episodes']} episodes".lstrip()
+        for task, own in result.get("tasks", {"": result}).items()
+    ]
+    return ", ".join([*scores, cost_line(run, seconds)])

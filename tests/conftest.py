@@ -29,8 +29,8 @@ def serve(tmp_path):
 def stage(tmp_path):
     stages = []
 
-    def start(changes=None):
-        stages.append(Stage(tmp_path, small_algorithm(changes)))
+    def start(changes=None, preset="dqn-cartpole"):
+        stages.append(Stage(tmp_path, small_algorithm(changes, preset)))
         return stages[-1]
 
     yield start

@@ -33,6 +33,9 @@ class ImpalaSettings(BodySettings, frozen=True):
     trace_decay: Annotated[float, Meta(ge=0, le=1, description="Lambda, which shortens the trace further.")] = 1.0
     value_weight: Annotated[float, Meta(ge=0, le=1000, description="Of the value loss, beside the policy's.")] = 0.5
     entropy_bonus: Annotated[Schedule, Meta(description="For the policy's entropy.")] = Schedule(start=0.01, end=0.01)
+    drift_penalty: Annotated[
+        float, Meta(ge=0, le=1000, description="Draws the policy back towards the one that acted. The paper has 0.")
+    ] = 0.02
     reward_scale: Annotated[float, Meta(gt=0, le=1e9, description="Multiplies rewards, for learning only.")] = 1.0
     reward_clip: Annotated[float, Meta(ge=0, description="Then clip them to this size. 0 is off.")] = 0.0
     lstm: Annotated[int, Meta(ge=0, le=16_384, description="Units of a recurrent core. 0: none.")] = 0
@@ -127,7 +130,7 @@ class Acting:
 
 
 def lanes(lengths: Array) -> Array:
-    """[lanes, longest]: the rows of episodes laid end to end, folded so that at most half is padding.
+    """[lanes, longest]: the rows of episodes laid end to end, folded so that any two lanes in a row fill one.
 
     A lane is padded with its final row, which is an episode's `last` and so counts for nothing.
     """
@@ -182,6 +185,8 @@ class PolicyGradient:
             target, weight = vtrace(
                 value, reward, discount, ratio, settings.rho_max, settings.c_max, settings.trace_decay
             )
+            # The gradient of KL(actor, learner). Without it a narrow Gaussian that has left its samples never returns.
+            weight += settings.drift_penalty * (played * (1 - ratio)).clamp(min=-1)
         return {
             "policy_loss": -weight * log_probability,
             "value_loss": (value[:, :-1] - target).square() / 2,

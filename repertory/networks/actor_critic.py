@@ -9,7 +9,7 @@ from protocol.task import Task
 from repertory.networks.bodies import Body, full_precision
 
 ILLEGAL = -1e9  # finite, so that an empty mask gives a uniform policy and no NaN
-LOG_SCALE_RANGE = (-4.0, 1.0)
+LOG_SCALE_RANGE = (-3.0, 1.0)
 LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 
 

@@ -1,10 +1,13 @@
 """Action values: plain or dueling (Wang et al., 2016), as numbers or distributions (Bellemare et al., 2017)."""
 
 from collections.abc import Callable
+from typing import cast
 
 from torch import Tensor, nn
 
 from repertory.networks.bodies import Body, full_precision
+
+MAX_FIRST_LOGIT = 8.0
 
 
 class QNetwork(nn.Module):
@@ -23,6 +26,10 @@ class QNetwork(nn.Module):
         self.atoms = 1 if support is None else len(support)
         self.head = linear(body.features, (actions + dueling) * self.atoms)  # the state's value comes last
         self.register_buffer("support", support)
+        if support is not None:
+            # Start near a value of 0. The middle of the support would take thousands of updates to be forgotten.
+            nearness = -(support.abs() / (2 * (support[1] - support[0]))).clamp(max=MAX_FIRST_LOGIT)
+            cast(nn.Linear, self.head).bias.data.view(-1, self.atoms).add_(nearness)
 
     def forward(self, frames: Tensor) -> Tensor:
         """[batch, actions, atoms]: logits, or with one atom the values themselves."""

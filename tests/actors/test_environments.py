@@ -55,6 +55,7 @@ def test_an_image_gives_the_same_frame_in_either_channel_order(shape, channels):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
+        ({"id": "games:Keys-v0"}, "has MultiDiscrete"),
         ({"id": "CartPol-v1"}, "Did you mean 'CartPole-v1'"),
         ({"id": "MinAtar/Brekout-v1"}, "Did you mean 'MinAtar/Breakout-v1'"),
         ({"id": "gmes:Probe-v0"}, "no module 'gmes'"),

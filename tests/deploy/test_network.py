@@ -20,7 +20,7 @@ ip route add default via 192.0.2.1
 
 
 def test_a_run_listens_and_connects_on_loopback_only_and_leaves_home_alone(tmp_path):
-    """AlphaZero, because it also loads onnxruntime and OpenSpiel."""
+    """AlphaZero, because it also loads onnxruntime and OpenSpiel, and two learners for Gloo."""
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), "bash", "-ec"]
     able = all(map(shutil.which, ("unshare", "ip", "strace"))) and not subprocess.run([*unshare, SETUP]).returncode
     if not able and not os.environ.get("CI"):
@@ -39,7 +39,7 @@ def test_a_run_listens_and_connects_on_loopback_only_and_leaves_home_alone(tmp_p
         "-s0",
     ]
     # Long enough for Ray's delayed reports, too.
-    changes = {"stop.updates": 600, "evaluation.episodes": 2}
+    changes = {"learner.count": 2, "stop.updates": 600, "evaluation.episodes": 2}
     train = [*COMMAND, "train", "alphazero", "--out", tmp_path / "run", *flags(changes, TINY)]
     result = subprocess.run(
         [*unshare, f'{SETUP} exec "$@"', "-", *strace, *train],

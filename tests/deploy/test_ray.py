@@ -113,6 +113,27 @@ def test_a_run_scales_survives_the_death_of_each_role_and_stops(spawn, tmp_path)
     assert set(homes) == {str(os.environ.get("HOME"))}
 
 
+def test_two_learners_keep_step_restart_together_when_one_dies_and_stop(spawn, tmp_path):
+    path, changes = tmp_path / "run", {"learner.count": 2, "learner.checkpoint_seconds": 0.05, "evaluation.episodes": 0}
+    training = spawn("train", "dqn-cartpole", "--out", path, *flags(PROBE | changes), stderr=subprocess.PIPE)
+    run = opened(path)
+    before = status_when(run, lambda status: len(status["learners"]) == 2 and status["updates"] > 100)
+    assert "learner-1" in command("status", path).stdout
+    old = [psutil.Process(learner["pid"]) for learner in before["learners"]]
+    old[1].kill()
+    wait_for(lambda: not alive(old), 30)
+    pids = {process.pid for process in old}
+    status_when(run, lambda status: len({learner["pid"] for learner in status["learners"]} - pids) == 2)
+    status_when(run, lambda status: status["updates"] > before["updates"] + 300)
+    run.stop()
+    assert (training.communicate(timeout=30)[1], training.returncode) == (b"", 0)
+    status = run.status()
+    assert (status["state"], status["restarts"]) == ("stopped", {"learner": 1})
+    log = (path / "learner.log").read_text()
+    assert log.count("Restored step") == 1 and log.count("Learning on cpu in 2 processes") == 2
+    assert Checkpoint.read(path / "checkpoints/latest").state["q/adam/0/step"] == status["updates"]
+
+
 def test_a_signal_ends_one_of_two_runs_even_with_its_server_down_and_a_killed_run_resumes(spawn, tmp_path):
     changes = PROBE | {"evaluation.episodes": 0, "learner.checkpoint_seconds": 0.5}
     first, second = (spawn("train", "dqn-cartpole", "--out", tmp_path / name, *flags(changes)) for name in "ab")

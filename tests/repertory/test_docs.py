@@ -7,6 +7,7 @@ import msgspec
 import zmq
 from harness import ROOT
 
+from repertory._check import rehearse
 from repertory._config import read_settings
 
 
@@ -24,6 +25,11 @@ def test_the_settings_page_is_current_and_its_example_is_valid(tmp_path):
     assert runpy.run_path(ROOT / "docs/generate_settings.py")["page"]() == (ROOT / "docs/settings.md").read_text()
     (tmp_path / "run.toml").write_text(example("settings.md", "toml"))
     assert read_settings(tmp_path / "run.toml").learner.learning_rate.at(0.25) == 5e-4
+
+
+def test_the_example_of_many_tasks_passes_its_rehearsal(tmp_path):
+    (tmp_path / "run.toml").write_text(example("scaling.md", "toml"))
+    assert list(rehearse(str(tmp_path / "run.toml"), {}))[2].endswith("1 continuous actions")
 
 
 def test_the_python_example_runs(tmp_path):

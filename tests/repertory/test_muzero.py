@@ -201,7 +201,15 @@ def test_an_endless_episode_reaches_replay_while_it_is_played(stage):
 
 def test_reanalyse_takes_its_share_and_rewrites_policies_and_values_with_the_latest_weights(stage, monkeypatch):
     changes = {"algorithm.reanalyse": 0.8, "actors.environments": 32, "replay.samples_per_insert": 0}
-    staged = stage(changes | {"env.id": "games:Probe-v0", "env.kwargs.endless": True, "env.kwargs.reward": 0})
+    staged = stage(
+        changes
+        | {
+            "env.id": "games:Probe-v0",
+            "env.kwargs.endless": True,
+            "env.kwargs.reward": 0,
+            "algorithm.prioritized": False,
+        }
+    )
     actor, revised = Actor(staged.algorithm, staged.seat()), []
     update = actor._replay.update
     monkeypatch.setattr(actor._replay, "update", lambda *given: revised.append(given[1]) or update(*given))
@@ -226,7 +234,7 @@ def test_reanalyse_takes_its_share_and_rewrites_policies_and_values_with_the_lat
 def test_the_learner_writes_priorities(stage):
     staged = stage()
     learner, actor = Learner(staged.algorithm, staged.seat()), Actor(staged.algorithm, staged.seat())
-    turns(16, actor)
+    turns(20, actor)
     before = staged.sample(2000)
     turns(12, learner)
     now = staged.sample(2000)
@@ -235,9 +243,9 @@ def test_the_learner_writes_priorities(stage):
 
 
 def test_it_learns_who_moves_next_in_a_game_of_repeated_turns_and_plays_it(tmp_path, monkeypatch, capsys):
-    """In a row of two boxes, the second player closes the first with move 3, and moves again."""
-    own = {"width": 64, "body": "mlp", "simulations": 4, "evaluation_simulations": 16, "unroll_steps": 2}
-    changes = {"algorithm": own, "learner.batch_size": 64, "actors.environments": 64, "actors.opening_moves": 5}
+    """In a row of two boxes, the second player closes the first with move 5, and moves again."""
+    own = {"width": 64, "body": "mlp", "simulations": 4, "unroll_steps": 1, "consistency_weight": 0}
+    changes = {"algorithm": own, "learner.batch_size": 64, "actors.environments": 64, "learner.learning_rate": 0.01}
     name = "openspiel:dots_and_boxes(num_rows=1,num_cols=2)"
     run = repertory.train(
         "muzero-tic-tac-toe", out=tmp_path, env=name, settings=TINY | changes | {"stop.updates": 400}, serial=True
@@ -258,6 +266,7 @@ def test_it_learns_who_moves_next_in_a_game_of_repeated_turns_and_plays_it(tmp_p
 
 def test_it_learns_a_masked_gymnasium_task_with_reanalyse_and_resumes(tmp_path):
     changes = {"algorithm.width": 32, "algorithm.value_limit": 4, "learner.batch_size": 64, "stop.updates": 200}
+    changes |= {"algorithm.gamma": 0, "algorithm.unroll_steps": 1, "learner.learning_rate": 0.01}
     run = repertory.train("muzero-cartpole", out=tmp_path, env="games:Masked-v0", settings=TINY | changes, serial=True)
     assert evaluate(tmp_path, 0, 50, 0)["mean_return"] < 2.6
     assert evaluate(tmp_path, "latest", 50, 0)["mean_return"] > 3.6

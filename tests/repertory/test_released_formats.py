@@ -16,7 +16,10 @@ FIXTURES = {
     "dqn-format-1": ([0, 0, 0, 0], ["q"]),
     "mpv-format-1": (pyspiel.load_game("connect_four").new_initial_state(), ["small", "large"]),
     "alphazero-format-1": (pyspiel.load_game("mancala").new_initial_state(), ["network"]),
+    "muzero-format-1": ([0, 0, 0, 0], ["model"]),
+    "impala-format-1": ([0, 0, 0, 0], ["network"]),
 }
+TASKS = {"impala-format-1": "CartPole-v1"}
 
 
 @pytest.mark.parametrize("fixture", sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda path: path.name)
@@ -25,13 +28,17 @@ def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
     before, logged = Run(run).status(), metrics(run, "learner")
     for checkpoint in ("latest", "best", 0):
         legal = observation.legal_actions() if isinstance(observation, pyspiel.State) else (0, 1)
-        assert repertory.load(run, checkpoint).act(observation) in legal
+        assert repertory.load(run, checkpoint, task=TASKS.get(fixture.name)).act(observation) in legal
 
     changes = {"stop.updates": before["updates"] + 2, "actors.count": 0, "replay.samples_per_insert": 0}
     prepare_resume(run, changes, None, time.time()).supervise(serial=True)
     after, state = Run(run).status(), Checkpoint.read(run / "checkpoints/latest").state
     assert sum(state[f"{job}/adam/0/step"] for job in jobs) == after["updates"] >= before["updates"] + 2
     for name, table in before["replay"][0]["tables"].items():
-        for key in ("size", "inserted", "bytes", "fields"):
-            assert after["replay"][0]["tables"][name][key] == table[key]
+        now = after["replay"][0]["tables"][name]
+        assert (now["inserted"], now["fields"]) == (table["inserted"], table["fields"])
+        if name.startswith("unrolls"):  # a queue, which the new updates have read from
+            assert now["size"] + now["sampled"] == table["size"] + table["sampled"]
+        else:
+            assert (now["size"], now["bytes"]) == (table["size"], table["bytes"])
     assert metrics(run, "learner")[: len(logged)] == logged

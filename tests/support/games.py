@@ -109,5 +109,26 @@ class Probe(gymnasium.Env):
         )
 
 
-for game in (Counting, Noise, Masked, Probe):
+class Aim(gymnasium.Env):
+    """Shows a target from -1 to 1. The best action is 15 + 4 times that, and twice that, which has no bounds."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Box(np.array([[10], [-np.inf]], np.float32), np.array([[20], [np.inf]], np.float32))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.target = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.target, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        misses = (action[:, 0] - [15, 0]) / [4, 2] - self.target
+        return self.target, -float(np.abs(misses).sum()), True, False, {}
+
+
+class Keys(Noise):
+    action_space = spaces.MultiDiscrete([2, 2])
+
+
+for game in (Counting, Noise, Masked, Probe, Aim, Keys):
     gymnasium.register(f"{game.__name__}-v0", game)

@@ -12,8 +12,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import safetensors.torch
+import torch
+from msgspec.structs import replace
 
 import repertory
+from learner.context import TrainingContext
 from protocol import wire
 from protocol.access import Access, Keys, replay_address
 from protocol.channel import Channel
@@ -45,8 +48,16 @@ SMALL = {
 }
 
 
-def small_algorithm(changes=None):
-    return build_algorithm(read_settings("dqn-cartpole", SMALL | (changes or {})))
+SMALL_IMPALA = {key: value for key, value in SMALL.items() if not key.startswith(("algorithm.", "replay."))} | {
+    "algorithm.hidden": [16],
+    "algorithm.unroll_length": 4,
+    "learner.batch_size": 8,
+    "evaluation.episodes": 0,
+}
+
+
+def small_algorithm(changes=None, preset="dqn-cartpole"):
+    return build_algorithm(read_settings(preset, (SMALL_IMPALA if "impala" in preset else SMALL) | (changes or {})))
 
 
 def train_small(out, changes=None, **options):
@@ -157,6 +168,12 @@ class Stage:
     def sample(self, count, windows=None, fields=None):
         request = Sample("steps", count, 0, fields, windows or {}, passive=True)
         return read_batch(self.client.channel.call(request))
+
+    def batches(self, job):
+        """What it would get from the learner."""
+        context = TrainingContext(self.algorithm.run.learner, torch.device("cpu"))
+        requests = {key: replace(read.request(), timeout=0) for key, read in job.reads.items()}
+        return {key: context.to_device(read_batch(self.client.channel.call(one))) for key, one in requests.items()}
 
     def publish(self, networks, **info):
         data = np.frombuffer(safetensors.torch.save(on_host(networks.state_dict())), np.uint8)

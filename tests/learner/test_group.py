@@ -1,0 +1,105 @@
+"""Ranks as threads, with real Gloo and a real server. tests/deploy has them as processes."""
+
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from boards import tiny_algorithm
+from harness import Served, Stage, small_algorithm, turns
+
+from actors.actor import Actor
+from learner.group import Group
+from learner.loop import Learner
+from protocol.checkpoint import Checkpoint
+from protocol.errors import PeerLostError
+from protocol.role import Seat
+from protocol.run_folder import RunFolder
+
+UPDATES = 6
+USUAL = {"stop.updates": UPDATES, "replay.samples_per_insert": 0, "learner.prefetch": UPDATES}
+# Adam would hide a gradient that is wrong by a factor.
+PLAIN = USUAL | {"algorithm.adam_epsilon": 1, "learner.learning_rate": 0.5, "learner.max_grad_norm": 0}
+MANCALA = USUAL | {"env.id": "openspiel:mancala", "learner.max_grad_norm": 0.1}
+
+
+def stored_run(path, algorithm):
+    """Untrained weights, and replay that they have played."""
+    path.mkdir()
+    staged = Stage(path, algorithm)
+    Learner(algorithm, staged.seat())
+    staged.server.close()
+    staged.open()  # without that learner's requests
+    staged.publish(algorithm.networks())
+    turns(150, Actor(algorithm, staged.seat()))
+    staged.server.close()
+    staged.folder.logs.mkdir()
+    return path
+
+
+def train_copy(source, algorithm, world):
+    path = shutil.copytree(source, source.with_name(f"world-{world}"))
+    served = Served(path, algorithm.tables())
+
+    def rank(slot):
+        learner = Learner(algorithm, Seat(RunFolder(path), lambda: served.link("control"), time.time(), slot), world)
+        while learner.step(0.01):
+            pass
+        learner.close()
+        return learner._networks.state_dict()
+
+    try:
+        with ThreadPoolExecutor(world) as pool:
+            return list(pool.map(rank, range(world))), Checkpoint.read(path / "checkpoints/latest")
+    finally:
+        served.stop()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: small_algorithm(PLAIN | {"algorithm.prioritized": True, "algorithm.actor_priorities": True}),
+        lambda: small_algorithm(PLAIN | {"algorithm.queue_batches": 20, "algorithm.lstm": 4}, "impala-cartpole"),
+        lambda: small_algorithm(PLAIN | {"env.id": ["games:Masked-v0", "games:Noise-v0"]}),
+        lambda: tiny_algorithm(MANCALA),
+    ],
+    ids=["dqn", "impala", "two tasks", "alphazero"],
+)
+def test_two_ranks_with_half_a_batch_each_end_on_the_weights_of_one(tmp_path, monkeypatch, build):
+    monkeypatch.setattr("learner.feed.WriteBack.send", lambda _: None)  # new priorities would race the next draws
+    algorithm = build()
+    source = stored_run(tmp_path / "source", algorithm)
+    ([one], _), ([first, second], saved) = (train_copy(source, algorithm, world) for world in (1, 2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, one, rtol=1e-3, atol=1e-4)
+    untrained = Checkpoint.read(source / "checkpoints/latest").networks
+    assert max((first[name] - untrained[name]).abs().max() for name in first) > 5e-3
+    assert saved.counters.updates == UPDATES
+    torch.testing.assert_close(saved.networks, dict(first), check_stride=False)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: small_algorithm(USUAL | {"algorithm.whole_episodes": True, "replay.min_size": 9}, "impala-cartpole"),
+        lambda: tiny_algorithm(MANCALA | {"algorithm.sweep": True, "replay.capacity": 501, "stop.updates": 80}),
+        lambda: tiny_algorithm(USUAL | {"algorithm.large_body": "mlp", "stop.updates": 40}, "mpv-connect-four"),
+        lambda: tiny_algorithm(USUAL, "muzero-tic-tac-toe"),
+    ],
+    ids=["whole episodes", "sweeps", "two jobs", "muzero"],
+)
+def test_ranks_stay_equal_on_uneven_batches_and_for_every_kind_of_job(tmp_path, build):
+    algorithm = build()
+    (first, second), saved = train_copy(stored_run(tmp_path / "source", algorithm), algorithm, 2)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert saved.counters.updates >= algorithm.run.stop.updates
+
+
+def test_a_rank_that_has_gone_is_an_error_and_no_hang(tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        groups = list(pool.map(lambda rank: Group(tmp_path / "store", rank, 2, torch.device("cpu")), range(2)))
+        assert list(pool.map(Group.gather, groups, [[1], [2]])) == [[[1], [2]]] * 2
+    groups.pop()
+    with pytest.raises(PeerLostError):
+        groups[0].add_up([torch.ones(3)])
