@@ -80,6 +80,8 @@ class Worker:
             role.close()
         except Exception as error:
             traceback.print_exc()
+            if isinstance(error, PeerLostError):
+                time.sleep(1.0)  # so that the peer's own error, the cause, is the one that the supervisor reports
             return failure(self._post.name, error, time.monotonic() - began if began else 0.0)
         finally:
             sys.stdout.flush()

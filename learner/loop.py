@@ -41,7 +41,7 @@ class Learner:
         # Joining waits for all ranks, so each has read the checkpoint before the first can replace it.
         life = "-".join(map(str, seat.life))
         self._group = Group(folder.logs / f"learners-{life}.store", seat.slot, world, device) if world > 1 else None
-        self._ended = False
+        self._ended = self._idle = False
 
         torch.manual_seed(int(seeds(self._run.seed, "learner", saved.updates).generate_state(seat.slot + 1)[-1]))
         self._networks = self._start(algorithm.networks(), warm=first and not latest).to(device)
@@ -50,11 +50,8 @@ class Learner:
         self._jobs = algorithm.jobs(self._networks)
         checkpoints = Checkpoints(folder, settings, self._networks, self._jobs)
         self._context = context = TrainingContext(settings, device, self._group)
-        context.updates, context.env_steps, context.weights_version = (
-            saved.updates,
-            saved.env_steps,
-            saved.weights.version,
-        )
+        context.updates, context.env_steps = saved.updates, saved.env_steps
+        context.weights_version = saved.weights.version
         context.progress = self._run.stop.progress(*self._used())
         if latest:
             checkpoints.restore(latest)
@@ -73,16 +70,18 @@ class Learner:
             where = f"{device} in {world} processes" if self._group else device
             folder.log(f"Learning on {where}, in {'bfloat16 and float32' if context.mixed else 'float32'}")
             self._publisher = Publisher(settings, seat, self._networks, checkpoints, context, channel, saved)
+        self._feeds = self._open_feeds(life, world)
 
+    def _open_feeds(self, life: str, world: int) -> dict[str, dict[str, Feed]]:
         # Requests that are parked must leave room for those that are answered at once.
-        depth = min(
-            settings.prefetch, max(1, MAX_OUTSTANDING // 2 // sum(len(job.reads) for job in self._jobs.values()))
-        )
-        self._feeds: dict[str, dict[str, Feed]] = {name: {} for name in self._jobs}
+        room = MAX_OUTSTANDING // 2 // sum(len(job.reads) for job in self._jobs.values())
+        depth = min(self._run.learner.prefetch, max(1, room))
+        feeds: dict[str, dict[str, Feed]] = {name: {} for name in self._jobs}
         for name, job in self._jobs.items():
             for place, (key, read) in enumerate(job.reads.items()):
-                share = Share(f"{life}/{name}/{place}", 0, seat.slot, world) if self._group else None
-                self._feeds[name][key] = Feed(channel, read, depth, context, share)
+                share = Share(f"{life}/{name}/{place}", 0, self._seat.slot, world) if self._group else None
+                feeds[name][key] = Feed(self._replay.channel, read, depth, self._context, share)
+        return feeds
 
     def _start(self, networks: nn.ModuleDict, warm: bool) -> nn.ModuleDict:
         if warm and (source := self._run.learner.init_from):
@@ -92,14 +91,15 @@ class Learner:
 
     def step(self, wait: float) -> bool:
         # Several updates share one round of messages, which then runs from a warm cache.
-        if NOT_READY in self._sizes():
+        if self._idle or NOT_READY in self._sizes():
             self._exchange(wait)
         sizes = self._agree(ending=self._run.stop.spent(*self._used()) >= 1)
         if self._ended:
             return False
-        for name, by_rank in sizes.items():
-            if NOT_READY not in by_rank:
-                self._train(name, by_rank)
+        ready = [name for name, by_rank in sizes.items() if NOT_READY not in by_rank]
+        self._idle = not ready  # it may have a batch, and wait for another rank's
+        for name in ready:
+            self._train(name, sizes[name])
         if self._publisher:
             self._publisher.tend()
         return True
@@ -140,10 +140,11 @@ class Learner:
         for feeds in self._feeds.values():
             for feed in feeds.values():
                 feed.refill()
-                self._context.env_steps = max(self._context.env_steps, feed.env_steps)
 
     def _train(self, name: str, sizes: tuple[float, ...]) -> None:
-        batches = {key: feed.batches.popleft() for key, feed in self._feeds[name].items()}
+        feeds = self._feeds[name]
+        batches = {key: feed.batches.popleft() for key, feed in feeds.items()}
+        self._context.env_steps = max([self._context.env_steps, *(feed.env_steps for feed in feeds.values())])
         if self._publisher:
             self._publisher.swept |= any(batch.sweep_end for batch in batches.values())
         if not min(sizes):  # the end of a pass, with fewer items than ranks

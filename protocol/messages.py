@@ -66,7 +66,7 @@ class Sampled(Struct, omit_defaults=True):
     size: int
     env_steps: int
     sweep_end: bool = False
-    least_probability: float = 0.0  # in all ranks' slices of a shared draw
+    least_probability: float | None = None  # in all ranks' slices of a shared draw
     sequences: int = 0
     rows: int = 0
 

@@ -131,7 +131,7 @@ class Batch(Generic[T]):
     table_size: int
     sweep_end: bool = False  # it finishes a pass over a `sweep` table
     lengths: Array | None = None  # [sequences], if it holds whole chunks. Their rows are then laid end to end
-    least_probability: float = 0.0  # of the whole draw, if this is one rank's slice of it
+    least_probability: float | None = None  # of the whole draw, if this is one rank's slice of it
 
     @property
     def sequences(self) -> int:

@@ -151,7 +151,7 @@ class Table:
             }
             for rank in range(world)
         ]
-        body = Sampled(self.size, 0, sweep_end, float(probability.min()) if request.share else 0.0)
+        body = Sampled(self.size, 0, sweep_end, float(probability.min()) if request.share else None)
         return Drawn(body, slices, len(items), self._order.delivered)
 
     def _draw_sequences(self, request: Sample, part: Sequences) -> Drawn:

@@ -130,9 +130,10 @@ class Acting:
 
 
 def lanes(lengths: Array) -> Array:
-    """[lanes, longest]: the rows of episodes laid end to end, folded so that any two lanes in a row fill one.
+    """[lanes, longest]: the rows of episodes laid end to end, folded so that the core can take them in parallel.
 
-    A lane is padded with its final row, which is an episode's `last` and so counts for nothing.
+    Any two lanes in a row have rows enough for one, which bounds the padding. A lane is padded with its final row,
+    which is an episode's `last` and so counts for nothing.
     """
     longest, stops = lengths.max(), np.cumsum(lengths)
     bounds = [0]
@@ -150,12 +151,8 @@ class PolicyGradient:
         self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        settings, (first, *others) = self._settings, batches.values()
-        data = (
-            {name: torch.cat([one.data[name] for one in (first, *others)]) for name in first.data}
-            if others
-            else dict(first.data)
-        )
+        settings, first = self._settings, next(iter(batches.values()))
+        data = {name: torch.cat([batch.data[name] for batch in batches.values()]) for name in first.data}
         lag = context.weights_version - data.pop("weights_version").float().mean()
         steps = len(data["last"]) * settings.unroll_length
         if first.lengths is not None:
@@ -163,10 +160,9 @@ class PolicyGradient:
             data, steps = {name: column[rows] for name, column in data.items()}, first.rows
         # Over a count that does not depend on the data, so that the means of parts add up to that of the whole.
         means = {name: term.sum() / steps for name, term in self.terms(data).items()}
-        loss = means["policy_loss"] + settings.value_weight * means["value_loss"]
-        context.optimize(
-            loss - settings.entropy_bonus.at(context.progress) * means["entropy"], *self._optimizers.values()
-        )
+        bonus = settings.entropy_bonus.at(context.progress) * means["entropy"]
+        loss = means["policy_loss"] + settings.value_weight * means["value_loss"] - bonus
+        context.optimize(loss, *self._optimizers.values())
         return Outcome({**means, "policy_lag": lag})
 
     def terms(self, data: Mapping[str, Tensor]) -> dict[str, Tensor]:

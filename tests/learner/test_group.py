@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from boards import tiny_algorithm
-from harness import Served, Stage, small_algorithm, turns
+from harness import Served, Stage, small_algorithm, turns, wait_for
 
 from actors.actor import Actor
 from learner.group import Group
@@ -94,6 +94,30 @@ def test_ranks_stay_equal_on_uneven_batches_and_for_every_kind_of_job(tmp_path, 
     (first, second), saved = train_copy(stored_run(tmp_path / "source", algorithm), algorithm, 2)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert saved.counters.updates >= algorithm.run.stop.updates
+
+
+def test_a_rank_with_a_batch_still_gives_a_restarted_server_its_weights_while_it_waits_for_one_without(tmp_path):
+    changes = {"algorithm.whole_episodes": True, "replay.min_size": 1, "actors.environments": 1}
+    algorithm = small_algorithm(changes | {"env.id": "games:Probe-v0"}, "impala-cartpole")
+    staged = Stage(tmp_path, algorithm)
+    staged.publish(algorithm.networks())
+    turns(10, Actor(algorithm, staged.seat()))
+    staged.server.close()
+    staged.folder.logs.mkdir()
+    served = Served(tmp_path, algorithm.tables())
+    seats = [Seat(staged.folder, lambda: served.link("control"), time.time(), slot) for slot in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        ranks = list(pool.map(lambda seat: Learner(algorithm, seat, 2), seats))
+
+        def step():
+            return all(pool.map(lambda rank: rank.step(0.01), ranks))
+
+        wait_for(lambda: step() and ranks[0]._sizes() == [6])
+        served.restart()
+        wait_for(lambda: step() and served.server._weights_version, 30)
+        assert ranks[0]._context.updates == 0
+        list(pool.map(Learner.close, ranks))
+    served.stop()
 
 
 def test_a_rank_that_has_gone_is_an_error_and_no_hang(tmp_path):

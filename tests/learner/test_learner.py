@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -143,6 +145,11 @@ def test_a_step_clips_the_gradient_and_follows_the_learning_rate():
     context.progress = 0.25
     context.optimize(weight @ torch.tensor([30.0, 40.0]), torch.optim.SGD([weight], lr=99))
     assert weight.tolist() == pytest.approx([-0.3, -0.4])
+
+
+def test_a_step_takes_subnormal_floats_as_zero_and_leaves_its_callers_arithmetic_alone():
+    tiny, context = torch.tensor(1e-30), TrainingContext(LearnerSettings(), torch.device("cpu"))
+    assert context.run(SimpleNamespace(step=lambda *_: tiny * 1e-10), {}) == 0 < tiny * 1e-10
 
 
 def test_schedules_follow_the_nearest_limit():

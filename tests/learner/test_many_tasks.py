@@ -101,9 +101,19 @@ def test_one_actor_teaches_a_distributional_dqn_two_tasks_that_are_logged_and_lo
 
 
 def test_impala_learns_a_discrete_and_a_continuous_task_at_once(tmp_path):
-    changes = {"env.id": [PROBE, AIM], "algorithm.reward_scale": 1, "actors.environments": 16, "stop.updates": 200}
+    changes = {
+        "env.id": [PROBE, AIM],
+        "algorithm.gamma": 0,
+        "algorithm.reward_scale": 1,
+        "actors.environments": 16,
+        "stop.updates": 200,
+    }
     changes["algorithm.drift_penalty"] = 0.5
-    settings = SMALL_IMPALA | changes | {"learner": {"batch_size": 16, "learning_rate": 0.01, "publish_every": 2}}
+    settings = (
+        SMALL_IMPALA
+        | changes
+        | {"learner": {"batch_size": 16, "learning_rate": {"start": 0.01, "over": 1}, "publish_every": 2}}
+    )
     repertory.train("impala-cartpole", out=tmp_path, settings=settings, serial=True)
     scores = evaluate(tmp_path, "latest", 50, 0)["tasks"]
     assert scores[PROBE]["mean_return"] == 5 and scores[AIM]["mean_return"] > -0.5

@@ -244,3 +244,10 @@ def test_it_learns_a_masked_game_and_never_plays_an_illegal_action(tmp_path, swi
     run = train_small(tmp_path, changes | {f"algorithm.{name}": value for name, value in switches.items()})
     assert evaluate(run.path, "latest", 100, 0)["mean_return"] == 4  # random play: 2
     assert repertory.load(run).act([1, 0, 1, 0, 1], action_mask=[1, 0, 0, 0]) == 0
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+def test_a_distribution_starts_near_a_value_of_zero_wherever_its_support_lies(dueling):
+    changes = {"categorical": True, "dueling": dueling, "value_min": 0, "value_max": 50}
+    network = small_algorithm({"algorithm": changes}).networks()["q"]
+    assert network.values(network(torch.zeros(1, 1, 4))).max() < 4
