@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from protocol.algorithm import Add, Context, Job, Outcome, Write
 from protocol.tables import Batch
-from protocol.task import of_task, table_of
+from protocol.task_names import of_task, table_of
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import Tensor
 from learner.context import TrainingContext
 from protocol.messages import ServerStatus
 from protocol.role import Seat
-from protocol.task import task_and_name
+from protocol.task_names import task_and_name
 
 GATE_SECONDS = 1.0
 

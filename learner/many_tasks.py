@@ -12,7 +12,8 @@ from protocol.algorithm import Algorithm, Explore, Job, Policy, Revision
 from protocol.errors import InputError
 from protocol.settings import Section, Settings
 from protocol.tables import Chunks, TableSpec
-from protocol.task import Cut, table_of, task_key
+from protocol.task import Cut
+from protocol.task_names import table_of, task_key
 
 
 class OneOfMany(Algorithm[Section]):

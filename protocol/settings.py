@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from protocol.errors import InputError, unknown
 from protocol.messages import MAX_ACTORS, MAX_TASKS
 from protocol.tables import MAX_CAPACITY, MAX_HISTORY
-from protocol.task import task_key
+from protocol.task_names import task_key
 
 FORMAT = 1
 # What schedules span in a run that has no limit of minutes, steps or updates.

@@ -1,6 +1,5 @@
 """An environment as algorithms see it. Free of torch, so environments can be described without it."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,22 +71,3 @@ class Cut:
             return played.items
         last = played.rows["last"].reshape(-1, self.before + self.length + self.after)
         return int(np.count_nonzero(~last[:, self.before : self.before + self.length]))
-
-
-def task_key(task: str) -> str:
-    """An environment's id, fit to be part of a table's or a layer's name."""
-    return re.sub(r"\W", "-", task, flags=re.ASCII)[-48:]
-
-
-def table_of(task: str, table: str) -> str:
-    return f"{table}-{task_key(task)}"
-
-
-def of_task(task: str, name: str) -> str:
-    """A name that belongs to one of several tasks."""
-    return f"{task}|{name}"
-
-
-def task_and_name(name: str) -> tuple[str, str]:
-    task, _, own = name.rpartition("|")
-    return task, own

@@ -114,8 +114,8 @@ def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> Algorithm[Section]
     for section, name in (key.split(".") for key in FIXED_BY_REPLAY):
         if before[section][name] != after[section][name]:
             raise InputError(f"{section}.{name} cannot change on resume or fit. {advice}")
-    if old.tables().keys() - new.tables().keys():
-        raise InputError(f"these settings would leave a table of replay unread. {advice}")
+    if old.tables().keys() != new.tables().keys():
+        raise InputError(f"these settings need other tables than replay holds. {advice}")
     if any(spec.fields != new.tables()[name].fields for name, spec in old.tables().items()):
         raise InputError(f"these settings give rows of another shape than replay holds. {advice}")
     if new.cut.unroll and new.cut != old.cut:
@@ -135,7 +135,7 @@ def prepare_resume(run: str | Path, changes: Mapping[str, Any], minutes: float |
         if latest := read_latest(folder):
             networks = algorithm.networks()
             Checkpoints(folder, algorithm.run.learner, networks, algorithm.jobs(networks)).restore(latest)
-        for table in (folder.replay / "tables" / name for server in status.replay for name in server.tables):
+        for table in (folder.replay / "tables" / name for name in algorithm.tables()):
             if status.env_steps and not table.exists():
                 raise InputError(f"{table} is missing. Start a new run from the weights with --init-from {run}")
         algorithm = _with_budget(algorithm, status, latest.counters if latest else Counters(WeightsInfo()), minutes)

@@ -170,8 +170,9 @@ def test_a_gaussian_policy_learns_a_box_and_its_agent_acts_in_the_environments_u
     assert {"policy_lag", "clipped_ratios", "entropy"} <= metrics(run, "learner")[-1].keys()
     prepare_resume(run, {"stop.updates": 302, "evaluation.epsilon": 1}, None, time.time()).supervise(serial=True)
     assert evaluate(tmp_path, "latest", 50, 0)["mean_return"] < -0.8, "random actions"
-    with pytest.raises(repertory.InputError, match="unrolls of 4 steps, not 5"):
-        prepare_resume(run, {"algorithm.unroll_length": 5}, 1, time.time())
+    for change, cause in (({"unroll_length": 5}, "unrolls of 4 steps, not 5"), ({"replay_share": 0.5}, "other tables")):
+        with pytest.raises(repertory.InputError, match=cause):
+            prepare_resume(run, {"algorithm": change}, 1, time.time())
 
 
 def test_it_learns_under_masks(tmp_path):
@@ -197,6 +198,14 @@ def test_an_episode_past_its_limit_is_an_error(tmp_path):
 def test_what_cannot_work_is_refused(tmp_path, changes, cause):
     with pytest.raises(repertory.InputError, match=cause):
         train(tmp_path, changes)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize("whole", [{}, WHOLE], ids=["unrolls", "episodes"])
+def test_a_recurrent_policy_acts_and_learns_on_a_gpu(tmp_path, whole):
+    devices = {"learner.device": "cuda", "actors.device": "cuda"}
+    run = train(tmp_path, IMAGES | whole | devices | {"algorithm.lstm": 8, "stop.updates": 20})
+    assert np.isfinite(metrics(run, "learner")[-1]["value_loss"])
 
 
 @pytest.mark.parametrize("preset", ["impala-memory", "impala-pendulum", "impala-minatar-multitask"])

@@ -290,3 +290,13 @@ def test_what_it_lacks_is_refused_by_name(tmp_path, changes, cause):
     with pytest.raises(repertory.InputError, match=cause):
         repertory.train("muzero-cartpole", out=tmp_path / "run", settings=changes, serial=True)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_it_searches_reanalyses_and_learns_on_a_gpu(stage):
+    staged = stage(IMAGES | EVERYTHING | {"learner.device": "cuda", "actors.device": "cuda"})
+    learner, actor = Learner(staged.algorithm, staged.seat()), Actor(staged.algorithm, staged.seat())
+    turns(100, actor, learner)
+    learner.close()
+    assert actor._lanes[0]._policy._model.hidden.is_cuda
+    assert np.isfinite(metrics(staged.folder.path, "learner")[-1]["value_loss"])
