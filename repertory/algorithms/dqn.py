@@ -17,7 +17,7 @@ from protocol.packing import Array
 from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
 from protocol.task import Cut, Situation
-from repertory.algorithms.estimators import best_legal, importance_weights, n_step, project
+from repertory.algorithms.estimators import best_legal, importance_weights, n_step, played_targets, project
 from repertory.networks.bodies import BodySettings
 from repertory.networks.noisy import NoisyLinear, set_noise
 from repertory.networks.q_network import QNetwork
@@ -103,10 +103,7 @@ class DQN(Algorithm[DQNSettings]):
 
     def _td_errors(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
         """From the values that the actor computed anyway (Ape-X, appendix F)."""
-        window = chunks.ahead(self.settings.n_step)
-        columns = (torch.from_numpy(chunks.rows[name][window[:, :-1]]) for name in ("reward", "discount", "last"))
-        total, carry = self.settings.fold(*columns)
-        return np.asarray(np.abs(total.numpy() + carry.numpy() * q_best[window[:, -1]] - q_taken))
+        return np.asarray(np.abs(played_targets(chunks, self.settings.n_step, self.settings.fold, q_best) - q_taken))
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "QLearning"]:
         n = self.settings.n_step

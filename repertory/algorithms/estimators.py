@@ -1,9 +1,13 @@
 """Targets and weights, as pure batched functions."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from protocol.tables import Batch
+from protocol.packing import Array
+from protocol.tables import Batch, Chunks
 
 
 def n_step(reward: Tensor, discount: Tensor, last: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
@@ -14,6 +18,17 @@ def n_step(reward: Tensor, discount: Tensor, last: Tensor, gamma: float) -> tupl
     """
     carried = torch.where(last, 1.0, gamma * discount).cumprod(1)
     return reward[:, 0] + (reward[:, 1:] * carried[:, :-1]).sum(1), carried[:, -1]
+
+
+def played_targets(
+    chunks: Chunks, steps: int, fold: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]], values: Array
+) -> Array:
+    """Each played row's n-step target, from the `values` that its actor computed anyway. `fold` is as `n_step`."""
+    window = chunks.ahead(steps)
+    total, carry = fold(
+        *(torch.from_numpy(chunks.rows[name][window[:, :-1]]) for name in ("reward", "discount", "last"))
+    )
+    return np.asarray(total.numpy() + carry.numpy() * values[window[:, -1]])
 
 
 def best_legal(values: Tensor, legal: Tensor | None) -> Tensor:

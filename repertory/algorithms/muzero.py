@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Literal, cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from protocol.packing import Array
 from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from protocol.task import Cut, Situation, Task
-from repertory.algorithms.estimators import importance_weights, n_step
+from repertory.algorithms.estimators import importance_weights, n_step, played_targets
 from repertory.algorithms.muzero_targets import unroll_targets
 from repertory.algorithms.symmetry import Reflect
 from repertory.networks.bodies import LARGE_SIDE
@@ -119,12 +120,8 @@ class MuZero(Algorithm[MuZeroSettings]):
         rows = chunks.rows
         if self.task.game:
             rows["reward"] /= self.task.game.max_return
-        window = chunks.ahead(self.settings.td_steps)
-        reward, discount, last = (
-            torch.from_numpy(rows[name][window[:, :-1]]) for name in ("reward", "discount", "last")
-        )
-        total, carry = n_step(reward, discount, last, self.settings.gamma)
-        chunks.priority = np.abs(total.numpy() + carry.numpy() * rows["value"][window[:, -1]] - rows["value"])
+        fold = partial(n_step, gamma=self.settings.gamma)
+        chunks.priority = np.abs(played_targets(chunks, self.settings.td_steps, fold, rows["value"]) - rows["value"])
         return {TABLE: chunks}
 
     def revision(self, networks: nn.ModuleDict, explore: Explore) -> Revision | None:
