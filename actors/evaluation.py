@@ -7,6 +7,7 @@ import torch
 
 from actors.environments.factory import AnyEnvironments
 from protocol.algorithm import Policy
+from protocol.meters import mean_statistics
 from protocol.settings import EvaluationSettings
 
 MAX_ENVIRONMENTS = 100
@@ -28,6 +29,7 @@ class Evaluation:
     ) -> None:
         self.scores: list[float] = []
         self.lengths: list[int] = []
+        self._statistics: list[dict[str, float]] = []
         self.cut_off = 0  # episodes that reached the step limit
         self._environments, self._policy, self._settings = environments, policy, settings
         self._episodes, self._seed = episodes, seed
@@ -54,11 +56,16 @@ class Evaluation:
         if over.any():
             self.scores += environments.scores[over].tolist()
             self.lengths += environments.lengths[over].tolist()
+            self._statistics += [
+                episode.statistics
+                for episode, counted in zip(environments.episodes(), over[environments.ended], strict=True)
+                if counted
+            ]
             self.cut_off += int(np.count_nonzero(over & ~environments.ended))
             self._playing &= ~over
 
     def summary(self) -> dict[str, float]:
-        return summarise(self.scores, self.lengths, self.cut_off)
+        return mean_statistics(self._statistics) | summarise(self.scores, self.lengths, self.cut_off)
 
 
 def summarise(scores: Sequence[float], lengths: Sequence[int], cut_off: int) -> dict[str, float]:

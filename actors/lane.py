@@ -46,7 +46,9 @@ class Lane:
         run, (games, exploration) = algorithm.run, seeds
         self.tables: set[str] = set()  # those that it feeds. One that the learner feeds must not hold it up
         self._task, self._algorithm, self._weights, self._replay = task, algorithm, weights, replay
-        self._environments = make_environments(run, algorithm.task, run.actors.environments, run.actors.opening_moves)
+        self._environments = make_environments(
+            run, algorithm.task, run.actors.environments, run.actors.opening_moves, algorithm.noted
+        )
         self._environments.reset(games)
         explore = Explore(np.random.default_rng(exploration), ranks(slot, run.actors.environments))
         self._policy = algorithm.policy(weights.networks, explore)

@@ -54,12 +54,14 @@ class Monitor:
 
     def _on_status(self, reply: Message) -> None:
         server, status = reply.body(ServerStatus), self._status
-        # By slot, so that a restarted role's report replaces that of its last life.
-        reports = {(report.role, report.slot): report for report in server.reports}
+        # By name, so that a restarted role's report replaces that of its last life.
+        own = {report.name: report for report in server.reports if report.name in self._running}
         if "learner" in self._running:  # an ended run keeps the roles that it last had
-            live = [report for key, report in sorted(reports.items()) if self._is_running(*key)]
-            status.learners, status.actors, status.evaluators = (
-                [report for report in live if report.role == role] for role in ("learner", "actor", "evaluator")
+            live = sorted(own.values(), key=lambda report: report.slot)
+            live += sorted((one for one in server.reports if one.outside), key=lambda one: (one.host, one.pid))
+            status.learners, status.actors, status.evaluators, status.services = (
+                [report for report in live if report.role == role and (role == "actor" or not report.outside)]
+                for role in ("learner", "actor", "evaluator", "act")
             )
             status.bottleneck = bottleneck(server.busy, status.learners, status.actors)
         if status.learners and "learner" in self._running:
@@ -72,9 +74,6 @@ class Monitor:
         elif server.results:
             status.mean_return = server.results.mean_return
         status.replay = [msgspec.structs.replace(server, reports=[])]
-
-    def _is_running(self, role: str, slot: int) -> bool:
-        return (f"{role}-{slot}" if role == "actor" or slot else role) in self._running
 
     def mirror_metrics(self) -> None:
         for values in decode_metrics(self._metrics.lines()):

@@ -8,10 +8,12 @@ import torch
 
 from actors.actor import Actor
 from actors.evaluator import Evaluator
+from actors.service import ActService
 from deploy.crew import Post
 from deploy.standalone import open_server
 from learner.loop import Learner
 from protocol.algorithm import Algorithm
+from protocol.errors import InputError
 from protocol.role import Role, Seat
 from protocol.settings import Section, Settings
 
@@ -23,6 +25,7 @@ ACTOR_BYTES = 400 * 10**6
 class Cast:
     algorithm: Algorithm[Section]
     address: str  # the replay server's
+    act_address: str
     gpus: int
     serial: bool
 
@@ -41,9 +44,26 @@ class Cast:
         if name == "evaluator":
             return Post(name, run.actors.threads, background=True), partial(Evaluator, algorithm, seat, final)
         learner_gpus, actor_gpus = gpu_requests(run, self.gpus)
+        if name == "act":
+            return Post(name, run.actors.threads, actor_gpus), partial(ActService, algorithm, seat, self.act_address)
         if name in self.learners:
             return Post(name, run.learner.threads, learner_gpus), partial(Learner, algorithm, seat, len(self.learners))
         return Post(name, run.actors.threads, actor_gpus, ACTOR_BYTES, background=True), partial(Actor, algorithm, seat)
+
+
+def serves_act(algorithm: Algorithm[Section]) -> bool:
+    actors, able = algorithm.run.actors, algorithm.stateless and not algorithm.task.game
+    if actors.serve_act and not able:
+        raise InputError("actors.serve_act needs a policy that neither searches nor remembers, and no board game")
+    return able and (actors.serve_act or not actors.count)
+
+
+def check_playable(algorithm: Algorithm[Section], actors: int) -> None:
+    for task in (part.task for part in algorithm.parts().values()):
+        if task.outside and (actors or algorithm.run.evaluation.episodes):
+            raise InputError(
+                f"only outside actors can play {task.name}: actors.count and evaluation.episodes must be 0"
+            )
 
 
 def count_gpus() -> int:

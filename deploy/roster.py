@@ -15,7 +15,7 @@ from protocol.role import Seat
 MAX_ERRORS, MAX_DEATHS = 3, 8
 HEALTHY_SECONDS, HEALTHY_LEARNER_SECONDS = 10.0, 120.0
 # What a role gets for closing, before its process is ended.
-CLOSING_SECONDS = {"learner": 60.0, "replay": 5.0, "evaluator": 3.0, "actor": 5.0}
+CLOSING_SECONDS = {"learner": 60.0, "replay": 5.0, "evaluator": 3.0, "actor": 5.0, "act": 3.0}
 
 
 class Roster:

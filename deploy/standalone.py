@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from deploy.signals import stop_requests
-from protocol.access import Keys, replay_address
+from protocol.access import Keys, free_address
 from protocol.errors import InputError
 from protocol.run_folder import RunFolder
 from protocol.tables import TableSpec
@@ -28,7 +28,7 @@ def serve(specs: Mapping[str, TableSpec], folder: Path, bind: str | None) -> Non
     """Until SIGINT or SIGTERM."""
     if RunFolder(folder).live:
         raise InputError(f"{folder} is in use by a live run")
-    address = replay_address(folder) if bind is None else _bind_address(bind)
+    address = free_address(folder) if bind is None else _bind_address(bind)
     folder.mkdir(parents=True, exist_ok=True)
     with stop_requests() as requests, closing(open_server(specs, folder, address)) as server:
         # Clients cannot connect to "every interface", so they are given this machine's name.

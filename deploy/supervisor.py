@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from deploy.crew import Crew
 from deploy.monitor import Monitor
 from deploy.ray_crew import RayCrew
-from deploy.roles import Cast, count_gpus
+from deploy.roles import Cast, check_playable, count_gpus, serves_act
 from deploy.roster import Roster
 from deploy.serial_crew import SerialCrew
 from deploy.signals import stop_requests
-from protocol.access import Access, Keys, replay_address
+from protocol.access import Access, Keys, free_address
 from protocol.algorithm import Algorithm
 from protocol.checkpoint import Checkpoint
 from protocol.errors import InputError, RunError
@@ -62,9 +62,10 @@ class Supervisor:
 
     def _start(self, stack: ExitStack) -> None:
         folder, keys, gpus = self._folder, Keys.of(self._folder.path), count_gpus()
-        address = replay_address(folder.path)
+        address = free_address(folder.path)
+        act = free_address(folder.path, "act", taken=address) if serves_act(self._algorithm) else ""
         self._listener = stack.enter_context(closing(Listener("tcp://127.0.0.1:*", keys)))
-        keys.grant(folder.path, address, self._listener.address)
+        keys.grant(folder.path, address, self._listener.address, act)
         folder.logs.mkdir(exist_ok=True)
         folder.write_status(self._status)
         self._on_status(self._status)
@@ -78,7 +79,7 @@ class Supervisor:
             life=(self._status.launch, 0),
             clock=self._crew.clock(),
         )
-        cast = Cast(self._algorithm, address, gpus, self._serial)
+        cast = Cast(self._algorithm, address, act, gpus, self._serial)
         self._roster = Roster(self._crew, cast, seat, self._status.restarts)
         self._roster.start("replay")
         self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, seat.connect)))
@@ -86,6 +87,8 @@ class Supervisor:
             self._roster.start(name)
         if self._run.evaluation.episodes:
             self._roster.start("evaluator")
+        if act:
+            self._roster.start("act")
 
     def _train(self) -> tuple[State, str]:
         finished: set[str] = set()
@@ -178,7 +181,7 @@ class Supervisor:
         self._status_due = time.monotonic() + STATUS_SECONDS
 
     def _pending(self) -> dict[str, str]:
-        heard = {f"actor-{report.slot}" for report in self._status.actors}
+        heard = {report.name for report in self._status.actors}
         silent = sorted(name for name in self._roster.running - heard if name.startswith("actor"))
         return dict.fromkeys(silent, "it has not reported yet") | self._crew.pending()
 
@@ -186,6 +189,7 @@ class Supervisor:
         call.reply(self._status)
 
     def _scale(self, call: Call, request: Scale) -> None:
+        check_playable(self._algorithm, request.actors)
         self._folder.write_config(replace(self._run, actors=replace(self._run.actors, count=request.actors)))
         self._folder.log(f"Scaling from {self._status.actors_wanted} to {request.actors} actors")
         self._status.actors_wanted = request.actors

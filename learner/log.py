@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from learner.context import TrainingContext
-from protocol.messages import ServerStatus
+from protocol.messages import Results, ServerStatus
 from protocol.role import Seat
 from protocol.task_names import task_and_name
 
@@ -68,12 +68,12 @@ class LearnerLog:
     def _write_progress(self, server: ServerStatus, now: float) -> None:
         context, seconds = self._context, now - self._logged
         reported = max((report.updates for report in server.reports), default=0)  # the learner's own
-        lags = [reported - report.updates for report in server.reports if report.role == "actor"]
+        lags = [reported - report.updates for report in server.reports if report.role == "actor" and report.pid]
         values, tasks = _by_task(self.metrics.take())
+        values |= {name: mean for name, mean in _statistics(server.results).items() if name not in values and not tasks}
         values |= {
             "mean_return": server.results.mean_return if server.results and not tasks else None,
             "best_return": None if tasks else self.best_return,
-            **(server.results.statistics if server.results else {}),
             "learning_rate": context.learning_rate,
             "updates_per_second": (context.updates - self._updates) / seconds,
             "steps_per_second": (server.env_steps - (self._env_steps or 0)) / seconds,
@@ -88,13 +88,21 @@ class LearnerLog:
         )
         for task, own in tasks.items():
             if results := server.task_results.get(task):
-                own |= {"mean_return": results.mean_return, "best_return": results.best_return}
+                own = (
+                    _statistics(results)
+                    | own
+                    | {"mean_return": results.mean_return, "best_return": results.best_return}
+                )
             folder.record("learner", own | where, task)
             folder.log(" | ".join([f"  {task}", *describe_metrics(own)]))
         self._logged, self._updates, self._env_steps = now, context.updates, server.env_steps
 
 
 Values = dict[str, float | None]
+
+
+def _statistics(results: Results | None) -> Values:
+    return {**results.statistics} if results else {}
 
 
 def _by_task(means: Mapping[str, float]) -> tuple[Values, dict[str, Values]]:

@@ -24,6 +24,7 @@ class OneOfMany(Algorithm[Section]):
     def __init__(self, name: str, algorithms: Mapping[str, Algorithm[Section]]) -> None:
         self._name, self._own, self._all = name, algorithms[name], algorithms
         super().__init__(self._own.settings, self._own.run, self._own.task)
+        self.noted, self.stateless = self._own.noted, self._own.stateless
 
     @property
     def cut(self) -> Cut:

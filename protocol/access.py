@@ -3,6 +3,7 @@
 import random
 import socket
 from pathlib import Path
+from typing import Literal
 
 import zmq
 from msgspec import Struct
@@ -11,6 +12,7 @@ from protocol.errors import InputError
 from protocol.files import read_json, write_json
 
 FORMAT = 1
+LOOPBACK = "127.0.0.1"
 
 
 class Access(Struct, frozen=True, omit_defaults=True):
@@ -22,6 +24,7 @@ class Access(Struct, frozen=True, omit_defaults=True):
     public_key: str
     secret_key: str
     supervisor: str = ""
+    act: str = ""
 
     @staticmethod
     def read(path: Path) -> "Access":
@@ -54,23 +57,26 @@ class Keys(Struct, frozen=True):
             write_json(path, Keys(FORMAT, *pairs), mode=0o600)
         return read_json(path, Keys, FORMAT)
 
-    def grant(self, folder: Path, replay: str, supervisor: str = "") -> None:
+    def grant(self, folder: Path, replay: str, supervisor: str = "", act: str = "") -> None:
         """Write control.json, then connection.json."""
         for name, pair in (("control", self.control), ("connection", self.connection)):
-            access = Access(FORMAT, replay, self.server.public, pair.public, pair.secret, supervisor)
+            access = Access(FORMAT, replay, self.server.public, pair.public, pair.secret, supervisor, act)
             write_json(folder / f"{name}.json", access, mode=0o600)
 
 
-def replay_address(folder: Path) -> str:
-    """A free loopback address: the one that the folder's clients already know, if it can be."""
+def free_address(
+    folder: Path, service: Literal["replay", "act"] = "replay", host: str = LOOPBACK, taken: str = ""
+) -> str:
+    """With the port that the folder's clients already know, if it can be."""
     # Below the ports that the system lends to outgoing connections, so none takes it during a restart.
     ports = random.SystemRandom().sample(range(20_000, 32_000), 100)
-    if (folder / "connection.json").exists():
-        ports.insert(0, int(Access.read(folder / "connection.json").replay.rpartition(":")[2]))
+    if (folder / "connection.json").exists() and (known := getattr(Access.read(folder / "connection.json"), service)):
+        ports.insert(0, int(known.rpartition(":")[2]))
     for port in ports:
         try:
-            socket.create_server(("127.0.0.1", port)).close()
+            socket.create_server((host, port)).close()
         except OSError:
             continue
-        return f"tcp://127.0.0.1:{port}"
-    raise OSError("found no free port on 127.0.0.1 between 20000 and 32000")
+        if (address := f"tcp://{host}:{port}") != taken:
+            return address
+    raise OSError(f"found no free port on {host} between 20000 and 32000")

@@ -118,6 +118,8 @@ class Algorithm(ABC, Generic[S]):
 
     settings_type: ClassVar[type[Section]]
     continuous: ClassVar[bool] = False  # it takes Box actions too
+    noted: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`, or NaN
+    stateless: bool = False  # a policy is cheap to make and remembers nothing, so that ACT can serve it
 
     def __init__(self, settings: S, run: Settings, task: Task) -> None:
         self.settings = settings

@@ -21,6 +21,7 @@ class Peer:
     identity: Hashable
     control: bool  # it holds control.json's key
     send: Callable[[Frames], bool]  # False if it has gone, or reads nothing
+    host: str = ""
 
 
 @dataclass(slots=True)
@@ -123,8 +124,8 @@ class Listener:
                 return
             first = self._socket.recv(copy=False)
             frames = [first.bytes, *(self._socket.recv_multipart() if first.more else ())]
-            user = first.get("User-Id")
-            yield Peer(identity, user == "control", partial(self._send, identity)), frames
+            user, host = first.get("User-Id"), str(first.get("Peer-Address"))
+            yield Peer(identity, user == "control", partial(self._send, identity), host), frames
 
     def _send(self, identity: bytes, frames: Frames) -> bool:
         try:

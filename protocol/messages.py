@@ -110,10 +110,16 @@ class GetWeights(Request):
     newer_than: Count = 0
 
 
+class Act(Request):
+    instruction = "ACT"
+    explore: bool = True
+    task: Name = ""
+
+
 class Report(Struct, forbid_unknown_fields=True):
     """What a role says about itself."""
 
-    role: Literal["actor", "learner", "evaluator"]
+    role: Literal["actor", "learner", "evaluator", "act"]
     slot: Count = 0
     host: Name = ""
     pid: Count = 0
@@ -123,6 +129,14 @@ class Report(Struct, forbid_unknown_fields=True):
     waiting: Real = 0.0  # share of its time
     device: Name = ""
     threads: Count = 0
+    outside: bool = False  # the supervisor did not start it
+
+    @property
+    def name(self) -> str:
+        """As the supervisor and the logs call it."""
+        if self.outside:
+            return "outside"
+        return f"{self.role}-{self.slot}" if self.role == "actor" or self.slot else self.role
 
 
 class Status(Request):

@@ -4,10 +4,21 @@ import os
 import socket
 import time
 from collections import deque
+from collections.abc import Iterable, Mapping
+from statistics import fmean
 
 from protocol.channel import Channel, Ticket
 from protocol.messages import Report, ServerStatus, Status, WeightsInfo
 from protocol.wire import Message
+
+
+def mean_statistics(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each name's mean, over the episodes that have it."""
+    values: dict[str, list[float]] = {}
+    for statistics in episodes:
+        for name, value in statistics.items():
+            values.setdefault(name, []).append(value)
+    return {name: fmean(own) for name, own in values.items()}
 
 
 class Rate:

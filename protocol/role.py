@@ -13,8 +13,8 @@ from protocol.run_folder import RunFolder
 # Between two garbage collections. At Python's default, they take a sixth of the time that importing torch does.
 YOUNG_OBJECTS = 100_000
 
-Stream = Literal["actor", "learner", "evaluator", "eval"]
-_STREAMS = {"actor": 0, "learner": 1, "evaluator": 2, "eval": 3}
+Stream = Literal["actor", "learner", "evaluator", "eval", "act"]
+_STREAMS = {"actor": 0, "learner": 1, "evaluator": 2, "eval": 3, "act": 4}
 
 
 class Role(Protocol):

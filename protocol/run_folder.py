@@ -44,6 +44,7 @@ class RunStatus(Struct):
     learners: list[Report] = []
     actors: list[Report] = []
     evaluators: list[Report] = []
+    services: list[Report] = []
     replay: list[ServerStatus] = []
 
 
@@ -120,7 +121,9 @@ class RunFolder:
 
     def record(self, kind: str, values: Mapping[str, float | None], task: str = "") -> None:
         """Add to metrics.jsonl."""
-        row = {"format": METRICS_FORMAT, "kind": kind, **({"task": task} if task else {}), **values}
+        row: dict[str, object] = {"format": METRICS_FORMAT, "kind": kind, **({"task": task} if task else {})}
+        # Users choose the names of episodes' statistics.
+        row |= {name: value for name, value in values.items() if name not in ("format", "kind", "task")}
         with self.metrics.open("ab", buffering=0) as file:
             file.write(msgspec.json.encode(row) + b"\n")
 

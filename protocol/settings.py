@@ -76,6 +76,9 @@ class ActorSettings(Section, frozen=True):
     opening_moves: Annotated[
         int, Meta(ge=0, le=1000, description="A board game starts with up to this many random moves.")
     ] = 0
+    serve_act: Annotated[
+        bool, Meta(description="Answer ACT for outside actors. A run that starts with no actors does so anyway.")
+    ] = False
     reload_every: Annotated[int, Meta(ge=1, description="Steps between looks for newer weights.")] = 25
     device: Annotated[Device, Meta(description="`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA if there is one.")] = "cpu"
     gpu_share: Annotated[float, Meta(ge=0.001, le=1, description="What an actor on CUDA asks Ray for.")] = 0.1

@@ -1,12 +1,16 @@
 """An environment as algorithms see it. Free of torch, so environments can be described without it."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from protocol.game import Game
 from protocol.packing import Array
 from protocol.tables import Chunks, Field
+
+Layout = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,15 @@ class Task:
     stored_frame_bytes: int  # measured on a few frames, after packing
     game: Game | None = None  # the rules, if it is a board game
     continuous: bool = False  # an action is a vector, in which -1 and 1 are the bounds
+    action_shape: tuple[int, ...] = ()  # of such an action, before it was flattened
+    layout: Layout = field(default_factory=dict)  # the parts that a Dict of Boxes was flattened from, in order
+    outside: bool = False  # only outside actors can play it
+
+    @staticmethod
+    def split(frames: Array, layout: Layout) -> dict[str, Array]:
+        """Flat frames, [batch, size], as their parts."""
+        parts = np.split(frames, np.cumsum([math.prod(shape) for shape in layout.values()])[:-1], axis=1)
+        return {name: part.reshape(-1, *shape) for (name, shape), part in zip(layout.items(), parts, strict=True)}
 
     def row_fields(self) -> dict[str, Field]:
         """The columns that an actor records of its environment."""

@@ -21,6 +21,7 @@ ALGORITHMS = {
     "mpv": "repertory.algorithms.mpv:MPV",
     "muzero": "repertory.algorithms.muzero:MuZero",
     "impala": "repertory.algorithms.impala:Impala",
+    "magic": "repertory.algorithms.magic:Magic",
 }
 
 

@@ -32,6 +32,8 @@ def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
     yield check_runnable(algorithm, Path())
     for name, network in algorithm.networks().items():
         yield f"{name}: {sum(parameter.numel() for parameter in network.parameters()):,} parameters"
+    if any(part.task.outside for part in algorithm.parts().values()):
+        return
     smaller = {
         "env.max_moves": min(run.env.max_moves, MOVES),
         "actors.count": 1,

@@ -65,7 +65,9 @@ def describe_status(status: RunStatus) -> str:
             f"{table.inserts_per_second:,.0f} in and {table.samples_per_second:,.0f} out per second"
             for name, table in server.tables.items()
         ]
-    lines += [_describe_role(report) for report in (*status.learners, *status.evaluators, *status.actors)]
+    lines += [
+        _describe_role(report) for report in (*status.learners, *status.evaluators, *status.services, *status.actors)
+    ]
     lines += [f"{name:<10} pending: {why}" for name, why in status.pending.items()]
     if status.restarts:
         lines.append("restarts: " + ", ".join(f"{name} {count}" for name, count in status.restarts.items()))
@@ -73,9 +75,10 @@ def describe_status(status: RunStatus) -> str:
 
 
 def _describe_role(report: Report) -> str:
-    name = f"{report.role}-{report.slot}" if report.role == "actor" or report.slot else report.role
     unit = "updates" if report.role == "learner" else "steps"
+    if not report.pid:
+        return f"{report.name:<10} {report.host}, {report.rate:,.0f} {unit}/s"
     return (
-        f"{name:<10} {report.host} pid {report.pid} on {report.device}, {report.rate:,.0f} {unit}/s, "
-        f"waiting {report.waiting:.0%}, weights {report.weights_version}"
+        f"{report.name:<10} {report.host} pid {report.pid}{report.device and ' on '}{report.device}, "
+        f"{report.rate:,.0f} {unit}/s, waiting {report.waiting:.0%}, weights {report.weights_version}"
     )

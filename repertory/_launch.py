@@ -15,7 +15,7 @@ import msgspec
 import tomli_w
 from msgspec.structs import replace
 
-from deploy.roles import count_gpus
+from deploy.roles import check_playable, count_gpus, serves_act
 from deploy.supervisor import Supervisor
 from learner.checkpoints import Checkpoints, read_latest, warm_start
 from protocol.algorithm import Algorithm
@@ -149,6 +149,7 @@ def prepare_resume(run: str | Path, changes: Mapping[str, Any], minutes: float |
             learners=[],
             actors=[],
             evaluators=[],
+            services=[],
             replay=[],
         )
         return _commit(algorithm, folder, lock, fresh, began - status.seconds, lines)
@@ -191,6 +192,8 @@ def check_runnable(algorithm: Algorithm[Section], path: Path) -> str:
             f"{run.learner.count} learners need a GPU each, from learner.device 'auto' or 'cuda', and there are {gpus}"
         )
     choose_device(run.actors.device, "actors.device")
+    check_playable(algorithm, run.actors.count)
+    serves_act(algorithm)
     algorithm.networks()
     for name, spec in algorithm.tables().items():
         spec.check(name)

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -16,8 +16,20 @@ from protocol.channel import Channel
 from protocol.client import ReplayClient, read_batch, update_arrays
 from protocol.errors import InputError, unknown
 from protocol.link import SocketLink
-from protocol.messages import Sample, Sequences, ServerStatus, Status, Updated, UpdateExperience
-from protocol.packing import Array
+from protocol.messages import (
+    Act,
+    Episode,
+    Report,
+    Sample,
+    Sequences,
+    ServerStatus,
+    Status,
+    Updated,
+    UpdateExperience,
+    WeightsInfo,
+)
+from protocol.meters import Heartbeat
+from protocol.packing import Array, unpack
 from protocol.tables import Batch, Chunks, Window
 from protocol.task import Cut
 from protocol.wire import MAX_OUTSTANDING
@@ -27,13 +39,22 @@ from repertory._writer import Writer
 def connect(path: str | os.PathLike[str], *, timeout: float = 30.0) -> "Replay":
     """Connect with a connection.json. A call raises TimeoutError once the server is silent for `timeout` s."""
     access = Access.read(Path(path).expanduser())
-    return Replay(Channel(SocketLink(access.replay, access), timeout))
+    return Replay(Channel(SocketLink(access.replay, access), timeout), access, timeout)
+
+
+class Acted(NamedTuple):
+    action: Array
+    columns: dict[str, Array]
+    weights_version: int
 
 
 class Replay:
     """For one thread. It outlives a restart of the server."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, access: Access, timeout: float) -> None:
+        self._access, self._timeout = access, timeout
+        self._service: Channel | None = None
+        self._heartbeat = Heartbeat(channel, Report("actor", outside=True))
         self._channel, self._client = channel, ReplayClient(channel)
         self._writers: dict[Writer, None] = {}
         try:
@@ -80,6 +101,7 @@ class Replay:
                 if timeout is not None and time.monotonic() > began + timeout:
                     raise TimeoutError(f"table {table!r} takes no more items until some are sampled")
                 time.sleep(pause := min(2 * pause, 0.05))
+                self._heartbeat.waited += pause
         client.add(table, chunks)
 
     def writer(self, table: str, *, length: int = 100, before: int = 0, after: int = 0, whole: bool = False) -> Writer:
@@ -158,6 +180,38 @@ class Replay:
         arrays = update_arrays(ids, _per_item(priority, len(ids)), columns)
         return self._channel.call(UpdateExperience(table), arrays).body(Updated).ignored
 
+    def act(
+        self,
+        observation: ArrayLike | Mapping[str, ArrayLike],
+        legal: ArrayLike | None = None,
+        *,
+        explore: bool = True,
+        task: str = "",
+    ) -> Acted:
+        """The newest policy's actions for a batch of observations, from a run that serves ACT."""
+        if not self._access.act:
+            raise InputError("this connection file has no `act` address. Start the run with actors.serve_act = true")
+        self._service = self._service or Channel(SocketLink(self._access.act, self._access), self._timeout)
+        parts = observation if isinstance(observation, Mapping) else {"observation": observation}
+        arrays = {name: np.asarray(part) for name, part in parts.items()}
+        if legal is not None:
+            arrays["legal"] = np.asarray(legal) != 0
+        reply = self._service.call(Act(bool(explore), task), arrays)
+        columns = {name.removeprefix("column/"): unpack(column).copy() for name, column in reply.arrays.items()}
+        action, info = columns.pop("action"), reply.body(WeightsInfo)
+        self._heartbeat.work += len(action)
+        self._heartbeat.beat(info)
+        self._client.poll()
+        return Acted(action, columns, info.version)
+
+    def add_result(
+        self, score: float, length: int, statistics: Mapping[str, float] | None = None, *, task: str = ""
+    ) -> None:
+        """An episode's return, for `status` and the learner's log. A refusal is raised by the next call."""
+        self._client.poll()
+        numbers = {name: float(value) for name, value in (statistics or {}).items()}
+        self._client.add_results([Episode(float(score), int(length), numbers)], task)
+
     def status(self) -> dict[str, Any]:
         status: dict[str, Any] = msgspec.to_builtins(self._status())
         return status
@@ -172,7 +226,12 @@ class Replay:
         try:
             self.flush()
         finally:
-            self._channel.close()
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        self._channel.close()
+        if self._service:
+            self._service.close()
 
     def __enter__(self) -> Self:
         return self
@@ -181,7 +240,7 @@ class Replay:
         if kind is None:
             self.close()
         else:  # a flush could wait for ever, or hide the error behind its own
-            self._channel.close()
+            self._disconnect()
 
 
 def _per_item(priority: ArrayLike | None, count: int) -> Array | None:

@@ -3,10 +3,12 @@
 import math
 import time
 from collections import deque
+from dataclasses import dataclass
 from statistics import fmean
 
 from protocol.errors import InputError
 from protocol.messages import MAX_ACTORS, MAX_TASKS, Episode, Report, Results
+from protocol.meters import Rate, mean_statistics
 
 REPORT_SECONDS = 10.0
 
@@ -25,24 +27,28 @@ class Scores:
     def results(self) -> Results | None:
         if not self._recent:
             return None
-        statistics: dict[str, list[float]] = {}
-        for episode in self._recent:
-            for name, value in episode.statistics.items():
-                statistics.setdefault(name, []).append(value)
         return Results(
             episodes=self._episodes,
             mean_return=fmean(episode.score for episode in self._recent),
             best_return=self._best,
             mean_length=fmean(episode.length for episode in self._recent),
-            statistics={name: fmean(values) for name, values in statistics.items()},
+            statistics=mean_statistics(episode.statistics for episode in self._recent),
         )
+
+
+@dataclass(slots=True)
+class _Client:
+    heard: float
+    report: Report
+    steps: int = 0
+    rate: Rate | None = None  # of one that sends no reports of its own
 
 
 class Board:
     def __init__(self) -> None:
         self.scores = Scores()  # of all tasks together
         self._tasks: dict[str, Scores] = {}
-        self._reports: dict[object, tuple[float, Report]] = {}
+        self._clients: dict[object, _Client] = {}
 
     def add_episodes(self, episodes: list[Episode], task: str) -> None:
         if task:
@@ -55,13 +61,26 @@ class Board:
         return {task: results for task, scores in self._tasks.items() if (results := scores.results())}
 
     def add_report(self, client: object, report: Report) -> None:
-        self._reports.pop(client, None)
-        self._reports[client] = (time.monotonic(), report)
-        if len(self._reports) > 2 * MAX_ACTORS:
-            del self._reports[next(iter(self._reports))]
+        self._hear(client, _Client(0.0, report))
+
+    def add_steps(self, client: object, host: str, steps: int) -> None:
+        """A writer that says nothing of itself is reported as an outside actor."""
+        known = self._clients.get(client) or _Client(0.0, Report("actor", host=host, outside=True), rate=Rate())
+        if known.rate and steps:
+            known.steps += steps
+            self._hear(client, known)
+
+    def _hear(self, client: object, entry: _Client) -> None:
+        self._clients.pop(client, None)
+        self._clients[client], entry.heard = entry, time.monotonic()
+        if len(self._clients) > 2 * MAX_ACTORS:
+            del self._clients[next(iter(self._clients))]
 
     def reports(self) -> list[Report]:
         """Of the clients heard from lately, the newest last."""
         oldest = time.monotonic() - REPORT_SECONDS
-        self._reports = {client: entry for client, entry in self._reports.items() if entry[0] > oldest}
-        return [report for _, report in self._reports.values()]
+        self._clients = {client: entry for client, entry in self._clients.items() if entry.heard > oldest}
+        for entry in self._clients.values():
+            if entry.rate:
+                entry.report.rate = entry.rate.measure(entry.steps)
+        return [entry.report for entry in self._clients.values()]

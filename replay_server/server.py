@@ -129,7 +129,10 @@ class ReplayServer:
             sampling.serve(env_steps)
 
     def _add_experience(self, call: Call, request: AddExperience) -> None:
-        self._table(request.table).add(call.message, request.steps)
+        table = self._table(request.table)
+        before = table.tally.env_steps
+        table.add(call.message, request.steps)
+        self._board.add_steps(_sender(call), call.peer.host, table.tally.env_steps - before)
         self._serve_samplers()
         call.reply(Added({name: table.credit for name, table in self._tables.items()}))
 
@@ -169,7 +172,7 @@ class ReplayServer:
 
     def _status(self, call: Call, request: Status) -> None:
         if request.report:
-            self._board.add_report(call.message.header.client or call.peer.identity, request.report)
+            self._board.add_report(_sender(call), request.report)
         status = ServerStatus(
             host=socket.gethostname(),
             pid=os.getpid(),
@@ -183,3 +186,7 @@ class ReplayServer:
             status.results, status.reports = self._board.scores.results(), self._board.reports()
             status.task_results = self._board.task_results()
         call.reply(status)
+
+
+def _sender(call: Call) -> object:
+    return call.message.header.client or call.peer.identity

@@ -14,6 +14,7 @@ class Choices:
     """A policy numbers them from 0, wherever the environment starts."""
 
     continuous = False
+    shape: tuple[int, ...] = ()
 
     def __init__(self, space: "spaces.Discrete[Any]") -> None:
         self.count, self._start = int(space.n), int(space.start)
@@ -34,7 +35,7 @@ class Continuous:
     continuous = True
 
     def __init__(self, space: spaces.Box) -> None:
-        self.count, self._space = space.low.size, space
+        self.count, self.shape, self._space = space.low.size, space.shape or (1,), space
         bounded = space.bounded_below & space.bounded_above
         low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
         self._middle, self._reach = high / 2 + low / 2, high / 2 - low / 2

@@ -1,5 +1,7 @@
 """Whatever `env.id` names, a Gymnasium environment or a board game, behind one interface."""
 
+from collections.abc import Sequence
+
 from actors.environments import vector
 from actors.environments.registry import import_users_module
 from actors.environments.vector import Environments
@@ -14,10 +16,12 @@ from protocol.task import Task
 AnyEnvironments = Environments | Boards
 
 
-def make_environments(run: Settings, task: Task, count: int, opening_moves: int = 0) -> AnyEnvironments:
+def make_environments(
+    run: Settings, task: Task, count: int, opening_moves: int = 0, noted: Sequence[str] = ()
+) -> AnyEnvironments:
     if task.game:
         return Boards(task.game, count, run.env.max_moves, opening_moves)
-    return Environments(run.env, count, run.actors.threads)
+    return Environments(run.env, count, run.actors.threads, noted)
 
 
 def describe(settings: EnvSettings) -> Task:

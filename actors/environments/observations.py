@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from protocol.errors import InputError
 from protocol.packing import Array
 from protocol.tables import Field
+from protocol.task import Layout
 
 ATARI_SCREEN = (210, 160, 3)
 MIN_IMAGE_SIDE = 3
@@ -18,6 +19,7 @@ MIN_IMAGE_SIDE = 3
 class Encoder(Protocol):
     frame: Field
     scale: float
+    layout: Layout
 
     def many(self, observations: Any) -> Array:
         """From a vector environment. Always a copy, as environments may reuse their arrays."""
@@ -32,10 +34,16 @@ class Flat:
     def __init__(self, space: spaces.Space[Any]) -> None:
         self._space, self._batched = space, batch_space(space, 1)
         self.frame = Field("float32", (spaces.flatdim(space),))
+        parts = space.spaces if isinstance(space, spaces.Dict) else {}
+        boxes = {name: part.shape for name, part in parts.items() if isinstance(part, spaces.Box)}
+        self.layout: Layout = boxes if len(boxes) == len(parts) else {}
 
     def many(self, observations: Any) -> Array:
         if isinstance(self._space, spaces.Box):
             return np.array(observations, np.float32).reshape(len(observations), -1)
+        if self.layout:
+            parts = [observations[name].reshape(len(observations[name]), -1) for name in self.layout]
+            return np.concatenate(parts, axis=1, dtype=np.float32)
         if isinstance(self._space, spaces.Discrete):
             return np.array(observations[:, None] - self._space.start == np.arange(self._space.n), np.float32)
         return np.array([spaces.flatten(self._space, one) for one in iterate(self._batched, observations)], np.float32)
@@ -49,6 +57,7 @@ class Flat:
 class Image:
     def __init__(self, space: spaces.Box | spaces.MultiBinary, channels_first: bool) -> None:
         self._shape = shape = space.shape
+        self.layout: Layout = {}
         self._channels_first = channels_first and len(shape) == 3
         stored = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1)[:3]
         if isinstance(space, spaces.MultiBinary) or space.dtype == np.bool_:

@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from actors.environments import outside
 from protocol.errors import InputError, unknown
 from protocol.settings import EnvSettings
 
@@ -19,6 +20,8 @@ _ATARI = {"stack_num": 1, "reward_clipping": False}
 _EXTRAS = {"MinAtar": ("minatar.gym", "minatar"), "ALE": ("ale_py", "atari")}
 
 gymnasium.register("Repertory/Recall-v0", "actors.environments.recall:Recall")
+gymnasium.register("Repertory/LightDark-v0", "actors.environments.light_dark.task:LightDark")
+gymnasium.register(outside.ID, outside.Outside)
 
 
 def import_users_module(module: str, env_id: str) -> ModuleType:

@@ -4,6 +4,7 @@ Gymnasium spends the step after an episode's end on the reset, and ignores its a
 is the episode's `last`: the final observation, and nothing else.
 """
 
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -11,7 +12,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from actors.environments import outside
 from actors.environments.actions import actions_for
+from actors.environments.notes import Notes
 from actors.environments.observations import AtariImage, Encoder, FrameStack, encoder_for
 from actors.environments.registry import is_atari, make_vector
 from protocol.errors import InputError
@@ -24,8 +27,8 @@ from protocol.task import Situation, Task
 class Environments:
     situation: Situation
 
-    def __init__(self, settings: EnvSettings, count: int, threads: int = 1) -> None:
-        self.count = count
+    def __init__(self, settings: EnvSettings, count: int, threads: int = 1, noted: Sequence[str] = ()) -> None:
+        self.count, self._noted = count, noted
         self._name = settings.name
         self._history = settings.history
         self._vector = make_vector(settings, count, threads)
@@ -47,7 +50,7 @@ class Environments:
         self.masked = "action_mask" in info and not self.actions.continuous
         self.ended = np.zeros(self.count, np.bool_)  # the situation is an episode's final one
         self.scores, self.lengths = np.zeros(self.count), np.zeros(self.count, np.int64)
-        self._stack = FrameStack(self._history)
+        self._stack, self._notes = FrameStack(self._history), Notes(self._name, self._noted, self.count)
         self._observe(observations, info, first=~self.ended)
 
     def step(self, actions: Array) -> dict[str, Array]:
@@ -68,6 +71,7 @@ class Environments:
             "reward": reward.astype(np.float32),
             "discount": (playing & ~terminated).astype(np.float32),
             "last": last,
+            **self._notes.take(info, playing),
         }
         if before.legal is not None:
             row["legal"] = before.legal
@@ -78,7 +82,11 @@ class Environments:
 
     def episodes(self) -> list[Episode]:
         """Those that the last step ended."""
-        return [Episode(float(self.scores[env]), int(self.lengths[env])) for env in np.flatnonzero(self.ended)]
+        ended = np.flatnonzero(self.ended)
+        return list(map(Episode, self.scores[ended].tolist(), self.lengths[ended].tolist(), self.statistics(ended)))
+
+    def statistics(self, which: Array) -> list[dict[str, float]]:
+        return self._notes.statistics(which, self.lengths)
 
     def _observe(self, observations: Any, info: dict[str, Any], first: Array) -> None:
         legal = self._legal(info) if self.masked else None
@@ -115,7 +123,7 @@ def describe(settings: EnvSettings, steps: int = 20) -> Task:
     with closing(environments):
         environments.reset(np.random.SeedSequence(0))
         random, frames = np.random.default_rng(0), [environments.situation.observation[0, -1]]
-        for _ in range(steps):
+        for _ in range(0 if settings.name == outside.ID else steps):
             environments.step(environments.random_actions(random))
             frames.append(environments.situation.observation[0, -1])
     return Task(
@@ -125,6 +133,9 @@ def describe(settings: EnvSettings, steps: int = 20) -> Task:
         scale=environments.encoder.scale,
         actions=environments.actions.count,
         continuous=environments.actions.continuous,
+        action_shape=environments.actions.shape,
+        layout=environments.encoder.layout,
+        outside=settings.name == outside.ID,
         masked=environments.masked,
         stored_frame_bytes=stored_bytes(np.array(frames)),
     )

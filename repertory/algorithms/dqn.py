@@ -73,6 +73,7 @@ class DQNSettings(BodySettings, frozen=True):
 
 class DQN(Algorithm[DQNSettings]):
     settings_type = DQNSettings
+    stateless = True
 
     @property
     def cut(self) -> Cut:

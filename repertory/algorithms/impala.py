@@ -59,6 +59,7 @@ class Impala(Algorithm[ImpalaSettings]):
             raise InputError(f"algorithm.lstm must be 0 for {task.name}, whose observation is the whole position")
         if settings.whole_episodes and settings.replay_share:
             raise InputError("algorithm.replay_share is for unrolls. Whole episodes follow replay.samples_per_insert")
+        self.stateless = not settings.lstm
         self._replayed = int(settings.replay_share * run.learner.batch_size)
         self._fresh = run.learner.batch_size - self._replayed
 

@@ -8,7 +8,7 @@ import pytest
 from harness import ENVIRONMENT, ROOT, command, flags, train_small
 
 import repertory
-from protocol.access import replay_address
+from protocol.access import free_address
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_serve_binds_where_it_is_told_and_refuses_what_is_no_address(spawn, tmp_
     (tmp_path / "t.toml").write_text("[tables.t]\ncapacity = 5")
     arguments = ["serve", tmp_path / "t.toml", "--dir", tmp_path / "d", "--bind"]
     assert "--bind takes HOST:PORT" in command(*arguments, "5555").stderr
-    address = replay_address(tmp_path)
+    address = free_address(tmp_path)
     server = spawn(*arguments, address.replace("tcp://127.0.0.1", "localhost"), stdout=subprocess.PIPE)
     assert address in server.stdout.readline().decode()
     with repertory.connect(tmp_path / "d/connection.json") as replay:

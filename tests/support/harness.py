@@ -18,7 +18,7 @@ from msgspec.structs import replace
 import repertory
 from learner.context import TrainingContext
 from protocol import wire
-from protocol.access import Access, Keys, replay_address
+from protocol.access import Access, Keys, free_address
 from protocol.channel import Channel
 from protocol.checkpoint import on_host
 from protocol.client import ReplayClient, read_batch
@@ -109,7 +109,7 @@ class Served:
         self.start()
 
     def start(self):
-        address, keys = replay_address(self.folder), Keys.of(self.folder)
+        address, keys = free_address(self.folder), Keys.of(self.folder)
         self.server = ReplayServer(self.specs, self.folder / "replay", address, keys, seed=0)
         keys.grant(self.folder, address)
         self.stopping = threading.Event()
