@@ -1,7 +1,6 @@
 """The acting loop: step each task's environments while its tables have credit, and follow the learner's weights."""
 
 import time
-from contextlib import suppress
 
 import torch
 
@@ -72,6 +71,5 @@ class Actor:
     def close(self) -> None:
         for lane in self._lanes:
             lane.close()
-        with suppress(TimeoutError):  # the server is down, and the run must still be able to end
-            self._replay.flush(patience=2.0)
+        self._replay.flush()  # the supervisor ends it if the server stays away too long
         self._replay.channel.close()

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
+from protocol.access import Access
 from protocol.link import Link
 from protocol.role import Role
 
@@ -17,6 +18,7 @@ class Post:
     gpus: float = 0.0
     memory: int = 0  # bytes
     background: bool = False  # gives way to the learner and the server when cores are short
+    roaming: bool = False  # needs no run folder, so that any host will do
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,19 @@ class Ended:
     name: str
     error: str = ""  # empty if the role finished, or was told to stop
     seconds: float = 0.0  # that it had worked
-    died: bool = False  # with its process, as opposed to raising
-    refused: bool = False  # over a setting or a file, so that another try cannot help
+    # It `died` if its process did, or hung. After refused input or a failed write, another try cannot help.
+    how: Literal["raised", "died", "refused", "cannot write"] = "raised"
+    host: str = ""
+
+    @property
+    def died(self) -> bool:
+        return self.how == "died"
 
 
 class Crew(Protocol):
-    def connector(self) -> Callable[[], Link]:
+    host: str  # this machine's address, as the roles reach it
+
+    def connector(self, access: Access) -> Callable[[], Link]:
         """How roles reach the replay server."""
 
     def clock(self) -> Callable[[], float]: ...

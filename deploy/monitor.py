@@ -1,5 +1,6 @@
 """The supervisor's view of a run: status.json, and metrics.jsonl mirrored to TensorBoard."""
 
+import math
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -13,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from protocol.channel import Channel, Ticket
 from protocol.link import Link
-from protocol.messages import Report, ServerStatus, Status
+from protocol.messages import UNLIMITED, Report, ServerStatus, Status
 from protocol.run_folder import RunFolder, RunStatus, Tail, decode_metrics
 from protocol.wire import Message
 
@@ -27,6 +28,17 @@ def bottleneck(busy: float, learners: list[Report], actors: list[Report]) -> Lit
     if learner_waits > 0.1 and (busy > 0.8 or (min(learner_waits, actors_wait) > 0.5 and busy > 0.3)):
         return "replay"
     return "actors" if learner_waits > max(actors_wait, 0.1) else "learner"
+
+
+def actors_needed(learners: list[Report], actors: list[Report]) -> int | None:
+    """The steps a second that the learner could take, over those that an actor could give, if neither ever waited.
+
+    Where a ratio or a queue ties the two rates together, their common rate cancels out.
+    """
+    if not (learners and actors and learners[0].rate > 0):
+        return None
+    learner_works = max(0.001, 1 - fmean(report.waiting for report in learners))
+    return max(1, math.ceil(sum(1 - report.waiting for report in actors) / learner_works))
 
 
 class Monitor:
@@ -64,6 +76,8 @@ class Monitor:
                 for role in ("learner", "actor", "evaluator", "act")
             )
             status.bottleneck = bottleneck(server.busy, status.learners, status.actors)
+            tied = any(table.credit < UNLIMITED for table in server.tables.values())
+            status.actors_needed = actors_needed(status.learners, status.actors) if tied else None
         if status.learners and "learner" in self._running:
             status.updates = status.learners[0].updates
             gated = all(table.inserted < table.min_size for table in server.tables.values())

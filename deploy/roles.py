@@ -10,7 +10,7 @@ from actors.actor import Actor
 from actors.evaluator import Evaluator
 from actors.service import ActService
 from deploy.crew import Post
-from deploy.standalone import open_server
+from deploy.standalone import open_run_server
 from learner.loop import Learner
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError
@@ -40,7 +40,7 @@ class Cast:
     def role(self, name: str, seat: Seat, final: bool = False) -> tuple[Post, Callable[[], Role]]:
         algorithm, run = self.algorithm, self.algorithm.run
         if name == "replay":  # from plain specs, so that its process never imports torch
-            return Post(name), partial(open_server, algorithm.tables(), seat.folder.path, self.address, run.seed)
+            return Post(name), partial(open_run_server, algorithm.tables(), seat.folder, self.address, run.seed)
         if name == "evaluator":
             return Post(name, run.actors.threads, background=True), partial(Evaluator, algorithm, seat, final)
         learner_gpus, actor_gpus = gpu_requests(run, self.gpus)
@@ -48,7 +48,9 @@ class Cast:
             return Post(name, run.actors.threads, actor_gpus), partial(ActService, algorithm, seat, self.act_address)
         if name in self.learners:
             return Post(name, run.learner.threads, learner_gpus), partial(Learner, algorithm, seat, len(self.learners))
-        return Post(name, run.actors.threads, actor_gpus, ACTOR_BYTES, background=True), partial(Actor, algorithm, seat)
+        return Post(name, run.actors.threads, actor_gpus, ACTOR_BYTES, background=True, roaming=True), partial(
+            Actor, algorithm, seat
+        )
 
 
 def serves_act(algorithm: Algorithm[Section]) -> bool:

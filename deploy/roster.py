@@ -1,6 +1,5 @@
 """Keeps a run's roles going: starts them, starts again those that fail, and knows when to give up."""
 
-import socket
 import time
 from collections import Counter
 from dataclasses import replace
@@ -14,8 +13,12 @@ from protocol.role import Seat
 # A learner that raises gets longer, as it goes back to a checkpoint and may meet the same fault each time.
 MAX_ERRORS, MAX_DEATHS = 3, 8
 HEALTHY_SECONDS, HEALTHY_LEARNER_SECONDS = 10.0, 120.0
+# An actor that has once been healthy gets this many times the tries, since its environment fails only now and then.
+PROVEN_ACTOR_TRIES = 4
 # What a role gets for closing, before its process is ended.
 CLOSING_SECONDS = {"learner": 60.0, "replay": 5.0, "evaluator": 3.0, "actor": 5.0, "act": 3.0}
+# An actor that leaves a live run may have to wait out a restart of the server with its last chunks.
+LEAVING_SECONDS = 120.0
 
 
 class Roster:
@@ -26,6 +29,7 @@ class Roster:
         self._lives: Counter[str] = Counter()
         self._strikes: Counter[tuple[str, bool]] = Counter()
         self._final: set[str] = set()
+        self._proven: set[str] = set()
 
     def start(self, name: str, final: bool = False) -> None:
         if final:
@@ -36,18 +40,22 @@ class Roster:
         self._crew.start(*self._cast.role(name, seat, name in self._final))
         self.running.add(name)
 
-    def stop(self, name: str) -> None:
+    def stop(self, name: str, seconds: float | None = None) -> None:
+        """For one that is closing already, it can only bring the deadline forward."""
+        deadline = time.monotonic() + (seconds or CLOSING_SECONDS[name.partition("-")[0]])
         if name in self.running:
             self.running.remove(name)
-            self.closing[name] = time.monotonic() + CLOSING_SECONDS[name.partition("-")[0]]
+            self.closing[name] = deadline
             self._crew.stop(name)
+        elif name in self.closing:
+            self.closing[name] = min(self.closing[name], deadline)
 
     def scale(self, actors: int) -> None:
         """A slot that is still closing starts on a later call."""
         wanted = [f"actor-{slot}" for slot in range(actors)]
         for name in sorted(self.running.difference(wanted)):
             if name.startswith("actor"):
-                self.stop(name)
+                self.stop(name, LEAVING_SECONDS)
         for name in wanted:
             if name not in self.running and name not in self.closing:
                 self.start(name)
@@ -78,12 +86,17 @@ class Roster:
         # Learners keep step with each other, so they fail and start again as one.
         group = self._cast.learners if name in self._cast.learners else [name]
         kind = (group[0], ended.died)
-        if ended.refused:
+        if ended.how == "refused":
             raise InputError(f"{name}: {ended.error}")
+        if ended.how == "cannot write":
+            raise RunError(f"{ended.error}. What was saved is whole: make room, then `repertory resume` the run")
         enough = HEALTHY_LEARNER_SECONDS if group[0] == "learner" and not ended.died else HEALTHY_SECONDS
         self._strikes[kind] = self._strikes[kind] + 1 if ended.seconds < enough else 0
-        if hopeless or self._strikes[kind] >= (MAX_DEATHS if ended.died else MAX_ERRORS):
-            raise RunError(f"{name} on {socket.gethostname()} cannot go on:\n{ended.error}")
+        if name.startswith("actor") and ended.seconds >= enough:
+            self._proven.add(name)
+        tries = (MAX_DEATHS if ended.died else MAX_ERRORS) * (PROVEN_ACTOR_TRIES if name in self._proven else 1)
+        if hopeless or self._strikes[kind] >= tries:
+            raise RunError(f"{name}{ended.host and ' on '}{ended.host} cannot go on:\n{ended.error}")
         lines = ended.error.splitlines()
         self._seat.folder.log(f"Restarting {name}: {lines[0] if ended.died else lines[-1]}")
         self._restarts[group[0]] = self._restarts.get(group[0], 0) + 1

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from deploy.crew import Ended, Post
+from protocol.access import LOOPBACK, Access
 from protocol.link import DirectLink, Link
 from protocol.role import Role
 from replay_server.server import ReplayServer
@@ -17,6 +18,8 @@ SOCKET_EVERY = 8
 class SerialCrew:
     """A role's exception reaches the caller as it is, for a debugger to catch."""
 
+    host = LOOPBACK
+
     def __init__(self) -> None:
         self._roles: dict[str, Role] = {}
         self._ended: list[Ended] = []
@@ -24,7 +27,7 @@ class SerialCrew:
         self._threads: dict[str, int] = {}
         self._callers_threads = torch.get_num_threads()
 
-    def connector(self) -> Callable[[], Link]:
+    def connector(self, access: Access) -> Callable[[], Link]:
         return self._connect
 
     def _connect(self) -> Link:

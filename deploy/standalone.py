@@ -24,6 +24,14 @@ def open_server(specs: Mapping[str, TableSpec], folder: Path, address: str, seed
     return ReplayServer(specs, folder / "replay", address, Keys.of(folder), seed)
 
 
+def open_run_server(specs: Mapping[str, TableSpec], folder: RunFolder, address: str, seed: int) -> ReplayServer:
+    server = open_server(specs, folder.path, address, seed)
+    for name, table in server.tables().items():
+        if table.inserted:
+            folder.log(f"Restored replay's table {name}: {table.size:,} items, of {table.inserted:,} inserted")
+    return server
+
+
 def serve(specs: Mapping[str, TableSpec], folder: Path, bind: str | None) -> None:
     """Until SIGINT or SIGTERM."""
     if RunFolder(folder).live:

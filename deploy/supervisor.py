@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from deploy.crew import Crew
 from deploy.monitor import Monitor
+from deploy.placement import Placement
 from deploy.ray_crew import RayCrew
+from deploy.reserve import reserve
 from deploy.roles import Cast, check_playable, count_gpus, serves_act
 from deploy.roster import Roster
 from deploy.serial_crew import SerialCrew
@@ -38,11 +40,11 @@ class Supervisor:
         algorithm: Algorithm[Section],
         folder: RunFolder,
         origin: float,
-        serial: bool,
+        placement: Placement,
         on_status: Callable[[RunStatus], None],
     ) -> None:
         self._algorithm, self._folder, self._origin = algorithm, folder, origin
-        self._serial, self._on_status = serial, on_status
+        self._placement, self._serial, self._on_status = placement, placement.serial, on_status
         self._run = algorithm.run
         self._status = replace(folder.saved_status(), pid=os.getpid(), actors_wanted=self._run.actors.count)
         self._dispatch = Dispatcher({Status: self._answer_status, Scale: self._scale, Stop: self._stop})
@@ -62,19 +64,21 @@ class Supervisor:
 
     def _start(self, stack: ExitStack) -> None:
         folder, keys, gpus = self._folder, Keys.of(self._folder.path), count_gpus()
-        address = free_address(folder.path)
-        act = free_address(folder.path, "act", taken=address) if serves_act(self._algorithm) else ""
-        self._listener = stack.enter_context(closing(Listener("tcp://127.0.0.1:*", keys)))
-        keys.grant(folder.path, address, self._listener.address, act)
         folder.logs.mkdir(exist_ok=True)
-        folder.write_status(self._status)
+        stack.enter_context(reserve(folder.logs))
         self._on_status(self._status)
-        access = Access.read(folder.path / "control.json")
-        self._crew: Crew = SerialCrew() if self._serial else RayCrew(access, folder.logs, gpus)
+        cluster = self._placement.cluster
+        self._crew: Crew = SerialCrew() if self._serial else RayCrew(folder.logs, gpus, self._run.patience, cluster)
         stack.callback(self._crew.close)
+        host = self._placement.bind or self._crew.host
+        address = free_address(folder.path, "replay", host)
+        act = free_address(folder.path, "act", host, taken=address) if serves_act(self._algorithm) else ""
+        self._listener = stack.enter_context(closing(Listener(f"tcp://{host}:*", keys)))
+        keys.grant(folder.path, address, self._listener.address, act)
+        folder.write_status(self._status)
         seat = Seat(
             folder,
-            self._crew.connector(),
+            self._crew.connector(Access.read(folder.path / "control.json")),
             self._origin,
             life=(self._status.launch, 0),
             clock=self._crew.clock(),
@@ -130,7 +134,7 @@ class Supervisor:
 
     def _close_roles(self) -> None:
         """All but the server, which takes the actors' last chunks."""
-        for name in sorted(self._roster.running - {"replay"}):
+        for name in sorted(self._roster.running.union(self._roster.closing) - {"replay"}):
             self._roster.stop(name)
         while self._roster.closing and not self._hurried:
             self._tick()

@@ -1,7 +1,9 @@
 """The Ray actor that hosts a role."""
 
+import errno
 import gc
 import os
+import socket
 import sys
 import time
 import traceback
@@ -9,97 +11,106 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from deploy import role_log
 from deploy.crew import Ended, Post
-from protocol.errors import InputError, PeerLostError
+from protocol.errors import InputError, PeerLostError, StorageError
 from protocol.role import YOUNG_OBJECTS, Role
 
 WAIT_SECONDS = 0.05
 BACKGROUND_NICENESS = 10
-MAX_LOG_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True)
 class Surroundings:
     """What the user's code would find in the supervisor's process, and Ray's workers lack."""
 
+    node: str
     folder: str
     home: str | None
     import_path: list[str]
 
     @staticmethod
-    def here() -> "Surroundings":
-        return Surroundings(
-            str(Path.cwd()), os.environ.get("HOME"), [str(Path(entry).absolute()) for entry in sys.path]
-        )
+    def here(node: str) -> "Surroundings":
+        import_path = [str(Path(entry).absolute()) for entry in sys.path]
+        return Surroundings(node, str(Path.cwd()), os.environ.get("HOME"), import_path)
 
-    def restore(self) -> None:
-        os.chdir(self.folder)
-        os.environ.pop("HOME", None)
-        if self.home is not None:
-            os.environ["HOME"] = self.home
+    def restore(self, same_node: bool) -> None:
+        if same_node:
+            os.chdir(self.folder)
+            os.environ.pop("HOME", None)
+            if self.home is not None:
+                os.environ["HOME"] = self.home
         # Last, so that a learner.py of the user's cannot take the place of our package.
         sys.path += [entry for entry in self.import_path if entry not in sys.path]
+
+
+class Pulse(NamedTuple):
+    steps: int  # 0 while the role is being built
+    printed: bytes  # since the last pulse, if the run's folder is on another host
+    pid: int | None  # if it is on the supervisor's host
 
 
 class Worker:
     """`run` takes one of its two threads, and the other answers."""
 
     def __init__(self, post: Post, surroundings: Surroundings, log: Path) -> None:
-        self._post, self._log = post, log
-        self._stopped_life = -1
-        surroundings.restore()
+        import ray
+
+        self._post, self._stopped_life, self._steps = post, -1, 0
+        self._at_home = ray.get_runtime_context().get_node_id() == surroundings.node
+        surroundings.restore(self._at_home)
         gc.set_threshold(YOUNG_OBJECTS)
         for thread in psutil.Process().threads() if post.background else ():  # Linux keeps a niceness for each
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, thread.id, BACKGROUND_NICENESS)
         for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             os.environ[variable] = str(post.threads)
-        with log.open("ab") as file:
-            for stream in (1, 2):
-                os.dup2(file.fileno(), stream)
+        self._log = log if self._at_home else role_log.nameless()
+        role_log.capture_output(self._log)
 
-    def ready(self) -> None:
-        """Returns once the process is up."""
+    def pulse(self) -> Pulse:
+        if not self._at_home:
+            return Pulse(self._steps, role_log.take(self._log), None)
+        with suppress(OSError):
+            role_log.trim(self._log)
+        return Pulse(self._steps, b"", os.getpid())
 
     def stop(self, life: int) -> None:
         self._stopped_life = life
 
     def run(self, make: Callable[[], Role], life: int) -> Ended:
-        print(f"{time.strftime('%H:%M:%S')} {self._post.name} starts in process {os.getpid()}", flush=True)
-        began = None
+        name, host, began, self._steps = self._post.name, socket.gethostname(), None, 0
         try:
+            print(f"{time.strftime('%H:%M:%S')} {name} starts on {host} in process {os.getpid()}", flush=True)
             role = make()
-            began = trimmed = time.monotonic()
+            began, self._steps = time.monotonic(), 1
             while self._stopped_life < life and role.step(WAIT_SECONDS):
-                if time.monotonic() > trimmed + 0.5:
-                    trimmed = time.monotonic()
-                    self._trim_log()
+                self._steps += 1
             role.close()
+            return Ended(name)
         except Exception as error:
-            traceback.print_exc()
+            with suppress(OSError):  # the disk may be full
+                traceback.print_exc()
             if isinstance(error, PeerLostError):
                 time.sleep(1.0)  # so that the peer's own error, the cause, is the one that the supervisor reports
-            return failure(self._post.name, error, time.monotonic() - began if began else 0.0)
+            return failure(name, error, time.monotonic() - began if began else 0.0, host)
         finally:
-            sys.stdout.flush()
-            self._trim_log()
-        return Ended(self._post.name)
-
-    def _trim_log(self) -> None:
-        """In place, as libraries hold the descriptor. The end of what is cut stays in NAME.log.1."""
-        if self._log.exists() and self._log.stat().st_size > MAX_LOG_BYTES:
-            with self._log.open("rb+") as file:
-                file.seek(-MAX_LOG_BYTES, os.SEEK_END)
-                self._log.with_suffix(".log.1").write_bytes(file.read(MAX_LOG_BYTES))
-                file.truncate(0)
+            with suppress(OSError):
+                sys.stdout.flush()
+                if self._at_home:
+                    role_log.trim(self._log)
 
 
-def failure(name: str, error: Exception, seconds: float) -> Ended:
+def failure(name: str, error: Exception, seconds: float, host: str) -> Ended:
     if isinstance(error, InputError):
-        return Ended(name, str(error), seconds, refused=True)
+        return Ended(name, str(error), seconds, "refused", host)
     if isinstance(error, PeerLostError):
-        return Ended(name, str(error), seconds, died=True)
-    return Ended(name, "".join(traceback.format_exception(error)).rstrip(), seconds)
+        return Ended(name, str(error), seconds, "died", host)
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not name.startswith("actor")
+    if full or isinstance(error, StorageError):
+        return Ended(name, str(error), seconds, "cannot write", host)
+    return Ended(name, "".join(traceback.format_exception(error)).rstrip(), seconds, "raised", host)

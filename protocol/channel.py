@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from protocol import wire
-from protocol.errors import InputError
+from protocol.errors import InputError, StorageError
 from protocol.link import Link
 from protocol.messages import Failure, Request
 from protocol.packing import Column
 from protocol.wire import Frames, Header, Message
 
-_ERRORS = {"invalid": InputError, "timeout": TimeoutError, "forbidden": PermissionError, "storage": OSError}
+_ERRORS = {"invalid": InputError, "timeout": TimeoutError, "forbidden": PermissionError, "storage": StorageError}
 
 
 @dataclass(slots=True)

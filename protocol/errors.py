@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run failed. The message holds the failing role's traceback."""
 
 
+class StorageError(OSError):
+    """The replay server could not write its journal."""
+
+
 class PeerLostError(ConnectionError):
     """Another process of a role's group has gone."""
 

@@ -12,6 +12,7 @@ Real = Annotated[float, Meta(ge=-1e300, le=1e300)]  # which rules out NaN
 MAX_ACTORS = 10_000
 MAX_WORLD = 4096
 MAX_TASKS = 256
+UNLIMITED = 2**53  # the credit of a table that never holds its writers back
 
 
 class Request(Struct, forbid_unknown_fields=True):

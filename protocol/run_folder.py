@@ -39,6 +39,7 @@ class RunStatus(Struct):
     bottleneck: Literal["actors", "replay", "learner"] = "actors"
     pid: int = 0  # the supervisor's
     actors_wanted: int = 0
+    actors_needed: int | None = None  # to keep the learner busy
     pending: dict[str, str] = {}  # each role that is not running, and why
     restarts: dict[str, int] = {}
     learners: list[Report] = []

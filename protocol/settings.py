@@ -151,6 +151,9 @@ class StopSettings(Section, frozen=True):
 class Settings(Section, frozen=True):
     format: Annotated[int, Meta(description="The version of this file's format.")] = FORMAT
     seed: Annotated[int, Meta(ge=0, le=2**62, description="Every other seed derives from it.")] = 0
+    patience: Annotated[
+        float, Meta(ge=0, le=1e9, description="Seconds without a step after which a role is restarted. 0: never.")
+    ] = 120.0
     env: EnvSettings = EnvSettings()
     algorithm: dict[str, Any] = {}  # `name`, and the settings that this algorithm declares
     actors: ActorSettings = ActorSettings()

@@ -27,22 +27,26 @@ def train(
     init_from: StrPath | None = None,
     serial: bool = False,
     detach: bool = False,
+    address: str | None = None,
+    bind: str | None = None,
 ) -> Run:
     """Train a preset or a TOML file, and return once the run has ended, or at once with `detach`.
 
     `settings` has dotted keys, as `--set` does.
     """
     began = time.time()
+    from deploy.placement import Placement
     from repertory._launch import prepare_new
 
+    placement = Placement(serial, address, bind).checked()
     changes = {**(settings or {}), **flag_changes(env, actors, seed, minutes, init_from)}
     launch = prepare_new(os.fspath(config), changes, None if out is None else Path(out), began)
     run = Run(launch.folder.path)
     if serial and not detach:
-        launch.supervise(serial)
+        launch.supervise(placement)
         return run
     # Ray changes its process's variables and signals, and the caller may have a Ray of their own.
-    process = launch.spawn(serial, detach)
+    process = launch.spawn(placement, detach)
     if not detach:
         try:
             process.wait()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.games.rules_check import check_rules
+from deploy.placement import Placement
 from repertory._agent import evaluate
 from repertory._build import build_algorithm
 from repertory._config import read_settings
@@ -46,7 +47,7 @@ def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         launch = prepare_new(source, {**changes, **smaller}, folder, time.time())
         with redirect_stdout(io.StringIO()):
-            launch.supervise(serial=True)
+            launch.supervise(Placement(serial=True))
         status = launch.folder.status()
         if status.state != "finished":
             raise KeyboardInterrupt

@@ -39,11 +39,16 @@ def preset_path(name: str) -> Path:
     return PRESETS / f"{name}.toml"
 
 
-def read_settings(source: str | Path, changes: Mapping[str, Any] | None = None) -> Settings:
-    """`source` is a preset's name or a file. `changes` has dotted keys."""
+def config_path(source: str | Path) -> Path:
     path = Path(source).expanduser()
     if str(source) in preset_names() or not (path.suffix or len(path.parts) > 1 or path.is_file()):
-        path = preset_path(str(source))
+        return preset_path(str(source))
+    return path
+
+
+def read_settings(source: str | Path, changes: Mapping[str, Any] | None = None) -> Settings:
+    """`source` is a preset's name or a file. `changes` has dotted keys."""
+    path = config_path(source)
     tree = read_toml(path)
     if not tree:
         raise InputError(f"{path}: holds no settings")

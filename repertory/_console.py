@@ -58,6 +58,8 @@ def describe_status(status: RunStatus) -> str:
         lines.append(status.reason)
     elif status.state != "starting":
         lines.append(f"bottleneck: {status.bottleneck} ({_ADVICE[status.bottleneck]})")
+        if status.actors_needed:
+            lines.append(f"actors: {len(status.actors)}, and {status.actors_needed} would keep the learner busy")
     for server in status.replay:
         lines.append(f"{'replay':<10} {server.host} pid {server.pid}, busy {server.busy:.0%}")
         lines += [

@@ -15,6 +15,7 @@ import msgspec
 import tomli_w
 from msgspec.structs import replace
 
+from deploy.placement import Placement
 from deploy.roles import check_playable, count_gpus, serves_act
 from deploy.supervisor import Supervisor
 from learner.checkpoints import Checkpoints, read_latest, warm_start
@@ -44,18 +45,18 @@ class Launch:
     origin: float
     log_start: int  # where this launch's lines begin in learner.log
 
-    def supervise(self, serial: bool) -> None:
+    def supervise(self, placement: Placement) -> None:
         """In this process, until the run ends."""
         try:
             with RunConsole(self.folder, self.log_start) as console:
-                Supervisor(self.algorithm, self.folder, self.origin, serial, console.show).run()
+                Supervisor(self.algorithm, self.folder, self.origin, placement, console.show).run()
         finally:
             os.close(self.lock)
 
-    def spawn(self, serial: bool, detach: bool) -> "subprocess.Popen[bytes]":
+    def spawn(self, placement: Placement, detach: bool) -> "subprocess.Popen[bytes]":
         """In a process of its own, which takes over the lock."""
         paths = [str(Path(entry).absolute()) for entry in sys.path]
-        order = msgspec.json.encode([str(self.folder.path), self.lock, self.origin, self.log_start, serial, paths])
+        order = msgspec.json.encode([str(self.folder.path), self.lock, self.origin, self.log_start, placement, paths])
         self.folder.logs.mkdir(exist_ok=True)
         with (self.folder.logs / "supervisor.log").open("ab") as log:
             process = subprocess.Popen(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from deploy.placement import Placement
 from protocol.errors import InputError
 from protocol.run_folder import RunFolder
 from repertory._build import build_algorithm
@@ -14,7 +15,7 @@ from repertory._launch import Launch
 
 
 def main(order: str) -> None:
-    path, lock, origin, log_start, serial, import_path = msgspec.json.decode(order)
+    path, lock, origin, log_start, placement, import_path = msgspec.json.decode(order)
     os.set_inheritable(lock, False)  # the lock must go with this process, not with its last child
     sys.path += [entry for entry in import_path if entry not in sys.path]
     folder = RunFolder(Path(path))
@@ -24,7 +25,7 @@ def main(order: str) -> None:
         reason = f"{error}. The run has a process of its own: put yours in a module, and name it as module:Id"
         folder.write_status(msgspec.structs.replace(folder.saved_status(), state="failed", reason=reason))
         raise
-    Launch(algorithm, folder, lock, origin, log_start).supervise(serial)
+    Launch(algorithm, folder, lock, origin, log_start).supervise(Placement(**placement))
 
 
 if __name__ == "__main__":

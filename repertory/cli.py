@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from deploy.placement import Placement
 from protocol.errors import InputError, RunError
 from protocol.role import YOUNG_OBJECTS
 from protocol.run_folder import RunFolder, Tail
+from repertory import _cluster_cli
 from repertory._api import check_minutes, flag_changes
 from repertory._config import parse_changes, preset_names, preset_path, read_tables
 from repertory._console import describe_status
@@ -32,11 +34,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(_cluster_cli.app, name="cluster")
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 Serial = Annotated[bool, Option("--serial", help="Step all roles in turn in this process, without Ray.")]
 Detach = Annotated[bool, Option("--detach", help="Return at once, and leave the run going.")]
+Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray cluster that this machine is in.")]
+Bind = Annotated[str | None, Option(metavar="HOST", help="Listen at this address, for outside actors on other hosts.")]
 Config = Annotated[str, Argument(metavar="PRESET|FILE.toml")]
 Env = Annotated[
     list[str] | None,
@@ -59,12 +64,15 @@ def train(
     init_from: Annotated[Path | None, Option(metavar="RUN", help="Start from that run's matching layers.")] = None,
     serial: Serial = False,
     detach: Detach = False,
+    address: Address = None,
+    bind: Bind = None,
 ) -> None:
     """Start a run."""
     from repertory._launch import prepare_new
 
+    placement = Placement(serial, address, bind).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from)
-    _go(prepare_new(config, settings, out, COMMAND_START), serial, detach)
+    _go(prepare_new(config, settings, out, COMMAND_START), placement, detach)
 
 
 @app.command()
@@ -74,19 +82,22 @@ def resume(
     changes: Changes = None,
     serial: Serial = False,
     detach: Detach = False,
+    address: Address = None,
+    bind: Bind = None,
 ) -> None:
     """Continue a run, with its weights, optimizer, counters and replay."""
     from repertory._launch import prepare_resume
 
     check_minutes(minutes)
-    _go(prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START), serial, detach)
+    placement = Placement(serial, address, bind).checked()
+    _go(prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START), placement, detach)
 
 
-def _go(launch: "Launch", serial: bool, detach: bool) -> None:
+def _go(launch: "Launch", placement: Placement, detach: bool) -> None:
     if not detach:
-        launch.supervise(serial)
+        launch.supervise(placement)
         return
-    launch.spawn(serial, detach)
+    launch.spawn(placement, detach)
     run = shlex.quote(str(launch.folder.path))
     print(*Tail(launch.folder.learner_log, launch.log_start).lines(), sep="\n")
     print(f"Watch: repertory logs {run} --follow\nScale: repertory scale {run} N\nStop:  repertory stop {run}")

@@ -2,9 +2,8 @@
 
 import math
 
+from protocol.messages import UNLIMITED
 from protocol.tables import TableSpec
-
-UNLIMITED = 2**53
 
 
 class Flow:

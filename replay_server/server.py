@@ -22,6 +22,7 @@ from protocol.messages import (
     Sample,
     ServerStatus,
     Status,
+    TableStatus,
     Updated,
     UpdateExperience,
     WeightsInfo,
@@ -118,6 +119,9 @@ class ReplayServer:
     def _env_steps(self) -> int:
         return sum(table.tally.env_steps for table in self._tables.values())
 
+    def tables(self) -> dict[str, TableStatus]:
+        return {name: table.status() for name, table in self._tables.items()}
+
     def _table(self, name: str) -> Table:
         if name not in self._tables:
             raise unknown("table", name, self._tables)
@@ -180,7 +184,7 @@ class ReplayServer:
             weights_version=self._weights_version,
             env_steps=self._env_steps,
             busy=self._busy.measure(self._busy_seconds),
-            tables={name: table.status() for name, table in self._tables.items()},
+            tables=self.tables(),
         )
         if not request.brief:
             status.results, status.reports = self._board.scores.results(), self._board.reports()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import gymnasium
 import psutil
 import pytest
 from harness import ENVIRONMENT, SMALL, alive, command, flags, metrics, wait_for
+from runs import PROBE, advances, opened, playing, status_when, witnessed
 
 import repertory
 from deploy.roles import gpu_requests
@@ -22,33 +24,6 @@ from protocol.checkpoint import Checkpoint
 from protocol.link import SocketLink
 from protocol.messages import Scale, Stop
 from repertory._config import read_settings
-from repertory._run import Run
-
-PROBE = {"env.id": "games:Probe-v0", "learner.log_seconds": 0.5}
-
-
-def opened(path):
-    wait_for((path / "config.toml").exists)
-    return Run(path)
-
-
-def status_when(run, condition):
-    def check():
-        status = run.status()
-        assert status["state"] != "failed", status["reason"]
-        return status if condition(status) else None
-
-    return wait_for(check, 240)  # actors start at nice 10, beside the other tests
-
-
-def playing(count):
-    return lambda status: len(status["actors"]) == count and all(actor["weights_version"] for actor in status["actors"])
-
-
-def advances(run):
-    """Well past what batches and credit in hand would allow."""
-    before = status_when(run, lambda status: status["state"] == "training")
-    return status_when(run, lambda status: all(status[key] > before[key] + 500 for key in ("updates", "env_steps")))
 
 
 def test_a_run_scales_survives_the_death_of_each_role_and_stops(spawn, tmp_path):
@@ -57,6 +32,7 @@ def test_a_run_scales_survives_the_death_of_each_role_and_stops(spawn, tmp_path)
         "env.kwargs.notes": str(notes),
         "learner.checkpoint_seconds": 0.05,
         "actors.threads": 2,
+        "replay.capacity": 10**6,
     }
     environment = ENVIRONMENT | {"OMP_NUM_THREADS": "64"}
     with (tmp_path / "out").open("w") as out:
@@ -73,13 +49,15 @@ def test_a_run_scales_survives_the_death_of_each_role_and_stops(spawn, tmp_path)
     assert command("scale", path, 4).returncode == 0
     status_when(run, playing(4))
     assert "actor-3" in command("status", path).stdout
-    for roles in ("actors", "learners", "replay", "evaluators"):
-        before = advances(run)
-        victim = status_when(run, lambda status, roles=roles: status[roles])[roles][0]["pid"]
-        os.kill(victim, signal.SIGKILL)
-        status_when(run, lambda status, roles=roles, pid=victim: status[roles] and status[roles][0]["pid"] != pid)
-        after = advances(run)
-        assert after["learners"][0]["weights_version"] > before["learners"][0]["weights_version"]
+    with witnessed(run):
+        for roles in ("actors", "learners", "replay", "evaluators"):
+            before = advances(run)
+            victim = status_when(run, lambda status, roles=roles: status[roles])[roles][0]["pid"]
+            time.sleep(random.random() / 2)  # the learner spends much of its time in checkpoints
+            os.kill(victim, signal.SIGKILL)
+            status_when(run, lambda status, roles=roles, pid=victim: status[roles] and status[roles][0]["pid"] != pid)
+            after = advances(run)
+            assert after["learners"][0]["weights_version"] > before["learners"][0]["weights_version"]
     assert run.status()["restarts"] == {"actor-0": 1, "learner": 1, "replay": 1, "evaluator": 1}
     newest = run.status()["replay"][0]["weights_version"]
     status_when(run, lambda status: all(actor["weights_version"] > newest for actor in status["actors"]))
@@ -90,6 +68,8 @@ def test_a_run_scales_survives_the_death_of_each_role_and_stops(spawn, tmp_path)
             with pytest.raises(PermissionError, match=r"control\.json"):
                 channel.call(request)
     assert "in use by a live run" in command("resume", path).stderr
+    assert "is not an empty folder" in command("train", "dqn-cartpole", "--out", path).stderr
+    assert "would keep the learner busy" in command("status", path).stdout
 
     leaving = [psutil.Process(actor["pid"]) for actor in status_when(run, playing(4))["actors"]]
     run.scale(0)
@@ -135,7 +115,7 @@ def test_two_learners_keep_step_restart_together_when_one_dies_and_stop(spawn, t
 
 
 def test_a_signal_ends_one_of_two_runs_even_with_its_server_down_and_a_killed_run_resumes(spawn, tmp_path):
-    changes = PROBE | {"evaluation.episodes": 0, "learner.checkpoint_seconds": 0.5}
+    changes = PROBE | {"evaluation.episodes": 0, "learner.checkpoint_seconds": 0.5, "replay.capacity": 10**6}
     first, second = (spawn("train", "dqn-cartpole", "--out", tmp_path / name, *flags(changes)) for name in "ab")
     runs = [opened(tmp_path / name) for name in "ab"]
     server = psutil.Process(advances(runs[0])["replay"][0]["pid"])
@@ -150,14 +130,17 @@ def test_a_signal_ends_one_of_two_runs_even_with_its_server_down_and_a_killed_ru
     assert runs[0].status()["state"] == "stopped"
 
     before, family = advances(runs[1]), second.children(recursive=True)
-    second.kill()
-    wait_for(lambda: not alive(family), 30)
-    assert runs[1].status()["state"] == "failed"
-    saved = Checkpoint.read(tmp_path / "b/checkpoints/latest").counters.updates
-    resumed = spawn("resume", tmp_path / "b")
-    after = status_when_live(runs[1], lambda status: status["launch"] == 1 and status["state"] == "training")
+    with witnessed(runs[1]):
+        second.kill()
+        wait_for(lambda: not alive(family), 30)
+        assert runs[1].status()["state"] == "failed"
+        saved = Checkpoint.read(tmp_path / "b/checkpoints/latest").counters.updates
+        resumed = spawn("resume", tmp_path / "b")
+        after = status_when_live(runs[1], lambda status: status["launch"] == 1 and status["state"] == "training")
     assert after["env_steps"] >= before["env_steps"]
     assert after["updates"] >= saved > 0
+    log = (tmp_path / "b/learner.log").read_text()
+    assert f"Restored step {saved:,}" in log and "Restored replay's table steps" in log
     resumed.terminate()
     assert resumed.wait(60) == 0
 

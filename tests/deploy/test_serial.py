@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import repertory
 from actors.environments.vector import Environments
 from deploy.monitor import bottleneck
+from deploy.placement import Placement
 from protocol.checkpoint import Checkpoint
 from protocol.messages import Report
 from repertory import InputError
@@ -25,7 +26,7 @@ def latest(run):
 
 
 def resume(path, changes=None, minutes=None):
-    prepare_resume(path, changes or {}, minutes, time.time()).supervise(serial=True)
+    prepare_resume(path, changes or {}, minutes, time.time()).supervise(Placement(serial=True))
 
 
 def test_two_serial_runs_with_one_seed_give_identical_weights(tmp_path):

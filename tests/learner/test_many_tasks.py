@@ -9,6 +9,7 @@ from harness import SMALL_IMPALA, command, metrics, small_algorithm, train_small
 
 import repertory
 from actors.actor import Actor
+from deploy.placement import Placement
 from learner.context import TrainingContext
 from learner.loop import Learner
 from protocol.checkpoint import Checkpoint
@@ -93,7 +94,7 @@ def test_one_actor_teaches_a_distributional_dqn_two_tasks_that_are_logged_and_lo
         with pytest.raises(repertory.InputError, match=cause):
             repertory.load(run, task=task)
 
-    prepare_resume(run, {"stop.updates": 303}, None, time.time()).supervise(serial=True)
+    prepare_resume(run, {"stop.updates": 303}, None, time.time()).supervise(Placement(serial=True))
     state = Checkpoint.read(run.path / "checkpoints/latest").state
     assert {int(step) for name, step in state.items() if name.endswith("/step")} == {303}
     fit(run.path, 1, tmp_path / "fitted", {})

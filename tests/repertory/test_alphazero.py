@@ -13,6 +13,7 @@ from actors.actor import Actor
 from actors.cutter import EpisodeCutter
 from actors.games.boards import Boards
 from actors.games.ladder import Ladder
+from deploy.placement import Placement
 from learner.context import TrainingContext
 from learner.loop import Learner
 from protocol.algorithm import Explore
@@ -183,7 +184,7 @@ def test_a_serial_run_repeats_exactly_and_resumes(tmp_path):
     changes = {"env.id": "openspiel:pig(winscore=10)", "algorithm.rule": "puct"}
     one, other = (Checkpoint.read(train_tiny(tmp_path / name, changes).path / "checkpoints/latest") for name in "ab")
     assert all(one.networks[name].equal(other.networks[name]) for name in one.networks)
-    prepare_resume(tmp_path / "a", {"stop.updates": 50}, None, time.time()).supervise(serial=True)
+    prepare_resume(tmp_path / "a", {"stop.updates": 50}, None, time.time()).supervise(Placement(serial=True))
     assert Checkpoint.read(tmp_path / "a/checkpoints/latest").state["network/adam/0/step"] == 50
 
 

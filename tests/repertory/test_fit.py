@@ -5,6 +5,7 @@ from boards import train_tiny
 from harness import command, metrics, train_small
 
 import repertory
+from deploy.placement import Placement
 from protocol.checkpoint import Checkpoint
 from repertory._fit import fit
 from repertory._launch import prepare_resume
@@ -35,7 +36,7 @@ def test_a_dqn_run_is_fitted_with_another_network_and_the_result_loads_and_resum
     assert "q: is another network" in capsys.readouterr().out
     assert repertory.load(tmp_path / "b").act([0, 0, 0, 0]) in (0, 1)
     updates = Run(tmp_path / "b").status()["updates"]
-    prepare_resume(tmp_path / "b", {"stop.updates": updates + 20}, None, time.time()).supervise(serial=True)
+    prepare_resume(tmp_path / "b", {"stop.updates": updates + 20}, None, time.time()).supervise(Placement(serial=True))
     assert Run(tmp_path / "b").status()["updates"] == updates + 20
 
 

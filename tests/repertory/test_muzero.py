@@ -10,6 +10,7 @@ from harness import Stage, metrics, turns
 import repertory
 from actors.actor import Actor
 from actors.games.boards import situation_of
+from deploy.placement import Placement
 from learner.context import TrainingContext
 from learner.loop import Learner
 from protocol.checkpoint import Checkpoint
@@ -271,7 +272,7 @@ def test_it_learns_a_masked_gymnasium_task_with_reanalyse_and_resumes(tmp_path):
     assert evaluate(tmp_path, 0, 50, 0)["mean_return"] < 2.6
     assert evaluate(tmp_path, "latest", 50, 0)["mean_return"] > 3.6
     assert repertory.load(run, simulations=0).act([1, 1, 0, 0, 1], [1, 1, 0, 0]) in (0, 1)
-    prepare_resume(run, {"stop.updates": 205}, None, time.time()).supervise(serial=True)
+    prepare_resume(run, {"stop.updates": 205}, None, time.time()).supervise(Placement(serial=True))
     assert Checkpoint.read(tmp_path / "checkpoints/latest").state["model/adam/0/step"] == 205
 
 

@@ -8,6 +8,7 @@ import pytest
 from harness import ROOT, metrics
 
 import repertory
+from deploy.placement import Placement
 from protocol.checkpoint import Checkpoint
 from repertory._launch import prepare_resume
 from repertory._run import Run
@@ -31,7 +32,7 @@ def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
         assert repertory.load(run, checkpoint, task=TASKS.get(fixture.name)).act(observation) in legal
 
     changes = {"stop.updates": before["updates"] + 2, "actors.count": 0, "replay.samples_per_insert": 0}
-    prepare_resume(run, changes, None, time.time()).supervise(serial=True)
+    prepare_resume(run, changes, None, time.time()).supervise(Placement(serial=True))
     after, state = Run(run).status(), Checkpoint.read(run / "checkpoints/latest").state
     assert sum(state[f"{job}/adam/0/step"] for job in jobs) == after["updates"] >= before["updates"] + 2
     for name, table in before["replay"][0]["tables"].items():

@@ -82,7 +82,8 @@ class Probe(gymnasium.Env):
     observation_space = spaces.Box(0, 1, (1,))
     action_space = spaces.Discrete(2, start=0)
 
-    def __init__(self, notes="", fail=False, chatter=0, sleep=0.0, reward=1.0, endless=False):
+    def __init__(self, notes="", fail=False, chatter=0, sleep=0.0, reward=1.0, endless=False, orders=""):
+        self.orders = orders
         self.notes, self.fail, self.chatter, self.sleep = notes, fail, chatter, sleep
         self.reward, self.endless, self.steps = reward, endless, 0
 
@@ -100,6 +101,10 @@ class Probe(gymnasium.Env):
             if self.chatter:
                 print("x" * self.chatter)
             time.sleep(self.sleep)
+            for order in Path(self.orders).iterdir() if self.orders else ():
+                order.unlink()
+                time.sleep(3600 if order.name == "hang" else 0)
+                raise OSError("the probe was told to crash")
         return (
             np.zeros(1, np.float32),
             self.reward * action,

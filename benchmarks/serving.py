@@ -1,0 +1,27 @@
+"""A replay server in a process of its own, with the journal and the keys on, and steps to put in it."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import tomli_w
+from commands import REPERTORY
+
+
+@contextmanager
+def served(folder: Path | None = None, **table: Any) -> Iterator[tuple[Path, psutil.Process]]:
+    """With one table, `steps`. Yields its folder and its process."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tables, folder = Path(scratch, "tables.toml"), folder or Path(scratch)
+        tables.write_text(tomli_w.dumps({"tables": {"steps": table}}))
+        with subprocess.Popen([*REPERTORY, "serve", tables, "--dir", folder], stdout=subprocess.PIPE) as server:
+            assert server.stdout
+            try:
+                next(line for line in server.stdout if line.startswith(b"Serving"))
+                yield folder, psutil.Process(server.pid)
+            finally:
+                server.terminate()

@@ -1,0 +1,85 @@
+"""Kills a random role of a `rainbow-minatar` run every 30 s, and audits replay, memory, disk and open files."""
+
+import argparse
+import random
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+from commands import REPERTORY, score_line, start_training
+from witness import Witness, faults
+
+from protocol import wire
+from protocol.run_folder import RunFolder, RunStatus
+from replay_server.records import TornError, read_records
+
+ROLES = ("actors", "evaluators", "learners", "replay", "supervisor")
+PERIOD = 30
+
+
+def journalled_versions(folder: RunFolder) -> Iterator[int]:
+    for segment in sorted(folder.replay.glob("tables/steps/*.segment")):
+        with suppress(TornError, FileNotFoundError):  # it is being written, or has just been evicted
+            for frames in read_records(segment):
+                yield from np.asarray(wire.decode(frames).arrays["chunk/weights_version"]).tolist()
+
+
+def footprint(supervisor: int, folder: RunFolder) -> tuple[float, float, int]:
+    """Megabytes of memory and of disk, and open files."""
+    memory = files = disk = 0
+    for process in (psutil.Process(supervisor), *psutil.Process(supervisor).children(recursive=True)):
+        with suppress(psutil.Error):
+            memory, files = memory + process.memory_info().rss, files + process.num_fds()
+    for path in folder.path.rglob("*"):
+        with suppress(FileNotFoundError):
+            disk += path.stat().st_size
+    return memory / 1e6, disk / 1e6, files
+
+
+def whole(folder: RunFolder) -> RunStatus:
+    while True:
+        status = folder.status() if (folder.path / "status.json").exists() else None
+        if status and status.state == "training" and status.actors and status.evaluators:
+            return status
+        if status and status.state == "failed":
+            raise SystemExit(status.reason)
+        time.sleep(0.2)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("run", type=Path)
+parser.add_argument("--minutes", type=float, default=20)
+arguments = parser.parse_args()
+folder, began, dice = RunFolder(arguments.run), time.monotonic(), random.Random(0)
+process = start_training("rainbow-minatar", folder.path, "--minutes", str(arguments.minutes))
+whole(folder)
+witness, kills, audited, inserted, lost = Witness(folder.path, pause=0.1), Counter[str](), 0, 0, {}
+for turn in range(1, int(60 * arguments.minutes / PERIOD)):
+    time.sleep(max(0.0, began + turn * PERIOD - time.monotonic()))
+    status = whole(folder)
+    # Those of the last period, which spans a kill. A table holds far more than a period's steps.
+    numbers = range(audited + 1, (audited := witness.acknowledged) + 1)
+    lost |= faults(journalled_versions(folder), numbers)
+    if inserted > (inserted := status.replay[0].tables["steps"].inserted):
+        raise SystemExit("the server has forgotten inserts")
+    role, (memory, disk, files) = dice.choice(ROLES), footprint(status.pid, folder)
+    print(f"{turn * PERIOD:5} s: {memory:.0f} MB memory, {disk:.0f} MB disk, {files} files. Kill {role}", flush=True)
+    kills[role] += 1
+    psutil.Process(status.pid if role == "supervisor" else getattr(status, role)[0].pid).kill()
+    if role == "supervisor":
+        process.wait()
+        process = subprocess.Popen([*REPERTORY, "resume", str(folder.path)], stdout=subprocess.DEVNULL)
+time.sleep(PERIOD / 2)
+witness.stop()
+lost |= faults(journalled_versions(folder), range(audited + 1, witness.acknowledged + 1))
+if process.wait():
+    raise SystemExit("the run failed")
+print(
+    f"Kills: {dict(kills)}. Of {witness.acknowledged:,} acknowledged chunks, not there exactly once: {lost or 'none'}"
+)
+print(score_line(folder.path, time.monotonic() - began))

@@ -1,0 +1,1 @@
+"""From a list of ssh hosts to a Ray cluster with Repertory on it, and back."""

@@ -1,0 +1,196 @@
+"""The part of `repertory cluster` that runs on a host. It is sent there as text, and needs only the standard library.
+
+An order names one of the methods of `Site`, and its answer is that method's result.
+"""
+
+import base64
+import contextlib
+import fcntl
+import importlib.util
+import itertools
+import json
+import os
+import shlex
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+START_SECONDS, STOP_SECONDS = 180, 30
+READY = "Ray is up"
+
+
+class RefusedError(Exception):
+    pass
+
+
+class Site:
+    """All that `up` makes is in one folder, `installed`. Runs are beside it, and stay."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path.home() / Path(folder).expanduser()
+        self._root = self._folder / "installed"
+        self._command, self._token = self._root / "repertory", self._root / "token"
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self._root / f"{name}.json"
+        record: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {"format": FORMAT}
+        if record["format"] != FORMAT:
+            raise RefusedError(f"{path} has format {record['format']}, and this release reads format {FORMAT}")
+        return record
+
+    def _write(self, name: str, **values: Any) -> None:
+        _replace(self._root / f"{name}.json", json.dumps({"format": FORMAT, **values}).encode())
+
+    def _node(self) -> dict[str, Any] | None:
+        """A process id may have passed to another process, which then has another start time."""
+        node = self._read("node")
+        return node if "pid" in node and node["started"] and _started(node["pid"]) == node["started"] else None
+
+    def survey(self) -> dict[str, Any]:
+        node = self._node()
+        return {
+            "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
+            "ssh": os.environ.get("SSH_CONNECTION", "").split(),
+            "node": node,
+            "token": self._token.read_text() if node else None,
+            "runs": [run for run in self._read("runs").get("paths", []) if _is_locked(Path(run) / "lock")],
+            "command": str(self._command),
+        }
+
+    def install(
+        self, version: str, code: dict[str, str], modules: dict[str, str], requirements: list[str], pip: list[str]
+    ) -> None:
+        installed, python = self._read("installation"), self._root / "venv/bin/python"
+        if self._node() and installed["version"] != version:
+            raise RefusedError("it runs another version of Repertory. Take the cluster down first")
+        if not (self._root / "installation.json").exists():
+            if self._root.exists():
+                raise RefusedError(f"{self._root} exists, and is not Repertory's. Choose another `folder`")
+            self._root.mkdir(mode=0o700, parents=True)
+            self._write("installation")
+        if installed.get("version") != version:
+            self._make_environment(python)
+            _unpack(code, self._root / "code")
+        _unpack(modules, self._root / "modules")
+        if installed.get("pip") != [*requirements, *pip] or installed.get("version") != version:
+            _run([str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *requirements, *pip])
+        self._write("installation", version=version, pip=[*requirements, *pip])
+
+    def _make_environment(self, python: Path) -> None:
+        """It also sees the interpreter's own packages, so that a torch built for this host's GPU is the one used."""
+        shutil.rmtree(self._root / "code", ignore_errors=True)
+        if importlib.util.find_spec("pip") is None and importlib.util.find_spec("ensurepip") is None:
+            raise RefusedError(f"{sys.executable} has no pip. On Debian, install python3-venv")
+        venv.create(self._root / "venv", clear=True, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
+        paths = [self._root / "code", site.getusersitepackages(), *site.getsitepackages(), self._root / "modules"]
+        next((self._root / "venv").glob("lib/*/site-packages")).joinpath("repertory.pth").write_text(
+            "".join(f"{path}\n" for path in paths)
+        )
+        variables = f"RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH={shlex.quote(str(self._token))}"
+        script = f'#!/bin/sh\nunset RAY_AUTH_TOKEN\n{variables} exec {shlex.quote(str(python))} -P -m repertory "$@"\n'
+        _replace(self._command, script.encode(), 0o700)
+
+    def start(self, token: str, head: str, address: str, flags: list[str]) -> None:
+        _replace(self._token, token.encode(), 0o600)
+        log = self._root / "node.log"
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [self._command, "cluster", "node", head, *flags],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=self._root,
+                start_new_session=True,
+            )
+        self._write("node", pid=process.pid, started=_started(process.pid), head=head, address=address)
+        deadline = time.monotonic() + START_SECONDS
+        while READY not in (printed := log.read_text(errors="replace")):
+            if time.monotonic() > deadline:
+                process.kill()
+            if process.poll() is not None:
+                raise RefusedError(f"Ray did not start: {log.read_text(errors='replace')[-2000:] or printed}".strip())
+            time.sleep(0.1)
+
+    def train(self, config: str, text: str | None, out: str | None, flags: list[str], folder: str | None) -> Any:
+        """`text` is the content of a config file that lies on the launching machine."""
+        where = Path(folder or self._folder)
+        names = (where / "runs" / f"{Path(config).stem}-{number}" for number in itertools.count(1))
+        run = where / Path(out).expanduser() if out else next(name for name in names if not name.exists())
+        if text is not None:
+            config = str(_replace(self._root / "configs" / Path(config).name, text.encode()))
+        address = self._read("node")["head"]
+        arguments = [str(self._command), "train", *flags, "--detach", "--address", address, "--out", str(run), config]
+        self._write("runs", paths=[*self._read("runs").get("paths", []), str(run)])
+        _run(arguments, where)
+        return str(run)
+
+    def stop_runs(self) -> list[str]:
+        runs: list[str] = self.survey()["runs"]
+        for run in runs:
+            _run([str(self._command), "stop", run])
+        return runs
+
+    def remove(self) -> bool:
+        """True if a node was running."""
+        if node := self._node():
+            os.kill(node["pid"], signal.SIGTERM)
+            deadline = time.monotonic() + STOP_SECONDS
+            while self._node():
+                if time.monotonic() > deadline:
+                    os.kill(node["pid"], signal.SIGKILL)  # its janitor ends the rest
+                time.sleep(0.1)
+        if (self._root / "installation.json").exists():
+            shutil.rmtree(self._root)
+            with contextlib.suppress(OSError):  # it holds runs
+                self._folder.rmdir()
+        return node is not None
+
+
+def _started(pid: int) -> str | None:
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else Path("/proc/sys/kernel/random/boot_id").read_text().strip() + fields[18]
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _replace(path: Path, data: bytes, mode: int = 0o644) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(data)
+    return partial.replace(path)
+
+
+def _unpack(files: dict[str, str], folder: Path) -> None:
+    for name, data in files.items():
+        _replace(folder / name, base64.b64decode(data))
+
+
+def _run(arguments: list[str], folder: Path | None = None) -> None:
+    result = subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd=folder)
+    if result.returncode:
+        raise RefusedError(result.stderr.strip().removeprefix("error: ")[-4000:])
+
+
+def answer(order: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {"result": getattr(Site(order["folder"]), order["method"])(**order["arguments"])}
+    except (RefusedError, OSError) as error:
+        return {"error": str(error)}

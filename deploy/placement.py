@@ -1,0 +1,30 @@
+"""Where one launch of a run goes. It is no part of the run, so a resume may choose otherwise."""
+
+import socket
+
+from msgspec import Struct
+
+from deploy.ray_setup import check_head
+from protocol.errors import InputError
+
+
+class Placement(Struct, frozen=True):
+    serial: bool = False
+    cluster: str | None = None  # a Ray head's address
+    bind: str | None = None  # the address of this machine at which the run listens
+
+    def checked(self) -> "Placement":
+        if self.cluster is not None:
+            if self.serial:
+                raise InputError("--serial uses no Ray, so it takes no --address")
+            check_head(self.cluster)
+        if self.bind is None:
+            return self
+        try:
+            host = socket.gethostbyname(self.bind)
+            socket.create_server((host, 0)).close()
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"--bind {self.bind}: this machine cannot listen there: {error}") from None
+        if host == "0.0.0.0":
+            raise InputError("--bind takes the one address of this machine that outside actors will connect to")
+        return Placement(self.serial, self.cluster, host)

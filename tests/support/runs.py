@@ -1,0 +1,50 @@
+"""Following a live run on Ray."""
+
+from contextlib import contextmanager
+
+from harness import wait_for
+from witness import Witness, faults
+
+import repertory
+from repertory._run import Run
+
+PROBE = {"env.id": "games:Probe-v0", "learner.log_seconds": 0.5}
+
+
+def opened(path):
+    wait_for((path / "config.toml").exists)
+    return Run(path)
+
+
+def status_when(run, condition):
+    def check():
+        status = run.status()
+        assert status["state"] != "failed", status["reason"]
+        return status if condition(status) else None
+
+    return wait_for(check, 240)  # actors start at nice 10, beside the other tests
+
+
+def playing(count):
+    return lambda status: len(status["actors"]) == count and all(actor["weights_version"] for actor in status["actors"])
+
+
+def advances(run):
+    """Well past what batches and credit in hand would allow."""
+    before = status_when(run, lambda status: status["state"] == "training")
+    return status_when(run, lambda status: all(status[key] > before[key] + 500 for key in ("updates", "env_steps")))
+
+
+@contextmanager
+def witnessed(run):
+    """Whatever happens meanwhile, the live server then holds each acknowledged chunk exactly once."""
+    witness = Witness(run.path, pause=0.02)
+    wait_for(lambda: witness.acknowledged)
+    yield
+    witness.stop()
+    with repertory.connect(run.path / "connection.json", timeout=60) as replay:
+        table = replay.status()["tables"]["steps"]
+        assert table["size"] == table["inserted"], "nothing was evicted"
+        chunks = replay.sample_sequences("steps", 2**22, fields=["weights_version"])
+    assert chunks.sweep_end and witness.acknowledged > 10
+    assert faults(chunks.data["weights_version"].tolist(), range(1, witness.acknowledged + 1)) == {}
