@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import tomli_w
 from commands import REPERTORY
+from steps import Steps
 
 
 @contextmanager
@@ -25,3 +26,19 @@ def served(folder: Path | None = None, **table: Any) -> Iterator[tuple[Path, psu
                 yield folder, psutil.Process(server.pid)
             finally:
                 server.terminate()
+
+
+def fill(replay: Any, server: psutil.Process, steps: Steps, count: int, chunk: int = 100) -> float:
+    """With these steps, again and again. Returns the growth of the server's resident memory for each."""
+    length = len(steps["action"])
+
+    def insert() -> int:
+        for start in range(0, length, chunk):
+            replay.add("steps", {name: column[start : start + chunk] for name, column in steps.items()})
+        replay.flush()
+        return length
+
+    insert()
+    before = server.memory_info().rss
+    inserted = sum(insert() for _ in range(count // length))
+    return (server.memory_info().rss - before) / inserted

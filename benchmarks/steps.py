@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 Steps = dict[str, Any]
+SMALL_TABLE, PONG_TABLE = 200_000, 50_000  # steps in a table when it is measured
 
 
 def small_steps(count: int, size: int) -> Steps:

@@ -1,7 +1,7 @@
 """What the supervisor asks of whatever runs its roles."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from protocol.access import Access
@@ -19,6 +19,7 @@ class Post:
     memory: int = 0  # bytes
     background: bool = False  # gives way to the learner and the server when cores are short
     roaming: bool = False  # needs no run folder, so that any host will do
+    profiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Ended:
     # It `died` if its process did, or hung. After refused input or a failed write, another try cannot help.
     how: Literal["raised", "died", "refused", "cannot write"] = "raised"
     host: str = ""
+    profile: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def died(self) -> bool:

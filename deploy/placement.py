@@ -1,8 +1,9 @@
-"""Where one launch of a run goes. It is no part of the run, so a resume may choose otherwise."""
+"""Where and how one launch of a run goes. It is no part of the run, so a resume may choose otherwise."""
 
 import socket
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deploy.ray_setup import check_head
 from protocol.errors import InputError
@@ -12,6 +13,7 @@ class Placement(Struct, frozen=True):
     serial: bool = False
     cluster: str | None = None  # a Ray head's address
     bind: str | None = None  # the address of this machine at which the run listens
+    profile: bool = False
 
     def checked(self) -> "Placement":
         if self.cluster is not None:
@@ -27,4 +29,4 @@ class Placement(Struct, frozen=True):
             raise InputError(f"--bind {self.bind}: this machine cannot listen there: {error}") from None
         if host == "0.0.0.0":
             raise InputError("--bind takes the one address of this machine that outside actors will connect to")
-        return Placement(self.serial, self.cluster, host)
+        return replace(self, bind=host)

@@ -28,6 +28,7 @@ class Cast:
     act_address: str
     gpus: int
     serial: bool
+    profiled: bool
 
     @property
     def learners(self) -> list[str]:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from deploy.crew import Crew, Ended
+from deploy.profiling import save_profile
 from deploy.roles import Cast
 from protocol.errors import InputError, RunError
 from protocol.role import Seat
@@ -37,7 +38,8 @@ class Roster:
         slot = int(name.partition("-")[2] or 0)
         seat = replace(self._seat, slot=slot, life=(self._seat.life[0], self._lives[name]))
         self._lives[name] += 1
-        self._crew.start(*self._cast.role(name, seat, name in self._final))
+        post, make = self._cast.role(name, seat, name in self._final)
+        self._crew.start(replace(post, profiled=self._cast.profiled), make)
         self.running.add(name)
 
     def stop(self, name: str, seconds: float | None = None) -> None:
@@ -66,6 +68,7 @@ class Roster:
         for ended in self._crew.tend(seconds):
             name, asked = ended.name, self.closing.pop(ended.name, None) is not None
             self.running.discard(name)
+            save_profile(self._seat.folder.path, name, ended.profile)
             if ended.error and (not asked or (name in self._cast.learners and not ended.died)):
                 failures.append((ended, asked))
             elif name.startswith("actor"):

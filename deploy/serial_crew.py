@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from deploy.crew import Ended, Post
+from deploy.profiling import Profiled
 from protocol.access import LOOPBACK, Access
 from protocol.link import DirectLink, Link
 from protocol.role import Role
@@ -21,7 +22,7 @@ class SerialCrew:
     host = LOOPBACK
 
     def __init__(self) -> None:
-        self._roles: dict[str, Role] = {}
+        self._roles: dict[str, Profiled] = {}
         self._ended: list[Ended] = []
         self._turns = 0
         self._threads: dict[str, int] = {}
@@ -31,7 +32,7 @@ class SerialCrew:
         return self._connect
 
     def _connect(self) -> Link:
-        server = self._roles["replay"]
+        server = self._roles["replay"].role
         assert isinstance(server, ReplayServer)
         return DirectLink(server.handle)
 
@@ -39,12 +40,11 @@ class SerialCrew:
         return lambda: self._turns
 
     def start(self, post: Post, make: Callable[[], Role]) -> None:
-        self._roles[post.name], self._threads[post.name] = make(), post.threads
+        self._roles[post.name], self._threads[post.name] = Profiled(make(), post.profiled), post.threads
 
     def stop(self, name: str) -> None:
         if role := self._roles.pop(name, None):
-            role.close()
-            self._ended.append(Ended(name))
+            self._ended.append(Ended(name, profile=role.close()))
 
     def dismiss(self, name: str) -> None:
         self._roles.pop(name, None)

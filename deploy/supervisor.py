@@ -83,7 +83,7 @@ class Supervisor:
             life=(self._status.launch, 0),
             clock=self._crew.clock(),
         )
-        cast = Cast(self._algorithm, address, act, gpus, self._serial)
+        cast = Cast(self._algorithm, address, act, gpus, self._serial, self._placement.profile)
         self._roster = Roster(self._crew, cast, seat, self._status.restarts)
         self._roster.start("replay")
         self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, seat.connect)))

@@ -17,6 +17,7 @@ import psutil
 
 from deploy import role_log
 from deploy.crew import Ended, Post
+from deploy.profiling import Profiled
 from protocol.errors import InputError, PeerLostError, StorageError
 from protocol.role import YOUNG_OBJECTS, Role
 
@@ -86,12 +87,11 @@ class Worker:
         name, host, began, self._steps = self._post.name, socket.gethostname(), None, 0
         try:
             print(f"{time.strftime('%H:%M:%S')} {name} starts on {host} in process {os.getpid()}", flush=True)
-            role = make()
+            role = Profiled(make(), self._post.profiled)
             began, self._steps = time.monotonic(), 1
             while self._stopped_life < life and role.step(WAIT_SECONDS):
                 self._steps += 1
-            role.close()
-            return Ended(name)
+            return Ended(name, profile=role.close())
         except Exception as error:
             with suppress(OSError):  # the disk may be full
                 traceback.print_exc()

@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from protocol.access import Access
-from protocol.channel import Channel
+from protocol.channel import Channel, Ticket
 from protocol.client import ReplayClient, read_batch, update_arrays
 from protocol.errors import InputError, unknown
 from protocol.link import SocketLink
@@ -34,6 +35,8 @@ from protocol.tables import Batch, Chunks, Window
 from protocol.task import Cut
 from protocol.wire import MAX_OUTSTANDING
 from repertory._writer import Writer
+
+MAX_PREFETCH = MAX_OUTSTANDING // 4
 
 
 def connect(path: str | os.PathLike[str], *, timeout: float = 30.0) -> "Replay":
@@ -134,7 +137,31 @@ class Replay:
         fields: Sequence[str] | None = None,
     ) -> Batch[Array]:
         """Waits while the gate or the ratio is closed. After `timeout` s, raises a TimeoutError that says which."""
-        return self._sample(table, count, timeout, windows, fields, None)
+        return self._sample(_request(table, count, timeout, windows, fields))
+
+    def stream(
+        self,
+        table: str,
+        count: int,
+        *,
+        prefetch: int = 8,
+        timeout: float | None = None,
+        windows: Mapping[str, Window] | None = None,
+        fields: Sequence[str] | None = None,
+    ) -> Iterator[Batch[Array]]:
+        """Batches without end, as `sample` gives them, with `prefetch` of them asked for ahead."""
+        if not 1 <= prefetch <= MAX_PREFETCH:
+            raise InputError(f"prefetch must be from 1 to {MAX_PREFETCH}, not {prefetch}")
+        return self._stream(_request(table, count, timeout, windows, fields), prefetch)
+
+    def _stream(self, request: Sample, prefetch: int) -> Iterator[Batch[Array]]:
+        channel, tickets = self._channel, deque[Ticket]()
+        while True:
+            while len(tickets) < prefetch:
+                tickets.append(channel.send(request))
+            channel.wait(tickets[0].answered, self._timeout + _parked(request))
+            channel.check()
+            yield read_batch(tickets.popleft().result())
 
     def sample_sequences(
         self,
@@ -148,23 +175,11 @@ class Replay:
         fields: Sequence[str] | None = None,
     ) -> Batch[Array]:
         """Whole chunks, laid end to end: as many as fit `rows`, and at least one. It waits as `sample` does."""
-        return self._sample(table, rows, timeout, windows, fields, Sequences(int(rank), int(world)))
+        return self._sample(_request(table, rows, timeout, windows, fields, Sequences(int(rank), int(world))))
 
-    def _sample(
-        self,
-        table: str,
-        count: int,
-        timeout: float | None,
-        windows: Mapping[str, Window] | None,
-        fields: Sequence[str] | None,
-        sequences: Sequences | None,
-    ) -> Batch[Array]:
+    def _sample(self, request: Sample) -> Batch[Array]:
         self._client.poll()
-        timeout = None if timeout is None else float(timeout)
-        wanted = None if fields is None else list(fields)
-        plain = {name: _plain(window) for name, window in (windows or {}).items()}
-        request = Sample(table, int(count), timeout, wanted, plain, sequences=sequences)
-        return read_batch(self._channel.call(request, parked=math.inf if timeout is None else timeout))
+        return read_batch(self._channel.call(request, parked=_parked(request)))
 
     def update(
         self,
@@ -241,6 +256,23 @@ class Replay:
             self.close()
         else:  # a flush could wait for ever, or hide the error behind its own
             self._disconnect()
+
+
+def _request(
+    table: str,
+    count: int,
+    timeout: float | None,
+    windows: Mapping[str, Window] | None,
+    fields: Sequence[str] | None,
+    sequences: Sequences | None = None,
+) -> Sample:
+    seconds, wanted = None if timeout is None else float(timeout), None if fields is None else list(fields)
+    plain = {name: _plain(window) for name, window in (windows or {}).items()}
+    return Sample(table, int(count), seconds, wanted, plain, sequences=sequences)
+
+
+def _parked(request: Sample) -> float:
+    return math.inf if request.timeout is None else request.timeout
 
 
 def _per_item(priority: ArrayLike | None, count: int) -> Array | None:

@@ -42,6 +42,7 @@ Serial = Annotated[bool, Option("--serial", help="Step all roles in turn in this
 Detach = Annotated[bool, Option("--detach", help="Return at once, and leave the run going.")]
 Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray cluster that this machine is in.")]
 Bind = Annotated[str | None, Option(metavar="HOST", help="Listen at this address, for outside actors on other hosts.")]
+Profile = Annotated[bool, Option("--profile", help="Leave a profile of each role in RUN/profiles.")]
 Config = Annotated[str, Argument(metavar="PRESET|FILE.toml")]
 Env = Annotated[
     list[str] | None,
@@ -66,11 +67,12 @@ def train(
     detach: Detach = False,
     address: Address = None,
     bind: Bind = None,
+    profile: Profile = False,
 ) -> None:
     """Start a run."""
     from repertory._launch import prepare_new
 
-    placement = Placement(serial, address, bind).checked()
+    placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from)
     _go(prepare_new(config, settings, out, COMMAND_START), placement, detach)
 
@@ -84,12 +86,13 @@ def resume(
     detach: Detach = False,
     address: Address = None,
     bind: Bind = None,
+    profile: Profile = False,
 ) -> None:
     """Continue a run, with its weights, optimizer, counters and replay."""
     from repertory._launch import prepare_resume
 
     check_minutes(minutes)
-    placement = Placement(serial, address, bind).checked()
+    placement = Placement(serial, address, bind, profile).checked()
     _go(prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START), placement, detach)
 
 

@@ -1,0 +1,92 @@
+"""Replay where no peer is compared: a table ten times the size, latency under writers, and the feed of a GPU."""
+
+import multiprocessing
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from serving import fill, served
+from steps import PONG_TABLE, small_steps
+from timing import rate, report
+
+import repertory
+from learner.context import TrainingContext
+from learner.feed import Feed
+from protocol.access import Access
+from protocol.algorithm import Read
+from protocol.channel import Channel
+from protocol.devices import prepare_process
+from protocol.link import SocketLink
+from protocol.settings import LearnerSettings
+from repertory import Window
+
+WRITERS, WRITER_STEPS_PER_SECOND = 4, 25_000
+
+
+def growth(millions):
+    table = {"capacity": millions * 10**6, "order": "priority"}
+    with tempfile.TemporaryDirectory() as scratch:
+        with (
+            served(Path(scratch), **table) as (folder, server),
+            repertory.connect(folder / "connection.json") as replay,
+        ):
+            memory = fill(replay, server, small_steps(10_000, 25), millions * 10**6, chunk=1000)
+            batches = replay.stream("steps", 256)
+            sampling = rate(lambda: len(next(batches).ids))
+        began = time.monotonic()
+        with served(Path(scratch), **table):
+            recovery = time.monotonic() - began
+    return {f"sample {millions}M": sampling, f"memory {millions}M": memory, f"recovery {millions}M": recovery}
+
+
+def write(folder):
+    steps, began = small_steps(100, 25), time.monotonic()
+    with repertory.connect(folder / "connection.json") as replay:
+        for sent in range(0, 10**9, 100):
+            replay.add("steps", steps)
+            time.sleep(max(0, began + sent / WRITER_STEPS_PER_SECOND - time.monotonic()))
+
+
+def latency():
+    with served(capacity=10**6, order="priority") as (folder, _):
+        writers = [multiprocessing.Process(target=write, args=[folder], daemon=True) for _ in range(WRITERS)]
+        for writer in writers:
+            writer.start()
+        with repertory.connect(folder / "connection.json") as replay:
+            replay.sample("steps", 256)
+            times, before = [time.monotonic()], replay.status()["tables"]["steps"]["inserted"]
+            while times[-1] < times[0] + 12:  # past a snapshot, and past the table's capacity
+                replay.sample("steps", 256)
+                times.append(time.monotonic())
+            inserts = (replay.status()["tables"]["steps"]["inserted"] - before) / (times[-1] - times[0])
+        for writer in writers:
+            writer.kill()
+    median, tail = np.percentile(1000 * np.diff(times), [50, 99])
+    return {"latency median": median, "latency p99": tail, "latency inserts": inserts}
+
+
+def feed(pong):
+    """The learner's own feed, with no job to wait for: two stacks of four frames for each item."""
+    prepare_process(1)
+    with served(capacity=10**6, order="priority") as (folder, server):
+        with repertory.connect(folder / "connection.json") as replay:
+            fill(replay, server, pong, PONG_TABLE)
+        access, settings = Access.read(folder / "connection.json"), LearnerSettings()
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        channel, context = Channel(SocketLink(access.replay, access)), TrainingContext(settings, device)
+        read = Read("steps", 512, None, {"observation": Window((0, 1), 4, mask=False)})
+        batches = Feed(channel, read, settings.prefetch, context, None)
+
+        def take():
+            while not batches.batches:
+                batches.refill()
+                channel.poll(0 if batches.batches else 0.01)
+            return len(batches.batches.popleft().data["observation"])
+
+        return {"feed": rate(take)}
+
+
+report(latency() | growth(1) | growth(10) | feed(dict(np.load(f"{sys.argv[1]}/pong.npz"))))

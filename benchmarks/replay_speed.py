@@ -1,0 +1,46 @@
+"""Our side of the replay contests, through the public client, with the journal and the keys on."""
+
+import itertools
+import sys
+
+import numpy as np
+from serving import fill, served
+from steps import PONG_TABLE, SMALL_TABLE, small_steps
+from timing import rate, report
+
+import repertory
+from repertory import Window
+
+
+def sampling(replay, count, **options):
+    batches = replay.stream("steps", count, **options)
+    return rate(lambda: len(next(batches).ids))
+
+
+def inserting(replay, steps):
+    """A step at a time, as an environment gives it: an array and three plain numbers."""
+    others = (steps[name].tolist() for name in ("action", "reward", "done"))
+    rows, writer = list(zip(steps["observation"], *others, strict=True)), replay.writer("steps", length=1000)
+
+    def insert():
+        for observation, action, reward, done in rows:
+            writer.append({"observation": observation, "action": action, "reward": reward, "done": done})
+        replay.flush()
+        return len(rows)
+
+    return rate(insert)
+
+
+figures, table = {}, {"capacity": 10**6, "order": "priority"}
+for size in (25, 158):
+    with served(**table) as (folder, server), repertory.connect(folder / "connection.json") as replay:
+        steps = small_steps(5000, size)
+        figures[f"memory {size}"] = fill(replay, server, steps, SMALL_TABLE)
+        figures[f"sample {size}"] = sampling(replay, 256)
+        ids, priorities = itertools.cycle([replay.sample("steps", 256).ids for _ in range(50)]), np.full(256, 2.0)
+        figures[f"update {size}"] = rate(lambda r=replay, i=ids, p=priorities: 256 - r.update("steps", next(i), p))
+        figures[f"insert {size}"] = inserting(replay, steps)
+with served(**table) as (folder, server), repertory.connect(folder / "connection.json") as replay:
+    figures["memory pong"] = fill(replay, server, dict(np.load(f"{sys.argv[1]}/pong.npz")), PONG_TABLE)
+    figures["sample pong"] = sampling(replay, 32, windows={"observation": Window(history=5)})
+report(figures)

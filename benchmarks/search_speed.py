@@ -1,0 +1,65 @@
+"""Our side of the search contests: Gumbel self-play of Connect Four on one core, with the rows cut for replay."""
+
+import numpy as np
+import torch
+from timing import rate, report, use_one_core
+from torch import nn
+
+from actors.cutter import EpisodeCutter
+from actors.environments.factory import make_environments
+from protocol.algorithm import Explore
+from protocol.devices import prepare_process
+from repertory._build import build_algorithm
+from repertory._config import read_settings
+from repertory.networks.inference import Inference
+from repertory.search.policy import SearchPolicy
+from repertory.search.true_rules import TrueRules
+
+use_one_core()
+prepare_process(1)
+changes = {"algorithm": {"blocks": 4, "width": 32, "simulations": 32, "rule": "gumbel"}}
+algorithm = build_algorithm(read_settings("alphazero-connect-four", changes))
+game = algorithm.task.game
+
+
+class MLP(nn.Sequential):
+    def __init__(self):
+        inputs = int(np.prod(game.frame.shape))
+        super().__init__(nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8))
+
+    def forward(self, frames):
+        outputs = super().forward(frames.flatten(1).float())
+        return outputs[:, 1:], outputs[:, 0].tanh()
+
+
+class Counted(TrueRules):
+    """A search ends early once its root is solved, so the simulations are counted and not assumed."""
+
+    def plant(self, situation, random):
+        self.tree = super().plant(situation, random)
+        return self.tree
+
+
+def self_play(network, games):
+    boards, cutter = make_environments(algorithm.run, algorithm.task, games), EpisodeCutter(42)
+    boards.reset(np.random.SeedSequence(0))
+    model = Counted(game, Inference(network.eval().requires_grad_(False)))
+    policy = SearchPolicy(model, game.actions, algorithm.settings, Explore(np.random.default_rng(0), np.zeros(games)))
+
+    def move():
+        decision = policy.act(boards.situation, 0.0)
+        cutter.append(boards.step(decision.action) | decision.columns)
+        while cutter.full:
+            algorithm.record(cutter.take())
+        return int(model.tree.games["simulations"].sum())
+
+    with torch.inference_mode():
+        return rate(move)
+
+
+report(
+    {
+        "search resnet": max(self_play(algorithm.networks()["network"], games) for games in (64, 256)),
+        "search mlp": max(self_play(MLP(), games) for games in (256, 1024)),
+    }
+)

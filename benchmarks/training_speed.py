@@ -1,0 +1,89 @@
+"""Our side of the training contests: real runs of the command, with the peers' networks, batches and ratios."""
+
+import itertools
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+from commands import start_training
+from timing import rate, report
+
+import repertory
+from learner.context import TrainingContext
+from protocol.checkpoint import Checkpoint
+from protocol.devices import choose_device, prepare_process
+from repertory._build import build_algorithm
+from repertory._config import read_settings
+
+ENDLESS = "evaluation.episodes=0 stop.steps=0 stop.score=inf learner.log_seconds=0.25"
+IMPALA = "algorithm.layer_norm=false algorithm.unroll_length=32 learner.batch_size=16"
+DQN = (
+    "algorithm.n_step=1 algorithm.dueling=false algorithm.prioritized=false algorithm.muon=0 "
+    "learner.batch_size=128 learner.learning_rate=1e-4 replay.samples_per_insert=8 replay.min_size=1000 "
+    "algorithm.layer_norm=false actors.environments=32 learner.log_seconds=2"
+)
+
+
+@contextmanager
+def training(preset, settings):
+    """Yields the folder, the process and the seconds until the log showed an update."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run, began = Path(scratch), time.monotonic()
+        process = start_training(preset, run, *(f"--set={one}" for one in f"{ENDLESS} {settings}".split()))
+        try:
+            while not (run / "metrics.jsonl").exists():
+                assert process.poll() is None
+                time.sleep(0.02)
+            yield run, psutil.Process(process.pid), time.monotonic() - began
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def rate_of(count, seconds):
+    before, began = count(), time.monotonic()
+    time.sleep(seconds)
+    return (count() - before) / (time.monotonic() - began)
+
+
+def bare_update(run, replay):
+    """The run's update with its own settings, weights and data, on ready-made batches."""
+    algorithm = build_algorithm(read_settings(run / "config.toml"))
+    settings = algorithm.run.learner
+    prepare_process(settings.threads)
+    networks, device = algorithm.networks(), choose_device(settings.device, "learner.device")
+    networks.load_state_dict(Checkpoint.read(run / "checkpoints/latest").networks)
+    (job,), context = algorithm.jobs(networks.to(device)).values(), TrainingContext(settings, device)
+    ((name, read),) = job.reads.items()
+    drawn = (replay.sample(read.table, read.count, windows=read.windows, fields=read.fields) for _ in range(20))
+    batches = itertools.cycle([{name: context.to_device(batch)} for batch in drawn])
+    return lambda: context.run(job, next(batches)) and read.count
+
+
+def impala():
+    with training("impala-cartpole", IMPALA) as (run, _, seconds), repertory.connect(run / "connection.json") as replay:
+        time.sleep(2)
+        return {"impala": rate_of(lambda: replay.status()["env_steps"], 8), "first update": seconds}
+
+
+def dqn():
+    """The run and the bare update take turns, and the run is frozen meanwhile."""
+    with training("rainbow-minatar", DQN) as (run, process, _), repertory.connect(run / "connection.json") as replay:
+        bare, family, pairs = bare_update(run, replay), [process, *process.children(recursive=True)], []
+        for _ in range(4):
+            together = rate_of(lambda: replay.status()["tables"]["steps"]["sampled"], 2)
+            try:
+                for member in family:
+                    member.suspend()
+                pairs.append((together, rate(bare, 1)))
+            finally:
+                for member in family:
+                    member.resume()
+    together, alone = (statistics.fmean(samples) / 8 for samples in zip(*pairs, strict=True))
+    return {"dqn": together, "bare dqn": alone}
+
+
+report(impala() | dqn())
