@@ -9,6 +9,7 @@ import torch
 
 from actors.games.ladder import Ladder
 from actors.judge import AllTasks, Judge, MeanReturn
+from actors.recording import record, write_video
 from actors.weights import Follower
 from protocol.algorithm import Algorithm
 from protocol.channel import Channel
@@ -19,6 +20,7 @@ from protocol.messages import Report
 from protocol.meters import Heartbeat
 from protocol.role import Seat, seeds
 from protocol.settings import Section
+from protocol.task_names import task_key
 
 # The work below is written as generators that yield after each step: True if there is nothing to do.
 Work = Generator[bool, None, bool]
@@ -37,6 +39,7 @@ class Evaluator:
         self._heartbeat = Heartbeat(self._replay.channel, report)
         seed = seeds(self._run.seed, "evaluator", *seat.life)
         judges = {task: self._judge_for(part, seed) for task, part in algorithm.parts().items()}
+        self._algorithm, self._seed, self._evaluations = algorithm, seed, 0
         self._judge = judges.get("") or AllTasks(judges)
         self._work: Iterator[bool] = self._score_file(seat.folder.checkpoint("latest")) if final else self._follow()
 
@@ -102,7 +105,17 @@ class Evaluator:
         for task, own in verdict.tasks.items():
             folder.record("evaluation", where | own.values, task)
             folder.log(f"  {task}: {own.text}")
+        if settings.video_every and self._evaluations % settings.video_every == 0:
+            yield from self._record(info.updates)
+        self._evaluations += 1
         return earned
+
+    def _record(self, step: int) -> Iterator[bool]:
+        videos = self._seat.folder.path / "videos"
+        videos.mkdir(exist_ok=True)
+        for task, part in self._algorithm.parts().items():
+            recording = yield from record(part, part.policy(self._weights.networks, None), self._seed.spawn(1)[0])
+            write_video(recording, videos / f"step-{step}{task and '-'}{task_key(task)}.gif")
 
     def close(self) -> None:
         self._replay.channel.close()

@@ -99,7 +99,7 @@ class Monitor:
             scalars = [
                 Summary.Value(tag=f"{kind}/{name}", simple_value=value)
                 for name, value in values.items()
-                if value is not None
+                if isinstance(value, int | float)
             ]
             event = Event(wall_time=self._origin + seconds, step=step, summary=Summary(value=scalars))
             self._events.write(event.SerializeToString())

@@ -9,6 +9,7 @@ from deploy.profiling import save_profile
 from deploy.roles import Cast
 from protocol.errors import InputError, RunError
 from protocol.role import Seat
+from protocol.run_folder import RunStatus
 
 # A run fails when one role fails this often in a row, each time before it has worked this long.
 # A learner that raises gets longer, as it goes back to a checkpoint and may meet the same fault each time.
@@ -23,10 +24,10 @@ LEAVING_SECONDS = 120.0
 
 
 class Roster:
-    def __init__(self, crew: Crew, cast: Cast, seat: Seat, restarts: dict[str, int]) -> None:
+    def __init__(self, crew: Crew, cast: Cast, seat: Seat, status: RunStatus) -> None:
         self.running: set[str] = set()
         self.closing: dict[str, float] = {}  # each one's deadline
-        self._crew, self._cast, self._seat, self._restarts = crew, cast, seat, restarts
+        self._crew, self._cast, self._seat, self._status = crew, cast, seat, status
         self._lives: Counter[str] = Counter()
         self._strikes: Counter[tuple[str, bool]] = Counter()
         self._final: set[str] = set()
@@ -102,7 +103,8 @@ class Roster:
             raise RunError(f"{name}{ended.host and ' on '}{ended.host} cannot go on:\n{ended.error}")
         lines = ended.error.splitlines()
         self._seat.folder.log(f"Restarting {name}: {lines[0] if ended.died else lines[-1]}")
-        self._restarts[group[0]] = self._restarts.get(group[0], 0) + 1
+        self._seat.folder.record_event("restart", self._status, role=name)
+        self._status.restarts[group[0]] = self._status.restarts.get(group[0], 0) + 1
         for member in group:
             if member != name:
                 self._crew.dismiss(member)

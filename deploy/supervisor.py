@@ -84,7 +84,7 @@ class Supervisor:
             clock=self._crew.clock(),
         )
         cast = Cast(self._algorithm, address, act, gpus, self._serial, self._placement.profile)
-        self._roster = Roster(self._crew, cast, seat, self._status.restarts)
+        self._roster = Roster(self._crew, cast, seat, self._status)
         self._roster.start("replay")
         self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, seat.connect)))
         for name in cast.learners:
@@ -196,6 +196,7 @@ class Supervisor:
         check_playable(self._algorithm, request.actors)
         self._folder.write_config(replace(self._run, actors=replace(self._run.actors, count=request.actors)))
         self._folder.log(f"Scaling from {self._status.actors_wanted} to {request.actors} actors")
+        self._folder.record_event("scale", self._status, actors=request.actors)
         self._status.actors_wanted = request.actors
         self._publish_status()
         call.reply({})

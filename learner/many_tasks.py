@@ -10,6 +10,7 @@ from learner.joint import JointJob
 from learner.sharing import SharedNetworks
 from protocol.algorithm import Algorithm, Explore, Job, Policy, Revision
 from protocol.errors import InputError
+from protocol.graphs import Graph
 from protocol.settings import Section, Settings
 from protocol.tables import Chunks, TableSpec
 from protocol.task import Cut
@@ -51,6 +52,9 @@ class OneOfMany(Algorithm[Section]):
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
         return self._own.jobs(self._view(networks))
+
+    def graphs(self, networks: nn.ModuleDict) -> Mapping[str, Graph]:
+        return self._own.graphs(self._view(networks))
 
 
 class ManyTasks(OneOfMany):

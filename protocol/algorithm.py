@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from protocol.errors import InputError
+from protocol.graphs import Graph
 from protocol.messages import Sample, Sequences, Share
 from protocol.packing import Array
 from protocol.settings import Section, Settings
@@ -161,6 +162,10 @@ class Algorithm(ABC, Generic[S]):
 
     def revision(self, networks: nn.ModuleDict, explore: Explore) -> Revision | None:
         return None
+
+    def graphs(self, networks: nn.ModuleDict) -> Mapping[str, Graph]:
+        """For `export`. The policy's has the empty name."""
+        return {}
 
     def table(self, fields: Mapping[str, Field], **options: Any) -> TableSpec:
         """A table sized by the run's `[replay]` settings."""

@@ -120,13 +120,16 @@ class RunFolder:
         with self.learner_log.open("ab", buffering=0) as file:
             file.write(f"{time.strftime('%H:%M:%S')} {line}\n".encode())
 
-    def record(self, kind: str, values: Mapping[str, float | None], task: str = "") -> None:
+    def record(self, kind: str, values: Mapping[str, float | str | None], task: str = "") -> None:
         """Add to metrics.jsonl."""
         row: dict[str, object] = {"format": METRICS_FORMAT, "kind": kind, **({"task": task} if task else {})}
         # Users choose the names of episodes' statistics.
         row |= {name: value for name, value in values.items() if name not in ("format", "kind", "task")}
         with self.metrics.open("ab", buffering=0) as file:
             file.write(msgspec.json.encode(row) + b"\n")
+
+    def record_event(self, kind: str, status: RunStatus, **values: float | str) -> None:
+        self.record(kind, {"step": status.updates, "env_steps": status.env_steps, "seconds": status.seconds, **values})
 
     def recorded(self, kind: str) -> list[dict[str, Any]]:
         return [row for row in decode_metrics(Tail(self.metrics, 0).lines()) if row["kind"] == kind]

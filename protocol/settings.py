@@ -126,6 +126,7 @@ class EvaluationSettings(Section, frozen=True):
     opening_moves: Annotated[
         int, Meta(ge=0, le=1000, description="Random moves that start each pair of games between two players.")
     ] = 2
+    video_every: Annotated[int, Meta(ge=0, description="Record an episode after every k-th evaluation. 0: never.")] = 0
     share: Annotated[float, Meta(gt=0, le=1, description="Of one core, at most.")] = 0.1
 
 

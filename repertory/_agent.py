@@ -4,7 +4,7 @@ import re
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,12 +15,14 @@ from actors.environments.observations import FrameStack
 from actors.environments.vector import Environments
 from actors.evaluation import MAX_ENVIRONMENTS, Evaluation
 from actors.games.elo import ratings
-from actors.games.match import Match, Player, decide, policy_player, rollout_player
+from actors.games.match import Match, Player, decide, policy_player, rollout_player, situation_for
+from actors.recording import Recording, record
 from protocol.algorithm import Algorithm, Policy
 from protocol.checkpoint import Checkpoint, Counters, load_into
 from protocol.devices import prepare_process
 from protocol.errors import InputError, unknown
 from protocol.game import Game, State
+from protocol.packing import Array
 from protocol.role import seeds
 from protocol.run_folder import RunFolder
 from protocol.settings import Section
@@ -50,7 +52,7 @@ def open_checkpoint(
     return algorithm, networks, checkpoint.counters
 
 
-def _part(algorithm: Algorithm[Section], task: str | None) -> Algorithm[Section]:
+def choose_part(algorithm: Algorithm[Section], task: str | None) -> Algorithm[Section]:
     parts = {part.task.name: part for part in algorithm.parts().values()}
     if task is None and len(parts) > 1:
         raise InputError(f"the run learned several tasks. Choose one as `task`: {', '.join(parts)}")
@@ -63,7 +65,7 @@ def open_policy(
     run: Path, which: str | int, simulations: int | None = None, task: str | None = None
 ) -> tuple[Algorithm[Section], Policy, Counters]:
     algorithm, networks, counters = open_checkpoint(run, which, simulations)
-    part = _part(algorithm, task)
+    part = choose_part(algorithm, task)
     return part, part.policy(networks, None), counters
 
 
@@ -106,6 +108,12 @@ class BoardAgent:
         """`observation` is a `pyspiel.State`, or a `GameState` of the user's. It stays as it is."""
         return int(decide(self._game, self._policy, [observation]).action[0])
 
+    def inputs(self, state: State) -> dict[str, Array]:
+        """What an exported network takes for this position, as a batch of one."""
+        situation = situation_for(self._game, [state])
+        assert situation.legal is not None
+        return {"observation": situation.observation[:, 0], "legal": situation.legal}
+
 
 def evaluate(
     run: Path,
@@ -120,11 +128,26 @@ def evaluate(
     algorithm, networks, counters = open_checkpoint(run, checkpoint, simulations)
     prepare_process(algorithm.run.actors.threads)
     where = {"step": counters.weights.updates, "env_steps": counters.weights.env_steps}
-    parts = algorithm.parts() if task is None else {"": _part(algorithm, task)}
+    parts = algorithm.parts() if task is None else {"": choose_part(algorithm, task)}
     results = {name: _score(part, networks, episodes, seed, against, simulations) for name, part in parts.items()}
     if "" in results:
         return where | results[""]
     return where | {"mean_return": fmean(result["mean_return"] for result in results.values()), "tasks": results}
+
+
+def record_episode(
+    run: Path, checkpoint: str | int, seed: int, simulations: int | None = None, task: str | None = None
+) -> Recording:
+    """Of the first task, unless another is named."""
+    algorithm, networks, _ = open_checkpoint(run, checkpoint, simulations)
+    prepare_process(algorithm.run.actors.threads)
+    part = choose_part(algorithm, task or algorithm.task.name)
+    steps = record(part, part.policy(networks, None), seeds(seed, "eval"))
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return cast(Recording, end.value)
 
 
 def _score(

@@ -1,6 +1,5 @@
 """From settings to the algorithm object that every role is given."""
 
-import importlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,10 @@ from msgspec.structs import replace
 from actors.environments.factory import describe
 from learner.many_tasks import ManyTasks
 from protocol.algorithm import Algorithm
-from protocol.errors import InputError, unknown
+from protocol.errors import unknown
 from protocol.settings import Section, Settings
 from repertory._config import convert
+from repertory._plugins import find_class
 
 ALGORITHMS = {
     "dqn": "repertory.algorithms.dqn:DQN",
@@ -29,7 +29,7 @@ def build_algorithm(settings: Settings) -> Algorithm[Section]:
     """Its `run` has every setting resolved, the algorithm's own too."""
     given = dict(settings.algorithm)
     name = str(given.pop("name", "dqn"))
-    if ":" in name + str(settings.env.id) and str(Path.cwd()) not in sys.path:
+    if ":" in f"{list(settings.algorithm.values())}{settings.env.id}" and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # for the user's modules; last, so that they hide none of ours
     kind = _find(name)
     own = convert(given, kind.settings_type, "algorithm")
@@ -39,13 +39,6 @@ def build_algorithm(settings: Settings) -> Algorithm[Section]:
 
 
 def _find(name: str) -> type[Algorithm[Any]]:
-    module, colon, attribute = ALGORITHMS.get(name, name).partition(":")
-    if not colon:
+    if ":" not in (path := ALGORITHMS.get(name, name)):
         raise unknown("algorithm", name, ALGORITHMS)
-    try:
-        kind = getattr(importlib.import_module(module), attribute, None)
-    except ModuleNotFoundError as error:
-        raise InputError(f"algorithm {name!r}: {error}") from None
-    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
-        raise InputError(f"algorithm {name!r}: {module} has no algorithm class {attribute!r}")
-    return kind
+    return find_class(path, Algorithm, "algorithm")  # type: ignore[type-abstract]

@@ -30,6 +30,7 @@ from protocol.role import seeds
 from protocol.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.settings import Section
 from repertory._launch import check_runnable, check_unused, claim, rebuild
+from repertory._views.history import write_scores
 
 
 def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
@@ -62,6 +63,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
             status.state, status.reason = "stopped", "on request (SIGINT), with the last whole epoch saved"
         finally:
             folder.write_status(status, durable=True)
+        write_scores(folder)
 
 
 def _learn(

@@ -28,8 +28,9 @@ from protocol.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.settings import Section, StopSettings
 from repertory._build import build_algorithm
 from repertory._config import read_settings
-from repertory._console import RunConsole
 from repertory._memory import check_room
+from repertory._views.console import RunConsole
+from repertory._views.history import write_scores
 
 # What stored replay and checkpoints were made for.
 FIXED_BY_REPLAY = ("env.id", "env.history", "env.channels", "algorithm.name")
@@ -50,6 +51,7 @@ class Launch:
         try:
             with RunConsole(self.folder, self.log_start) as console:
                 Supervisor(self.algorithm, self.folder, self.origin, placement, console.show).run()
+            write_scores(self.folder)
         finally:
             os.close(self.lock)
 
@@ -153,6 +155,7 @@ def prepare_resume(run: str | Path, changes: Mapping[str, Any], minutes: float |
             services=[],
             replay=[],
         )
+        folder.record_event("resume", status)
         return _commit(algorithm, folder, lock, fresh, began - status.seconds, lines)
     except BaseException:
         os.close(lock)

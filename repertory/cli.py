@@ -18,8 +18,8 @@ from protocol.run_folder import RunFolder, Tail
 from repertory import _cluster_cli
 from repertory._api import check_minutes, flag_changes
 from repertory._config import parse_changes, preset_names, preset_path, read_tables
-from repertory._console import describe_status
 from repertory._run import Run, log_lines
+from repertory._views.console import describe_status
 
 if TYPE_CHECKING:
     from repertory._launch import Launch
@@ -107,8 +107,19 @@ def _go(launch: "Launch", placement: Placement, detach: bool) -> None:
 
 
 @app.command()
-def status(run: RunPath, as_json: Json = False) -> None:
+def status(
+    run: RunPath,
+    as_json: Json = False,
+    watch: Annotated[bool, Option("--watch", help="Show one live screen until the run ends.")] = False,
+) -> None:
     """Show a run's progress, its roles and its bottleneck."""
+    if watch and as_json:
+        raise InputError("--watch draws a screen, so it takes no --json")
+    if watch:
+        from repertory._views import watch as screen
+
+        screen.watch(RunFolder.open(run))
+        return
     print(json.dumps(Run(run).status(), indent=2) if as_json else describe_status(RunFolder.open(run).status()))
 
 
@@ -148,11 +159,16 @@ def evaluate(
     ] = None,
     simulations: Simulations = None,
     task: Annotated[str | None, Option(metavar="ID", help="One of the run's tasks. By default, each.")] = None,
+    video: Annotated[Path | None, Option(metavar="FILE", help="Record an episode: .gif, .webp, .mp4 or .webm.")] = None,
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint."""
+    from actors.recording import check_video, write_video
     from repertory import _agent
 
+    if video:
+        check_video(video.expanduser())
+        write_video(_agent.record_episode(run, checkpoint, seed, simulations, task), video.expanduser())
     result = _agent.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
     line = (
         "step {step:,}: mean return {mean_return:.1f} ± {std_return:.1f} (from {min_return:g} to {max_return:g}) "
@@ -165,6 +181,27 @@ def evaluate(
         )
     lines = [f"{name}, {line.format(**result | own)}" for name, own in result.get("tasks", {}).items()]
     print(json.dumps(result, indent=2) if as_json else "\n".join(lines) or line.format(**result))
+
+
+@app.command()
+def report(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
+    """Write report.html in the first run's folder, with all these runs overlaid."""
+    from repertory._views.report import write_report
+
+    print(write_report(runs))
+
+
+@app.command()
+def export(
+    run: RunPath,
+    out: Annotated[Path, Option(metavar="FILE.onnx", help="Further networks go beside it.")],
+    checkpoint: Which = "latest",
+    task: Annotated[str | None, Option(metavar="ID", help="One of the run's tasks.")] = None,
+) -> None:
+    """Write a checkpoint's policy as ONNX, and describe its inputs and outputs."""
+    from repertory import _export
+
+    print(*_export.export(run, checkpoint, out.expanduser(), task), sep="\n")
 
 
 @app.command()

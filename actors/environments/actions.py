@@ -17,13 +17,13 @@ class Choices:
     shape: tuple[int, ...] = ()
 
     def __init__(self, space: "spaces.Discrete[Any]") -> None:
-        self.count, self._start = int(space.n), int(space.start)
+        self.count, self.start = int(space.n), int(space.start)
 
     def many(self, actions: Array) -> Array:
-        return actions + self._start
+        return actions + self.start
 
     def one(self, action: Array) -> Any:
-        return int(action) + self._start
+        return int(action) + self.start
 
     def random(self, situation: Situation, random: np.random.Generator) -> Array:
         return situation.random_actions(random, self.count)
@@ -39,6 +39,7 @@ class Continuous:
         bounded = space.bounded_below & space.bounded_above
         low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
         self._middle, self._reach = high / 2 + low / 2, high / 2 - low / 2
+        self.mapping = (self._middle, self._reach, space.low, space.high)
 
     def many(self, actions: Array) -> Array:
         scaled = self._middle + self._reach * actions.reshape(-1, *self._space.shape)

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from actors.environments import outside
@@ -62,6 +62,14 @@ def _register(namespace: str) -> None:
 
 def is_atari(settings: EnvSettings) -> bool:
     return find_spec(settings.name).namespace == "ALE"
+
+
+def renders(settings: EnvSettings) -> bool:
+    """Whether it can draw itself. ale-py's vector environment cannot, but its frames are pictures."""
+    spec = find_spec(settings.name)
+    source = spec.entry_point or spec.vector_entry_point
+    kind = load_env_creator(source) if isinstance(source, str) else source
+    return not is_atari(settings) and "rgb_array" in getattr(kind, "metadata", {}).get("render_modes", ())
 
 
 def make_vector(settings: EnvSettings, count: int, threads: int) -> AnyVectorEnv:

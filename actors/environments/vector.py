@@ -106,6 +106,11 @@ class Environments:
             legal[given] = masks != 0
         return legal
 
+    def render(self) -> Array:
+        """The first one's picture."""
+        pictures: Any = self._vector.render()
+        return np.asarray(pictures[0])
+
     def close(self) -> None:
         self._vector.close()
 

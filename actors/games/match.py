@@ -11,18 +11,23 @@ from actors.games.boards import situation_of
 from protocol.algorithm import Decision, Policy
 from protocol.errors import InputError
 from protocol.game import Game, State
+from protocol.task import Situation
 
 Player = Callable[[Sequence[State]], Sequence[int]]
 MAX_OPENING_TRIES = 20
 
 
-def decide(game: Game, policy: Policy, states: Sequence[State]) -> Decision:
+def situation_for(game: Game, states: Sequence[State]) -> Situation:
     adopted = game.adopt(states)
     positions = game.inspect(adopted)
     if (positions.mover < 0).any():
         raise InputError("no player is to move in this state: the game is over, or chance is next")
+    return situation_of(game, adopted, positions, np.ones(len(states), np.bool_))
+
+
+def decide(game: Game, policy: Policy, states: Sequence[State]) -> Decision:
     with torch.inference_mode():
-        return policy.act(situation_of(game, adopted, positions, np.ones(len(states), np.bool_)), 1.0)
+        return policy.act(situation_for(game, states), 1.0)
 
 
 def policy_player(game: Game, policy: Policy) -> Player:

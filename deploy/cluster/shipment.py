@@ -57,4 +57,4 @@ def _requirements(extras: Sequence[str]) -> list[str]:
     declared = map(Requirement, importlib.metadata.requires("repertory") or ())
     wanted = [one for one in declared if not one.marker or any(one.marker.evaluate({"extra": e}) for e in extras)]
     pins = [f"{name}=={importlib.metadata.version(name)}" for name in SAME_VERSION]
-    return sorted({f"{one.name}{one.specifier}" for one in wanted}.union(pins))
+    return sorted({str(one).partition(";")[0].strip() for one in wanted}.union(pins))

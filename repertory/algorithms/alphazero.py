@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from protocol.algorithm import Algorithm, Context, Explore, Job, Outcome, Read
 from protocol.errors import InputError
 from protocol.game import Game
+from protocol.graphs import Graph
 from protocol.packing import Array
 from protocol.settings import Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
@@ -22,6 +23,7 @@ from repertory.algorithms.symmetry import Reflect
 from repertory.networks.inference import Inference
 from repertory.networks.muon import optimizers_for
 from repertory.networks.policy_value import PolicyValue, ResidualMLP, ResNet
+from repertory.search.graph import bare_policy
 from repertory.search.loop import SearchSettings
 from repertory.search.policy import SearchPolicy
 from repertory.search.true_rules import TrueRules
@@ -103,6 +105,9 @@ class AlphaZero(Algorithm[A], Generic[A]):
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
         read = Read(TABLE, self.run.learner.batch_size, LEARNED)
         return {"network": Imitation(networks["network"], self.game, self.settings, read)}
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        return {"": bare_policy(self.task, lambda observation: networks["network"](observation[:, 0]))}
 
 
 @numba.njit(cache=True)

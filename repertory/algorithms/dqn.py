@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.optim import Optimizer
 
 from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read, Write
+from protocol.graphs import Graph, seen_ports
 from protocol.packing import Array
 from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
@@ -119,6 +120,16 @@ class DQN(Algorithm[DQNSettings]):
             windows["legal"] = Window((n,), mask=False)
         read = Read(TABLE, self.run.learner.batch_size, ["action"], windows)
         return {"q": QLearning(cast(QNetwork, networks["q"]), self.settings, read)}
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        network = cast(QNetwork, networks["q"])
+        set_noise(network, False)
+
+        def act(observation: Tensor, legal: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            values = network.values(network(observation))
+            return best_legal(values, legal), values
+
+        return {"": Graph(act, seen_ports(self.task), {"action": "", "values": "Each action's expected return."})}
 
 
 class EpsilonGreedy:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read
 from protocol.errors import InputError
+from protocol.graphs import Graph, Port, seen_ports
 from protocol.packing import Array
 from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
@@ -104,6 +105,19 @@ class Impala(Algorithm[ImpalaSettings]):
         read = Read(names[0], self._fresh, None, windows, sequences=settings.whole_episodes)
         reads = [read, *(replace(read, table=name, count=self._replayed) for name in names[1:])]
         return {"network": PolicyGradient(cast(ActorCritic, networks["network"]), settings, reads)}
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        network, inputs = cast(ActorCritic, networks["network"]), seen_ports(self.task)
+        outputs = {"action": "", "value": "The expected return, times `reward_scale`."}
+        if network.memory:
+            inputs["state"] = Port("float32", (2 * network.memory,), "Zeros at an episode's start, then `next_state`.")
+            outputs["next_state"] = "The LSTM's, for the next step."
+
+        def act(observation: Tensor, legal: Tensor | None = None, state: Tensor | None = None) -> Sequence[Tensor]:
+            features, state = network(observation[:, None], torch.zeros(observation.shape[0], 1).bool(), state)
+            return (network.policy(features[:, 0], legal).mode(), network.values(features[:, 0]), state)[: len(outputs)]
+
+        return {"": Graph(act, inputs, outputs)}
 
 
 class Acting:

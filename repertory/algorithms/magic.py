@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read
 from protocol.errors import InputError
+from protocol.graphs import Graph, seen_ports
 from protocol.settings import Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
 from protocol.task import Cut, Situation, Task
@@ -99,6 +100,18 @@ class Magic(Algorithm[MagicSettings]):
         read = Read(TABLE, self.run.learner.batch_size, [*self.layout, "params", "value"])
         return {"magic": GeneratorCritic(networks, self.settings, self.task, read)}
 
+    def propose(self, generator: Generator, observation: Tensor) -> BetaBox | PowerSpherical:
+        parts = observation[:, -1].split_with_sizes([math.prod(shape) for shape in self.layout.values()], 1)
+        seen = dict(zip(self.layout, parts, strict=True))
+        state = seen["state"].reshape(-1, *self.layout["state"]) if "state" in seen else None
+        return self.settings.sampler(generator(seen["context"], state))
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        def act(observation: Tensor) -> list[Tensor]:
+            return [self.propose(cast(Generator, networks["generator"]), observation).mode]
+
+        return {"": Graph(act, seen_ports(self.task), {"action": ""})}
+
 
 class Proposing:
     """Explores uniformly until the first update, and then by sampling. To be evaluated, it gives the mode."""
@@ -107,10 +120,10 @@ class Proposing:
         self._generator, self._algorithm, self._exploring = generator, algorithm, exploring
 
     def act(self, situation: Situation, progress: float) -> Decision:
-        algorithm, generator = self._algorithm, self._generator
-        parts = algorithm.task.split(situation.observation[:, -1], algorithm.layout)
-        seen = {name: torch.from_numpy(part).to(generator.trained.device) for name, part in parts.items()}
-        sampler = algorithm.settings.sampler(generator(seen["context"].flatten(1), seen.get("state")))
+        generator = self._generator
+        sampler = self._algorithm.propose(
+            generator, torch.from_numpy(situation.observation).to(generator.trained.device)
+        )
         params = sampler.mode
         if self._exploring:
             params = sampler.sample() if generator.trained else sampler.uniform(params)

@@ -1,15 +1,18 @@
 """AlphaZero with a small and a large network in one search (Lan et al., 2019)."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from msgspec import Meta
 from torch import Tensor, nn
 
 from protocol.algorithm import Add, Context, Explore, Job, Outcome, Read
+from protocol.graphs import Graph
 from protocol.tables import Batch, TableSpec
 from repertory.algorithms.alphazero import LEARNED, TABLE, AlphaZero, AlphaZeroSettings, Imitation
 from repertory.networks.inference import Inference
+from repertory.search.graph import bare_policy
 from repertory.search.policy import SearchPolicy
 from repertory.search.second_opinion import SecondOpinion
 from repertory.search.true_rules import TrueRules
@@ -68,6 +71,24 @@ class MPV(AlphaZero[MPVSettings]):
             model, large, settings.large_share, settings.large_value_weight, settings.large_prior_weight
         )
         return SearchPolicy(model, self.game.actions, settings, explore, None if alone else review)
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        """Each network alone, and the two as they are blended at a search's root."""
+        settings = self.settings
+        both = (settings.large_prior_weight, settings.large_value_weight)
+        prior_weight, value_weight = {"both": both, "small": (0.0, 0.0), "large": (1.0, 1.0)}[settings.play_with]
+        graphs = {
+            name: bare_policy(self.task, lambda observation, own=network: own(observation[:, 0]))  # type: ignore[misc]
+            for name, network in networks.items()
+        }
+
+        def act(observation: Tensor, legal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            (_, *small), (_, *large) = (graphs[name].function(observation, legal) for name in ("small", "large"))
+            first, second = (logits.masked_fill(~legal, -1e9).softmax(1) for logits, _ in (small, large))
+            prior = first + prior_weight * (second - first)
+            return prior.argmax(1), prior.clamp(min=1e-30).log(), small[1] + value_weight * (large[1] - small[1])
+
+        return {"": replace(graphs["small"], function=act), **graphs}
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, Job]:
         small, large = (

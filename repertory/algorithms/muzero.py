@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from protocol.algorithm import Algorithm, Context, Explore, Outcome, Read, Revision, Write
 from protocol.errors import InputError
+from protocol.graphs import Graph, Port, seen_ports
 from protocol.packing import Array
 from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
@@ -26,6 +27,7 @@ from repertory.networks.inference import Inference
 from repertory.networks.muon import optimizers_for
 from repertory.networks.support import Support
 from repertory.networks.world_model import WorldModel
+from repertory.search.graph import JUDGEMENT, bare_policy
 from repertory.search.learned import LearnedModel
 from repertory.search.loop import SearchSettings, value_bound
 from repertory.search.policy import SearchPolicy
@@ -35,6 +37,7 @@ USUAL_VALUE_LIMIT = 300.0
 # Stored positions are searched at least this many at a time, which costs less for each.
 REANALYSE_BATCH = 256
 Weight = Annotated[float, Meta(ge=0, le=1000)]
+SIGN = "-1 if the mover surely changes, and 1 if it surely stays."
 
 
 class MuZeroSettings(SearchSettings, frozen=True):
@@ -115,6 +118,30 @@ class MuZero(Algorithm[MuZeroSettings]):
         device = network.support.points.device
         model = LearnedModel(initial, recurrent, self.settings.gamma, value_bound(self.task.game), device)
         return SearchPolicy(model, self.task.actions, self.settings, explore)
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        model = cast(WorldModel, networks["model"])
+        seen = {"observation": seen_ports(self.task)["observation"]}
+        hidden = {"state": Port("float32", model.representation.shape, "A hidden state.")}
+        acted = hidden | {"move": Port("int64", (), "The action taken in it, numbered from 0.")}
+        moved = {"next_state": "The hidden state that follows.", "reward": "For the mover.", "sign": SIGN}
+
+        def dynamics(state: Tensor, move: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            following, _, _, reward, sign = model.recurrent(state, move)
+            return following, reward, sign
+
+        def prediction(state: Tensor) -> tuple[Tensor, Tensor]:
+            logits, value = model.predict(state)
+            return logits, model.support.decode(value)
+
+        return {
+            "": bare_policy(self.task, lambda observation: model.initial(observation)[1:]),
+            "representation": Graph(
+                lambda observation: [model.representation(observation)], seen, {"state": "Hidden."}
+            ),
+            "dynamics": Graph(dynamics, acted, moved),
+            "prediction": Graph(prediction, hidden, JUDGEMENT),
+        }
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         rows = chunks.rows

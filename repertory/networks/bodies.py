@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from protocol.errors import InputError
 from protocol.settings import Section
 from protocol.task import Task
+from repertory._plugins import find_class
 from repertory.networks.muon import optimizers_for
 
 Convolution = tuple[int, int, int]  # channels, kernel, stride
@@ -61,8 +62,27 @@ class Convolutions(nn.Module):
         return images.permute(0, 2, 3, 1).flatten(1)
 
 
+class OwnBody(nn.Module):
+    """The user's module, which is given scaled floats."""
+
+    def __init__(self, task: Task, path: str) -> None:
+        super().__init__()
+        self.scale, shape = task.scale, (task.history, *task.frame.shape)
+        self.own = find_class(path, nn.Module, "network")(shape)
+        with torch.no_grad():
+            features = self.own.eval()(torch.zeros(2, *shape))
+        self.own.train()
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            raise InputError(f"network {path!r} must give one tensor of [batch, features]")
+        self.features = features.shape[1]
+
+    def forward(self, frames: Tensor) -> Tensor:
+        features: Tensor = self.own(self.scale * frames.float())
+        return features
+
+
 class Body(nn.Sequential):
-    """Convolutions if the frames are images, then dense layers."""
+    """The user's `own` module, or convolutions if the frames are images. Then dense layers."""
 
     def __init__(
         self,
@@ -71,9 +91,13 @@ class Body(nn.Sequential):
         hidden: Sequence[int],
         layer_norm: bool,
         linear: Callable[[int, int], nn.Module] = nn.Linear,
+        own: str = "",
     ) -> None:
         super().__init__()
-        if len(task.frame.shape) == 3:
+        if own:
+            self.add_module("own", first := OwnBody(task, own))
+            self.features = first.features
+        elif len(task.frame.shape) == 3:
             self.add_module("convolutions", image := Convolutions(task, convolutions))
             self._activate("0", image.features, layer_norm)
         else:
@@ -91,6 +115,7 @@ class Body(nn.Sequential):
 
 
 class BodySettings(Section, frozen=True):
+    body: Annotated[str, Meta(description="`module:Name` of your own network, in place of the convolutions.")] = ""
     convolutions: Annotated[
         tuple[tuple[Size, Size, Size], ...],
         Meta(description="For images: [channels, kernel, stride] of each layer. Empty: chosen by the image's size."),
@@ -104,7 +129,7 @@ class BodySettings(Section, frozen=True):
     muon_decay: Annotated[float, Meta(ge=0, le=1000, description="Weight decay of those layers.")] = 0.1
 
     def body_for(self, task: Task, linear: Callable[[int, int], nn.Module] = nn.Linear) -> Body:
-        return Body(task, self.convolutions, self.hidden, self.layer_norm, linear)
+        return Body(task, self.convolutions, self.hidden, self.layer_norm, linear, self.body)
 
     def optimizers(self, network: nn.Module, body: Body) -> dict[str, Optimizer]:
         dense = [layer.weight for layer in body if isinstance(layer, nn.Linear)]

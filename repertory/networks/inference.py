@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ class Inference:
 
     def _new_session(self, inputs: Sequence[Array]) -> Any:
         """Tracing takes far longer than a session does, so it is done once, and only the weights are replaced."""
-        self._graph = self._graph or self._trace(inputs)
+        self._graph = self._graph or trace(self._method, {f"input{place}": one for place, one in enumerate(inputs)})
         weights = self._method.state_dict()
         for tensor in self._graph.graph.initializer:
             if tensor.name in weights:
@@ -75,20 +75,32 @@ class Inference:
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         return onnxruntime.InferenceSession(self._graph.SerializeToString(), options, ["CPUExecutionProvider"])
 
-    def _trace(self, inputs: Sequence[Array]) -> Any:
-        file, names = io.BytesIO(), [f"input{place}" for place in range(len(inputs))]
-        # The newer exporter takes seconds. Weights are kept as inputs so that equal ones are not merged.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning), torch.inference_mode(False):
-            torch.onnx.export(
-                self._method,
-                tuple(torch.from_numpy(np.zeros_like(array, shape=(2, *array.shape[1:]))) for array in inputs),
-                file,  # type: ignore[arg-type]
-                dynamo=False,
-                input_names=names,
-                dynamic_axes={name: {0: "batch"} for name in names},
-                do_constant_folding=False,
-                keep_initializers_as_inputs=True,
-            )
-        model = onnx.load_from_string(file.getvalue())
-        del model.graph.input[len(names) :]  # as constants, onnxruntime can lay the weights out for its kernels
-        return model
+
+def trace(module: nn.Module, examples: Mapping[str, Array], outputs: Sequence[str] = ()) -> Any:
+    """An ONNX model whose first axes are the batch's, from inputs that have the right dtypes and other axes."""
+    file = io.BytesIO()
+    # The newer exporter takes seconds. Weights are kept as inputs so that equal ones are not merged.
+    with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+        inputs = tuple(torch.from_numpy(np.zeros_like(one, shape=(2, *one.shape[1:]))) for one in examples.values())
+        torch.onnx.export(
+            module,
+            inputs,
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            input_names=list(examples),
+            output_names=list(outputs),
+            dynamic_axes={name: {0: "batch"} for name in (*examples, *outputs)},
+            do_constant_folding=False,
+            keep_initializers_as_inputs=True,
+        )
+        shapes = [result.shape[1:] for result in module(*inputs)] if outputs else []
+    model = onnx.load_from_string(file.getvalue())
+    # As constants, onnxruntime can lay the weights out for its kernels.
+    del model.graph.input[sum(value.name in examples for value in model.graph.input) :]
+    for value, shape in zip(model.graph.output, shapes, strict=False):  # tracing leaves some sizes unknown
+        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, ["batch", *shape]))
+    return model
+
+
+def dtype_of(tensor_type: Any) -> str:
+    return str(onnx.helper.tensor_dtype_to_np_dtype(tensor_type.elem_type))

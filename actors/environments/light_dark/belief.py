@@ -23,6 +23,10 @@ class Belief:
     def mean(self) -> Array:
         return np.asarray(self._weights @ self._points)
 
+    @property
+    def likely(self) -> Array:
+        return np.asarray(self._points[self._weights > self._weights.max() / 100])
+
     def draw(self, count: int) -> Array:
         """[count, 2], by systematic sampling."""
         shares = (np.arange(count) + self._random.random()) / count

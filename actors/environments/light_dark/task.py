@@ -5,10 +5,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from PIL import Image, ImageDraw
 
 from actors.environments.light_dark import curves, despot
 from actors.environments.light_dark.belief import Belief
-from actors.environments.light_dark.rules import EXTENT, MAX_MOVES, SIGHT_SIGMA, Robot
+from actors.environments.light_dark.rules import EXTENT, GOAL_REACH, LIGHT_REACH, MAX_MOVES, SIGHT_SIGMA, Robot
+from actors.pictures import SIDE
 from protocol.errors import InputError
 from protocol.packing import Array
 
@@ -19,7 +21,12 @@ MAX_EXPANSIONS = 100_000
 class LightDark(gymnasium.Env[Observation, Array]):
     """The context is the goal, the light's x and the time used. It and the particles are relative to their mean."""
 
-    def __init__(self, macros: int = 8, particles: int = 32, expansions: int = 200) -> None:
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 2}  # noqa: RUF012
+
+    def __init__(
+        self, macros: int = 8, particles: int = 32, expansions: int = 200, render_mode: str | None = None
+    ) -> None:
+        self.render_mode = render_mode
         for name, value, most in (
             ("macros", macros, 64),
             ("particles", particles, 1024),
@@ -59,6 +66,17 @@ class LightDark(gymnasium.Env[Observation, Array]):
             nodes, depth = np.mean(self._trees, axis=0)
             info["statistics"] = {"success": float(reward > 0), "moves": robot.moves, "nodes": nodes, "depth": depth}
         return self._observe(), reward, ended, False, info
+
+    def render(self) -> Any:
+        """The light, the goal, the belief and the true path."""
+        scene, image = self.robot.scene, Image.new("RGB", (SIDE, SIDE), "#111827")
+        draw, zoom, origin = ImageDraw.Draw(image), SIDE / (4 * EXTENT), SIDE / 2
+        left, right = (origin + zoom * (scene.light_x + side * LIGHT_REACH) for side in (-1, 1))
+        draw.rectangle((left, 0, right, SIDE), "#fde68a")
+        draw.circle((origin + zoom * scene.goal_x, origin + zoom * scene.goal_y), zoom * GOAL_REACH, "#059669")
+        draw.point((origin + zoom * self._belief.likely).ravel().tolist(), "#60a5fa")
+        draw.line((origin + zoom * np.concatenate(self.trail)).ravel().tolist(), "#f87171", 2)
+        return np.asarray(image)
 
     def _observe(self) -> Observation:
         scene, mean = self.robot.scene, self._belief.mean

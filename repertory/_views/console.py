@@ -13,7 +13,7 @@ from protocol.run_folder import ENDED, RunFolder, RunStatus, Tail
 
 _ADVICE = {
     "actors": "the learner waits for data: add actors, or raise replay.samples_per_insert",
-    "learner": "more actors would not help",
+    "learner": "more actors would not help: use a GPU, more learners, or a lower replay.samples_per_insert",
     "replay": "the server is saturated: send larger batches and chunks",
 }
 
@@ -52,14 +52,18 @@ def headline(status: RunStatus) -> str:
     return " | ".join(parts + [f"{name} {score:.1f}" for name, score in scores.items() if score is not None])
 
 
-def describe_status(status: RunStatus) -> str:
-    lines = [headline(status)]
+def verdict(status: RunStatus) -> list[str]:
+    """Why it ended, or what holds it back and what would help."""
     if status.state in ENDED:
-        lines.append(status.reason)
-    elif status.state != "starting":
-        lines.append(f"bottleneck: {status.bottleneck} ({_ADVICE[status.bottleneck]})")
-        if status.actors_needed:
-            lines.append(f"actors: {len(status.actors)}, and {status.actors_needed} would keep the learner busy")
+        return [status.reason]
+    if status.state == "starting":
+        return []
+    needed = [f"actors: {len(status.actors)}, and {status.actors_needed} would keep the learner busy"]
+    return [f"bottleneck: {status.bottleneck} ({_ADVICE[status.bottleneck]})", *needed * bool(status.actors_needed)]
+
+
+def describe_status(status: RunStatus) -> str:
+    lines = [headline(status), *verdict(status)]
     for server in status.replay:
         lines.append(f"{'replay':<10} {server.host} pid {server.pid}, busy {server.busy:.0%}")
         lines += [

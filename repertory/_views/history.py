@@ -1,0 +1,58 @@
+"""A run's metrics.jsonl as curves."""
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from protocol.files import write_atomically
+from protocol.packing import Array
+from protocol.run_folder import RunFolder, Tail, decode_metrics
+from repertory._views.chart import COLOURS, Chart, Curve, to_png
+
+Row = dict[str, Any]
+# A title, the kind of row, and the names of the value and its spread. The first that a run has is its score.
+SCORES = (
+    ("Elo, with its 95% interval", "evaluation", "elo", "elo_interval"),
+    ("Evaluation return, with its standard deviation", "evaluation", "mean_return", "std_return"),
+    ("Return while exploring", "learner", "mean_return", ""),
+)
+
+
+class History:
+    def __init__(self, folder: RunFolder) -> None:
+        self._tail = Tail(folder.metrics, 0)
+        self.rows: dict[tuple[str, str], list[Row]] = defaultdict(list)  # by kind and task
+        self.read_on()
+
+    def read_on(self) -> None:
+        for row in decode_metrics(self._tail.lines()):
+            self.rows[row["kind"], row.get("task", "")].append(row)
+
+    def tasks(self) -> list[str]:
+        """Only the empty name, for a run of one task."""
+        return list(dict.fromkeys(task for _, task in self.rows if task)) or [""]
+
+    def points(self, kind: str, task: str, x: str, y: str, spread: str = "") -> Array:
+        """[points, 3]. `x` may be `minutes`."""
+        key, unit = ("seconds", 60) if x == "minutes" else (x, 1)
+        rows = (row for row in self.rows.get((kind, task), ()) if row.get(y) is not None)
+        return np.array([(row[key] / unit, row[y], row.get(spread) or 0) for row in rows], float).reshape(-1, 3)
+
+    def scores(self, task: str, x: str) -> tuple[str, Array]:
+        """What the points are, and the points: the evaluations, or without any the actors' own returns."""
+        found = [(title, self.points(kind, task, x, y, spread)) for title, kind, y, spread in SCORES]
+        return next((one for one in found if len(one[1])), found[-1])
+
+    def losses(self, task: str) -> list[str]:
+        names = (name for row in self.rows.get(("learner", task), ()) for name in row if name.endswith("loss"))
+        return list(dict.fromkeys(names))
+
+
+def write_scores(folder: RunFolder) -> None:
+    history = History(folder)
+    scores = {task: history.scores(task, "env_steps") for task in history.tasks()}
+    curves = [Curve(task, colour, scores[task][1]) for task, colour in zip(scores, itertools.cycle(COLOURS))]
+    chart = Chart(next(iter(scores.values()))[0], "environment steps", curves)
+    write_atomically(folder.path / "scores.png", to_png(chart), durable=False)

@@ -1,0 +1,26 @@
+"""The common job: one batch, one loss, one optimizer."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from protocol.algorithm import Context, Outcome, Read
+from protocol.tables import Batch
+from repertory.networks.muon import optimizers_for
+
+
+class LossJob:
+    """Adam minimises `loss(data, context)`. Checkpoints also hold the `kept` modules, such as a target network."""
+
+    def __init__(
+        self, network: nn.Module, read: Read, loss: Callable[[dict[str, Tensor], Context], Tensor], **kept: nn.Module
+    ) -> None:
+        self._loss, self._optimizers = loss, optimizers_for(network, [], 0)
+        self.reads = {"batch": read}
+        self.state: dict[str, nn.Module | Optimizer] = {**kept, **self._optimizers}
+
+    def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
+        loss = self._loss(batches["batch"].data, context)
+        context.optimize(loss, *self._optimizers.values())
+        return Outcome({"loss": loss})
