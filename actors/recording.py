@@ -60,9 +60,8 @@ def record(
     run, task = algorithm.run, algorithm.task
     if task.game:
         return (yield from _record_game(task.game, policy, run, np.random.default_rng(seed)))
-    # Most environments draw with pygame, which would greet the user and look for a sound card.
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    # Most environments draw with pygame, which would greet the user, and look for a sound card and a display.
+    os.environ.update(PYGAME_HIDE_SUPPORT_PROMPT="1", SDL_AUDIODRIVER="dummy", SDL_VIDEODRIVER="dummy")
     drawing = renders(run.env)
     settings = replace(run.env, kwargs=run.env.kwargs | {"render_mode": "rgb_array"}) if drawing else run.env
     reel = _Reel[Image.Image]()

@@ -7,11 +7,13 @@ import msgspec
 import tomli_w
 from msgspec import inspect
 
+from deploy.cluster.spec import ClusterSpec, Host
 from protocol.settings import Schedule, Settings
 from protocol.tables import Field, TableSpec
 from repertory.algorithms.alphazero import AlphaZeroSettings
 from repertory.algorithms.dqn import DQNSettings
 from repertory.algorithms.impala import ImpalaSettings
+from repertory.algorithms.magic import MagicSettings
 from repertory.algorithms.mpv import MPVSettings
 from repertory.algorithms.muzero import MuZeroSettings
 from repertory.networks.bodies import BodySettings
@@ -42,6 +44,7 @@ ALGORITHMS = {
     "mpv": (MPVSettings, "It has AlphaZero's too, where the body is the small network's."),
     "muzero": (MuZeroSettings, "It has [the search's](#search) too. [muzero.md](muzero.md) explains them."),
     "impala": (ImpalaSettings, "It has [the body's](#body) too. [impala.md](impala.md) explains them."),
+    "magic": (MagicSettings, "[planners.md](planners.md) explains them."),
 }
 TABLES = "The keys of each `[tables.NAME]` in the file that `repertory serve` takes.\n"
 FIELDS = 'Each of `fields` is declared like `fields.obs = { dtype = "uint8", shape = [84, 84] }`.\n'
@@ -51,6 +54,8 @@ def default_of(field: inspect.Field) -> str:
     if field.required:
         return "required"
     value = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+    if value is None:
+        return ""
     if isinstance(value, Schedule):
         moving = f"{value.start:g} to {value.end:g} over {value.over:g}"
         return f"schedule: {f'{value.start:g}' if value.start == value.end else moving}"
@@ -80,6 +85,8 @@ def page() -> str:
         lines += [f"## [algorithm]: {name}\n", f'The settings of `name = "{name}"`. {remark}\n', *table(kind, shown)]
     lines += ["## Body\n", "In `[algorithm]`, for DQN and IMPALA.\n", *table(BodySettings)]
     lines += ["## Search\n", "In `[algorithm]`, for each one that searches.\n", *table(SearchSettings)]
+    lines += ["## Cluster\n", "The keys of [CLUSTER.toml](clusters.md).\n", *table(ClusterSpec)]
+    lines += ["The keys of a host that is given as a table.\n", *table(Host)]
     return "\n".join([*lines, "## Tables\n", TABLES, *table(TableSpec), FIELDS, *table(Field)])
 
 

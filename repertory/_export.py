@@ -23,9 +23,9 @@ ACTION = "What `repertory.load` would play, without a search, as the environment
 class _Traced(nn.Module):
     """A history of one frame has no axis in the file, and the action is the environment's."""
 
-    def __init__(self, networks: nn.Module, graph: Graph, stacked: bool, actions: Choices | Continuous | None) -> None:
+    def __init__(self, graph: Graph, stacked: bool, actions: Choices | Continuous | None) -> None:
         super().__init__()
-        self.networks, self._graph, self._stacked, self._actions = networks, graph, stacked, actions
+        self._graph, self._stacked, self._actions = graph, stacked, actions
 
     def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
         named = dict(zip(self._graph.inputs, inputs, strict=True))
@@ -56,7 +56,7 @@ def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[
         examples = {key: np.zeros((2, *port.shape), port.dtype) for key, port in graph.inputs.items()}
         if "observation" in examples and not stacked:
             examples["observation"] = examples["observation"][:, 0]
-        model = trace(_Traced(networks, graph, stacked, actions).eval(), examples, list(graph.outputs))
+        model = trace(_Traced(graph, stacked, actions).eval(), examples, list(graph.outputs))
         model.doc_string = (
             f"{whole.run.algorithm['name']} on {algorithm.task.name}, after {counters.weights.updates:,} updates"
         )

@@ -56,7 +56,7 @@ def sampling(client, shape, count):
     """The better of two depths of prefetch."""
     shapes, dtypes, rates = {"step": tf.TensorShape(shape)}, {"step": tf.uint8}, []
     for depth in (3, 16):
-        dataset = reverb.TrajectoryDataset(client.server_address, TABLE, shapes, dtypes, depth * count)
+        dataset = reverb.TrajectoryDataset(client.server_address, TABLE, dtypes, shapes, depth * count)
         batches = dataset.batch(count, drop_remainder=True).prefetch(4).as_numpy_iterator()
         rates.append(rate(lambda batches=batches: len(next(batches).info.key)))
         keys = next(batches).info.key.tolist()

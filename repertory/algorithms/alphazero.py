@@ -21,7 +21,7 @@ from protocol.tables import Batch, Chunks, Field, TableSpec
 from protocol.task import Cut, Task
 from repertory.algorithms.symmetry import Reflect
 from repertory.networks.inference import Inference
-from repertory.networks.muon import optimizers_for
+from repertory.networks.optimizers import optimizers_for
 from repertory.networks.policy_value import PolicyValue, ResidualMLP, ResNet
 from repertory.search.graph import bare_policy
 from repertory.search.loop import SearchSettings

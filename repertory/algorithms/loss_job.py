@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from protocol.algorithm import Context, Outcome, Read
 from protocol.tables import Batch
-from repertory.networks.muon import optimizers_for
+from repertory.networks.optimizers import optimizers_for
 
 
 class LossJob:

@@ -18,7 +18,7 @@ from protocol.tables import Batch, Chunks, Field, TableSpec
 from protocol.task import Cut, Situation, Task
 from repertory.networks.bodies import Size
 from repertory.networks.generator_critic import Critic, Generator, Sizes
-from repertory.networks.muon import optimizers_for
+from repertory.networks.optimizers import optimizers_for
 from repertory.networks.samplers import BetaBox, PowerSpherical
 
 TABLE = "experience"

@@ -24,7 +24,7 @@ from repertory.algorithms.muzero_targets import unroll_targets
 from repertory.algorithms.symmetry import Reflect
 from repertory.networks.bodies import LARGE_SIDE
 from repertory.networks.inference import Inference
-from repertory.networks.muon import optimizers_for
+from repertory.networks.optimizers import optimizers_for
 from repertory.networks.support import Support
 from repertory.networks.world_model import WorldModel
 from repertory.search.graph import JUDGEMENT, bare_policy

@@ -13,7 +13,7 @@ from protocol.errors import InputError
 from protocol.settings import Section
 from protocol.task import Task
 from repertory._plugins import find_class
-from repertory.networks.muon import optimizers_for
+from repertory.networks.optimizers import optimizers_for
 
 Convolution = tuple[int, int, int]  # channels, kernel, stride
 Size = Annotated[int, Meta(ge=1, le=65_536)]

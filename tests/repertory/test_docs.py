@@ -2,13 +2,17 @@ import re
 import runpy
 import subprocess
 import sys
+import tomllib
 
 import msgspec
+import typer
 import zmq
-from harness import ROOT
+from harness import ENVIRONMENT, ROOT, command
 
+from deploy.cluster.spec import ClusterSpec
 from repertory._check import rehearse
-from repertory._config import read_settings
+from repertory._config import convert, preset_names, read_settings
+from repertory.cli import app
 
 
 def example(page, language):
@@ -82,3 +86,37 @@ def test_a_client_written_from_the_protocol_page_is_served(serve, tmp_path):
         call(3, "ADD_TRAJECTORY_RESULT", {"episodes": [{"return": 2, "length": 3, "statistics": {"depth": 4}}]})
         results = call(4, "STATUS", {})[0]["results"]
         assert (results["mean_return"], results["statistics"]) == (2, {"depth": 4})
+
+
+def test_the_commands_of_getting_started_run(tmp_path):
+    (tmp_path / "mine.toml").write_text(example("getting-started.md", "toml"))
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/getting-started.md").read_text(), re.DOTALL))
+    shortened = script.replace("--detach", "--detach --set stop.updates=1500 --set stop.score=inf")
+    try:
+        result = subprocess.run(
+            ["bash", "-ec", shortened], cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True
+        )
+    finally:
+        command("stop", tmp_path / "runs/a")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert all((tmp_path / name).stat().st_size for name in ("cartpole.gif", "cartpole.onnx", "runs/b/report.html"))
+
+
+def test_the_example_of_a_cluster_is_valid():
+    spec = convert(tomllib.loads(example("clusters.md", "toml")), ClusterSpec)
+    assert [host.ssh for host in spec.members()] == ["gpu-box", "cpu-1", "me@cpu-2"]
+
+
+def test_the_docs_name_every_command_flag_and_preset_and_their_links_lead_somewhere():
+    pages = {path: path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+    manual, program = "".join(pages.values()), typer.main.get_command(app)
+    for name, one in (program.commands | program.commands["cluster"].commands).items():
+        assert re.search(rf"(repertory|cluster) {name}\b", manual)
+        assert [flag for option in one.params for flag in option.opts if flag[0] == "-" and flag not in manual] == []
+    assert [name for name in preset_names() if f"`{name}`" not in pages[ROOT / "README.md"]] == []
+    for path, text in pages.items():
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            target = (path.parent / file).resolve() if file else path
+            headings = re.findall(r"^#+ (.*)", pages.get(target, ""), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert target.exists() and anchor in ("", *anchors), f"{path.name}: {file}#{anchor}"

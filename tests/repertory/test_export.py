@@ -65,7 +65,7 @@ def test_onnxruntime_gives_the_actions_of_load(preset, changes, task, tmp_path):
     for step in range(12):
         observation, info = env.reset(seed=step) if step % 4 == 0 else env.step(env.action_space.sample())[::4]
         frames.append(observation if "minatar" in preset else flat(env.observation_space, observation))
-        inputs = {"observation": np.stack(([frames[0]] + frames)[-2:]) if "minatar" in preset else frames[-1]}
+        inputs = {"observation": np.stack([frames[0], *frames][-2:]) if "minatar" in preset else frames[-1]}
         inputs |= {"legal": info["action_mask"] != 0} if "action_mask" in info else {}
         calls.append({name: array[None] for name, array in inputs.items()} | state)
         outputs = policy(**calls[-1])
@@ -118,7 +118,7 @@ def test_muzeros_three_functions_chain_as_its_model_does(body, tmp_path):
 
 
 def test_the_command_describes_the_file_and_shifts_actions_as_the_environment_numbers_them(tmp_path):
-    stored(tmp_path, "dqn-cartpole", {"env.id": "games:Shifted-v0"})
+    stored(tmp_path, "dqn-cartpole", {"env.id": "games:Counting-v0", "env.kwargs.start": -1})
     result = command("export", tmp_path, "--out", tmp_path / "q.onnx")
     assert "out action int64[batch]: What `repertory.load` would play" in result.stdout and not result.stderr
     size = onnx.load(tmp_path / "q.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_value

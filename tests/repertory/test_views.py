@@ -123,12 +123,12 @@ def test_the_live_screen_has_the_gate_or_the_time_left_and_each_actor(run):
     table = status.replay[0].tables["steps"]
     status.state, status.progress, status.seconds, status.updates = "training", 0.25, 60, 500
     status.actors = [Report("actor", slot, "[bold]", 1, updates=470, rate=1000) for slot in range(9)]
-    status.restarts, status.bottleneck, status.actors_needed = {"actor-1": 2}, "actors", 12
+    status.learners, status.restarts, status.bottleneck, status.actors_needed = [], {"actor-1": 2}, "actors", 12
     table.size, table.samples_per_second, table.inserts_per_second = table.capacity // 2, 800, 100
     for part in (
         "25% of the budget, about 0:03:00 left",
         "actor-1 [bold] 1,000 steps 0% 30 updates 2",
-        "5 more 5,000 steps",
+        "4 more 4,000 steps",
         "50% full, 8.0 samples per insert",
         "bottleneck: actors (the learner waits for data: add actors",
         "12 would keep the learner busy",
@@ -144,7 +144,8 @@ def test_the_live_screen_has_the_gate_or_the_time_left_and_each_actor(run):
 def test_eval_records_a_video_and_starts_neither_ray_nor_a_server(run, tmp_path):
     script = (
         "import atexit, sys, psutil, repertory.cli as c; atexit.register(lambda: print("
-        "'ray' in sys.modules, psutil.Process().net_connections(), psutil.Process().children(), file=sys.stderr)); c.main()"
+        "'ray' in sys.modules, psutil.Process().net_connections(), psutil.Process().children(), "
+        "file=sys.stderr)); c.main()"
     )
     arguments = ["eval", run.path, "--episodes", "2", "--json", "--video", tmp_path / "a b.gif"]
     result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)

@@ -32,7 +32,10 @@ from replay_server.server import ReplayServer
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [str(Path(sys.executable).with_name("repertory"))]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": str(Path(__file__).parent),
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+}
 SMALL = {
     "algorithm.hidden": [16],
     "algorithm.n_step": 3,

@@ -1,8 +1,10 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 
-from repertory.networks.muon import Muon, orthogonalize
+from repertory.networks.optimizers import Adam, Muon, orthogonalize
 
 
 def reference(matrix):
@@ -31,3 +33,21 @@ def test_a_step_decays_the_matrix_and_follows_the_momentum():
 
 def test_a_zero_gradient_moves_nothing():
     assert not orthogonalize(torch.zeros(3, 5)).any()
+
+
+def test_adam_takes_torchs_steps_and_continues_from_its_state():
+    torch.manual_seed(0)
+    ours = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    theirs = copy.deepcopy(ours)
+    adam, reference = Adam(ours.parameters(), 1e-3), torch.optim.Adam(theirs.parameters(), 0.1, eps=1e-3)
+    for step in range(6):
+        if step == 3:
+            adam = Adam(ours.parameters(), 1e-3)
+            adam.load_state_dict(copy.deepcopy(reference.state_dict()))
+        adam.param_groups[0]["lr"], images = 0.1, torch.randn(2, 3, 4, 4)
+        for network, optimizer in ((ours, adam), (theirs, reference)):
+            network.zero_grad()
+            network(images).square().mean().backward()
+            optimizer.step()
+    for one, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert torch.allclose(one, other, atol=1e-5)
