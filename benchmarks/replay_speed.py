@@ -31,7 +31,7 @@ def inserting(replay, steps):
     return rate(insert)
 
 
-figures, table = {}, {"capacity": 10**6, "order": "priority"}
+figures, table = {}, {"capacity": SMALL_TABLE, "order": "priority"}
 for size in (25, 158):
     with served(**table) as (folder, server), repertory.connect(folder / "connection.json") as replay:
         steps = small_steps(5000, size)

@@ -11,7 +11,6 @@ from protocol.algorithm import Explore
 from protocol.devices import prepare_process
 from repertory._build import build_algorithm
 from repertory._config import read_settings
-from repertory.networks.inference import Inference
 from repertory.search.policy import SearchPolicy
 from repertory.search.true_rules import TrueRules
 
@@ -23,12 +22,13 @@ game = algorithm.task.game
 
 
 class MLP(nn.Sequential):
+    """The peer's, which sees only the two planes of stones."""
+
     def __init__(self):
-        inputs = int(np.prod(game.frame.shape))
-        super().__init__(nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8))
+        super().__init__(nn.Linear(84, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8))
 
     def forward(self, frames):
-        outputs = super().forward(frames.flatten(1).float())
+        outputs = super().forward(frames[..., :2].flatten(1).float())
         return outputs[:, 1:], outputs[:, 0].tanh()
 
 
@@ -43,8 +43,9 @@ class Counted(TrueRules):
 def self_play(network, games):
     boards, cutter = make_environments(algorithm.run, algorithm.task, games), EpisodeCutter(42)
     boards.reset(np.random.SeedSequence(0))
-    model = Counted(game, Inference(network.eval().requires_grad_(False)))
-    policy = SearchPolicy(model, game.actions, algorithm.settings, Explore(np.random.default_rng(0), np.zeros(games)))
+    explore = Explore(np.random.default_rng(0), np.zeros(games))
+    model = Counted(game, algorithm.inference(network.eval().requires_grad_(False), explore))
+    policy = SearchPolicy(model, game.actions, algorithm.settings, explore)
 
     def move():
         decision = policy.act(boards.situation, 0.0)

@@ -18,6 +18,7 @@ class Post:
     gpus: float = 0.0
     memory: int = 0  # bytes
     background: bool = False  # gives way to the learner and the server when cores are short
+    awaited: bool = True  # others wait for its start, so it gives way only after that
     roaming: bool = False  # needs no run folder, so that any host will do
     profiled: bool = False
 

@@ -43,7 +43,9 @@ class Cast:
         if name == "replay":  # from plain specs, so that its process never imports torch
             return Post(name), partial(open_run_server, algorithm.tables(), seat.folder, self.address, run.seed)
         if name == "evaluator":
-            return Post(name, run.actors.threads, background=True), partial(Evaluator, algorithm, seat, final)
+            return Post(name, run.actors.threads, background=True, awaited=False), partial(
+                Evaluator, algorithm, seat, final
+            )
         learner_gpus, actor_gpus = gpu_requests(run, self.gpus)
         if name == "act":
             return Post(name, run.actors.threads, actor_gpus), partial(ActService, algorithm, seat, self.act_address)

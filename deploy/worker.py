@@ -65,9 +65,8 @@ class Worker:
         self._at_home = ray.get_runtime_context().get_node_id() == surroundings.node
         surroundings.restore(self._at_home)
         gc.set_threshold(YOUNG_OBJECTS)
-        for thread in psutil.Process().threads() if post.background else ():  # Linux keeps a niceness for each
-            with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, thread.id, BACKGROUND_NICENESS)
+        if post.background and not post.awaited:
+            _give_way()
         for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             os.environ[variable] = str(post.threads)
         self._log = log if self._at_home else role_log.nameless()
@@ -88,6 +87,8 @@ class Worker:
         try:
             print(f"{time.strftime('%H:%M:%S')} {name} starts on {host} in process {os.getpid()}", flush=True)
             role = Profiled(make(), self._post.profiled)
+            if self._post.background:
+                _give_way()
             began, self._steps = time.monotonic(), 1
             while self._stopped_life < life and role.step(WAIT_SECONDS):
                 self._steps += 1
@@ -103,6 +104,12 @@ class Worker:
                 sys.stdout.flush()
                 if self._at_home:
                     role_log.trim(self._log)
+
+
+def _give_way() -> None:
+    for thread in psutil.Process().threads():  # Linux keeps a niceness for each
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, thread.id, BACKGROUND_NICENESS)
 
 
 def failure(name: str, error: Exception, seconds: float, host: str) -> Ended:

@@ -58,7 +58,7 @@ class TrainingContext:
         for parameter in parameters:
             parameter.grad = None
         for group in groups:
-            group["lr"] = self.learning_rate
+            group["lr"], group["mixed"] = self.learning_rate, self.mixed
         with torch.autocast(self._autocast_device, enabled=False):
             if self._group:
                 (loss * self.share).backward()

@@ -10,6 +10,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from protocol.access import Access
 from protocol.errors import InputError
+from protocol.frames import frames_from, send_frames
 from protocol.listener import Peer
 from protocol.wire import Frames
 
@@ -84,12 +85,12 @@ class SocketLink:
             raise InputError(f"cannot connect to {self.address!r} with these keys: {error}") from None
 
     def send(self, frames: Frames) -> None:
-        self._socket.send_multipart(frames, copy=False)
+        send_frames(self._socket, frames)
 
     def receive(self, wait: float) -> Frames | None:
         ready = dict(self._poller.poll(round(wait * 1000)))
         if self._socket in ready:
-            return self._socket.recv_multipart()
+            return frames_from(self._socket, self._socket.recv(copy=False))
         if self._monitor in ready:
             self._on_event(parse_monitor_message(self._monitor.recv_multipart())["event"])
         return None

@@ -11,6 +11,7 @@ from zmq.utils import z85
 from protocol import wire
 from protocol.access import Keys
 from protocol.errors import InputError, unknown
+from protocol.frames import frames_from, send_frames
 from protocol.messages import Failure, Request
 from protocol.packing import Column
 from protocol.wire import Frames, Header, Message
@@ -123,13 +124,13 @@ class Listener:
             except zmq.Again:
                 return
             first = self._socket.recv(copy=False)
-            frames = [first.bytes, *(self._socket.recv_multipart() if first.more else ())]
+            frames = frames_from(self._socket, first)
             user, host = first.get("User-Id"), str(first.get("Peer-Address"))
             yield Peer(identity, user == "control", partial(self._send, identity), host), frames
 
     def _send(self, identity: bytes, frames: Frames) -> bool:
         try:
-            self._socket.send_multipart([identity, *frames], zmq.NOBLOCK, copy=False)
+            send_frames(self._socket, [identity, *frames], wait=False)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise

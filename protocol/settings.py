@@ -102,7 +102,9 @@ class LearnerSettings(Section, frozen=True):
     device: Annotated[Device, Meta(description="`auto` takes CUDA if there is one.")] = "auto"
     precision: Annotated[
         Literal["auto", "float32", "bfloat16"],
-        Meta(description="`auto` mixes in bfloat16 where the device has hardware for it."),
+        Meta(
+            description="`auto` mixes in bfloat16 where the device has hardware for it, in AlphaZero's self-play too."
+        ),
     ] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024, description="Threads for torch.")] = 1
     prefetch: Annotated[int, Meta(ge=1, le=16, description="Batches asked for at once, while as many are in hand.")] = 6

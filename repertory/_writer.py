@@ -12,6 +12,12 @@ from protocol.task import Cut
 from protocol.wire import dtype_name
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SAFE_TYPES: dict[str, list[type]] = {
+    "b": [bool],
+    "i": [bool, int],
+    "u": [bool, int],
+    "f": [bool, int, float, np.float32, np.float64],
+}
 
 
 class Writer:
@@ -23,9 +29,13 @@ class Writer:
         self._cut, self._send = cut, send
         self._holding = holding  # the client's writers that hold steps, which it flushes
         self._width = cut.before + cut.length + cut.after + 1
-        self._columns = {name: np.zeros((self._width, *field.shape), field.dtype) for name, field in fields.items()}
+        self._use({name: np.zeros((self._width, *field.shape), field.dtype) for name, field in fields.items()})
         self._priority: list[float | None] = []  # one for each buffered row
         self._context = 0  # rows at the front that were items of the chunk before
+
+    def _use(self, columns: dict[str, Array]) -> None:
+        self._columns = columns
+        self._slots = {name: (one, one.dtype, one.shape[1:], _safe_types(one)) for name, one in columns.items()}
 
     def append(self, step: Mapping[str, Any], priority: float | None = None) -> None:
         if priority is not None and not 0 <= priority <= _FLOAT32_MAX:
@@ -33,19 +43,18 @@ class Writer:
         if self._priority and (priority is None) != (self._priority[0] is None):
             raise InputError("give a priority with every step of an episode, or with none")
         if not self._columns:
-            self._columns = {name: self._new_column(name, value) for name, value in step.items()}
+            self._use({name: self._new_column(name, value) for name, value in step.items()})
         if len(step) < len(self._columns):
             raise InputError(f"field {min(self._columns.keys() - step.keys())!r} is missing from this step")
-        if self._cut.whole and len(self._priority) == self._cut.length:
+        held, due = len(self._priority) - self._context, self._cut.length + self._cut.after
+        if self._cut.whole and held == self._cut.length:
             raise InputError(f"the episode is longer than this writer's length of {self._cut.length:,} steps")
-        self._send_if_full()  # it is, if the last send raised
+        if held >= due:  # the last send raised
+            self.send_ready()
         self._put(step)
         self._priority.append(priority)
         self._holding[self] = None
-        self._send_if_full()
-
-    def _send_if_full(self) -> None:
-        if len(self._priority) - self._context >= self._cut.length + self._cut.after:
+        if len(self._priority) - self._context >= due:
             self.send_ready()
 
     def end_episode(self, final: Mapping[str, Any] | None = None) -> None:
@@ -82,17 +91,18 @@ class Writer:
         return np.zeros((self._width, *array.shape), dtype_name(name, array.dtype))
 
     def _put(self, step: Mapping[str, Any]) -> None:
-        row = len(self._priority)
+        row, slots = len(self._priority), self._slots
         for name, value in step.items():
-            if (column := self._columns.get(name)) is None:
-                raise unknown("field", name, self._columns)
-            array = np.asarray(value)
-            if array.shape != column.shape[1:]:
-                raise InputError(f"field {name!r} has shape {array.shape}, but {column.shape[1:]} was expected")
-            # Environments give a reward as an int, a float or a float64, from one step to the next.
-            if array.dtype != column.dtype and not _same_number(array, column):
-                raise InputError(f"field {name!r} has dtype {array.dtype}, but the table stores {column.dtype}")
-            column[row] = array
+            try:
+                column, dtype, shape, safe = slots[name]
+            except KeyError:
+                raise unknown("field", name, slots) from None
+            kind = type(value)
+            if kind is np.ndarray:
+                fits = value.dtype is dtype and value.shape == shape
+            else:
+                fits = kind in safe and (kind is not int or 0 <= value < 128)
+            column[row] = value if fits else _checked(name, value, column)
 
     def __enter__(self) -> Self:
         return self
@@ -100,6 +110,21 @@ class Writer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.send_ready()
+
+
+def _safe_types(column: Array) -> set[type]:
+    """Single numbers that need no check, which would cost more than all else. An int must also be small."""
+    return {*_SAFE_TYPES[column.dtype.kind], column.dtype.type} if column.ndim == 1 else set()
+
+
+def _checked(name: str, value: Any, column: Array) -> Array:
+    array = np.asarray(value)
+    if array.shape != column.shape[1:]:
+        raise InputError(f"field {name!r} has shape {array.shape}, but {column.shape[1:]} was expected")
+    # Environments give a reward as an int, a float or a float64, from one step to the next.
+    if array.dtype != column.dtype and not _same_number(array, column):
+        raise InputError(f"field {name!r} has dtype {array.dtype}, but the table stores {column.dtype}")
+    return array
 
 
 def _same_number(value: Array, column: Array) -> bool:

@@ -57,12 +57,12 @@ def _find(nodes: Array, levels: Array, targets: Array) -> Array:
     found = np.zeros(len(targets), np.int64)
     for level in range(len(levels) - 2, -1, -1):
         for position in range(len(targets)):
-            first = found[position] * WIDTH
-            for child in range(first, first + WIDTH):
-                weight = nodes[levels[level] + child]
-                if weight > 0:
-                    found[position] = child
-                    if targets[position] < weight:
-                        break
-                    targets[position] -= weight
+            first, target = found[position] * WIDTH, targets[position]
+            children = nodes[levels[level] + first : levels[level] + first + WIDTH]
+            chosen, before, total = 0, 0.0, 0.0
+            for child in range(WIDTH):  # with no early exit, whose branch no processor could predict
+                reached = (children[child] > 0) & (total <= target)
+                chosen, before = (child if reached else chosen), (total if reached else before)
+                total += children[child]
+            found[position], targets[position] = first + chosen, target - before
     return found

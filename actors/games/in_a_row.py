@@ -37,6 +37,7 @@ class InARow(OpenSpielGame):
         self.frame = Field("bool", (self._rows, self._columns, PLANES))
         cells = np.arange(self._rows * self._columns).reshape(self._rows, self._columns)
         self._lines = _lines(cells, self._length)
+        self._marks = _marks(self._length)
         turned = [np.rot90(cells, turns) for turns in range(1 if self._gravity else 4)]
         images = np.array(turned + [np.fliplr(image) for image in turned])
         features = (images[..., None] * PLANES + np.arange(PLANES)).reshape(len(images), -1)
@@ -49,8 +50,10 @@ class InARow(OpenSpielGame):
         return _play(states, moves.astype(np.int64), self._rows, self._columns, self._length, self._gravity)
 
     def inspect(self, states: Array) -> Positions:
-        planes, mover, score, counts, moves = _inspect(states, self.actions, self._lines)
-        return Positions(planes.reshape(-1, *self.frame.shape), mover, score, counts, moves, np.ones(len(moves), "f4"))
+        planes, mover, score, counts, moves = _inspect(states, self.actions, self._lines, self._marks)
+        return Positions(
+            planes.view(np.bool_).reshape(-1, *self.frame.shape), mover, score, counts, moves, np.ones(len(moves), "f4")
+        )
 
     def adopt(self, states: Sequence[State]) -> Array:
         """From the picture of the board, since a state that was set up by hand has no history."""
@@ -67,7 +70,16 @@ def _lines(cells: Array, length: int) -> Array:
     rays = [*cells, *cells.T]
     rays += [board.diagonal(shift) for board in (cells, cells[::-1]) for shift in range(-len(cells), cells.shape[1])]
     runs = [ray[start : start + length] for ray in rays for start in range(len(ray) - length + 1)]
-    return np.array(runs, np.int64).reshape(-1, length)
+    return np.array(runs, np.uint64).reshape(-1, length)
+
+
+def _marks(length: int) -> Array:
+    """[own stones, other stones] in a line: the plane that its empty cells get, as a word with a byte for each."""
+    marks = np.zeros((length + 1, length + 1, PLANES), np.uint8)
+    for short, plane in ((1, ONE_SHORT), (2, TWO_SHORT)):
+        if length > short:
+            marks[length - short, 0, plane] = marks[0, length - short, plane + 1] = 1
+    return marks.view(np.int64)[..., 0]
 
 
 @numba.njit(cache=True)
@@ -93,9 +105,10 @@ def _play(states: Array, moves: Array, rows: int, columns: int, length: int, gra
 
 
 @numba.njit(cache=True)
-def _inspect(states: Array, actions: int, lines: Array) -> tuple[Array, Array, Array, Array, Array]:
+def _inspect(states: Array, actions: int, lines: Array, marks: Array) -> tuple[Array, Array, Array, Array, Array]:
     count, cells = len(states), states.shape[1] - 2
-    planes = np.zeros((count, cells, PLANES), np.bool_)
+    planes = np.zeros((count, cells), np.int64)  # a cell's eight planes are the bytes of one little-endian word
+    codes, by_code = np.zeros(cells, np.uint64), marks.ravel()  # a line's codes add up to its place in `marks`
     mover, score, counts = np.full(count, OVER), np.zeros(count), np.zeros(count, np.int64)
     moves, total = np.empty(count * actions, np.int64), 0
     for index in range(count):
@@ -106,19 +119,18 @@ def _inspect(states: Array, actions: int, lines: Array) -> tuple[Array, Array, A
         mover[index] = player = state[MOVES] % 2
         seen = planes[index]
         for cell in range(cells):
-            seen[cell, STONES], seen[cell, STONES + 1] = state[cell] == 1 + player, state[cell] == 2 - player
-            seen[cell, PLAYABLE] = state[cell] == 0 and (cell < actions or state[cell - actions] != 0)
-            seen[cell, SECOND_PLAYER] = player == 1
+            codes[cell] = len(marks) * (state[cell] == 1 + player) + (state[cell] == 2 - player)
         for line in range(len(lines)):
-            own = other = 0
+            code = np.uint64(0)
             for place in range(lines.shape[1]):
-                own += seen[lines[line, place], STONES]
-                other += seen[lines[line, place], STONES + 1]
-            short = lines.shape[1] - own - other
-            if short <= 2 and (own == 0) != (other == 0):
-                plane = (ONE_SHORT if short == 1 else TWO_SHORT) + (own == 0)
-                for place in range(lines.shape[1]):
-                    seen[lines[line, place], plane] = state[lines[line, place]] == 0
+                code += codes[lines[line, place]]
+            for place in range(lines.shape[1]):
+                seen[lines[line, place]] |= by_code[code]
+        for cell in range(cells):
+            empty, supported = state[cell] == 0, cell < actions or state[cell - actions] != 0
+            stones = int(state[cell] == 1 + player) | int(state[cell] == 2 - player) << 8
+            seen[cell] = empty * (seen[cell] | int(supported) << 8 * PLAYABLE) | stones << 8 * STONES
+            seen[cell] |= player << 8 * SECOND_PLAYER
         for move in range(actions):
             if not state[cells - actions + move]:  # with gravity, the column's top cell
                 moves[total] = move

@@ -17,7 +17,7 @@ TABLE = "steps"
 
 def serve():
     selectors = (reverb.selectors.Prioritized(1.0), reverb.selectors.Fifo())
-    server = reverb.Server([reverb.Table(TABLE, *selectors, 10**6, reverb.rate_limiters.MinSize(1))])
+    server = reverb.Server([reverb.Table(TABLE, *selectors, SMALL_TABLE, reverb.rate_limiters.MinSize(1))])
     print(server.port, flush=True)
     sys.stdin.read()
 

@@ -88,9 +88,12 @@ class AlphaZero(Algorithm[A], Generic[A]):
         return {TABLE: self.table(fields, order="sweep" if self.settings.sweep else "uniform")}
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> SearchPolicy:
-        return SearchPolicy(
-            TrueRules(self.game, Inference(networks["network"])), self.game.actions, self.settings, explore
-        )
+        model = TrueRules(self.game, self.inference(networks["network"], explore))
+        return SearchPolicy(model, self.game.actions, self.settings, explore)
+
+    def inference(self, network: nn.Module, explore: Explore | None) -> Inference:
+        """Self-play may round as the learner does. Evaluation never does."""
+        return Inference(network, rounded=explore is not None and self.run.learner.precision != "float32")
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         rows, moves = chunks.rows, ~chunks.rows["last"]

@@ -11,7 +11,6 @@ from protocol.algorithm import Add, Context, Explore, Job, Outcome, Read
 from protocol.graphs import Graph
 from protocol.tables import Batch, TableSpec
 from repertory.algorithms.alphazero import LEARNED, TABLE, AlphaZero, AlphaZeroSettings, Imitation
-from repertory.networks.inference import Inference
 from repertory.search.graph import bare_policy
 from repertory.search.policy import SearchPolicy
 from repertory.search.second_opinion import SecondOpinion
@@ -64,7 +63,7 @@ class MPV(AlphaZero[MPVSettings]):
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> SearchPolicy:
         settings = self.settings
-        small, large = (Inference(networks[name]) for name in ("small", "large"))
+        small, large = (self.inference(networks[name], explore) for name in ("small", "large"))
         alone = explore is None and settings.play_with != "both"
         model = TrueRules(self.game, large if alone and settings.play_with == "large" else small)
         review = SecondOpinion(

@@ -1,7 +1,8 @@
-"""A network in its fastest form for acting: onnxruntime on a CPU, torch elsewhere."""
+"""A network in its fastest form for acting: mostly onnxruntime on a CPU, and torch elsewhere."""
 
 import io
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from protocol.devices import has_bfloat16
 from protocol.packing import Array
 
 # Or onnxruntime reports to its makers over the network, and leaves an identifier in the user's home.
@@ -18,8 +20,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnx
 import onnxruntime
 
-# Larger batches are run in slices, whose activations stay in the processor's cache.
+# Convolutions take larger batches in slices, whose activations stay in the processor's cache.
 SLICE = 64
+# From this size, torch in bfloat16 outruns onnxruntime on a processor that has hardware for it.
+ROUNDED_BATCH = 64
 
 
 class _Method(nn.Module):
@@ -35,11 +39,17 @@ class _Method(nn.Module):
 
 
 class Inference:
-    """A method of a network, from batches to batches. It follows each `load_state_dict` of the network."""
+    """A method of a network, from batches to batches. It follows each `load_state_dict` of the network.
 
-    def __init__(self, network: nn.Module, method: str = "forward") -> None:
+    If it may be `rounded`, a convolutional one runs in bfloat16 where that is faster.
+    """
+
+    def __init__(self, network: nn.Module, method: str = "forward", rounded: bool = False) -> None:
         self._method = _Method(network, method).train(network.training)
         self._device = next(network.parameters()).device
+        convolutional = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
+        self._slice = SLICE if convolutional else sys.maxsize
+        self._rounded = rounded and convolutional and has_bfloat16(self._device)
         self._graph: Any = None
         self._session: Any = None
         network.register_load_state_dict_post_hook(self._on_new_weights)
@@ -57,10 +67,15 @@ class Inference:
         if self._device.type != "cpu":
             outputs = self.tensors(*(torch.from_numpy(array).to(self._device) for array in inputs))
             return [output.cpu().numpy() for output in outputs]
+        if self._rounded and len(inputs[0]) >= ROUNDED_BATCH:
+            with torch.autocast("cpu", torch.bfloat16):
+                return [output.float().numpy() for output in self._method(*map(torch.from_numpy, inputs))]
         self._session = self._session or self._new_session(inputs)
         parts = [
-            self._session.run(None, {f"input{place}": array[at : at + SLICE] for place, array in enumerate(inputs)})
-            for at in range(0, len(inputs[0]), SLICE)
+            self._session.run(
+                None, {f"input{place}": array[at : at + self._slice] for place, array in enumerate(inputs)}
+            )
+            for at in range(0, len(inputs[0]), self._slice)
         ]
         return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts, strict=True)]
 

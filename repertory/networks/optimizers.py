@@ -52,7 +52,7 @@ class Adam(_Plain):
 
     def __init__(self, parameters: Iterable[Tensor], epsilon: float) -> None:
         super().__init__(parameters)
-        self._options = {"beta1": 0.9, "beta2": 0.999, "eps": epsilon, "weight_decay": 0.0}
+        self._options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": epsilon, "weight_decay": 0.0}
 
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
@@ -79,16 +79,17 @@ class Muon(_Plain):
     def __init__(self, matrices: Iterable[Tensor], scale: float, weight_decay: float) -> None:
         super().__init__(matrices)
         self._scale, self._weight_decay = scale, weight_decay
-        self._dtype = torch.bfloat16 if has_bfloat16(self.param_groups[0]["params"][0].device) else torch.float32
+        self._has_bfloat16 = has_bfloat16(self.param_groups[0]["params"][0].device)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
+        dtype = torch.bfloat16 if self._has_bfloat16 and group.get("mixed") else torch.float32
         for matrix in group["params"]:
             state = self.state[matrix]
             if not state:
                 state["momentum"] = torch.zeros_like(matrix)
-            direction = orthogonalize(state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM).flatten(1).to(self._dtype))
+            direction = orthogonalize(state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM).flatten(1).to(dtype))
             matrix.mul_(1 - group["lr"] * self._weight_decay)
             rate = group["lr"] * self._scale * 0.2 * max(direction.shape) ** 0.5
             matrix.add_(direction.float().reshape(matrix.shape), alpha=-rate)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numba
 import numpy as np
 
 from protocol.game import CHANCE, Game
@@ -43,12 +44,26 @@ class TrueRules:
         new = slice(first, self._count)
         self._states[new], self._side[new], self._score[new] = states, side, score
 
-        deciding, value, logits = positions.mover >= 0, np.zeros(len(states)), np.log(positions.chances)
+        deciding, judged = positions.mover >= 0, (np.zeros((0, 1), np.float32), np.zeros(0, np.float32))
         if deciding.any():
-            all_logits, value[deciding] = self._evaluate(positions.observation[deciding])
-            chosen = np.repeat(deciding, positions.counts)
-            rows = np.repeat(np.arange(len(all_logits)), positions.counts[deciding])
-            logits[chosen] = all_logits[rows, positions.moves[chosen]]
+            judged = self._evaluate(positions.observation.compress(deciding, axis=0))  # type: ignore[assignment]
+        logits, value = _spread(deciding, positions.counts, positions.moves, positions.chances, *judged)
         before = self._side[parents]
         reward = before * (score - self._score[parents])
         return Nodes(reward, before * side, value, positions.mover == CHANCE, positions.counts, positions.moves, logits)
+
+
+@numba.njit(cache=True)
+def _spread(
+    deciding: Array, counts: Array, moves: Array, chances: Array, all_logits: Array, values: Array
+) -> tuple[Array, Array]:
+    """Each legal move's logit and each position's value, from the network's rows for those where a player decides."""
+    logits, value = np.empty(len(moves), np.float32), np.zeros(len(deciding))
+    row = first = 0
+    for position in range(len(deciding)):
+        for place in range(first, first + counts[position]):
+            logits[place] = all_logits[row, moves[place]] if deciding[position] else np.log(chances[place])
+        first += counts[position]
+        if deciding[position]:
+            value[position], row = values[row], row + 1
+    return logits, value

@@ -3,6 +3,7 @@
 import shutil
 import time
 
+import numpy as np
 import pyspiel
 import pytest
 from harness import ROOT, metrics
@@ -19,6 +20,7 @@ FIXTURES = {
     "alphazero-format-1": (pyspiel.load_game("mancala").new_initial_state(), ["network"]),
     "muzero-format-1": ([0, 0, 0, 0], ["model"]),
     "impala-format-1": ([0, 0, 0, 0], ["network"]),
+    "magic-format-1": ({"context": np.zeros(4), "state": np.zeros((4, 2))}, ["magic"]),
 }
 TASKS = {"impala-format-1": "CartPole-v1"}
 
@@ -29,12 +31,17 @@ def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
     before, logged = Run(run).status(), metrics(run, "learner")
     for checkpoint in ("latest", "best", 0):
         legal = observation.legal_actions() if isinstance(observation, pyspiel.State) else (0, 1)
-        assert repertory.load(run, checkpoint, task=TASKS.get(fixture.name)).act(observation) in legal
+        action = repertory.load(run, checkpoint, task=TASKS.get(fixture.name)).act(observation)
+        assert np.linalg.norm(action, axis=1) == pytest.approx(1) if np.ndim(action) else action in legal
 
     changes = {"stop.updates": before["updates"] + 2, "actors.count": 0, "replay.samples_per_insert": 0}
     prepare_resume(run, changes, None, time.time()).supervise(Placement(serial=True))
     after, state = Run(run).status(), Checkpoint.read(run / "checkpoints/latest").state
-    assert sum(state[f"{job}/adam/0/step"] for job in jobs) == after["updates"] >= before["updates"] + 2
+    assert (
+        sum(state[f"{job}/{'critic-' * (job == 'magic')}adam/0/step"] for job in jobs)
+        == after["updates"]
+        >= before["updates"] + 2
+    )
     for name, table in before["replay"][0]["tables"].items():
         now = after["replay"][0]["tables"][name]
         assert (now["inserted"], now["fields"]) == (table["inserted"], table["fields"])
