@@ -6,19 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from actors.games.match import policy_player
-from protocol.checkpoint import Checkpoint
 from protocol.devices import prepare_process
-from repertory._build import build_algorithm
-from repertory._config import read_settings
+from repertory._agent import open_checkpoint
 
 
 def run_player(run: Path, simulations: int, checkpoint: str = "latest", **settings):
     """Returns the game and the player. `settings` are the algorithm's."""
     prepare_process(1)
-    changes = {"algorithm": {"evaluation_simulations": simulations, **settings}}
-    algorithm = build_algorithm(read_settings(run / "config.toml", changes))
-    networks = algorithm.networks().eval().requires_grad_(False)
-    networks.load_state_dict(Checkpoint.read(run / "checkpoints" / checkpoint).networks)
+    algorithm, networks, _ = open_checkpoint(run, checkpoint, simulations, {"algorithm": settings})
     return algorithm.task.game, policy_player(algorithm.task.game, algorithm.policy(networks, None))
 
 

@@ -167,6 +167,11 @@ class Algorithm(ABC, Generic[S]):
         """For `export`. The policy's has the empty name."""
         return {}
 
+    def whole_games(self) -> Cut:
+        """A cut for a board game, whose outcome its rows need."""
+        assert self.task.game
+        return Cut(min(self.task.game.longest, self.run.env.max_moves), whole=True)
+
     def table(self, fields: Mapping[str, Field], **options: Any) -> TableSpec:
         """A table sized by the run's `[replay]` settings."""
         replay, learner = self.run.replay, self.run.learner

@@ -1,6 +1,7 @@
 """A checkpoint as something that plays. Neither Ray nor a server is started."""
 
 import re
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -34,16 +35,16 @@ USUAL_OPPONENT = "mcts:100"
 
 
 def open_checkpoint(
-    run: Path, which: str | int, simulations: int | None = None
+    run: Path, which: str | int, simulations: int | None = None, changes: Mapping[str, Any] | None = None
 ) -> tuple[Algorithm[Section], nn.ModuleDict, Counters]:
     folder = RunFolder.open(run)
     names = [name for name in ("latest", "best") if folder.checkpoint(name).exists()]
     names += map(str, folder.kept_steps())
     if str(which).removeprefix("step-") not in names:
         raise InputError(f"{run} has no checkpoint {which!r}. It has: {', '.join(names) or 'none yet'}")
-    settings, path = read_settings(folder.config), folder.checkpoint(which)
+    settings, path = read_settings(folder.config, changes), folder.checkpoint(which)
     if simulations is not None and "evaluation_simulations" in settings.algorithm:
-        settings = read_settings(folder.config, {"algorithm.evaluation_simulations": simulations})
+        settings = read_settings(folder.config, {**(changes or {}), "algorithm.evaluation_simulations": simulations})
     elif simulations:
         raise InputError(f"{run} has an agent that does not search, so it takes no simulations")
     algorithm, checkpoint = build_algorithm(settings), Checkpoint.read(path)

@@ -93,7 +93,11 @@ def read_toml(path: Path) -> Tree:
     except UnicodeDecodeError:
         raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: is not valid TOML: {error}") from None
+        # Quoted, so that a no-break space or a curly quote shows.
+        lines = [
+            text.split("\n")[int(number) - 1][:100] for number in re.findall(r"line (\d+), column \d+\)$", str(error))
+        ]
+        raise InputError(f"{path}: is not valid TOML: {error}{''.join(f': {line!a}' for line in lines)}") from None
     except RecursionError:
         raise InputError(f"{path}: is nested more than {MAX_DEPTH} deep") from None
     check_format(path, tree.get("format", FORMAT), FORMAT)

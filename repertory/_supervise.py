@@ -12,10 +12,12 @@ from protocol.run_folder import RunFolder
 from repertory._build import build_algorithm
 from repertory._config import read_settings
 from repertory._launch import Launch
+from repertory._views.console import print_anything
 
 
 def main(order: str) -> None:
     path, lock, origin, log_start, placement, import_path = msgspec.json.decode(order)
+    print_anything()
     os.set_inheritable(lock, False)  # the lock must go with this process, not with its last child
     sys.path += [entry for entry in import_path if entry not in sys.path]
     folder = RunFolder(Path(path))

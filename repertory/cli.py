@@ -19,7 +19,7 @@ from repertory import _cluster_cli
 from repertory._api import check_minutes, flag_changes
 from repertory._config import parse_changes, preset_names, preset_path, read_tables
 from repertory._run import Run, log_lines
-from repertory._views.console import describe_status
+from repertory._views.console import describe_status, print_anything
 
 if TYPE_CHECKING:
     from repertory._launch import Launch
@@ -263,6 +263,7 @@ def serve(
 
 def main() -> None:
     gc.set_threshold(YOUNG_OBJECTS)
+    print_anything()
     try:
         app()
     except (InputError, RunError, OSError) as error:

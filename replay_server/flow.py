@@ -42,6 +42,13 @@ class Flow:
                 return f"is held back by samples_per_insert: it has {inserted} of {inserted + short} inserts"
         return None
 
+    def resume(self, paid: float, inserted_then: int, inserted: int) -> None:
+        """From a snapshot, which knows nothing of later samples. Writers were held to their slack meanwhile, so the
+        items beyond it are taken as paid for. Else a crash would stop the writers for as long as the snapshot was old.
+        """
+        self.paid = paid
+        self.paid += max(0.0, self._lead(inserted) - max(self._spec.slack, self._lead(inserted_then)))
+
     def pay(self, inserted: int, count: int) -> None:
         if self._spec.samples_per_insert:
             self.paid += count / self._spec.samples_per_insert

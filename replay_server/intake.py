@@ -1,4 +1,4 @@
-"""Checks what a client wants written, whole, before any of it is."""
+"""Checks what a client wants written or read, whole, before any of it is."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ from typing import cast
 import numpy as np
 
 from protocol.errors import InputError, unknown
+from protocol.messages import Sample
 from protocol.packing import Array, Column, Packed, encoding_for, pack, split_lz4, unpack
-from protocol.tables import ITEM_OVERHEAD, Dtype, Field, TableSpec
-from protocol.wire import dtype_name
+from protocol.tables import ITEM_OVERHEAD, Dtype, Field, TableSpec, Window
+from protocol.wire import check_size, dtype_name
 
 MAX_ROWS = 2**22
 
@@ -75,6 +76,31 @@ def check_fits(intake: Intake, spec: TableSpec) -> None:
         raise InputError(f"a chunk of {intake.items.max():,} items is above the capacity of {spec.capacity:,}")
     if 0 < spec.max_bytes < intake.nbytes.max():
         raise InputError(f"a chunk of {intake.nbytes.max():,} bytes is above max_bytes of {spec.max_bytes:,}")
+
+
+def windows_of(fields: Mapping[str, Field], request: Sample, count: int) -> dict[str, Window]:
+    """The window of each field that a read of `count` rows takes."""
+    windows = dict.fromkeys(fields if request.fields is None else request.fields, Window()) | request.windows
+    size = 0
+    for name, window in windows.items():
+        if name not in fields:
+            raise unknown("field", name, fields)
+        if fields[name].per_chunk and (window.offsets or window.history):
+            raise InputError(f"field {name!r} has one value for each chunk, so it has no window")
+        # Each row that is read takes an index of 8 bytes, however small its value.
+        size += len(window.offsets or (0,)) * (window.history or 1) * max(fields[name].nbytes, 8)
+    check_size(count * size, "the batch")
+    return windows
+
+
+def rewritable(fields: Mapping[str, Field], name: str, column: Column, count: int) -> Array:
+    if name not in fields:
+        raise unknown("field", name, fields)
+    field = fields[name]
+    if field.per_chunk or name == "last" or encoding_for(np.dtype(field.dtype), field.shape) != "raw":
+        raise InputError(f"field {name!r} cannot be rewritten: it is packed, per chunk, or marks episodes")
+    check_column(name, column, field, count)
+    return unpack(column)
 
 
 def check_column(name: str, column: Column, field: Field, count: int) -> None:

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from protocol import wire
-from protocol.errors import InputError, unknown
+from protocol.errors import InputError
 from protocol.messages import Sample, Sampled, Sequences, TableStatus
 from protocol.meters import Rate
-from protocol.packing import Array, Column, encoding_for, unpack
-from protocol.tables import TableSpec, Window
+from protocol.packing import Column
+from protocol.tables import TableSpec
 from replay_server import journal, snapshot
 from replay_server.flow import Flow
-from replay_server.intake import Intake, admit, check_column, check_fits, priorities, vector
+from replay_server.intake import Intake, admit, check_fits, priorities, rewritable, vector, windows_of
 from replay_server.journal import Entry, Journal
 from replay_server.orders import Prioritized, Queue, Uniform
 from replay_server.receipts import Receipts
@@ -112,21 +112,7 @@ class Table:
         if not (request.passive or request.sequences):
             self.spec.check_batch(self.name, request.total)
         if self._storage.fields:
-            self._windows(request, request.total)
-
-    def _windows(self, request: Sample, count: int) -> dict[str, Window]:
-        fields, plain = self._storage.fields, Window()
-        windows = dict.fromkeys(fields if request.fields is None else request.fields, plain) | request.windows
-        size = 0
-        for name, window in windows.items():
-            if name not in fields:
-                raise unknown("field", name, fields)
-            if fields[name].per_chunk and (window.offsets or window.history):
-                raise InputError(f"field {name!r} has one value for each chunk, so it has no window")
-            # Each row that is read takes an index of 8 bytes, however small its value.
-            size += len(window.offsets or (0,)) * (window.history or 1) * max(fields[name].nbytes, 8)
-        wire.check_size(count * size, "the batch")
-        return windows
+            windows_of(self._storage.fields, request, request.total)
 
     def obstacle(self, request: Sample) -> str | None:
         part, chunks = request.sequences, self._storage.chunks
@@ -139,7 +125,7 @@ class Table:
         """It counts once it is `delivered`."""
         if request.sequences:
             return self._draw_sequences(request, request.sequences)
-        windows, world = self._windows(request, request.total), request.total // request.count
+        windows, world = windows_of(self._storage.fields, request, request.total), request.total // request.count
         # A passive reader must not take items out of the others' pass.
         draw = Uniform.draw if request.passive and self.spec.order == "sweep" else type(self._order).draw
         items, probability, sweep_end = draw(self._order, request.total)
@@ -167,7 +153,7 @@ class Table:
             "ids": first_items | self._epoch << EPOCH_SHIFT,
             "probability": np.ones(len(ids)),
             "lengths": lengths,
-            **self._storage.read_chunks(ids, lengths, self._windows(request, int(lengths.sum()))),
+            **self._storage.read_chunks(ids, lengths, windows_of(self._storage.fields, request, int(lengths.sum()))),
         }
         body = Sampled(self.size, 0, sweep_end, sequences=len(ids), rows=int(lengths.sum()))
         return Drawn(body, [arrays], int((chunks.take("item_stop", ids) - first_items).sum()), move_on)
@@ -185,7 +171,7 @@ class Table:
         ids = vector(arrays, "ids", "iu").astype(np.int64)
         priority = priorities(arrays, len(ids)) if "priority" in arrays else None
         columns = {
-            name.removeprefix("row/"): self._rewritable(name.removeprefix("row/"), column, len(ids))
+            name.removeprefix("row/"): rewritable(self._storage.fields, name.removeprefix("row/"), column, len(ids))
             for name, column in arrays.items()
             if name not in ("ids", "priority")
         }
@@ -202,15 +188,6 @@ class Table:
         self.tally.ignored_updates += len(ids) - len(items)
         self._changed = True
         return len(ids) - len(items)
-
-    def _rewritable(self, name: str, column: Column, count: int) -> Array:
-        if name not in self._storage.fields:
-            raise unknown("field", name, self._storage.fields)
-        field = self._storage.fields[name]
-        if field.per_chunk or name == "last" or encoding_for(np.dtype(field.dtype), field.shape) != "raw":
-            raise InputError(f"field {name!r} cannot be rewritten: it is packed, per chunk, or marks episodes")
-        check_column(name, column, field, count)
-        return unpack(column)
 
     def status(self) -> TableStatus:
         return TableStatus(
@@ -277,7 +254,7 @@ class Table:
         replayed, self.tally = self.tally, state.tally
         self.tally.env_steps = replayed.env_steps or state.tally.env_steps
         self.tally.max_priority = max(self.tally.max_priority, replayed.max_priority)
-        self._flow.paid = state.paid
+        self._flow.resume(state.paid, state.stop.item, self.inserted)
         for client, numbers in state.receipts.items() if whole else ():
             for number in numbers:
                 self._receipts.add(client, number)

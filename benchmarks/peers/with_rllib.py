@@ -19,6 +19,7 @@ class Counting(IMPALATorchLearner):
         updates.append(time.time())
 
 
+os.environ.update(RAY_worker_niceness="0")
 ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
 algorithm = (
     IMPALAConfig()
@@ -26,6 +27,7 @@ algorithm = (
     .env_runners(
         num_env_runners=1,
         num_envs_per_env_runner=int(os.environ.get("ENVS", 16)),
+        use_env_runner_state_server=bool(os.environ.get("SS")),
         gym_env_vectorize_mode="vector_entry_point",
         rollout_fragment_length=32,
     )

@@ -1,5 +1,6 @@
 """What a person sees of a run: its log as it grows, a progress bar on a terminal, and `status`."""
 
+import io
 import sys
 from contextlib import suppress
 from datetime import timedelta
@@ -16,6 +17,12 @@ _ADVICE = {
     "learner": "more actors would not help: use a GPU, more learners, or a lower replay.samples_per_insert",
     "replay": "the server is saturated: send larger batches and chunks",
 }
+
+
+def print_anything() -> None:
+    """In an ASCII locale, a name or a ± would otherwise end the process."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 class RunConsole:

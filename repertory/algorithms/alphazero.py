@@ -67,7 +67,7 @@ class AlphaZero(Algorithm[A], Generic[A]):
 
     @property
     def cut(self) -> Cut:
-        return Cut(min(self.game.longest, self.run.env.max_moves), whole=True)
+        return self.whole_games()
 
     def networks(self) -> nn.ModuleDict:
         return nn.ModuleDict({"network": self.network(self.settings.body, self.settings.blocks, self.settings.width)})

@@ -93,7 +93,7 @@ class MuZero(Algorithm[MuZeroSettings]):
     def cut(self) -> Cut:
         settings, game = self.settings, self.task.game
         if game:
-            return Cut(min(game.longest, self.run.env.max_moves), whole=True)
+            return self.whole_games()
         return Cut(settings.chunk_length, self.task.history - 1, settings.unroll_steps + settings.td_steps)
 
     def networks(self) -> nn.ModuleDict:

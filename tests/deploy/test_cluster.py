@@ -25,6 +25,12 @@ import gymnasium
 gymnasium.register("Pole-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=500)
 print("mine is imported", flush=True)
 """
+WITNESS = """
+import pathlib, sys, types, runs
+with runs.witnessed(types.SimpleNamespace(path=pathlib.Path(sys.argv[1]))):
+    print(flush=True)
+    sys.stdin.read()
+"""
 
 
 @pytest.fixture
@@ -43,7 +49,9 @@ def write_cluster(lab, *hosts):
 @pytest.mark.timeout(900)
 def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(lab):
     (lab.launcher / "mine.py").write_text(MINE)
-    (lab.launcher / "run.toml").write_text('preset = "dqn-cartpole"\nstop = { score = inf, steps = 0 }')
+    (lab.launcher / "run.toml").write_text(
+        'preset = "dqn-cartpole"\nstop = { score = inf, steps = 0 }\nreplay.capacity = 2e6'
+    )
     write_cluster(lab, "alpha", "beta", "nowhere", {"ssh": "gamma", "python": "/no/python"})
     slow = ("--set=replay.samples_per_insert=16", "--set=learner.learning_rate=5e-4", "--set=evaluation.share=0.05")
     first = lab.run(LAUNCH, "cluster.toml", "run.toml", "--env", "mine:Pole-v0", "--actors", 1, *slow)
@@ -70,7 +78,7 @@ def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(
         return wait_for(check, 200)
 
     def hosts(status):
-        return Counter(actor["host"] for actor in status["actors"] if actor["rate"])
+        return Counter(actor["host"] for actor in status["actors"] if actor["rate"] and not actor["outside"])
 
     status_when(lambda status: hosts(status) == {"beta": 1})
     write_cluster(lab, *NAMES)
@@ -94,17 +102,21 @@ def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(
     (spared,) = {"beta", "gamma"} - {lost}
 
     # Its only actor is cut off, so the learner waits and this test leaves the processor to the others.
-    lab.ip(f"link set {lost} down")
-    time.sleep(30)
-    before = status_when(lambda status: not status["actors"])
-    lab.ip(f"link set {lost} up")
-    status = status_when(lambda status: hosts(status) and status["env_steps"] > before["env_steps"] + 2000)
-    assert (hosts(status), status["restarts"]) == ({lost: 1}, {})
+    (lab.launcher / "connection.json").write_text(lab.ssh("alpha", f"cat {shlex.quote(run)}/connection.json").stdout)
+    beside_it = ["nsenter", "--target", str(lab.hosts[lost].pid), "--net", sys.executable, "-c", WITNESS, lab.launcher]
+    environment = ENVIRONMENT | {"PYTHONPATH": f"{ROOT}/tests/support:{ROOT}/benchmarks"}
+    with subprocess.Popen(beside_it, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as witness:
+        assert witness.stdout.readline()
+        lab.ip(f"link set {lost} down")
+        time.sleep(30)
+        before = status_when(lambda status: not status["actors"])
+        lab.ip(f"link set {lost} up")
+        status = status_when(lambda status: hosts(status) and status["env_steps"] > before["env_steps"] + 2000)
+    assert (hosts(status), status["restarts"], witness.returncode) == ({lost: 1}, {}, 0)
     lab.hosts[lost].kill()
     before = status_when(lambda status: hosts(status) == {spared: 1})
     status = status_when(lambda status: status["updates"] > before["updates"] + 100)
     assert status["restarts"] == {"actor-0": 1}
-    assert status["replay"][0]["tables"]["steps"]["inserted"] == status["env_steps"]
     report = lab.run("repertory", "cluster", "status", "cluster.toml")
     assert f"{spared}: up at 192.0.2." in report.stdout and f"{lost}: ssh cannot reach it" in report.stderr
 

@@ -19,6 +19,7 @@ from protocol.run_folder import RunFolder
 
 UPDATES = 6
 USUAL = {"stop.updates": UPDATES, "replay.samples_per_insert": 0, "learner.prefetch": UPDATES}
+USUAL["learner.precision"] = "float32"
 # Adam would hide a gradient that is wrong by a factor.
 PLAIN = USUAL | {"algorithm.adam_epsilon": 1, "learner.learning_rate": 0.5, "learner.max_grad_norm": 0}
 MANCALA = USUAL | {"env.id": "openspiel:mancala", "learner.max_grad_norm": 0.1}

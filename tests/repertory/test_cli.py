@@ -101,3 +101,10 @@ def test_a_wheel_holds_all_that_training_needs(tmp_path):
     )
     assert result.stdout.startswith(str(tmp_path / "site"))
     assert "Run finished" in result.stdout
+
+
+def test_a_log_prints_in_an_ascii_locale(tmp_path):
+    (tmp_path / "config.toml").touch()
+    (tmp_path / "learner.log").write_text("9.0 ± 1.0\n", encoding="utf-8")
+    ascii_only = ENVIRONMENT | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert command("logs", tmp_path, env=ascii_only).stdout == "9.0 \\xb1 1.0\n"

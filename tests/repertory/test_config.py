@@ -93,3 +93,9 @@ def test_one_end_of_a_constant_or_default_schedule_can_be_set(tmp_path):
 def test_a_bad_table_is_named(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         read_tables(written(tmp_path, text))
+
+
+def test_an_invisible_character_is_shown_in_the_error(tmp_path):
+    (tmp_path / "run.toml").write_text('seed = 1\npreset =\u00a0"dqn-cartpole"', encoding="utf-8")
+    with pytest.raises(InputError, match=r"line 2.*preset =\\xa0"):
+        read_settings(tmp_path / "run.toml")

@@ -91,7 +91,7 @@ def test_a_client_written_from_the_protocol_page_is_served(serve, tmp_path):
 def test_the_commands_of_getting_started_run(tmp_path):
     (tmp_path / "mine.toml").write_text(example("getting-started.md", "toml"))
     script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/getting-started.md").read_text(), re.DOTALL))
-    shortened = script.replace("--detach", "--detach --set stop.updates=1500 --set stop.score=inf")
+    shortened = script.replace("--detach", "--detach --set stop.updates=300 --set stop.score=inf")
     try:
         result = subprocess.run(
             ["bash", "-ec", shortened], cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True

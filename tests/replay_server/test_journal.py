@@ -1,5 +1,6 @@
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import threading
@@ -166,3 +167,17 @@ def test_a_folder_serves_one_server_and_one_set_of_fields(serve, tmp_path):
     fill(served, 10)
     with pytest.raises(InputError, match="the table declares"):
         Served(tmp_path, {"t": TableSpec(10, fields={"n": Field("int32")})})
+
+
+def test_after_a_crash_writers_do_not_wait_for_samples_that_the_snapshot_missed(serve, tmp_path_factory):
+    served = serve(samples_per_insert=1, slack=20)
+    with served.connect() as replay:
+        for start in range(0, 500, 10):
+            replay.add("t", numbered(start, start + 10))
+            replay.sample("t", 10)
+        crashed = Served(shutil.copytree(served.folder, tmp_path_factory.mktemp("crashed") / "copy"), served.specs)
+    with crashed.connect() as replay:
+        replay.sample("t", 10)
+        table = replay.status()["tables"]["t"]
+    crashed.stop()
+    assert table["inserted"] == 500 and 0 < table["credit"] <= 31
