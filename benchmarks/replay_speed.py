@@ -17,6 +17,22 @@ def sampling(replay, count, **options):
     return rate(lambda: len(next(batches).ids))
 
 
+def updating(replay):
+    """Without waiting for each answer, and with."""
+    ids, priorities = itertools.cycle([replay.sample("steps", 256).ids for _ in range(50)]), np.full(256, 2.0)
+
+    def stream():
+        for _ in range(100):
+            replay.send_update("steps", next(ids), priorities)
+        replay.flush()
+        return 100 * 256
+
+    return {
+        "update": rate(stream),
+        "update and wait": rate(lambda: 256 - replay.update("steps", next(ids), priorities)),
+    }
+
+
 def inserting(replay, steps):
     """A step at a time, as an environment gives it: an array and three plain numbers."""
     others = (steps[name].tolist() for name in ("action", "reward", "done"))
@@ -37,8 +53,8 @@ for size in (25, 158):
         steps = small_steps(5000, size)
         figures[f"memory {size}"] = fill(replay, server, steps, SMALL_TABLE)
         figures[f"sample {size}"] = sampling(replay, 256)
-        ids, priorities = itertools.cycle([replay.sample("steps", 256).ids for _ in range(50)]), np.full(256, 2.0)
-        figures[f"update {size}"] = rate(lambda r=replay, i=ids, p=priorities: 256 - r.update("steps", next(i), p))
+        if size == 25:
+            figures |= updating(replay)
         figures[f"insert {size}"] = inserting(replay, steps)
 with served(**table) as (folder, server), repertory.connect(folder / "connection.json") as replay:
     figures["memory pong"] = fill(replay, server, dict(np.load(f"{sys.argv[1]}/pong.npz")), PONG_TABLE)

@@ -34,6 +34,7 @@ class ReplayClient:
         self._credit: dict[str, int] = {}
         self._adds: deque[tuple[Ticket, str, int]] = deque()
         self._asked: Ticket | None = None
+        self._updated: Ticket | None = None
 
     def poll(self, wait: float = 0.0) -> None:
         self.channel.poll(wait)
@@ -79,7 +80,7 @@ class ReplayClient:
         self.channel.send(AddTrajectoryResult(episodes, task), on_reply=ignore)
 
     def update(self, table: str, ids: Array, priority: Array | None, columns: Mapping[str, Array]) -> None:
-        self.channel.send(UpdateExperience(table), update_arrays(ids, priority, columns), ignore)
+        self._updated = self.channel.send(UpdateExperience(table), update_arrays(ids, priority, columns), ignore)
 
     def get_weights(self, newer_than: int, on_weights: Callable[[WeightsInfo, bytes], None]) -> Ticket:
         """`on_weights` is called only if the server has newer ones."""
@@ -91,8 +92,9 @@ class ReplayClient:
         return self.channel.send(GetWeights(newer_than), on_reply=on_reply)
 
     def flush(self, patience: float | None = None) -> None:
-        """Wait until every chunk is acknowledged."""
-        self.channel.wait(lambda: not self.unacknowledged, patience)
+        """Wait until every chunk and update is acknowledged. The server answers a client's updates in order."""
+        updated = self._updated
+        self.channel.wait(lambda: not self.unacknowledged and (updated is None or updated.answered()), patience)
         self.channel.check()
 
 

@@ -190,10 +190,19 @@ class Replay:
     ) -> int:
         """Give sampled items new priorities or field values. Returns how many of them are gone."""
         self._channel.check()
-        ids = np.atleast_1d(ids)
-        columns = {name: np.asarray(column) for name, column in (data or {}).items()}
-        arrays = update_arrays(ids, _per_item(priority, len(ids)), columns)
+        arrays = update_arrays(*_changes(ids, priority, data))
         return self._channel.call(UpdateExperience(table), arrays).body(Updated).ignored
+
+    def send_update(
+        self,
+        table: str,
+        ids: ArrayLike,
+        priority: ArrayLike | None = None,
+        data: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        """As `update`, without waiting for the answer. A refusal is raised by a later call."""
+        self._client.poll()
+        self._client.update(table, *_changes(ids, priority, data))
 
     def act(
         self,
@@ -273,6 +282,13 @@ def _request(
 
 def _parked(request: Sample) -> float:
     return math.inf if request.timeout is None else request.timeout
+
+
+def _changes(
+    ids: ArrayLike, priority: ArrayLike | None, data: Mapping[str, ArrayLike] | None
+) -> tuple[Array, Array | None, dict[str, Array]]:
+    ids = np.atleast_1d(ids)
+    return ids, _per_item(priority, len(ids)), {name: np.asarray(column) for name, column in (data or {}).items()}
 
 
 def _per_item(priority: ArrayLike | None, count: int) -> Array | None:

@@ -64,6 +64,10 @@ def sampling(client, shape, count):
     return max(rates), keys
 
 
+def updating(client, priorities):
+    return rate(lambda: client.mutate_priorities(TABLE, priorities) or len(priorities))
+
+
 def packed(size):
     columns = [column.reshape(len(column), -1).view(np.uint8) for column in small_steps(5000, size).values()]
     return np.concatenate(columns, axis=1)
@@ -76,8 +80,8 @@ def measure(pong):
             rows, insert = packed(size), writer_for(client, 1)
             figures[f"memory {size}"] = fill(insert, server, rows, SMALL_TABLE)
             figures[f"sample {size}"], keys = sampling(client, (size,), 256)
-            updates = dict.fromkeys(keys, 2.0)
-            figures[f"update {size}"] = rate(lambda u=updates, c=client: c.mutate_priorities(TABLE, u) or len(u))
+            if size == 25:  # it has only the call that waits
+                figures["update"] = figures["update and wait"] = updating(client, dict.fromkeys(keys, 2.0))
             figures[f"insert {size}"] = rate(lambda rows=rows, insert=insert: insert(rows))
     with served() as (client, server):
         figures["memory pong"] = fill(writer_for(client, 5), server, np.load(pong)["observation"], PONG_TABLE)

@@ -79,3 +79,33 @@ def test_a_per_chunk_field_is_added_once_and_read_with_each_item(serve):
         replay.add("t", {"n": [1, 2], "of": 7})
         replay.add("t", {"n": [3], "of": 8})
         assert replay.sample("t", 3, timeout=5).data["of"].tolist() == [7, 7, 8]
+
+
+def test_a_stream_gives_each_queue_item_once_in_order_and_names_a_closed_gate(serve):
+    with serve(order="queue").connect() as replay:
+        replay.add("t", {"n": np.arange(50)})
+        batches = replay.stream("t", 10, prefetch=3, timeout=0.2)
+        assert np.concatenate([next(batches).data["n"] for _ in range(5)]).tolist() == list(range(50))
+        with pytest.raises(TimeoutError, match="0 of"):
+            next(batches)
+        with pytest.raises(InputError, match="prefetch must be from 1 to 16"):
+            replay.stream("t", 10, prefetch=17)
+
+
+def test_an_update_that_is_not_waited_for_takes_effect_or_is_raised_by_flush(serve):
+    with serve(order="priority").connect() as replay:
+        replay.add("t", {"n": np.arange(2)}, priority=[1, 0])
+        first = replay.sample("t", 1).ids[0]
+        replay.send_update("t", [first, first + 1], [0, 1])
+        assert replay.sample("t", 20).data["n"].tolist() == [1] * 20
+        replay.send_update("t", [first], -1)
+        with pytest.raises(InputError, match="not negative"):
+            replay.flush()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("uint8", 256), ("uint8", -1), ("int8", 128), ("int32", 0.5), ("bool", 2)]
+)
+def test_a_number_that_its_field_cannot_hold_is_refused(serve, dtype, value):
+    with serve(fields={"n": Field(dtype)}).connect() as replay, pytest.raises(InputError, match="the table stores"):
+        replay.writer("t").append({"n": value})
