@@ -20,12 +20,14 @@ from protocol.tables import Field
 NAMES = ("connect_four", "tic_tac_toe")
 MOVES, WINNER = -2, -1
 # The planes of an observation. Each of the first three comes as a pair: the mover's, then the other player's.
-STONES = 0
+STONES, BOTH = 0, 0b11
 ONE_SHORT = 2  # empty cells of a line that lacks one stone, and holds none of the opponent's
 TWO_SHORT = 4
 PLAYABLE = 6
 SECOND_PLAYER = 7  # is to move
 PLANES = 8
+# A byte that has a bit for each plane, to a word that has a byte for each.
+SPREAD = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").view(np.int64)
 
 
 class InARow(OpenSpielGame):
@@ -37,7 +39,6 @@ class InARow(OpenSpielGame):
         self.frame = Field("bool", (self._rows, self._columns, PLANES))
         cells = np.arange(self._rows * self._columns).reshape(self._rows, self._columns)
         self._lines = _lines(cells, self._length)
-        self._marks = _marks(self._length)
         turned = [np.rot90(cells, turns) for turns in range(1 if self._gravity else 4)]
         images = np.array(turned + [np.fliplr(image) for image in turned])
         features = (images[..., None] * PLANES + np.arange(PLANES)).reshape(len(images), -1)
@@ -50,7 +51,7 @@ class InARow(OpenSpielGame):
         return _play(states, moves.astype(np.int64), self._rows, self._columns, self._length, self._gravity)
 
     def inspect(self, states: Array) -> Positions:
-        planes, mover, score, counts, moves = _inspect(states, self.actions, self._lines, self._marks)
+        planes, mover, score, counts, moves = _inspect(states, self.actions, self._lines)
         return Positions(
             planes.view(np.bool_).reshape(-1, *self.frame.shape), mover, score, counts, moves, np.ones(len(moves), "f4")
         )
@@ -71,15 +72,6 @@ def _lines(cells: Array, length: int) -> Array:
     rays += [board.diagonal(shift) for board in (cells, cells[::-1]) for shift in range(-len(cells), cells.shape[1])]
     runs = [ray[start : start + length] for ray in rays for start in range(len(ray) - length + 1)]
     return np.array(runs, np.uint64).reshape(-1, length)
-
-
-def _marks(length: int) -> Array:
-    """[own stones, other stones] in a line: the plane that its empty cells get, as a word with a byte for each."""
-    marks = np.zeros((length + 1, length + 1, PLANES), np.uint8)
-    for short, plane in ((1, ONE_SHORT), (2, TWO_SHORT)):
-        if length > short:
-            marks[length - short, 0, plane] = marks[0, length - short, plane + 1] = 1
-    return marks.view(np.int64)[..., 0]
 
 
 @numba.njit(cache=True)
@@ -105,10 +97,45 @@ def _play(states: Array, moves: Array, rows: int, columns: int, length: int, gra
 
 
 @numba.njit(cache=True)
-def _inspect(states: Array, actions: int, lines: Array, marks: Array) -> tuple[Array, Array, Array, Array, Array]:
+def _near_lines(stones: Array, lines: Array) -> Array:
+    """stones: [cells, states], of the two STONES bits. Returns the ONE_SHORT and TWO_SHORT bits in the same shape.
+
+    The states are innermost, so that the processor does dozens at once.
+    """
+    marks, count, length = np.zeros_like(stones), stones.shape[1], lines.shape[1]
+    filled, mark = np.empty(count, np.uint8), np.empty(count, np.uint8)
+    for line in lines:
+        filled[:], mark[:] = 0, 0
+        for cell in line:
+            for index in range(count):
+                filled[index] += stones[cell, index] != 0
+                mark[index] |= stones[cell, index]
+        for index in range(count):
+            owner = mark[index] * (mark[index] != BOTH)
+            mark[index] = (filled[index] == length - 1) * owner << ONE_SHORT
+            mark[index] |= (filled[index] == length - 2) * owner << TWO_SHORT
+        for cell in line:
+            for index in range(count):
+                marks[cell, index] |= mark[index]
+    return marks
+
+
+@numba.njit(cache=True)
+def _inspect(states: Array, actions: int, lines: Array) -> tuple[Array, Array, Array, Array, Array]:
     count, cells = len(states), states.shape[1] - 2
-    planes = np.zeros((count, cells), np.int64)  # a cell's eight planes are the bytes of one little-endian word
-    codes, by_code = np.zeros(cells, np.uint64), marks.ravel()  # a line's codes add up to its place in `marks`
+    stones = np.empty((cells, count), np.uint8)
+    for index in range(count):
+        player = states[index, MOVES] & 1
+        for cell in range(cells):
+            stones[cell, index] = states[index, cell] ^ (BOTH * player * (states[index, cell] != 0))
+    bits = _near_lines(stones, lines)
+    for cell in range(cells):
+        below = stones[cell - actions] if cell >= actions else np.ones(count, np.uint8)
+        for index in range(count):
+            empty = bits[cell, index] | (below[index] != 0) << PLAYABLE
+            bits[cell, index] = stones[cell, index] | empty * (stones[cell, index] == 0)
+
+    planes = np.zeros((count, cells), np.int64)
     mover, score, counts = np.full(count, OVER), np.zeros(count), np.zeros(count, np.int64)
     moves, total = np.empty(count * actions, np.int64), 0
     for index in range(count):
@@ -116,21 +143,9 @@ def _inspect(states: Array, actions: int, lines: Array, marks: Array) -> tuple[A
         if state[WINNER] or state[MOVES] == cells:
             score[index] = (0.0, 1.0, -1.0)[state[WINNER]]
             continue
-        mover[index] = player = state[MOVES] % 2
-        seen = planes[index]
+        mover[index] = player = state[MOVES] & 1
         for cell in range(cells):
-            codes[cell] = len(marks) * (state[cell] == 1 + player) + (state[cell] == 2 - player)
-        for line in range(len(lines)):
-            code = np.uint64(0)
-            for place in range(lines.shape[1]):
-                code += codes[lines[line, place]]
-            for place in range(lines.shape[1]):
-                seen[lines[line, place]] |= by_code[code]
-        for cell in range(cells):
-            empty, supported = state[cell] == 0, cell < actions or state[cell - actions] != 0
-            stones = int(state[cell] == 1 + player) | int(state[cell] == 2 - player) << 8
-            seen[cell] = empty * (seen[cell] | int(supported) << 8 * PLAYABLE) | stones << 8 * STONES
-            seen[cell] |= player << 8 * SECOND_PLAYER
+            planes[index, cell] = SPREAD[np.uint8(bits[cell, index] | player << SECOND_PLAYER)]
         for move in range(actions):
             if not state[cells - actions + move]:  # with gravity, the column's top cell
                 moves[total] = move
