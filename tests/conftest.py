@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import hypothesis
@@ -9,6 +10,8 @@ from protocol.tables import TableSpec
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+# A run's actors take nice 10, and would starve beside tests that ran far above that.
+os.nice(max(0, 9 - os.nice(0)))
 
 
 @pytest.fixture

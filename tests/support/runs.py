@@ -22,7 +22,7 @@ def status_when(run, condition):
         assert status["state"] != "failed", status["reason"]
         return status if condition(status) else None
 
-    return wait_for(check, 240)  # actors start at nice 10, beside the other tests
+    return wait_for(check, 240)
 
 
 def playing(count):
