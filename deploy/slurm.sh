@@ -11,7 +11,8 @@ set -euo pipefail
 
 private=$(mktemp -d "$PWD/.repertory-XXXXXX")
 nodes=()
-trap 'kill "${nodes[@]}" 2> /dev/null || true; wait; rm -rf "$private"' EXIT
+# A signal to srun would kill the nodes outright. This one reaches the job's steps, and not this script.
+trap 'scancel --signal=TERM "$SLURM_JOB_ID"; wait; rm -rf "$private"' EXIT
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=$private/token
 od -An -N32 -tx1 /dev/urandom | tr -d ' \n' > "$RAY_AUTH_TOKEN_PATH"
 

@@ -26,8 +26,7 @@ algorithm = (
     .environment("CartPole-v1")
     .env_runners(
         num_env_runners=1,
-        num_envs_per_env_runner=int(os.environ.get("ENVS", 16)),
-        use_env_runner_state_server=bool(os.environ.get("SS")),
+        num_envs_per_env_runner=16,  # 64 were slower, and its state server no faster
         gym_env_vectorize_mode="vector_entry_point",
         rollout_fragment_length=32,
     )
