@@ -154,6 +154,8 @@ def main() -> None:
     versions = [install(folder, peer) for peer in PEERS if peer in (arguments.only or ROUND)]
     prepare_inputs(folder)
     rounds: list[Round] = [{"ours": {}} for _ in range(arguments.rounds)]
+    for name in ("training_speed", "rllib") if rounds and not arguments.only else ():
+        contest(folder, name)  # not counted: it fills the caches that the time to the first update depends on
     for one in rounds:
         for name in arguments.only or ROUND:
             one.setdefault(name if name in PEERS else "ours", {}).update(contest(folder, name))

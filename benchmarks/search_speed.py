@@ -22,14 +22,19 @@ game = algorithm.task.game
 
 
 class MLP(nn.Sequential):
-    """The peer's, which sees only the two planes of stones."""
+    """The peer's."""
 
     def __init__(self):
         super().__init__(nn.Linear(84, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8))
 
     def forward(self, frames):
-        outputs = super().forward(frames[..., :2].flatten(1).float())
+        outputs = super().forward(frames.flatten(1).float())
         return outputs[:, 1:], outputs[:, 0].tanh()
+
+
+def stones(frames):
+    """The first two planes, which are all that the peer's MLP sees. As one number, they are copied far faster."""
+    return frames.view(np.uint16)[..., :1].copy().view(bool)
 
 
 class Counted(TrueRules):
@@ -40,11 +45,12 @@ class Counted(TrueRules):
         return self.tree
 
 
-def self_play(network, games):
+def self_play(network, games, seen=np.asarray):
     boards, cutter = make_environments(algorithm.run, algorithm.task, games), EpisodeCutter(42)
     boards.reset(np.random.SeedSequence(0))
     explore = Explore(np.random.default_rng(0), np.zeros(games))
-    model = Counted(game, algorithm.inference(network.eval().requires_grad_(False), explore))
+    inference = algorithm.inference(network.eval().requires_grad_(False), explore)
+    model = Counted(game, lambda frames: inference(seen(frames)))
     policy = SearchPolicy(model, game.actions, algorithm.settings, explore)
 
     def move():
@@ -61,6 +67,6 @@ def self_play(network, games):
 report(
     {
         "search resnet": max(self_play(algorithm.networks()["network"], games) for games in (64, 256)),
-        "search mlp": max(self_play(MLP(), games) for games in (256, 1024)),
+        "search mlp": max(self_play(MLP(), games, stones) for games in (256, 512, 1024)),
     }
 )

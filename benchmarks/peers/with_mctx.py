@@ -88,6 +88,6 @@ flat = [layer(*pair) for pair in pairwise((84, 128, 128, 8))]
 report(
     {
         "search resnet": max(self_play(resnet, deep, games) for games in (64, 256)),
-        "search mlp": max(self_play(mlp, flat, games) for games in (256, 1024)),
+        "search mlp": max(self_play(mlp, flat, games) for games in (256, 512, 1024)),
     }
 )

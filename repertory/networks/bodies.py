@@ -110,7 +110,8 @@ class Body(nn.Sequential):
     def _activate(self, suffix: str, features: int, layer_norm: bool) -> None:
         if layer_norm:
             self.add_module(f"norm{suffix}", nn.LayerNorm(features))
-        self.add_module(f"relu{suffix}", nn.ReLU(inplace=True))
+        # The convolutions give a view, and changing one in place costs the backward pass three copies.
+        self.add_module(f"relu{suffix}", nn.ReLU(inplace=not isinstance(self[-1], Convolutions)))
         self.features = features
 
 
