@@ -4,6 +4,7 @@ When its driver is killed, Ray's agents go on for a minute, and its folder stays
 """
 
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -40,4 +41,7 @@ def _clear_up(folder: str) -> None:
 
 
 if __name__ == "__main__":
+    # Slurm and systemd end a job by signalling all its processes, and this one must outlast the others.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     _clear_up(sys.argv[1])
