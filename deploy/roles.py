@@ -51,9 +51,13 @@ class Cast:
             return Post(name, run.actors.threads, actor_gpus), partial(ActService, algorithm, seat, self.act_address)
         if name in self.learners:
             return Post(name, run.learner.threads, learner_gpus), partial(Learner, algorithm, seat, len(self.learners))
-        return Post(name, run.actors.threads, actor_gpus, ACTOR_BYTES, background=True, roaming=True), partial(
-            Actor, algorithm, seat
-        )
+        post = Post(name, run.actors.threads, actor_gpus, ACTOR_BYTES, background=_paced(algorithm), roaming=True)
+        return post, partial(Actor, algorithm, seat)
+
+
+def _paced(algorithm: Algorithm[Section]) -> bool:
+    """Whether the learner waits for the actors at times. One that never does would starve those that gave way to it."""
+    return any(spec.order == "queue" or spec.samples_per_insert for spec in algorithm.tables().values())
 
 
 def serves_act(algorithm: Algorithm[Section]) -> bool:

@@ -17,12 +17,13 @@ from harness import ENVIRONMENT, SMALL, alive, command, flags, metrics, wait_for
 from runs import PROBE, advances, opened, playing, status_when, witnessed
 
 import repertory
-from deploy.roles import gpu_requests
+from deploy.roles import Cast, gpu_requests
 from protocol.access import Access
 from protocol.channel import Channel
 from protocol.checkpoint import Checkpoint
 from protocol.link import SocketLink
 from protocol.messages import Scale, Stop
+from repertory._build import build_algorithm
 from repertory._config import read_settings
 
 
@@ -216,6 +217,20 @@ def test_the_command_works_in_a_folder_with_the_users_own_learner_and_environmen
 def test_roles_ask_ray_for_the_gpus_that_they_use(learner, actors, gpus, requests):
     settings = read_settings("dqn-cartpole", {"learner.device": learner, "actors.device": actors})
     assert gpu_requests(settings, gpus) == requests
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "gives_way"),
+    [
+        ("dqn-cartpole", {}, True),
+        ("impala-cartpole", {}, True),
+        ("dqn-cartpole", {"replay.samples_per_insert": 0}, False),
+    ],
+)
+def test_actors_give_way_only_to_a_learner_that_waits_for_them(preset, changes, gives_way):
+    cast = Cast(build_algorithm(read_settings(preset, changes)), "", "", gpus=0, serial=False, profiled=False)
+    post, _ = cast.role("actor-0", seat=None)
+    assert post.background == gives_way
 
 
 def test_ray_gives_the_learner_a_pretend_gpu_and_status_says_why_an_actor_is_pending(tmp_path):
