@@ -9,12 +9,15 @@ jobs:
   check:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
+    strategy:
+      matrix:
+        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       # As root, for the tests that build hosts from namespaces.
       - run: sudo env PYTHON="$(command -v python)" .ci/run

@@ -93,7 +93,8 @@ def conclude(nodes: Array, edges: Array, games: Array, rule: Rule, noise: Array)
         if not len(own):
             continue
         sound = np.array([_is_sound(node, edge, rule) for edge in own])
-        visits = np.array([edge.visits for edge in own]) * sound
+        visits = np.array([edge.visits for edge in own])
+        visits *= sound
         unvisited = _completed_bonus(node, own, game, rule, weights)
         for place, edge in enumerate(own):
             if rule.gumbel or not visits.any():
@@ -111,7 +112,8 @@ def conclude(nodes: Array, edges: Array, games: Array, rule: Rule, noise: Array)
         weights[:] = np.exp(weights - weights.max())
         weights /= weights.sum()
         if not node.solved:
-            values[root] = (weights * np.array([edge.q if edge.visits else unvisited for edge in own])).sum()
+            completed = np.array([edge.q if edge.visits else unvisited for edge in own])
+            values[root] = (weights * completed).sum()
     return moves, values, policy
 
 
