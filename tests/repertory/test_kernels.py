@@ -2,7 +2,7 @@ import ast
 
 from harness import ROOT
 
-PACKAGES = ("actors", "deploy", "learner", "protocol", "replay_server", "repertory")
+from deploy.cluster.shipment import PACKAGES
 
 
 def test_no_compiled_function_has_a_comprehension_as_an_operand():
