@@ -30,3 +30,6 @@ class Placement(Struct, frozen=True):
         if host == "0.0.0.0":
             raise InputError("--bind takes the one address of this machine that outside actors will connect to")
         return replace(self, bind=host)
+
+
+LOCAL = Placement()

@@ -10,9 +10,11 @@ from actors.actor import Actor
 from actors.evaluator import Evaluator
 from actors.service import ActService
 from deploy.crew import Post
+from deploy.placement import Placement
 from deploy.standalone import open_run_server
 from learner.loop import Learner
 from protocol.algorithm import Algorithm
+from protocol.devices import choose_device
 from protocol.errors import InputError
 from protocol.role import Role, Seat
 from protocol.settings import Section, Settings
@@ -73,6 +75,17 @@ def check_playable(algorithm: Algorithm[Section], actors: int) -> None:
             raise InputError(
                 f"only outside actors can play {task.name}: actors.count and evaluation.episodes must be 0"
             )
+
+
+def check_devices(run: Settings, placement: Placement) -> list[str]:
+    """Refuse devices that the roles could not get. Returns notices for the log."""
+    device, gpus = choose_device(run.learner.device, "learner.device"), count_gpus()
+    if device.type == "cuda" and run.learner.count > (gpus if device.index is None else 1):
+        raise InputError(
+            f"{run.learner.count} learners need a GPU each, from learner.device 'auto' or 'cuda', and there are {gpus}"
+        )
+    choose_device(run.actors.device, "actors.device")
+    return []
 
 
 def count_gpus() -> int:

@@ -40,7 +40,7 @@ def train(
 
     placement = Placement(serial, address, bind).checked()
     changes = {**(settings or {}), **flag_changes(env, actors, seed, minutes, init_from)}
-    launch = prepare_new(os.fspath(config), changes, None if out is None else Path(out), began)
+    launch = prepare_new(os.fspath(config), changes, None if out is None else Path(out), began, placement)
     run = Run(launch.folder.path)
     if serial and not detach:
         launch.supervise(placement)

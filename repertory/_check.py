@@ -30,7 +30,7 @@ def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
         yield f"{task.name}: observations of {task.frame.dtype} {list(task.frame.shape)}, {actions}"
         if task.game:
             yield check_rules(task.game, run.env.max_moves)
-    yield check_runnable(algorithm, Path())
+    yield from check_runnable(algorithm, Path())
     for name, network in algorithm.networks().items():
         yield f"{name}: {sum(parameter.numel() for parameter in network.parameters()):,} parameters"
     if any(part.task.outside for part in algorithm.parts().values()):

@@ -15,13 +15,12 @@ import msgspec
 import tomli_w
 from msgspec.structs import replace
 
-from deploy.placement import Placement
-from deploy.roles import check_playable, count_gpus, serves_act
+from deploy.placement import LOCAL, Placement
+from deploy.roles import check_devices, check_playable, serves_act
 from deploy.supervisor import Supervisor
 from learner.checkpoints import Checkpoints, read_latest, warm_start
 from protocol.algorithm import Algorithm
 from protocol.checkpoint import Counters
-from protocol.devices import choose_device
 from protocol.errors import InputError
 from protocol.messages import WeightsInfo
 from protocol.run_folder import STATUS_FORMAT, RunFolder, RunStatus
@@ -73,7 +72,9 @@ class Launch:
         return process
 
 
-def prepare_new(source: str | Path, changes: Mapping[str, Any], out: str | Path | None, began: float) -> Launch:
+def prepare_new(
+    source: str | Path, changes: Mapping[str, Any], out: str | Path | None, began: float, placement: Placement = LOCAL
+) -> Launch:
     settings = read_settings(source, changes)
     path = _free_name(Path(source).stem) if out is None else Path(out).expanduser()
     check_unused(path)
@@ -82,12 +83,12 @@ def prepare_new(source: str | Path, changes: Mapping[str, Any], out: str | Path 
         start = RunFolder.open(start).checkpoint("latest") if start.is_dir() else start
         settings = replace(settings, learner=replace(settings.learner, init_from=str(start)))
     algorithm = build_algorithm(settings)
-    memory = check_runnable(algorithm, path)
+    notices = check_runnable(algorithm, path, placement)
     if settings.learner.init_from:
         warm_start(algorithm.networks(), Path(settings.learner.init_from))
     folder, lock = claim(path)
     try:
-        return _commit(algorithm, folder, lock, RunStatus(STATUS_FORMAT), began, [f"Training in {path}", memory])
+        return _commit(algorithm, folder, lock, RunStatus(STATUS_FORMAT), began, [f"Training in {path}", *notices])
     except BaseException:
         os.close(lock)
         raise
@@ -128,7 +129,9 @@ def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> Algorithm[Section]
     return new
 
 
-def prepare_resume(run: str | Path, changes: Mapping[str, Any], minutes: float | None, began: float) -> Launch:
+def prepare_resume(
+    run: str | Path, changes: Mapping[str, Any], minutes: float | None, began: float, placement: Placement = LOCAL
+) -> Launch:
     folder = RunFolder(RunFolder.open(run).path.absolute())
     lock = folder.lock()
     try:
@@ -142,7 +145,7 @@ def prepare_resume(run: str | Path, changes: Mapping[str, Any], minutes: float |
             if status.env_steps and not table.exists():
                 raise InputError(f"{table} is missing. Start a new run from the weights with --init-from {run}")
         algorithm = _with_budget(algorithm, status, latest.counters if latest else Counters(WeightsInfo()), minutes)
-        lines = [f"Resuming {run} at {status.env_steps:,} env steps", check_runnable(algorithm, folder.path)]
+        lines = [f"Resuming {run} at {status.env_steps:,} env steps", *check_runnable(algorithm, folder.path, placement)]
         fresh = replace(
             status,
             state="starting",
@@ -188,14 +191,10 @@ def check_unused(path: Path) -> None:
         )
 
 
-def check_runnable(algorithm: Algorithm[Section], path: Path) -> str:
+def check_runnable(algorithm: Algorithm[Section], path: Path, placement: Placement = LOCAL) -> list[str]:
+    """Refuse what could not run. Returns lines for the log."""
     run = algorithm.run
-    device, gpus = choose_device(run.learner.device, "learner.device"), count_gpus()
-    if device.type == "cuda" and run.learner.count > (gpus if device.index is None else 1):
-        raise InputError(
-            f"{run.learner.count} learners need a GPU each, from learner.device 'auto' or 'cuda', and there are {gpus}"
-        )
-    choose_device(run.actors.device, "actors.device")
+    notices = check_devices(run, placement)
     check_playable(algorithm, run.actors.count)
     serves_act(algorithm)
     algorithm.networks()
@@ -207,7 +206,7 @@ def check_runnable(algorithm: Algorithm[Section], path: Path) -> str:
         tomli_w.dumps({"kwargs": run.env.kwargs, **run.env.task_kwargs})
     except TypeError as error:
         raise InputError(f"env.kwargs must be values that TOML can hold: {error}") from None
-    return check_room(algorithm, path)
+    return [*notices, check_room(algorithm, path)]
 
 
 def _commit(

@@ -74,7 +74,7 @@ def train(
 
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from)
-    _go(prepare_new(config, settings, out, COMMAND_START), placement, detach)
+    _go(prepare_new(config, settings, out, COMMAND_START, placement), placement, detach)
 
 
 @app.command()
@@ -93,7 +93,7 @@ def resume(
 
     check_minutes(minutes)
     placement = Placement(serial, address, bind, profile).checked()
-    _go(prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START), placement, detach)
+    _go(prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START, placement), placement, detach)
 
 
 def _go(launch: "Launch", placement: Placement, detach: bool) -> None:
