@@ -1,11 +1,13 @@
 """What a release stored must open, whole, in every later one. Never regenerate a fixture: add another."""
 
+import json
 import shutil
 import time
 
 import numpy as np
 import pyspiel
 import pytest
+from agent_outputs import agent_outputs
 from harness import ROOT, metrics
 
 import repertory
@@ -23,9 +25,19 @@ FIXTURES = {
     "magic-format-1": ({"context": np.zeros(4), "state": np.zeros((4, 2))}, ["magic"]),
 }
 TASKS = {"impala-format-1": "CartPole-v1"}
+each_fixture = pytest.mark.parametrize(
+    "fixture", sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda path: path.name
+)
 
 
-@pytest.mark.parametrize("fixture", sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda path: path.name)
+@each_fixture
+def test_a_stored_agent_gives_the_actions_and_values_that_its_release_gave(fixture):
+    recorded, outputs = json.loads((ROOT / f"tests/recorded/{fixture.name}.json").read_text()), agent_outputs(fixture)
+    for name, values in recorded.items():
+        assert outputs[name] == pytest.approx(values, rel=1e-4, abs=2e-5), name
+
+
+@each_fixture
 def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
     run, (observation, jobs) = shutil.copytree(fixture, tmp_path / "run"), FIXTURES[fixture.name]
     before, logged = Run(run).status(), metrics(run, "learner")
