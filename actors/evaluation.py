@@ -8,9 +8,12 @@ import torch
 from actors.environments.factory import AnyEnvironments
 from protocol.algorithm import Policy
 from protocol.meters import mean_statistics
+from protocol.metrics import prefix_collisions
 from protocol.settings import EvaluationSettings
 
 MAX_ENVIRONMENTS = 100
+# Readers take a result with one of these keys for that of a match, or of several tasks.
+OTHER_RESULT_KEYS = ("elo", "elo_interval", "against", "tasks")
 
 
 class Evaluation:
@@ -65,7 +68,9 @@ class Evaluation:
             self._playing &= ~over
 
     def summary(self) -> dict[str, float]:
-        return mean_statistics(self._statistics) | summarise(self.scores, self.lengths, self.cut_off)
+        summary = summarise(self.scores, self.lengths, self.cut_off)
+        taken = {*summary, *OTHER_RESULT_KEYS}
+        return prefix_collisions(mean_statistics(self._statistics), taken, "statistics/") | summary
 
 
 def summarise(scores: Sequence[float], lengths: Sequence[int], cut_off: int) -> dict[str, float]:

@@ -12,6 +12,7 @@ from actors.evaluation import MAX_ENVIRONMENTS, Evaluation
 from protocol.algorithm import Algorithm, Policy
 from protocol.checkpoint import Checkpoint
 from protocol.meters import Heartbeat
+from protocol.metrics import format_score
 from protocol.settings import Section
 
 
@@ -53,7 +54,7 @@ class MeanReturn:
             yield False
         values = evaluation.summary()
         score = values["mean_return"]
-        text = f"{score:.1f} ± {values['std_return']:.1f} over {episodes} episodes"
+        text = f"{format_score(score)} ± {format_score(values['std_return'])} over {episodes} episodes"
         return Verdict(score, _beats(score, best), values, text)
 
     def close(self) -> None:
@@ -72,7 +73,7 @@ class AllTasks:
         for task, judge in self._judges.items():
             verdicts[task] = yield from judge.assess(step, episodes, None)
         score = fmean(verdict.score for verdict in verdicts.values())
-        text = f"{score:.1f} on average over {len(verdicts)} tasks"
+        text = f"{format_score(score)} on average over {len(verdicts)} tasks"
         return Verdict(score, _beats(score, best), {"mean_return": score}, text, verdicts)
 
     def close(self) -> None:

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from statistics import fmean
 from typing import Literal
@@ -15,11 +16,15 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from protocol.channel import Channel, Ticket
 from protocol.link import Link
 from protocol.messages import UNLIMITED, Report, ServerStatus, Status
-from protocol.run_folder import RunFolder, RunStatus, Tail, decode_metrics
+from protocol.metrics import decode_metrics, evaluation_score
+from protocol.run_folder import SILENT_SECONDS, RunFolder, RunStatus, Tail
 from protocol.wire import Message
+from replay_server.board import REPORT_SECONDS
+
+Bottleneck = Literal["actors", "replay", "learner"]
 
 
-def bottleneck(busy: float, learners: list[Report], actors: list[Report]) -> Literal["actors", "replay", "learner"]:
+def bottleneck(busy: float, learners: list[Report], actors: list[Report]) -> Bottleneck:
     """Whoever the others wait for. `busy` is the share of its time that the server works."""
     if not learners:
         return "learner"
@@ -41,12 +46,44 @@ def actors_needed(learners: list[Report], actors: list[Report]) -> int | None:
     return max(1, math.ceil(sum(1 - report.waiting for report in actors) / learner_works))
 
 
+def advice(busy: float, learners: list[Report], actors: list[Report]) -> tuple[Bottleneck, int | None]:
+    """The bottleneck, and a number of actors that agrees with it: more than now only if actors are the bottleneck."""
+    slowest, needed = bottleneck(busy, learners, actors), actors_needed(learners, actors)
+    if needed is None:
+        return slowest, None
+    return slowest, max(needed, len(actors) + 1) if slowest == "actors" else min(needed, len(actors))
+
+
+class Silence:
+    """Tracks how long ago each role last reported. The server drops the report of one that has gone silent."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[Report, float]] = {}  # each role's newest report, and when it was first seen
+
+    def forget(self, name: str) -> None:
+        """For a role that has started again, whose new process has not reported yet."""
+        self._last.pop(name, None)
+
+    def measure(self, reports: Mapping[str, Report], running: Collection[str], now: float) -> dict[str, float]:
+        """Seconds of silence for each running role that has reported before and is missing from `reports`."""
+        self._last = {name: last for name, last in self._last.items() if name in running}
+        for name, report in reports.items():
+            previous, heard = self._last.get(name, (None, now))
+            # An idle role may repeat its report, and a report that is still listed cannot be older than this.
+            self._last[name] = (report, max(heard, now - REPORT_SECONDS) if report == previous else now)
+        ages = {name: now - heard for name, (_, heard) in self._last.items() if name not in reports}
+        return {name: age for name, age in ages.items() if age > REPORT_SECONDS}
+
+
 class Monitor:
     def __init__(self, folder: RunFolder, status: RunStatus, origin: float, connect: Callable[[], Link]) -> None:
         self._status, self._origin = status, origin
         self._channel = Channel(connect())
         self._asked: Ticket | None = None
+        self._answered_at: float | None = None
         self._running: Collection[str] = ()
+        self._silence = Silence()
+        self._restarts = dict(status.restarts)
         self._metrics = Tail(folder.metrics)
         events = folder.path / "tensorboard" / f"events.out.tfevents.{status.launch:06}.{os.getpid()}"
         events.parent.mkdir(exist_ok=True)
@@ -62,12 +99,22 @@ class Monitor:
         if wait:
             with suppress(TimeoutError):
                 self._channel.wait(self._asked.answered, wait)
+        if self._answered_at and self._asked.reply is None:
+            age = time.monotonic() - self._answered_at
+            if age > SILENT_SECONDS:
+                self._status.silent = {"replay": age}
         self.mirror_metrics()
 
     def _on_status(self, reply: Message) -> None:
         server, status = reply.body(ServerStatus), self._status
         # By name, so that a restarted role's report replaces that of its last life.
         own = {report.name: report for report in server.reports if report.name in self._running}
+        self._answered_at = time.monotonic()
+        for name, count in status.restarts.items():
+            if count != self._restarts.get(name):
+                self._silence.forget(name)
+        self._restarts = dict(status.restarts)
+        status.silent = self._silence.measure(own, self._running, self._answered_at)
         if "learner" in self._running:  # an ended run keeps the roles that it last had
             live = sorted(own.values(), key=lambda report: report.slot)
             live += sorted((one for one in server.reports if one.outside), key=lambda one: (one.host, one.pid))
@@ -75,9 +122,9 @@ class Monitor:
                 [report for report in live if report.role == role and (role == "actor" or not report.outside)]
                 for role in ("learner", "actor", "evaluator", "act")
             )
-            status.bottleneck = bottleneck(server.busy, status.learners, status.actors)
+            status.bottleneck, needed = advice(server.busy, status.learners, status.actors)
             tied = any(table.credit < UNLIMITED for table in server.tables.values())
-            status.actors_needed = actors_needed(status.learners, status.actors) if tied else None
+            status.actors_needed = needed if tied else None
         if status.learners and "learner" in self._running:
             status.updates = status.learners[0].updates
             gated = all(table.inserted < table.min_size for table in server.tables.values())
@@ -95,7 +142,7 @@ class Monitor:
             if task := values.pop("task", ""):
                 kind = f"{kind}/{task}"
             elif kind == "evaluation":
-                self._status.score = values.get("elo", values["mean_return"])
+                self._status.score = evaluation_score(values)
             scalars = [
                 Summary.Value(tag=f"{kind}/{name}", simple_value=value)
                 for name, value in values.items()

@@ -103,7 +103,7 @@ def check_head(address: str) -> None:
 
 
 @contextlib.contextmanager
-def ray_node(head: str, own_ip: str | None, actors: bool, patience: float) -> Iterator[Callable[[], bool]]:
+def ray_node(head: str, own_ip: str | None, actors: bool, patience: float, gpus: int) -> Iterator[Callable[[], bool]]:
     """The head itself, or with `own_ip` a node that joins it. Yields a function that says whether it still lives.
 
     The head gives a node up after `patience` seconds of silence.
@@ -126,6 +126,7 @@ def ray_node(head: str, own_ip: str | None, actors: bool, patience: float) -> It
     with janitor(scratch) as adopt:
         parameters = ray._private.parameter.RayParams(
             node_ip_address=own_ip or head_ip,
+            num_gpus=gpus,
             node_manager_port=port + 1,
             object_manager_port=port + 2,
             min_worker_port=port + 3,
@@ -176,9 +177,14 @@ def _home(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_signals() -> Iterator[None]:
-    """Ray makes SIGTERM exit at once, which would skip the last checkpoint."""
+    """Keep signals from ending Ray before the last checkpoint is saved.
+
+    Ray makes SIGTERM exit at once. And a closing terminal sends SIGHUP to Ray's processes too, so they inherit a block.
+    """
     handler = signal.getsignal(signal.SIGTERM)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
     try:
         yield
     finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         signal.signal(signal.SIGTERM, handler)

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as requests that a loop answers when it can."""
+"""Ctrl-C, SIGTERM and SIGHUP as requests that a loop answers when it can."""
 
 import signal
 import threading
@@ -12,11 +12,17 @@ def stop_requests() -> Iterator[list[str]]:
     requests: list[str] = []
 
     def handle(number: int, frame: object) -> None:
+        if number == signal.SIGHUP and requests:
+            return  # a closing terminal sends it twice, which is no request to hurry
         requests.append(signal.Signals(number).name)
         if len(requests) > 2:  # the loop may be stuck in the user's code
             raise KeyboardInterrupt
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield requests

@@ -19,11 +19,12 @@ from deploy.signals import stop_requests
 from protocol.access import Access, Keys, free_address
 from protocol.algorithm import Algorithm
 from protocol.checkpoint import Checkpoint
-from protocol.errors import InputError, RunError
+from protocol.errors import InputError, RunError, exit_as_error
 from protocol.listener import Call, Dispatcher, Listener
 from protocol.messages import Scale, Status, Stop
+from protocol.metrics import format_score
 from protocol.role import Seat
-from protocol.run_folder import RunFolder, RunStatus, State
+from protocol.run_folder import NO_UPDATE_WARNING, RunFolder, RunStatus, State
 from protocol.settings import Section
 
 TICK_SECONDS = 0.1
@@ -53,7 +54,7 @@ class Supervisor:
     def run(self) -> None:
         with stop_requests() as self._stop_requests:
             try:
-                with ExitStack() as stack:
+                with ExitStack() as stack, exit_as_error():
                     self._start(stack)
                     state, reason = self._train()
             except BaseException as error:
@@ -102,6 +103,7 @@ class Supervisor:
                 finished = self._tick()
             requested = bool(self._stop_requests) and not finished
             earned = "evaluator" in finished
+            seconds = time.time() - self._origin
             self._close_roles()
             if not (earned or requested) and self._run.evaluation.episodes:
                 self._evaluate_final_weights()
@@ -114,9 +116,22 @@ class Supervisor:
         self._close_server()
         if earned:
             return "finished", self._promote_best()
-        return (
-            ("stopped", f"on request ({self._stop_requests[0]})") if requested else ("finished", "its budget is spent")
-        )
+        if requested:
+            return "stopped", f"on request ({self._stop_requests[0]})"
+        return "finished", f"its budget is spent: it reached {self._limit_reached(seconds)}"
+
+    def _limit_reached(self, seconds: float) -> str:
+        """The setting that ended training after `seconds`. Steps come last, as actors send more while they close."""
+        stop = self._run.stop
+        if 0 < stop.updates <= self._saved_updates():
+            return f"stop.updates = {stop.updates:,}"
+        if 0 < 60 * stop.minutes <= seconds:
+            return f"stop.minutes = {stop.minutes:.4g}"
+        return f"stop.steps = {stop.steps:,}"
+
+    def _saved_updates(self) -> int:
+        latest = self._folder.checkpoint("latest")
+        return Checkpoint.read(latest).counters.updates if latest.exists() else self._status.updates
 
     def _overtime(self) -> bool:
         return 0 < 60 * self._run.stop.minutes < time.time() - self._origin - OVERTIME_SECONDS
@@ -164,13 +179,20 @@ class Supervisor:
         best, latest = Checkpoint.read(self._folder.checkpoint("best")), Checkpoint.read(path)
         counters = replace(latest.counters, weights=best.counters.weights, score=best.counters.score)
         Checkpoint(counters, best.networks, latest.state).write(path)
-        return f"the weights of step {best.counters.updates:,} scored {counters.score:.1f} and are now latest"
+        assert counters.score is not None
+        return (
+            f"it reached stop.score = {self._run.stop.score:g}: the weights of step {best.counters.updates:,} "
+            f"scored {format_score(counters.score)} and are now latest"
+        )
 
     def _end(self, state: State, reason: str) -> None:
-        status, latest = self._status, self._folder.checkpoint("latest")
+        status = self._status
         status.state, status.reason = state, reason
-        if state != "failed" and latest.exists():
-            status.updates = Checkpoint.read(latest).counters.updates
+        status.silent = {}
+        if state != "failed":
+            status.updates = self._saved_updates()
+            if not status.updates:
+                self._folder.log(NO_UPDATE_WARNING)
         summary = f"{status.env_steps:,} env steps, {status.updates:,} updates, {time.time() - self._origin:.0f} s"
         self._folder.log(f"Run {state} after {summary}: {reason}")
         self._publish_status(ended=True)
@@ -186,8 +208,8 @@ class Supervisor:
 
     def _pending(self) -> dict[str, str]:
         heard = {report.name for report in self._status.actors}
-        silent = sorted(name for name in self._roster.running - heard if name.startswith("actor"))
-        return dict.fromkeys(silent, "it has not reported yet") | self._crew.pending()
+        new = sorted(name for name in self._roster.running - heard - {*self._status.silent} if name.startswith("actor"))
+        return dict.fromkeys(new, "it has not reported yet") | self._crew.pending()
 
     def _answer_status(self, call: Call, request: Status) -> None:
         call.reply(self._status)

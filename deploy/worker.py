@@ -18,7 +18,7 @@ import psutil
 from deploy import role_log
 from deploy.crew import Ended, Post
 from deploy.profiling import Profiled
-from protocol.errors import InputError, PeerLostError, StorageError
+from protocol.errors import InputError, PeerLostError, StorageError, exit_as_error
 from protocol.role import YOUNG_OBJECTS, Role
 
 WAIT_SECONDS = 0.05
@@ -86,13 +86,14 @@ class Worker:
         name, host, began, self._steps = self._post.name, socket.gethostname(), None, 0
         try:
             print(f"{time.strftime('%H:%M:%S')} {name} starts on {host} in process {os.getpid()}", flush=True)
-            role = Profiled(make(), self._post.profiled)
-            if self._post.background:
-                _give_way()
-            began, self._steps = time.monotonic(), 1
-            while self._stopped_life < life and role.step(WAIT_SECONDS):
-                self._steps += 1
-            return Ended(name, profile=role.close())
+            with exit_as_error():
+                role = Profiled(make(), self._post.profiled)
+                if self._post.background:
+                    _give_way()
+                began, self._steps = time.monotonic(), 1
+                while self._stopped_life < life and role.step(WAIT_SECONDS):
+                    self._steps += 1
+                return Ended(name, profile=role.close())
         except Exception as error:
             with suppress(OSError):  # the disk may be full
                 traceback.print_exc()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from learner.context import TrainingContext
 from protocol.messages import Results, ServerStatus
+from protocol.metrics import prefix_collisions
 from protocol.role import Seat
 from protocol.task_names import task_and_name
 
@@ -70,7 +71,7 @@ class LearnerLog:
         reported = max((report.updates for report in server.reports), default=0)  # the learner's own
         lags = [reported - report.updates for report in server.reports if report.role == "actor" and report.pid]
         values, tasks = _by_task(self.metrics.take())
-        values |= {name: mean for name, mean in _statistics(server.results).items() if name not in values and not tasks}
+        values = _with_statistics(values, None if tasks else server.results)
         values |= {
             "mean_return": server.results.mean_return if server.results and not tasks else None,
             "best_return": None if tasks else self.best_return,
@@ -87,12 +88,10 @@ class LearnerLog:
             " | ".join([f"step {context.updates:,}", f"env steps {server.env_steps:,}", *parts, "checkpoints/latest"])
         )
         for task, own in tasks.items():
-            if results := server.task_results.get(task):
-                own = (
-                    _statistics(results)
-                    | own
-                    | {"mean_return": results.mean_return, "best_return": results.best_return}
-                )
+            results = server.task_results.get(task)
+            own = _with_statistics(own, results)
+            if results:
+                own |= {"mean_return": results.mean_return, "best_return": results.best_return}
             folder.record("learner", own | where, task)
             folder.log(" | ".join([f"  {task}", *describe_metrics(own)]))
         self._logged, self._updates, self._env_steps = now, context.updates, server.env_steps
@@ -101,8 +100,11 @@ class LearnerLog:
 Values = dict[str, float | None]
 
 
-def _statistics(results: Results | None) -> Values:
-    return {**results.statistics} if results else {}
+def _with_statistics(metrics: Values, results: Results | None) -> Values:
+    """The algorithm's metrics and the episodes' statistics, under names that the log's own values do not have."""
+    metrics = prefix_collisions(metrics, _LABELS, "algorithm/")
+    statistics = results.statistics if results else {}
+    return {**metrics, **prefix_collisions(statistics, {*_LABELS, *metrics}, "statistics/")}
 
 
 def _by_task(means: Mapping[str, float]) -> tuple[Values, dict[str, Values]]:

@@ -1,11 +1,17 @@
 """The errors that are reported without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """A setting, file or request was refused. The message names the cause."""
+
+
+class DamagedFileError(InputError):
+    """A stored file is missing, or its contents cannot be decoded."""
 
 
 class RunError(RuntimeError):
@@ -18,6 +24,16 @@ class StorageError(OSError):
 
 class PeerLostError(ConnectionError):
     """Another process of a role's group has gone."""
+
+
+@contextmanager
+def exit_as_error() -> Iterator[None]:
+    """Turn a `sys.exit` in the user's code into a RunError. An exit code of 0 would pass for a finished run."""
+    try:
+        yield
+    except SystemExit as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise RunError(f"{place.filename}, line {place.lineno}, called sys.exit({error.code!r})") from error
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

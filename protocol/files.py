@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from protocol.errors import InputError, check_format
+from protocol.errors import DamagedFileError, InputError, check_format
 
 T = TypeVar("T")
 
@@ -53,10 +53,12 @@ def read_json(path: Path, kind: type[T], version: int) -> T:
         text = path.read_text(encoding="utf-8-sig")
         check_format(path, msgspec.json.decode(text, type=_Versioned).format, version)
         return msgspec.json.decode(text, type=kind)
+    except FileNotFoundError as error:
+        raise DamagedFileError(f"{path}: {error.strerror}") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: cannot be read: {error}") from None
+        raise DamagedFileError(f"{path}: cannot be read: {error}") from None
 
 
 def lock(path: Path, holder: str, patience: float = 1.0) -> int:

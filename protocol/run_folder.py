@@ -1,8 +1,8 @@
 """The files of a run. None holds the folder's own path, so it can be moved or copied."""
 
+import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,15 +12,18 @@ import tomli_w
 from msgspec import Struct
 
 from protocol import files
-from protocol.errors import InputError
+from protocol.errors import DamagedFileError, InputError
 from protocol.messages import Report, ServerStatus
+from protocol.metrics import METRICS_FORMAT, decode_metrics, evaluation_score
 from protocol.settings import Settings
 
 STATUS_FORMAT = 1
-METRICS_FORMAT = 1
+# A process that should answer twice a second counts as silent after this long.
+SILENT_SECONDS = 5.0
 
 State = Literal["starting", "waiting", "training", "finished", "stopped", "failed"]
 ENDED = ("finished", "stopped", "failed")
+NO_UPDATE_WARNING = "Warning: the run made no update. It needs a larger budget, or a lower replay.min_size"
 
 
 class RunStatus(Struct):
@@ -41,6 +44,7 @@ class RunStatus(Struct):
     actors_wanted: int = 0
     actors_needed: int | None = None  # to keep the learner busy
     pending: dict[str, str] = {}  # each role that is not running, and why
+    silent: dict[str, float] = {}  # each role that has stopped reporting, and for how many seconds
     restarts: dict[str, int] = {}
     learners: list[Report] = []
     actors: list[Report] = []
@@ -106,13 +110,37 @@ class RunFolder:
         files.write_json(self.path / "status.json", status, durable=durable)
 
     def saved_status(self) -> RunStatus:
-        return files.read_json(self.path / "status.json", RunStatus, STATUS_FORMAT)
+        """Read status.json. It is written without fsync, so one that a power cut has damaged is rebuilt."""
+        try:
+            return files.read_json(self.path / "status.json", RunStatus, STATUS_FORMAT)
+        except DamagedFileError:
+            return self._status_from_metrics()
+
+    def _status_from_metrics(self) -> RunStatus:
+        reason = "status.json is missing or damaged, so these figures are the last in metrics.jsonl"
+        status = RunStatus(STATUS_FORMAT, "stopped", reason)
+        for row in decode_metrics(Tail(self.metrics, 0).lines()):
+            status.seconds = max(status.seconds, row["seconds"])
+            status.env_steps = max(status.env_steps, row["env_steps"])
+            if row["kind"] == "resume":
+                status.launch += 1
+            elif row["kind"] == "learner" and "task" not in row:
+                status.updates = row["step"]
+                status.mean_return = row.get("mean_return")
+            elif row["kind"] == "evaluation" and "task" not in row:
+                status.score = evaluation_score(row)
+        return status
 
     def status(self) -> RunStatus:
+        """The saved status, corrected for a supervisor that has died or has stopped writing it."""
         live = self.live  # first: a run that ends in between has by then saved how it ended
         status = self.saved_status()
-        if not live and status.state not in ENDED:
+        if status.state in ENDED:
+            return status
+        if not live:
             status.state, status.reason = "failed", "its supervisor is gone. `repertory resume` continues it"
+        elif status.pid and (age := time.time() - (self.path / "status.json").stat().st_mtime) > SILENT_SECONDS:
+            status.silent = {"supervisor": age}
         return status
 
     def log(self, line: str) -> None:
@@ -123,22 +151,18 @@ class RunFolder:
     def record(self, kind: str, values: Mapping[str, float | str | None], task: str = "") -> None:
         """Add to metrics.jsonl."""
         row: dict[str, object] = {"format": METRICS_FORMAT, "kind": kind, **({"task": task} if task else {})}
-        # Users choose the names of episodes' statistics.
-        row |= {name: value for name, value in values.items() if name not in ("format", "kind", "task")}
-        with self.metrics.open("ab", buffering=0) as file:
-            file.write(msgspec.json.encode(row) + b"\n")
+        line = msgspec.json.encode(row | dict(values)) + b"\n"
+        with self.metrics.open("a+b", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":  # a power cut or a full disk cut a row short
+                line = b"\n" + line
+            file.write(line)
 
     def record_event(self, kind: str, status: RunStatus, **values: float | str) -> None:
         self.record(kind, {"step": status.updates, "env_steps": status.env_steps, "seconds": status.seconds, **values})
 
     def recorded(self, kind: str) -> list[dict[str, Any]]:
         return [row for row in decode_metrics(Tail(self.metrics, 0).lines()) if row["kind"] == kind]
-
-
-def decode_metrics(lines: Iterable[str]) -> Iterator[dict[str, Any]]:
-    for line in lines:
-        with suppress(msgspec.DecodeError):  # a full disk cut it short
-            yield msgspec.json.decode(line)
 
 
 class Tail:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from protocol.errors import InputError
+from protocol.errors import InputError, exit_as_error
 from repertory._run import Run
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 
+@exit_as_error()
 def train(
     config: StrPath,
     *,

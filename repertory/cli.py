@@ -6,13 +6,15 @@ import shlex
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 from deploy.placement import Placement
-from protocol.errors import InputError, RunError
+from protocol.errors import InputError, RunError, exit_as_error
+from protocol.metrics import format_score
 from protocol.role import YOUNG_OBJECTS
 from protocol.run_folder import RunFolder, Tail
 from repertory import _cluster_cli
@@ -27,7 +29,15 @@ if TYPE_CHECKING:
 # Until here the process has only imported, so its processor time is about its age.
 COMMAND_START = time.time() - time.thread_time()
 
+
+class _Commands(TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        with exit_as_error():
+            return super().invoke(context)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Train reinforcement-learning agents with Ray actors, a replay server and a learner.",
     no_args_is_help=True,
     add_completion=False,
@@ -170,17 +180,25 @@ def evaluate(
         check_video(video.expanduser())
         write_video(_agent.record_episode(run, checkpoint, seed, simulations, task), video.expanduser())
     result = _agent.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
-    line = (
-        "step {step:,}: mean return {mean_return:.1f} ± {std_return:.1f} (from {min_return:g} to {max_return:g}) "
-        "over {episodes} episodes, {cut_off} of them cut off"
-    )
+    if as_json:
+        print(json.dumps(result, indent=2))
+    elif "tasks" in result:
+        for name, own in result["tasks"].items():
+            print(f"{name}, {_describe_evaluation(result | own)}")
+    else:
+        print(_describe_evaluation(result))
+
+
+def _describe_evaluation(result: dict[str, Any]) -> str:
     if "against" in result:
-        line = (
+        return (
             "step {step:,} against {against}: {wins} won, {draws} drawn ({cut_off} cut off), {losses} lost; "
             "{elo:+.0f} ± {elo_interval:.0f} Elo"
-        )
-    lines = [f"{name}, {line.format(**result | own)}" for name, own in result.get("tasks", {}).items()]
-    print(json.dumps(result, indent=2) if as_json else "\n".join(lines) or line.format(**result))
+        ).format(**result)
+    return (
+        "step {step:,}: mean return {mean} ± {spread} (from {min_return:g} to {max_return:g}) "
+        "over {episodes} episodes, {cut_off} of them cut off"
+    ).format_map(result | {"mean": format_score(result["mean_return"]), "spread": format_score(result["std_return"])})
 
 
 @app.command()

@@ -10,7 +10,8 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from protocol.messages import Report
-from protocol.run_folder import ENDED, RunFolder, RunStatus, Tail
+from protocol.metrics import format_score
+from protocol.run_folder import ENDED, NO_UPDATE_WARNING, RunFolder, RunStatus, Tail
 
 _ADVICE = {
     "actors": "the learner waits for data: add actors, or raise replay.samples_per_insert",
@@ -49,49 +50,68 @@ class RunConsole:
 
     def __exit__(self, *_: object) -> None:
         if self._terminal:
-            self._bar.stop()
+            with suppress(OSError):  # the terminal may have been closed
+                self._bar.stop()
 
 
 def headline(status: RunStatus) -> str:
     parts = [status.state, str(timedelta(seconds=round(status.seconds)))]
     parts += [f"{status.env_steps:,} env steps", f"{status.updates:,} updates"]
     scores = {"return": status.mean_return, "evaluation": status.score}
-    return " | ".join(parts + [f"{name} {score:.1f}" for name, score in scores.items() if score is not None])
+    parts += [f"{name} {format_score(score)}" for name, score in scores.items() if score is not None]
+    return " | ".join(parts)
+
+
+def has_live_rates(status: RunStatus) -> bool:
+    """Whether the rates in `status` are current. They all come through the replay server and the supervisor."""
+    return status.state not in ENDED and not {"replay", "supervisor"}.intersection(status.silent)
 
 
 def verdict(status: RunStatus) -> list[str]:
-    """Why it ended, or what holds it back and what would help."""
+    """Why the run ended, or what holds it back and what would help."""
     if status.state in ENDED:
-        return [status.reason]
+        untrained = not status.updates and status.state != "failed"
+        return [status.reason, NO_UPDATE_WARNING] if untrained else [status.reason]
+    if status.silent:
+        return [f"{name} has been silent for {seconds:,.0f} s" for name, seconds in status.silent.items()]
     if status.state == "starting":
         return []
-    needed = [f"actors: {len(status.actors)}, and {status.actors_needed} would keep the learner busy"]
-    return [f"bottleneck: {status.bottleneck} ({_ADVICE[status.bottleneck]})", *needed * bool(status.actors_needed)]
+    lines = [f"bottleneck: {status.bottleneck} ({_ADVICE[status.bottleneck]})"]
+    if status.actors_needed:
+        lines.append(f"actors: {len(status.actors)}, and {status.actors_needed} would keep the learner busy")
+    return lines
 
 
 def describe_status(status: RunStatus) -> str:
+    live = has_live_rates(status)
     lines = [headline(status), *verdict(status)]
     for server in status.replay:
-        lines.append(f"{'replay':<10} {server.host} pid {server.pid}, busy {server.busy:.0%}")
-        lines += [
-            f"  {name}: {table.size:,} of {table.capacity:,} items in {decimal(table.bytes)}, "
-            f"{table.inserts_per_second:,.0f} in and {table.samples_per_second:,.0f} out per second"
-            for name, table in server.tables.items()
-        ]
-    lines += [
-        _describe_role(report) for report in (*status.learners, *status.evaluators, *status.services, *status.actors)
-    ]
+        busy = f", busy {server.busy:.0%}" if live else ""
+        lines.append(f"{'replay':<10} {server.host} pid {server.pid}{busy}")
+        for name, table in server.tables.items():
+            line = f"  {name}: {table.size:,} of {table.capacity:,} items in {decimal(table.bytes)}"
+            if live:
+                line += f", {table.inserts_per_second:,.0f} in and {table.samples_per_second:,.0f} out per second"
+            lines.append(line)
+    for report in (*status.learners, *status.evaluators, *status.services, *status.actors):
+        lines.append(_describe_role(report, live))
     lines += [f"{name:<10} pending: {why}" for name, why in status.pending.items()]
     if status.restarts:
         lines.append("restarts: " + ", ".join(f"{name} {count}" for name, count in status.restarts.items()))
     return "\n".join(lines)
 
 
-def _describe_role(report: Report) -> str:
-    unit = "updates" if report.role == "learner" else "steps"
-    if not report.pid:
-        return f"{report.name:<10} {report.host}, {report.rate:,.0f} {unit}/s"
-    return (
-        f"{report.name:<10} {report.host} pid {report.pid}{report.device and ' on '}{report.device}, "
-        f"{report.rate:,.0f} {unit}/s, waiting {report.waiting:.0%}, weights {report.weights_version}"
-    )
+def _describe_role(report: Report, live: bool) -> str:
+    line = f"{report.name:<10} {report.host}"
+    if report.pid:
+        line += f" pid {report.pid}"
+    if report.device:
+        line += f" on {report.device}"
+    if live:
+        unit = "updates" if report.role == "learner" else "steps"
+        line += f", {report.rate:,.0f} {unit}/s"
+    if live and report.pid:
+        line += f", waiting {report.waiting:.0%}"
+    if report.pid:
+        line += f", weights {report.weights_version}"
+    return line

@@ -2,16 +2,15 @@
 
 import itertools
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 
 from protocol.files import write_atomically
+from protocol.metrics import Row, decode_metrics
 from protocol.packing import Array
-from protocol.run_folder import RunFolder, Tail, decode_metrics
+from protocol.run_folder import RunFolder, Tail
 from repertory._views.chart import COLOURS, Chart, Curve, to_png
 
-Row = dict[str, Any]
 # A title, the kind of row, and the names of the value and its spread. The first that a run has is its score.
 SCORES = (
     ("Elo, with its 95% interval", "evaluation", "elo", "elo_interval"),
@@ -24,11 +23,17 @@ class History:
     def __init__(self, folder: RunFolder) -> None:
         self._tail = Tail(folder.metrics, 0)
         self.rows: dict[tuple[str, str], list[Row]] = defaultdict(list)  # by kind and task
+        self._losses: dict[str, dict[str, None]] = defaultdict(dict)  # each task's names, in order
+        # Each curve that was asked for, and how many rows it covers, so that a live screen reads only new rows.
+        self._curves: dict[tuple[str, ...], tuple[Array, int]] = {}
         self.read_on()
 
     def read_on(self) -> None:
         for row in decode_metrics(self._tail.lines()):
-            self.rows[row["kind"], row.get("task", "")].append(row)
+            kind, task = row["kind"], row.get("task", "")
+            self.rows[kind, task].append(row)
+            if kind == "learner":
+                self._losses[task].update((name, None) for name in row if name.endswith("loss"))
 
     def tasks(self) -> list[str]:
         """Only the empty name, for a run of one task."""
@@ -37,8 +42,12 @@ class History:
     def points(self, kind: str, task: str, x: str, y: str, spread: str = "") -> Array:
         """[points, 3]. `x` may be `minutes`."""
         key, unit = ("seconds", 60) if x == "minutes" else (x, 1)
-        rows = (row for row in self.rows.get((kind, task), ()) if row.get(y) is not None)
-        return np.array([(row[key] / unit, row[y], row.get(spread) or 0) for row in rows], float).reshape(-1, 3)
+        rows = self.rows.get((kind, task), [])
+        points, covered = self._curves.get((kind, task, x, y, spread), (np.zeros((0, 3)), 0))
+        if new := [(row[key] / unit, row[y], row.get(spread) or 0) for row in rows[covered:] if row.get(y) is not None]:
+            points = np.concatenate([points, new])
+        self._curves[kind, task, x, y, spread] = (points, len(rows))
+        return points
 
     def scores(self, task: str, x: str) -> tuple[str, Array]:
         """What the points are, and the points: the evaluations, or without any the actors' own returns."""
@@ -46,8 +55,7 @@ class History:
         return next((one for one in found if len(one[1])), found[-1])
 
     def losses(self, task: str) -> list[str]:
-        names = (name for row in self.rows.get(("learner", task), ()) for name in row if name.endswith("loss"))
-        return list(dict.fromkeys(names))
+        return list(self._losses[task])
 
 
 def write_scores(folder: RunFolder) -> None:

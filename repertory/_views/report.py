@@ -15,6 +15,7 @@ import msgspec
 from actors.recording import save_video
 from protocol.errors import InputError
 from protocol.files import write_atomically
+from protocol.metrics import format_score
 from protocol.run_folder import RunFolder, RunStatus
 from repertory._agent import record_episode
 from repertory._config import read_toml
@@ -96,7 +97,8 @@ def _summary(runs: Sequence[_Run]) -> str:
     for run in runs:
         status, settings = run.status, run.settings
         cells = [settings.get("algorithm.name", ""), settings.get("env.id", ""), status.state]
-        cells += ["" if status.score is None else f"{status.score:.1f}", str(timedelta(seconds=round(status.seconds)))]
+        cells.append("" if status.score is None else format_score(status.score))
+        cells.append(str(timedelta(seconds=round(status.seconds))))
         rows.append([run.label, *map(escape, cells), f"{status.env_steps:,}", f"{status.updates:,}"])
     return _table(["Run", "Algorithm", "Environment", "State", "Last evaluation", "Time", "Steps", "Updates"], rows)
 

@@ -16,7 +16,7 @@ from protocol.messages import TableStatus
 from protocol.packing import Array
 from protocol.run_folder import ENDED, RunFolder, RunStatus
 from repertory._views.chart import short, thinned
-from repertory._views.console import headline, verdict
+from repertory._views.console import has_live_rates, headline, verdict
 from repertory._views.history import History
 
 BLOCKS = "▁▂▃▄▅▆▇█"
@@ -47,7 +47,7 @@ def screen(status: RunStatus, history: History, height: int) -> RenderableType:
     gauges = Table.grid(padding=(0, 2))
     for name, picture, remark in (*_progress(status), *_curves(history), *_replay(status)):
         gauges.add_row(Text(name, "bold"), picture, Text(remark))
-    actors = _actors(status, max(3, height - OTHER_LINES))
+    actors = _actors(status, max(3, height - OTHER_LINES)) if has_live_rates(status) else ""
     return Group(Text(headline(status), "bold"), "", gauges, "", actors, "", *map(Text, verdict(status)))
 
 
@@ -73,7 +73,7 @@ def _progress(status: RunStatus) -> Iterator[Gauge]:
 def _curves(history: History) -> Iterator[Gauge]:
     for task in history.tasks()[:8]:
         losses = {name: ("learner", name) for name in history.losses(task)[: 1 if task else 3]}
-        rated = "elo" if len(history.points("evaluation", task, "step", "elo")) else "mean_return"
+        rated = "elo" if len(history.points("evaluation", task, "step", "elo_interval")) else "mean_return"
         sources = {"return": ("learner", "mean_return")} | ({} if task else {"evaluation": ("evaluation", rated)})
         for label, (kind, name) in (sources | losses).items():
             if len(points := history.points(kind, task, "step", name)):
@@ -84,7 +84,7 @@ def _replay(status: RunStatus) -> Iterator[Gauge]:
     for name, table in list(_tables(status).items())[:8]:
         ratio = (
             f", {table.samples_per_second / table.inserts_per_second:.1f} samples per insert"
-            if table.inserts_per_second
+            if table.inserts_per_second and has_live_rates(status)
             else ""
         )
         yield (

@@ -41,10 +41,13 @@ def witnessed(run):
     witness = Witness(run.path, pause=0.02)
     wait_for(lambda: witness.acknowledged)
     yield
+    # The witness waits out the server's absence, so it may have had no turn since. Some chunks must follow a restart.
+    enough = witness.acknowledged + 10
+    wait_for(lambda: witness.acknowledged > enough)
     witness.stop()
     with repertory.connect(run.path / "connection.json", timeout=60) as replay:
         table = replay.status()["tables"]["steps"]
         assert table["size"] == table["inserted"], "nothing was evicted"
         chunks = replay.sample_sequences("steps", 2**22, fields=["weights_version"])
-    assert chunks.sweep_end and witness.acknowledged > 10
+    assert chunks.sweep_end, "one batch held the whole table"
     assert faults(chunks.data["weights_version"].tolist(), range(1, witness.acknowledged + 1)) == {}
