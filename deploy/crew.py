@@ -21,6 +21,7 @@ class Post:
     awaited: bool = True  # others wait for its start, so it gives way only after that
     roaming: bool = False  # needs no run folder, so that any host will do
     profiled: bool = False
+    device: str = "cpu"  # of a roaming role. Its host's GPUs decide whether it asks for `gpus`.
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ import psutil
 
 from deploy import role_log
 from deploy.crew import Ended, Post
-from deploy.ray_setup import ACTORS_LABEL, joined_ray, local_ray
+from deploy.ray_places import Places, Request
+from deploy.ray_setup import joined_ray, local_ray
 from deploy.worker import Pulse, Surroundings, Worker
 from protocol.access import Access
 from protocol.link import Link, SocketLink
@@ -27,7 +28,8 @@ BUILDING_PATIENCE = 10
 @dataclass
 class _Member:
     post: Post
-    handle: Any
+    handle: Any = None  # None until Ray is asked for a process
+    request: Request | None = None
     life: int = 0
     make: Callable[[], Role] | None = None  # until its process has answered
     run: Any = None
@@ -50,6 +52,7 @@ class RayCrew:
         self._ray = self._cleanup.enter_context(joined_ray(cluster) if cluster else local_ray(gpus))
         self.host: str = self._ray.util.get_node_ip_address()
         self._surroundings = Surroundings.here(self._ray.get_runtime_context().get_node_id())
+        self._places = Places(self._ray, self._surroundings.node)
         # No CPUs are reserved, since a request for more than there are would wait for ever.
         self._worker = self._ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=2)(Worker)
         self._pulsed = time.monotonic()
@@ -61,16 +64,30 @@ class RayCrew:
         return time.monotonic
 
     def start(self, post: Post, make: Callable[[], Role]) -> None:
-        if post.name not in self._members:
-            place = {ACTORS_LABEL: "!no"} if post.roaming else {"ray.io/node-id": self._surroundings.node}
-            strategy = "SPREAD" if post.roaming else "DEFAULT"
-            placed = self._worker.options(
-                num_gpus=post.gpus, memory=post.memory or None, label_selector=place, scheduling_strategy=strategy
-            )
-            self._members[post.name] = _Member(post, placed.remote(post, self._surroundings, self._log(post.name)))
-        member = self._members[post.name]
+        member = self._members.setdefault(post.name, _Member(post))
         member.life, member.make, member.since = member.life + 1, make, time.monotonic()
         member.steps, member.stalled, member.silent, member.process = 0, 0.0, 0.0, None
+        if post.device != "cpu":  # its request depends on which hosts there are
+            self._places.refresh()
+        if member.handle:
+            self._await_process(member)
+        else:
+            self._place(member)
+
+    def _place(self, member: _Member) -> None:
+        """Ask Ray for a process, or ask anew if hosts have come or gone and another request suits them."""
+        post, request = member.post, self._places.request(member.post)
+        if request == member.request:
+            return
+        if member.handle:
+            self._ray.kill(member.handle)
+        member.request, member.handle, member.pulse = request, None, None
+        if request:
+            placed = self._worker.options(**self._places.options(post, request))
+            member.handle = placed.remote(post, self._surroundings, self._log(post.name))
+            self._await_process(member)
+
+    def _await_process(self, member: _Member) -> None:
         # Ray may send this call again, and not `run`: each life of a role needs seeds of its own.
         member.pulse = member.handle.pulse.options(max_task_retries=-1).remote()
 
@@ -86,7 +103,8 @@ class RayCrew:
             member.handle.stop.remote(member.life)
 
     def dismiss(self, name: str) -> None:
-        if member := self._members.pop(name, None):
+        member = self._members.pop(name, None)
+        if member and member.handle:
             self._ray.kill(member.handle)
             if member.process:  # at once, since a frozen one holds its port and its locks
                 with contextlib.suppress(psutil.Error):
@@ -149,6 +167,7 @@ class RayCrew:
             return
         # Time in which the supervisor itself stood still counts against no role.
         passed, self._pulsed = min(now - self._pulsed, 2 * interval), now
+        self._place_waiting()
         for name, member in [(name, member) for name, member in self._members.items() if member.run]:
             limit = self._patience * (1 if member.steps else BUILDING_PATIENCE)
             if self._patience and (member.stalled > limit or member.silent > self._patience + interval):
@@ -159,24 +178,16 @@ class RayCrew:
             member.stalled, member.silent = member.stalled + passed, member.silent + passed
             member.pulse = member.pulse or member.handle.pulse.remote()
 
+    def _place_waiting(self) -> None:
+        if waiting := [member for member in self._members.values() if member.make]:
+            self._places.refresh()
+            for member in waiting:
+                self._place(member)
+
     def pending(self) -> dict[str, str]:
-        waiting = {name: member.post for name, member in self._members.items() if member.make}
-        nodes = [node for node in self._ray.nodes() if node["Alive"]] if waiting else []
-        placed = [member.post for member in self._members.values() if not member.make]
-        gpus = sum(node["Resources"].get("GPU", 0) for node in nodes) - sum(post.gpus for post in placed)
-        hosts = [node for node in nodes if node["Labels"].get(ACTORS_LABEL) != "no"]
-        memory = sum(node["Resources"].get("memory", 0) for node in hosts) - sum(post.memory for post in placed)
-
-        def why(post: Post) -> str:
-            if post.roaming and not hosts:
-                return "waiting for a host that takes actors"
-            if post.gpus > gpus + 1e-6:
-                return f"waiting for {post.gpus:g} of a GPU, with {max(0, gpus):.2g} free"
-            if post.memory > max(0, memory):
-                return f"waiting for {post.memory / 1e6:.0f} MB of memory, with {max(0, memory) / 1e6:.0f} MB free"
-            return "its process is starting"
-
-        return {name: why(post) for name, post in waiting.items()}
+        members = self._members.values()
+        placed = [(member.post, member.request) for member in members if member.request and not member.make]
+        return {member.post.name: self._places.why_waiting(member.post, placed) for member in members if member.make}
 
     def close(self) -> None:
         for name in list(self._members):  # a cluster outlives the run

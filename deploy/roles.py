@@ -4,23 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-
 from actors.actor import Actor
 from actors.evaluator import Evaluator
 from actors.service import ActService
 from deploy.crew import Post
+from deploy.gpus import survey_gpus
 from deploy.placement import Placement
 from deploy.standalone import open_run_server
 from learner.loop import Learner
 from protocol.algorithm import Algorithm
-from protocol.devices import choose_device
+from protocol.devices import cpu_instead, no_such_gpu
 from protocol.errors import InputError
 from protocol.role import Role, Seat
 from protocol.settings import Section, Settings
 
 # About what a process with torch takes. Actors that the machine has no room for stay pending.
 ACTOR_BYTES = 400 * 10**6
+# Of a GPU that actors use too. Each of several learners asks for over half, or Ray would put two on one GPU.
+LEARNER_SHARE, RANK_SHARE = 0.5, 0.51
+# With these settings Ray chooses the GPU. A role that names its own, as `cuda:N`, asks Ray for none.
+ANY_GPU = ("auto", "cuda")
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Cast:
     algorithm: Algorithm[Section]
     address: str  # the replay server's
     act_address: str
-    gpus: int
+    gpus: int  # usable, on this machine
     serial: bool
     profiled: bool
 
@@ -48,12 +51,20 @@ class Cast:
             return Post(name, run.actors.threads, background=True, awaited=False), partial(
                 Evaluator, algorithm, seat, final
             )
-        learner_gpus, actor_gpus = gpu_requests(run, self.gpus)
+        learner_gpus, act_gpus = gpu_requests(run, self.gpus)
         if name == "act":
-            return Post(name, run.actors.threads, actor_gpus), partial(ActService, algorithm, seat, self.act_address)
+            return Post(name, run.actors.threads, act_gpus), partial(ActService, algorithm, seat, self.act_address)
         if name in self.learners:
             return Post(name, run.learner.threads, learner_gpus), partial(Learner, algorithm, seat, len(self.learners))
-        post = Post(name, run.actors.threads, actor_gpus, ACTOR_BYTES, background=_paced(algorithm), roaming=True)
+        post = Post(
+            name,
+            run.actors.threads,
+            run.actors.gpu_share,
+            ACTOR_BYTES,
+            background=_paced(algorithm),
+            roaming=True,
+            device=run.actors.device,
+        )
         return post, partial(Actor, algorithm, seat)
 
 
@@ -79,22 +90,48 @@ def check_playable(algorithm: Algorithm[Section], actors: int) -> None:
 
 def check_devices(run: Settings, placement: Placement) -> list[str]:
     """Refuse devices that the roles could not get. Returns notices for the log."""
-    device, gpus = choose_device(run.learner.device, "learner.device"), count_gpus()
-    if device.type == "cuda" and run.learner.count > (gpus if device.index is None else 1):
+    devices = {"learner.device": run.learner.device}
+    if not placement.cluster or run.actors.serve_act:  # a cluster's actors use the GPUs of their own hosts
+        devices["actors.device"] = run.actors.device
+    devices = {setting: name for setting, name in devices.items() if name != "cpu"}
+    if not devices:
+        return []
+    gpus, fault = survey_gpus()
+    for setting, name in devices.items():
+        if name != "auto" and int(name.partition(":")[2] or 0) >= gpus:
+            raise no_such_gpu(name, setting, gpus, fault)
+    if not gpus:
+        return [cpu_instead(setting, fault) for setting in devices] if fault else []
+    notices = [f"Warning: only the GPUs before number {gpus} are used, because {fault}"] if fault else []
+    if placement.serial:
+        return [*notices, "GPU kernels are not deterministic, so this seed may not give the same weights twice"]
+    _check_shares(run, gpus, actors_here="actors.device" in devices)
+    return notices
+
+
+def _check_shares(run: Settings, gpus: int, actors_here: bool) -> None:
+    learners = run.learner.count
+    if run.learner.device != "cpu" and learners > (gpus if run.learner.device in ANY_GPU else 1):
         raise InputError(
-            f"{run.learner.count} learners need a GPU each, from learner.device 'auto' or 'cuda', and there are {gpus}"
+            f"{learners} learners need a GPU each, from learner.device 'auto' or 'cuda', and there are {gpus}"
         )
-    choose_device(run.actors.device, "actors.device")
-    return []
+    learner, actor = gpu_requests(run, gpus)
+    if actors_here and gpus == learners and learner + actor > 1:
+        raise InputError(
+            f"actors.gpu_share is {actor:g}, but a learner takes {learner:g} of each GPU, so no actor could start. "
+            f"Use at most {1 - learner:g}, or set actors.device to 'cpu'"
+        )
 
 
 def count_gpus() -> int:
-    return torch.cuda.device_count()
+    return survey_gpus().usable
 
 
 def gpu_requests(run: Settings, gpus: int) -> tuple[float, float]:
-    """What the learner and each actor ask Ray for. A role that names its GPU, as `cuda:N`, asks for none."""
-    actor = run.actors.gpu_share if gpus and run.actors.device in ("auto", "cuda") else 0.0
-    if not gpus or run.learner.device not in ("auto", "cuda"):
+    """What a learner, and a role that acts on this machine, ask Ray for."""
+    actor = run.actors.gpu_share if gpus and run.actors.device in ANY_GPU else 0.0
+    if not gpus or run.learner.device not in ANY_GPU:
         return 0.0, actor
-    return (0.5 if actor and gpus == run.learner.count else 1.0), actor
+    if not actor or gpus > run.learner.count:
+        return 1.0, actor
+    return (LEARNER_SHARE if run.learner.count == 1 else RANK_SHARE), actor

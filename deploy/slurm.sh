@@ -16,23 +16,42 @@ trap 'scancel --signal=TERM "$SLURM_JOB_ID"; wait; rm -rf "$private"' EXIT
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=$private/token
 od -An -N32 -tx1 /dev/urandom | tr -d ' \n' > "$RAY_AUTH_TOKEN_PATH"
 
-address_of() { getent ahostsv4 "$1" | awk 'NR == 1 { print $1 }'; }
+# The address of node $1, as the host that runs the other arguments sees it. Debian gives a host's own name a loopback
+# address, which is of no use to the others.
+address_of() {
+  local name
+  name=$(scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+  { "${@:2}" getent ahostsv4 "${name:-$1}" || true; } | awk '$1 !~ /^127\./ && !found++ { print $1 }'
+}
+no_address() {
+  echo "error: $1 has no IPv4 address that other nodes can reach. Give it one in DNS, or as NodeAddr in slurm.conf" >&2
+  exit 2
+}
+on_node=(srun --nodes=1 --ntasks=1 --cpu-bind=none --overlap)
 start_node() {
-  srun --nodes=1 --ntasks=1 --cpu-bind=none --overlap --nodelist="$1" repertory cluster node "$head" "${@:2}" &
+  "${on_node[@]}" --nodelist="$1" repertory cluster node "$head" "${@:2}" &
   nodes+=($!)
 }
 
 # This script runs on the first host, which so holds the learner.
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-head=$(address_of "${hosts[0]}"):${PORT:-16000}
-if [ "${#hosts[@]}" -gt 1 ]; then head_flags=(--no-actors); else head_flags=(); fi
+head_ip=$(address_of "${hosts[0]}")
+head_flags=()
+if [ "${#hosts[@]}" -gt 1 ]; then
+  head_ip=${head_ip:-$(address_of "${hosts[0]}" "${on_node[@]}" --nodelist="${hosts[1]}")}
+  [ -n "$head_ip" ] || no_address "${hosts[0]}"
+  head_flags=(--no-actors)
+fi
+head=${head_ip:-127.0.0.1}:${PORT:-16000}
 start_node "${hosts[0]}" "${head_flags[@]}" > "$private/head.log"
 until grep -q "Ray is up" "$private/head.log"; do
   kill -0 "${nodes[0]}"
   sleep 1
 done
 for host in "${hosts[@]:1}"; do
-  start_node "$host" --join-as "$(address_of "$host")"
+  address=$(address_of "$host")
+  [ -n "$address" ] || no_address "$host"
+  start_node "$host" --join-as "$address"
 done
 
 repertory "${COMMAND:-train}" "$@" --address "$head" &

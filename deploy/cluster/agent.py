@@ -23,7 +23,7 @@ from typing import Any
 
 FORMAT = 1
 START_SECONDS, STOP_SECONDS = 180, 30
-READY = "Ray is up"
+READY, WARNING = "Ray is up", "Warning: "
 
 
 class RefusedError(Exception):
@@ -97,7 +97,8 @@ class Site:
         script = f'#!/bin/sh\nunset RAY_AUTH_TOKEN\n{variables} exec {shlex.quote(str(python))} -P -m repertory "$@"\n'
         _replace(self._command, script.encode(), 0o700)
 
-    def start(self, token: str, head: str, address: str, flags: list[str]) -> None:
+    def start(self, token: str, head: str, address: str, flags: list[str]) -> list[str]:
+        """Returns the node's warnings."""
         _replace(self._token, token.encode(), 0o600)
         log = self._root / "node.log"
         with log.open("wb") as output:
@@ -117,6 +118,7 @@ class Site:
             if process.poll() is not None:
                 raise RefusedError(f"Ray did not start: {log.read_text(errors='replace')[-2000:] or printed}".strip())
             time.sleep(0.1)
+        return [line for line in printed.splitlines() if line.startswith(WARNING)]
 
     def train(self, config: str, text: str | None, out: str | None, flags: list[str], folder: str | None) -> Any:
         """`text` is the content of a config file that lies on the launching machine."""

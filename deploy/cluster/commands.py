@@ -2,14 +2,13 @@
 
 import ipaddress
 import secrets
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from deploy.cluster.remote import Remote
+from deploy.cluster.remote import Remote, shell_line
 from deploy.cluster.shipment import shipment
 from deploy.cluster.spec import ClusterSpec
 from protocol.access import LOOPBACK
@@ -64,7 +63,7 @@ class Cluster:
         token = surveys[head]["token"] or secrets.token_hex(32)
         for hosts in ([head], self._hosts[1:]):
             started = self._each(lambda host: self._start(host, surveys[host], addresses[host], ray, token), hosts)
-            yield from (f"{host.name}: {text} at {addresses[host]}" for host, text in started.items())
+            yield from (f"{host.name}: {line}" for host, lines in started.items() for line in lines)
             self._raise_failures(head)
 
         runs = surveys[head]["runs"]
@@ -93,16 +92,19 @@ class Cluster:
         except ValueError:
             raise InputError(f"{host.name}: {address!r} is no IPv4 address. Give the host's `address`") from None
 
-    def _start(self, host: Remote, survey: Survey, address: str, ray: str, token: str) -> str:
+    def _start(self, host: Remote, survey: Survey, address: str, ray: str, token: str) -> list[str]:
+        """Returns lines for the user."""
         if survey["node"]:
             if survey["token"] != token:
                 raise InputError(f"{host.name}: its node has another head than this one. Take the cluster down first")
-            return "already up"
+            return [f"already up at {address}"]
         is_head = host is self._head
         actors = (not is_head or len(self._hosts) == 1) if host.host.actors is None else host.host.actors
         flags = ["--patience", str(self._spec.patience)] if is_head else ["--join-as", address]
-        host.call("start", token=token, head=ray, address=address, flags=flags + ["--no-actors"] * (not actors))
-        return "started"
+        if not actors:
+            flags.append("--no-actors")
+        warnings = host.call("start", token=token, head=ray, address=address, flags=flags)
+        return [f"started at {address}", *warnings]
 
     def _advice(self, command: str, runs: Sequence[str], ray: str) -> Iterator[str]:
         typed = self._head.typed
@@ -114,7 +116,7 @@ class Cluster:
             yield f"Stop:   {typed(command, 'stop', run)}"
         if not runs:
             yield f"Train:  {typed(command, 'train', 'PRESET', '--address', ray, '--detach')}"
-        yield f"Down:   repertory cluster down {shlex.quote(str(self._path))}"
+        yield f"Down:   repertory cluster down {shell_line([str(self._path)])}"
 
     def status(self) -> Iterator[str]:
         surveys = self._each(lambda host: host.call("survey"), self._hosts)

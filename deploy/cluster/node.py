@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from deploy.cluster.agent import READY
+from deploy.cluster.agent import READY, WARNING
 from deploy.ray_setup import ray_node
 from deploy.signals import stop_requests
 from protocol.errors import InputError, RunError
@@ -13,7 +13,13 @@ from protocol.errors import InputError, RunError
 def run_node(head: str, own_ip: str | None, actors: bool, patience: float) -> None:
     if not (os.environ.get("RAY_AUTH_TOKEN") or Path(os.environ.get("RAY_AUTH_TOKEN_PATH", "")).is_file()):
         raise InputError("RAY_AUTH_TOKEN_PATH must name a file that holds the cluster's token")
-    with stop_requests() as requests, ray_node(head, own_ip, actors, patience) as alive:
+    from deploy.gpus import survey_gpus  # it imports torch, which would slow the start of every command
+
+    # Ray's own count includes GPUs that torch cannot use.
+    gpus, fault = survey_gpus()
+    if fault:
+        print(f"{WARNING}this host offers {gpus} GPUs, because {fault}", flush=True)
+    with stop_requests() as requests, ray_node(head, own_ip, actors, patience, gpus) as alive:
         print(f"{READY}, with its head at {head}", flush=True)
         while not requests:
             if not alive():

@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,16 @@ from protocol.errors import InputError
 SSH = ["ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ServerAliveInterval=15"]
 SSH_FAILED, NOT_FOUND = 255, (126, 127)
 MARK = "repertory-answer:"  # a login script may print too
+# All that the login shell sees. It is one line, since csh takes no line break inside quotes. The current folder leaves
+# the import path, so that no file of the user's hides a standard module.
+LOADER = (
+    "import sys; sys.path[:] = filter(None, sys.path); import json; order = json.load(sys.stdin); exec(order['boot'])"
+)
+# Through sh, whose exit codes tell a missing interpreter from one that failed. csh gives 1 for both.
+THROUGH_SH = ["/bin/sh", "-c", 'exec "$0" "$@"']
 # Any Python can parse this, so that one that is too old is named as such.
 BOOT = f"""
-import json, sys
-order, agent = json.load(sys.stdin), {{}}
+agent = {{}}
 if sys.version_info < (3, 11):
     found = (sys.executable,) + sys.version_info[:2]
     answer = {{"error": "%s is Python %d.%d, and Repertory needs 3.11 or newer" % found}}
@@ -28,6 +35,11 @@ print("\\n{MARK}" + json.dumps(answer))
 """
 
 
+def shell_line(arguments: Sequence[str]) -> str:
+    """Quoted for sh and for csh, which expands an exclamation mark even inside single quotes."""
+    return shlex.join(arguments).replace("!", "'\\!'")
+
+
 class Remote:
     def __init__(self, spec: ClusterSpec, host: Host) -> None:
         self.host, self.name, self.local = host, host.ssh, host.ssh == LOCALHOST
@@ -36,7 +48,7 @@ class Remote:
 
     def call(self, method: str, **arguments: Any) -> Any:
         agent = Path(__file__).with_name("agent.py").read_text(encoding="utf-8")
-        order = {"agent": agent, "folder": self._spec.folder, "method": method, "arguments": arguments}
+        order = {"boot": BOOT, "agent": agent, "folder": self._spec.folder, "method": method, "arguments": arguments}
         try:
             result = subprocess.run(self._command(), input=json.dumps(order).encode(), capture_output=True)
         except OSError as error:
@@ -52,14 +64,13 @@ class Remote:
         return answer["result"]
 
     def _command(self) -> list[str]:
-        # Without the current folder on its path, so that no file of the user's hides a standard module.
-        boot = ["-c", f"import sys; sys.path[:] = filter(None, sys.path){BOOT}"]
+        boot = ["-c", LOADER]
         if self.local:
             return [os.path.expanduser(self._python), *boot]  # noqa: PTH111 - a Path would drop a leading ./
         python = self._python.replace("~/", "./", 1) if self._python.startswith("~/") else self._python
-        return [*SSH, *self._spec.ssh_options, "--", self.name, shlex.join([python, *boot])]
+        return [*SSH, *self._spec.ssh_options, "--", self.name, shell_line([*THROUGH_SH, python, *boot])]
 
     def typed(self, *arguments: str) -> str:
         """A command on this host, as the user would type it here."""
-        command = shlex.join(arguments)
-        return command if self.local else shlex.join(["ssh", *self._spec.ssh_options, self.name, command])
+        command = shell_line(arguments)
+        return command if self.local else shell_line(["ssh", *self._spec.ssh_options, self.name, command])

@@ -233,11 +233,11 @@ def test_actors_give_way_only_to_a_learner_that_waits_for_them(preset, changes, 
     assert post.background == gives_way
 
 
-def test_ray_gives_the_learner_a_pretend_gpu_and_status_says_why_an_actor_is_pending(tmp_path):
+def test_a_killed_learner_gets_its_pretend_gpu_back_and_status_says_why_an_actor_is_pending(tmp_path):
     changes = {
         "learner.device": "auto",
         "actors.device": "auto",
-        "actors.gpu_share": 0.5,
+        "actors.gpu_share": 0.25,
         "evaluation.episodes": 0,
     }
     pretend = "import deploy.supervisor as s, repertory.cli as c; s.count_gpus = lambda: 1; c.main()"
@@ -247,9 +247,12 @@ def test_ray_gives_the_learner_a_pretend_gpu_and_status_says_why_an_actor_is_pen
         [sys.executable, "-c", pretend, *arguments], env=environment, stdout=subprocess.DEVNULL
     ) as training:
         try:
-            status = status_when(opened(tmp_path), lambda status: status["updates"] and status["actors"])
-            assert len(status["actors"]) == 1
-            assert list(status["pending"].values()) == ["waiting for 0.5 of a GPU, with 0 free"] * 2
+            run = opened(tmp_path)
+            status = status_when(run, lambda status: status["learners"] and len(status["pending"]) == 1)
+            assert list(status["pending"].values()) == ["waiting for 0.25 of a GPU, with 0 free"]
+            victim = status["learners"][0]["pid"]
+            os.kill(victim, signal.SIGKILL)
+            status_when(run, lambda status: status["learners"] and status["learners"][0]["pid"] != victim)
         finally:
             training.terminate()
     assert training.returncode == 0
