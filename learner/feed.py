@@ -62,6 +62,12 @@ class WriteBack:
         copied = torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None
         self._queue.append(_Copying(write, copied))
 
+    def flush(self) -> None:
+        """Wait for the device, and send every write."""
+        if self._queue and (copied := self._queue[-1].copied):
+            copied.synchronize()
+        self.send()
+
     def send(self) -> None:
         """Those that have reached the host. Writes of one kind share a message."""
         arrived = []
@@ -82,4 +88,6 @@ class WriteBack:
 
 
 def _to_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", non_blocking=True)
+    """A copy, since the job may reuse its tensor before the write is sent. NumPy has no bfloat16."""
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+    return tensor.detach().to("cpu", dtype, non_blocking=True, copy=True)

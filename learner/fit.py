@@ -43,4 +43,6 @@ def run_epoch(
             metrics.add(outcome.metrics)
             if batches[leader].sweep_end:
                 break
+        write_back.flush()
+        replay.flush()
     return metrics.take()

@@ -73,10 +73,12 @@ class ActorCritic(nn.Module):
         if self.core is None:
             return features, state
         outputs, (output, cell) = [], state.chunk(2, 1)
-        for step, kept in zip(features.unbind(1), (~first)[..., None].float().unbind(1), strict=True):
-            output, cell = self.core(step, (output * kept, cell * kept))
-            outputs.append(output)
-        return torch.cat([features, torch.stack(outputs, 1)], -1), torch.cat([output, cell], 1).float()
+        # In float32, as actors run it. The cell state is a running sum, and bfloat16 would drop its small terms.
+        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+            for step, kept in zip(features.float().unbind(1), (~first)[..., None].float().unbind(1), strict=True):
+                output, cell = self.core(step, (output * kept, cell * kept))
+                outputs.append(output)
+        return torch.cat([features, torch.stack(outputs, 1)], -1), torch.cat([output, cell], 1)
 
     def policy(self, features: Tensor, legal: Tensor | None) -> Categorical | Gaussian:
         if self.logits:

@@ -18,6 +18,15 @@ def _concentration(outputs: Tensor, first: float) -> Tensor:
     return MAX_CONCENTRATION * (outputs[..., -1] + math.log(first / (MAX_CONCENTRATION - first))).sigmoid()
 
 
+def _draw_beta(alpha: Tensor, beta: Tensor) -> Tensor:
+    """A reparameterised sample. At high concentrations its gradient is a small difference of large terms.
+
+    The CPU's kernel works that out in float64, and CUDA's in the precision of its inputs.
+    """
+    dtype = alpha.dtype if alpha.is_cpu else torch.float64
+    return Beta(alpha.to(dtype), beta.to(dtype), validate_args=False).rsample().to(alpha.dtype)
+
+
 class PowerSpherical:
     """Unit vectors x, with a density in proportion to (1 + mode . x) ^ concentration (De Cao and Aziz, 2020)."""
 
@@ -36,7 +45,7 @@ class PowerSpherical:
 
     def sample(self) -> Tensor:
         # (1 - mode . x) / 2 is drawn, as float32 resolves it far better near 0 than its complement near 1.
-        away = Beta(self._beta, self._beta + self.concentration, validate_args=False).rsample()[..., None]
+        away = _draw_beta(torch.full_like(self.concentration, self._beta), self._beta + self.concentration)[..., None]
         across = 2 * (away * (1 - away)).clamp(min=1e-12).sqrt() * self.uniform(self.mode[..., 1:])
         about_pole = torch.cat([1 - 2 * away, across], -1)
         # Of the two reflections that take the pole to the mode or its opposite, the one that cannot degenerate.
@@ -68,7 +77,7 @@ class BetaBox:
         return 2 * torch.rand_like(like) - 1
 
     def sample(self) -> Tensor:
-        return 2 * Beta(self._shapes[0], self._shapes[1], validate_args=False).rsample() - 1
+        return 2 * _draw_beta(self._shapes[0], self._shapes[1]) - 1
 
     def entropy(self) -> Tensor:
         unit: Tensor = Beta(self._shapes[0].double(), self._shapes[1].double(), validate_args=False).entropy()
