@@ -1,7 +1,7 @@
 """Cuts the rows of many environments into chunks that are complete in themselves."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from protocol.task import Cut
 
 # Episodes that end together are divided over messages of about this size.
 MESSAGE_BYTES = 2**25
+# A block is divided above half of what the server takes at once, which leaves room for what `record` adds.
+BLOCK_BYTES, BLOCK_ROWS = 2**27, 2**21
 
 
 class Cutter:
@@ -124,6 +126,28 @@ class EpisodeCutter:
     def drain(self) -> Chunks | None:
         """An unfinished episode has no outcome to learn from."""
         return None
+
+
+def divided(played: Chunks, most_items: int) -> Iterator[Chunks]:
+    """A cutter's chunks, in groups that each fit a message and hold at most `most_items`. A chunk is never split."""
+    assert played.lengths is not None and played.item is not None
+    row_bytes = sum(column[0].nbytes for column in played.rows.values())
+    most_rows = min(BLOCK_ROWS, BLOCK_BYTES // row_bytes)
+    if len(played.item) <= most_rows and played.items <= most_items:
+        yield played
+        return
+    # The rows and the items before each chunk, and after the last.
+    rows = np.append(0, played.lengths.cumsum())
+    items = np.append(0, played.item.cumsum())[rows]
+    first = 0
+    while first < len(played.lengths):
+        by_rows = rows.searchsorted(rows[first] + most_rows, "right") - 1
+        by_items = items.searchsorted(items[first] + most_items, "right") - 1
+        stop = max(first + 1, int(min(by_rows, by_items)))
+        span = slice(rows[first], rows[stop])
+        columns = {name: column[span] for name, column in played.rows.items()}
+        yield Chunks(columns, played.lengths[first:stop], played.item[span])
+        first = stop
 
 
 def cutter_for(cut: Cut) -> Cutter | EpisodeCutter:

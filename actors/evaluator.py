@@ -13,7 +13,7 @@ from actors.recording import record, write_video
 from actors.weights import Follower
 from protocol.algorithm import Algorithm
 from protocol.channel import Channel
-from protocol.checkpoint import Checkpoint, Counters, load_into
+from protocol.checkpoint import SET_ASIDE, Checkpoint, Counters, load_into
 from protocol.client import ReplayClient
 from protocol.devices import prepare_process
 from protocol.messages import Report
@@ -59,11 +59,13 @@ class Evaluator:
         return idle is not None
 
     def _follow(self) -> Iterator[bool]:
-        if not self._best_path.exists():
-            untrained = self._seat.folder.checkpoint(0)
-            while not untrained.exists():
+        folder, resumed = self._seat.folder, self._seat.life[0] > 0
+        # After a reset of `best`, the untrained weights are no candidate for it.
+        if not (self._best_path.exists() or any(folder.checkpoints.glob(f"{SET_ASIDE}*/best"))):
+            untrained = folder.checkpoint(0)
+            while not (untrained.exists() or (resumed and folder.checkpoint("latest").exists())):
                 yield True
-            if (yield from self._score_file(untrained)):
+            if untrained.exists() and (yield from self._score_file(untrained)):
                 return
         clock = self._seat.clock
         while True:

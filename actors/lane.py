@@ -5,18 +5,22 @@ import math
 import numpy as np
 import torch
 
-from actors.cutter import cutter_for
+from actors.cutter import cutter_for, divided
 from actors.environments.factory import make_environments
 from actors.revising import Revising
 from actors.weights import Follower
 from protocol.algorithm import Algorithm, Explore
+from protocol.channel import Ticket
 from protocol.client import ReplayClient
-from protocol.messages import Episode
+from protocol.finite import FINITE_FIELDS, check_finite
+from protocol.messages import Episode, ServerStatus
 from protocol.packing import Array
 from protocol.settings import Section
 from protocol.tables import Chunks
 
 GOLDEN = (math.sqrt(5) - 1) / 2
+# Results travel in a message's header, which has room for this many with the most statistics that one may have.
+EPISODES_IN_MESSAGE = 200
 
 
 def ranks(slot: int, environments: int) -> Array:
@@ -52,8 +56,9 @@ class Lane:
         self._environments.reset(games)
         explore = Explore(np.random.default_rng(exploration), ranks(slot, run.actors.environments))
         self._policy = algorithm.policy(weights.networks, explore)
-        revision = algorithm.revision(weights.networks, explore)
-        self.revising = Revising(revision, replay) if revision else None
+        self._revision = algorithm.revision(weights.networks, explore)
+        self.revising = Revising(self._revision, replay) if self._revision and not task else None
+        self._status: Ticket | None = None
         self._cutter = cutter_for(algorithm.cut)
         self._episodes: list[Episode] = []
         self._steps = 0
@@ -66,23 +71,42 @@ class Lane:
         self._episodes += self._environments.episodes()
         if self.revising:
             self.revising.played(self._environments.count)
+        elif self._revision and self._gate_is_open(self._revision.read.table):
+            self.revising = Revising(self._revision, self._replay)
         self._steps += 1
         if not self._cutter.full and self._steps % self._algorithm.run.actors.reload_every == 0:
             self._replay.refresh()
         while self._cutter.full:
             self._send(self._cutter.take())
 
+    def _gate_is_open(self, table: str) -> bool:
+        """One of many tasks asks for stored items only then: the requests that waited would fill the channel."""
+        asked, self._status = self._status, self._status or self._replay.refresh()
+        if asked is None or not asked.answered():
+            return False
+        self._status = None
+        status = asked.result().body(ServerStatus).tables[table]
+        return status.inserted >= status.min_size
+
     def _send(self, played: Chunks | None) -> None:
         if played is not None:
-            steps = self._algorithm.cut.steps_in(played)
-            played.per_chunk["weights_version"] = played.rows.pop("version")[first_items(played)]
-            for table, chunks in self._algorithm.record(played).items():
-                self.tables.add(table)
-                self._replay.add(table, chunks, steps)
-                steps = 0  # counted once, however many tables take them
-        if self._episodes:
-            self._replay.add_results(self._episodes, self._task)
+            for part in divided(played, self._algorithm.run.replay.capacity):
+                self._add(part)
+        for start in range(0, len(self._episodes), EPISODES_IN_MESSAGE):
+            self._replay.add_results(self._episodes[start : start + EPISODES_IN_MESSAGE], self._task)
         self._episodes = []
+
+    def _add(self, played: Chunks) -> None:
+        # A Gymnasium environment's own values are checked as they come. Here are a board game's, and the policy's.
+        for name in played.rows:
+            if name in FINITE_FIELDS:
+                check_finite(self._algorithm.task.name, f"a step with {name!r}", played.rows[name])
+        steps = self._algorithm.cut.steps_in(played)
+        played.per_chunk["weights_version"] = played.rows.pop("version")[first_items(played)]
+        for table, chunks in self._algorithm.record(played).items():
+            self.tables.add(table)
+            self._replay.add(table, chunks, steps)
+            steps = 0  # counted once, however many tables take them
 
     def close(self) -> None:
         self._send(self._cutter.drain())

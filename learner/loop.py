@@ -25,6 +25,8 @@ from protocol.settings import Section
 from protocol.wire import MAX_OUTSTANDING
 
 NOT_READY = -1
+# Requests that are parked must leave room on their channel for those that are answered at once.
+MAX_PARKED = MAX_OUTSTANDING // 2
 CHECK_EVERY = 1000  # updates, for a rank that publishes nothing
 
 
@@ -70,17 +72,23 @@ class Learner:
             where = f"{device} in {world} processes" if self._group else device
             folder.log(f"Learning on {where}, in {'bfloat16 and float32' if context.mixed else 'float32'}")
             self._publisher = Publisher(settings, seat, self._networks, checkpoints, context, channel, saved)
+        self._more_channels: list[Channel] = []
+        self._channel_of: dict[Feed, Channel] = {}
         self._feeds = self._open_feeds(life, world)
 
     def _open_feeds(self, life: str, world: int) -> dict[str, dict[str, Feed]]:
-        # Requests that are parked must leave room for those that are answered at once.
-        room = MAX_OUTSTANDING // 2 // sum(len(job.reads) for job in self._jobs.values())
-        depth = min(self._run.learner.prefetch, max(1, room))
+        """Each keeps at least one request out, so many reads are spread over several channels."""
+        reads = sum(len(job.reads) for job in self._jobs.values())
+        depth = min(self._run.learner.prefetch, max(1, MAX_PARKED // reads))
         feeds: dict[str, dict[str, Feed]] = {name: {} for name in self._jobs}
         for name, job in self._jobs.items():
             for place, (key, read) in enumerate(job.reads.items()):
+                if len(self._channel_of) == MAX_PARKED * (1 + len(self._more_channels)):
+                    self._more_channels.append(Channel(self._seat.connect()))
+                channel = self._more_channels[-1] if self._more_channels else self._replay.channel
                 share = Share(f"{life}/{name}/{place}", 0, self._seat.slot, world) if self._group else None
-                feeds[name][key] = Feed(self._replay.channel, read, depth, self._context, share)
+                feed = feeds[name][key] = Feed(channel, read, depth, self._context, share)
+                self._channel_of[feed] = channel
         return feeds
 
     def _start(self, networks: nn.ModuleDict, warm: bool) -> nn.ModuleDict:
@@ -126,17 +134,19 @@ class Learner:
     def _exchange(self, wait: float) -> None:
         self._write_back.send()
         self._heartbeat.beat(self._context.info)
-        self._replay.poll()
         self._refill()
         if self._publisher:
             self._publisher.log.write_if_due(self._heartbeat.server)
         if max(self._sizes()) == NOT_READY:
             began = time.monotonic()
-            self._replay.poll(wait)
+            next(channel for feed, channel in self._channel_of.items() if not feed.batches).poll(wait)
             self._heartbeat.waited += time.monotonic() - began
             self._refill()
 
     def _refill(self) -> None:
+        self._replay.poll()
+        for channel in self._more_channels:
+            channel.poll()
         for feeds in self._feeds.values():
             for feed in feeds.values():
                 feed.refill()
@@ -165,4 +175,5 @@ class Learner:
                 self._agree(ending=True)
         if self._publisher:
             self._publisher.close(self._heartbeat.server)
-        self._replay.channel.close()
+        for channel in (self._replay.channel, *self._more_channels):
+            channel.close()

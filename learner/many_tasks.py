@@ -26,6 +26,7 @@ class OneOfMany(Algorithm[Section]):
         self._name, self._own, self._all = name, algorithms[name], algorithms
         super().__init__(self._own.settings, self._own.run, self._own.task)
         self.noted, self.stateless = self._own.noted, self._own.stateless
+        self.scored_by, self.recorded_by = self._own.scored_by, self._own.recorded_by
 
     @property
     def cut(self) -> Cut:

@@ -121,6 +121,8 @@ class Algorithm(ABC, Generic[S]):
     continuous: ClassVar[bool] = False  # it takes Box actions too
     noted: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`, or NaN
     stateless: bool = False  # a policy is cheap to make and remembers nothing, so that ACT can serve it
+    scored_by: tuple[str, ...] = ()  # its settings that change how evaluation plays, so that a change resets `best`
+    recorded_by: tuple[str, ...] = ()  # its settings that shape the stored targets, which `fit` cannot change
 
     def __init__(self, settings: S, run: Settings, task: Task) -> None:
         self.settings = settings

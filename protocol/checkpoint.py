@@ -19,6 +19,8 @@ from protocol.files import write_atomically
 from protocol.messages import WeightsInfo
 
 FORMAT = 1
+# With a resume's number, the folder in `checkpoints/` for the files that this resume stopped using.
+SET_ASIDE = "before-resume-"
 Tensors = dict[str, Tensor]
 
 

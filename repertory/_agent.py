@@ -47,7 +47,12 @@ def open_checkpoint(
         settings = read_settings(folder.config, {**(changes or {}), "algorithm.evaluation_simulations": simulations})
     elif simulations:
         raise InputError(f"{run} has an agent that does not search, so it takes no simulations")
-    algorithm, checkpoint = build_algorithm(settings), Checkpoint.read(path)
+    try:
+        checkpoint = Checkpoint.read(path)
+    except InputError as error:
+        others = ", ".join(name for name in names if folder.checkpoint(name) != path)
+        raise InputError(f"{error}. The run's other checkpoints, for --checkpoint: {others or 'none'}") from None
+    algorithm = build_algorithm(settings)
     networks = algorithm.networks().eval().requires_grad_(False)
     load_into(networks, checkpoint.networks, path)
     return algorithm, networks, checkpoint.counters

@@ -25,8 +25,8 @@ ALGORITHMS = {
 }
 
 
-def build_algorithm(settings: Settings) -> Algorithm[Section]:
-    """Its `run` has every setting resolved, the algorithm's own too."""
+def build_algorithm(settings: Settings, like: Algorithm[Section] | None = None) -> Algorithm[Section]:
+    """Its `run` has every setting resolved, the algorithm's own too. Environments of `like` are not tried again."""
     given = dict(settings.algorithm)
     name = str(given.pop("name", "dqn"))
     if ":" in f"{list(settings.algorithm.values())}{settings.env.id}" and str(Path.cwd()) not in sys.path:
@@ -34,7 +34,11 @@ def build_algorithm(settings: Settings) -> Algorithm[Section]:
     kind = _find(name)
     own = convert(given, kind.settings_type, "algorithm")
     resolved = replace(settings, algorithm={"name": name, **msgspec.to_builtins(own)})
-    algorithms = {env.name: kind(own, replace(resolved, env=env), describe(env)) for env in settings.env.each()}
+    tried = [(part.run.env, part.task) for part in like.parts().values()] if like else []
+    algorithms = {}
+    for env in settings.env.each():
+        task = next((task for other, task in tried if other == env), None) or describe(env)
+        algorithms[env.name] = kind(own, replace(resolved, env=env), task)
     return ManyTasks(resolved, algorithms) if len(algorithms) > 1 else algorithms.popitem()[1]
 
 

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import nn
 
 from deploy.monitor import Monitor
 from deploy.standalone import open_server
-from learner.checkpoints import Checkpoints, read_latest
+from learner.checkpoints import Checkpoints
 from learner.context import DivergedError, TrainingContext
 from learner.fit import run_epoch, skip_to_next_pass
 from learner.log import describe_metrics
@@ -26,10 +27,14 @@ from protocol.devices import choose_device, prepare_process
 from protocol.errors import InputError, RunError
 from protocol.link import DirectLink
 from protocol.messages import ServerStatus, Status, WeightsInfo
+from protocol.metrics import prefix_collisions
 from protocol.role import seeds
 from protocol.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.settings import Section
-from repertory._launch import check_runnable, check_unused, claim, rebuild
+from repertory._changes import changed_settings, overwritten, rebuild, shapes
+from repertory._launch import check_runnable, check_unused, claim
+from repertory._resume import read_trained
+from repertory._stored_replay import check_replay, mend
 from repertory._views.history import write_scores
 
 
@@ -40,11 +45,17 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
         with ExitStack() as copying:
             copying.callback(os.close, source.lock())
             check_unused(out)
-            algorithm = rebuild(source, {"learner.init_from": "", **changes})
+            old, algorithm = rebuild(source, {"learner.init_from": "", **changes})
+            _check_changes(old, algorithm)
             check_runnable(algorithm, out)
             if not any(source.replay.glob("tables/*/*.segment")):
                 raise InputError(f"{run} has no stored replay to learn from")
-            latest = read_latest(source)
+            poisoned = check_replay(source, algorithm.tables())
+            latest = read_trained(source, source.saved_status())
+            weights = latest.networks if latest else {}
+            # A network that lacks some of its tensors starts fresh, and so takes the new setting.
+            undone = {name for names in overwritten(old.run, algorithm, weights).values() for name in names}
+            weights = {name: tensor for name, tensor in weights.items() if name not in undone}
             folder, lock = claim(out)
             stack.callback(os.close, lock)
             shutil.copytree(source.replay, folder.replay)
@@ -52,7 +63,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
         folder.write_status(status)
         folder.write_config(algorithm.run)
         try:
-            for line in _learn(algorithm, folder, status, epochs, latest.networks if latest else {}):
+            for line in chain(mend(folder, poisoned), _learn(algorithm, folder, status, epochs, weights)):
                 folder.log(line)
                 print(line, flush=True)
             status.state, status.reason = "finished", f"{epochs} epochs are done"
@@ -64,6 +75,14 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
         finally:
             folder.write_status(status, durable=True)
         write_scores(folder)
+
+
+def _check_changes(old: Algorithm[Section], new: Algorithm[Section]) -> None:
+    if new.run.learner.init_from:
+        raise InputError("learner.init_from has no effect on fit, which starts from the run's own latest")
+    for key in changed_settings(old.run, new.run):
+        if key in (f"algorithm.{name}" for name in new.recorded_by):
+            raise InputError(f"{key} has no effect on fit, as replay holds finished targets. Change it on resume")
 
 
 def _learn(
@@ -101,7 +120,7 @@ def _learn(
             checkpoints.save(Counters(WeightsInfo(0, context.updates, steps), context.updates, steps, epoch + 1))
             status.updates, status.seconds, status.progress = context.updates, time.time() - began, (epoch + 1) / epochs
             where = {"step": context.updates, "env_steps": steps, "seconds": status.seconds, "epoch": epoch + 1}
-            folder.record("learner", means | where)
+            folder.record("learner", prefix_collisions(means, where, "algorithm/") | where)
             monitor.update(())
             folder.write_status(status)
             yield " | ".join([f"epoch {epoch + 1}/{epochs}", f"step {context.updates:,}", *describe_metrics(means)])
@@ -109,7 +128,7 @@ def _learn(
 
 def _take_weights(network: nn.Module, weights: Tensors) -> bool:
     """All of them, or none if the network is another."""
-    same = {name: t.shape for name, t in network.state_dict().items()} == {name: t.shape for name, t in weights.items()}
+    same = shapes(network.state_dict()) == shapes(weights)
     if same:
         network.load_state_dict(weights)
     return same

@@ -1,7 +1,6 @@
 """Starting and resuming runs. All that can be refused is, before a folder changes or Ray starts."""
 
 import itertools
-import math
 import os
 import subprocess
 import sys
@@ -18,21 +17,22 @@ from msgspec.structs import replace
 from deploy.placement import LOCAL, Placement
 from deploy.roles import check_devices, check_playable, serves_act
 from deploy.supervisor import Supervisor
-from learner.checkpoints import Checkpoints, read_latest, warm_start
+from learner.checkpoints import read_latest
 from protocol.algorithm import Algorithm
-from protocol.checkpoint import Counters
+from protocol.checkpoint import Checkpoint, Counters
 from protocol.errors import InputError
 from protocol.messages import WeightsInfo
 from protocol.run_folder import STATUS_FORMAT, RunFolder, RunStatus
-from protocol.settings import Section, StopSettings
+from protocol.settings import Section, Settings
 from repertory._build import build_algorithm
+from repertory._changes import check_warm_start, rebuild, rescoring
 from repertory._config import read_settings
+from repertory._limits import check_message_sizes
 from repertory._memory import check_room
+from repertory._resume import SetAside, check_best, check_restorable, read_kept, read_trained, with_budget
+from repertory._stored_replay import check_replay, mend
 from repertory._views.console import RunConsole
 from repertory._views.history import write_scores
-
-# What stored replay and checkpoints were made for.
-FIXED_BY_REPLAY = ("env.id", "env.history", "env.channels", "algorithm.name")
 
 
 @dataclass(frozen=True)
@@ -78,20 +78,28 @@ def prepare_new(
     settings = read_settings(source, changes)
     path = _free_name(Path(source).stem) if out is None else Path(out).expanduser()
     check_unused(path)
-    if settings.learner.init_from:
-        start = Path(settings.learner.init_from).expanduser().absolute()
-        start = RunFolder.open(start).checkpoint("latest") if start.is_dir() else start
-        settings = replace(settings, learner=replace(settings.learner, init_from=str(start)))
-    algorithm = build_algorithm(settings)
+    algorithm = build_algorithm(with_start_file(settings))
     notices = check_runnable(algorithm, path, placement)
     if settings.learner.init_from:
-        warm_start(algorithm.networks(), Path(settings.learner.init_from))
+        check_warm_start(algorithm)
     folder, lock = claim(path)
     try:
         return _commit(algorithm, folder, lock, RunStatus(STATUS_FORMAT), began, [f"Training in {path}", *notices])
     except BaseException:
         os.close(lock)
         raise
+
+
+def with_start_file(settings: Settings) -> Settings:
+    """With `learner.init_from` as the absolute path of a checkpoint."""
+    if not settings.learner.init_from:
+        return settings
+    start = Path(settings.learner.init_from).expanduser().absolute()
+    if start.is_dir():
+        source = RunFolder.open(start)
+        read_latest(source)  # its error names the other checkpoints
+        start = source.checkpoint("latest")
+    return replace(settings, learner=replace(settings.learner, init_from=str(start)))
 
 
 def claim(path: Path) -> tuple[RunFolder, int]:
@@ -110,74 +118,66 @@ def claim(path: Path) -> tuple[RunFolder, int]:
     return folder, lock
 
 
-def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> Algorithm[Section]:
-    """A run's algorithm with changed settings, as long as its stored replay still suits them."""
-    old, new = (build_algorithm(read_settings(folder.config, one)) for one in ({}, changes))
-    advice = f"Start a new run with --init-from {folder.path}"
-    before, after = msgspec.to_builtins(old.run), msgspec.to_builtins(new.run)
-    for section, name in (key.split(".") for key in FIXED_BY_REPLAY):
-        if before[section][name] != after[section][name]:
-            raise InputError(f"{section}.{name} cannot change on resume or fit. {advice}")
-    if old.tables().keys() != new.tables().keys():
-        raise InputError(f"these settings need other tables than replay holds. {advice}")
-    if any(spec.fields != new.tables()[name].fields for name, spec in old.tables().items()):
-        raise InputError(f"these settings give rows of another shape than replay holds. {advice}")
-    if new.cut.unroll and new.cut != old.cut:
-        raise InputError(f"replay holds unrolls of {old.cut.length} steps, not {new.cut.length}. {advice}")
-    if new.cut.after > old.cut.after:
-        raise InputError(f"these settings read {new.cut.after} steps ahead, and replay holds {old.cut.after}. {advice}")
-    return new
-
-
 def prepare_resume(
-    run: str | Path, changes: Mapping[str, Any], minutes: float | None, began: float, placement: Placement = LOCAL
+    run: str | Path,
+    changes: Mapping[str, Any],
+    minutes: float | None,
+    began: float,
+    placement: Placement = LOCAL,
+    checkpoint: str = "latest",
 ) -> Launch:
     folder = RunFolder(RunFolder.open(run).path.absolute())
     lock = folder.lock()
     try:
         status = folder.saved_status()
         more = {} if minutes is None else {"stop.minutes": status.seconds / 60 + minutes}
-        algorithm = rebuild(folder, {**changes, **more})
-        if latest := read_latest(folder):
-            networks = algorithm.networks()
-            Checkpoints(folder, algorithm.run.learner, networks, algorithm.jobs(networks)).restore(latest)
-        for table in (folder.replay / "tables" / name for name in algorithm.tables()):
-            if status.env_steps and not table.exists():
-                raise InputError(f"{table} is missing. Start a new run from the weights with --init-from {run}")
-        algorithm = _with_budget(algorithm, status, latest.counters if latest else Counters(WeightsInfo()), minutes)
-        lines = [f"Resuming {run} at {status.env_steps:,} env steps", *check_runnable(algorithm, folder.path, placement)]
-        fresh = replace(
-            status,
-            state="starting",
-            reason="",
-            pid=0,
-            launch=status.launch + 1,
-            learners=[],
-            actors=[],
-            evaluators=[],
-            services=[],
-            replay=[],
-        )
-        folder.record_event("resume", status)
-        return _commit(algorithm, folder, lock, fresh, began - status.seconds, lines)
+        old, algorithm = rebuild(folder, {**changes, **more})
+        saved = read_trained(folder, status) if checkpoint == "latest" else read_kept(folder, checkpoint)
+        lines = [f"Resuming {run} at {status.env_steps:,} env steps"]
+        if saved:
+            lines += check_restorable(folder, old, algorithm, saved)
+        elif algorithm.run.learner.init_from:
+            algorithm = build_algorithm(with_start_file(algorithm.run), like=algorithm)
+            check_warm_start(algorithm)
+        counters = saved.counters if saved else Counters(WeightsInfo())
+        if causes := rescoring(old.run, algorithm):
+            counters = replace(counters, score=None, best_return=None)
+            status = replace(status, score=None, mean_return=None)
+        elif algorithm.run.evaluation.episodes:
+            check_best(folder)
+        algorithm = with_budget(algorithm, status, counters, minutes)
+        lines += check_runnable(algorithm, folder.path, placement)
+        poisoned = check_replay(folder, algorithm.tables()) if status.env_steps else []
+
+        # Nothing is refused from here on.
+        aside = SetAside(folder, status.launch + 1)
+        if saved and checkpoint != "latest":
+            lines += aside.go_back_to(saved)
+            status = replace(status, updates=counters.updates)
+        if saved and causes:
+            Checkpoint(counters, saved.networks, saved.state).write(folder.checkpoint("latest"))
+            lines += aside.reset_best(causes)
+        lines += mend(folder, poisoned)
+        folder.record_event("resume", status, **({"scores_reset": 1} if causes else {}))
+        return _commit(algorithm, folder, lock, _restarted(status), began - status.seconds, lines)
     except BaseException:
         os.close(lock)
         raise
 
 
-def _with_budget(
-    algorithm: Algorithm[Section], status: RunStatus, latest: Counters, minutes: float | None
-) -> Algorithm[Section]:
-    """More minutes lift the other limits that are reached. Without them, such a limit refuses the resume."""
-    stop = algorithm.run.stop
-    score = -math.inf if latest.score is None else latest.score
-    used = {"minutes": status.seconds / 60, "steps": status.env_steps, "updates": latest.updates}
-    reached = [name for name, amount in used.items() if 0 < getattr(stop, name) <= amount]
-    reached += ["score"] if score >= stop.score else []
-    if reached and not minutes:
-        raise InputError(f"the run has reached stop.{reached[0]}. Raise that with --set, or give it more --minutes")
-    lifted = replace(stop, **{name: getattr(StopSettings(), name) for name in reached})
-    return build_algorithm(replace(algorithm.run, stop=lifted)) if reached else algorithm
+def _restarted(status: RunStatus) -> RunStatus:
+    return replace(
+        status,
+        state="starting",
+        reason="",
+        pid=0,
+        launch=status.launch + 1,
+        learners=[],
+        actors=[],
+        evaluators=[],
+        services=[],
+        replay=[],
+    )
 
 
 def _free_name(stem: str) -> Path:
@@ -197,7 +197,6 @@ def check_runnable(algorithm: Algorithm[Section], path: Path, placement: Placeme
     notices = check_devices(run, placement)
     check_playable(algorithm, run.actors.count)
     serves_act(algorithm)
-    algorithm.networks()
     for name, spec in algorithm.tables().items():
         spec.check(name)
     if not run.learner.publish_every and all(spec.order != "sweep" for spec in algorithm.tables().values()):
@@ -206,7 +205,7 @@ def check_runnable(algorithm: Algorithm[Section], path: Path, placement: Placeme
         tomli_w.dumps({"kwargs": run.env.kwargs, **run.env.task_kwargs})
     except TypeError as error:
         raise InputError(f"env.kwargs must be values that TOML can hold: {error}") from None
-    return [*notices, check_room(algorithm, path)]
+    return [*notices, *check_message_sizes(algorithm), check_room(algorithm, path)]
 
 
 def _commit(

@@ -14,6 +14,7 @@ from typer.core import TyperGroup
 
 from deploy.placement import Placement
 from protocol.errors import InputError, RunError, exit_as_error
+from protocol.finite import NotFiniteError
 from protocol.metrics import format_score
 from protocol.role import YOUNG_OBJECTS
 from protocol.run_folder import RunFolder, Tail
@@ -92,6 +93,7 @@ def resume(
     run: RunPath,
     minutes: Annotated[float | None, Option(metavar="M", help="Train for this much more wall time.")] = None,
     changes: Changes = None,
+    checkpoint: Annotated[str, Option(metavar="STEP", help="Go back to this kept step.")] = "latest",
     serial: Serial = False,
     detach: Detach = False,
     address: Address = None,
@@ -103,7 +105,8 @@ def resume(
 
     check_minutes(minutes)
     placement = Placement(serial, address, bind, profile).checked()
-    _go(prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START, placement), placement, detach)
+    launch = prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START, placement, checkpoint)
+    _go(launch, placement, detach)
 
 
 def _go(launch: "Launch", placement: Placement, detach: bool) -> None:
@@ -284,6 +287,6 @@ def main() -> None:
     print_anything()
     try:
         app()
-    except (InputError, RunError, OSError) as error:
+    except (InputError, RunError, NotFiniteError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from protocol.finite import check_finite
 from protocol.packing import Array
 
 
@@ -41,4 +42,6 @@ class Notes:
         values, given = np.asarray(info[key], np.float64), info.get(f"_{key}", True)
         if values.shape != (count,) or not np.isfinite(values[given]).all():
             raise ValueError(f"environment {self._environment!r} gave an info[{key!r}] that is not one finite number")
+        with np.errstate(over="ignore"):
+            check_finite(self._environment, f"an info[{key!r}]", values[given].astype(np.float32), values[given])
         return np.where(given, values, np.nan)

@@ -18,6 +18,7 @@ from actors.environments.notes import Notes
 from actors.environments.observations import AtariImage, Encoder, FrameStack, encoder_for
 from actors.environments.registry import is_atari, make_vector
 from protocol.errors import InputError
+from protocol.finite import NotFiniteError, check_finite
 from protocol.messages import Episode
 from protocol.packing import Array, stored_bytes
 from protocol.settings import EnvSettings
@@ -62,13 +63,14 @@ class Environments:
         self.ended = (terminated | np.asarray(truncated, np.bool_)) & playing
         self.scores = self.scores * playing + reward
         self.lengths = (self.lengths + 1) * playing
-        if not np.isfinite(reward).all():
-            raise ValueError(f"environment {self._name!r} gave a reward of {reward[~np.isfinite(reward)][0]}")
+        with np.errstate(over="ignore"):
+            stored_reward = reward.astype(np.float32)
+        check_finite(self._name, "a reward", stored_reward, reward)
         self._observe(observations, info, first=last)
         row = {
             "observation": before.observation[:, -1],
             "action": (actions.T * playing).T.astype(np.float32 if self.actions.continuous else np.int32),
-            "reward": reward.astype(np.float32),
+            "reward": stored_reward,
             "discount": (playing & ~terminated).astype(np.float32),
             "last": last,
             **self._notes.take(info, playing),
@@ -90,7 +92,9 @@ class Environments:
 
     def _observe(self, observations: Any, info: dict[str, Any], first: Array) -> None:
         legal = self._legal(info) if self.masked else None
-        self.situation = Situation(self._stack.push(self.encoder.many(observations), first), legal, first)
+        frames = self.encoder.many(observations)
+        check_finite(self._name, "an observation", frames)
+        self.situation = Situation(self._stack.push(frames, first), legal, first)
 
     def _legal(self, info: dict[str, Any]) -> Array:
         """Where an environment gives no mask, as many do at an episode's end, every action is legal."""
@@ -126,11 +130,10 @@ def describe(settings: EnvSettings, steps: int = 20) -> Task:
             raise
         raise InputError(f"environment {settings.name!r} does not take these env.kwargs: {error}") from None
     with closing(environments):
-        environments.reset(np.random.SeedSequence(0))
-        random, frames = np.random.default_rng(0), [environments.situation.observation[0, -1]]
-        for _ in range(0 if settings.name == outside.ID else steps):
-            environments.step(environments.random_actions(random))
-            frames.append(environments.situation.observation[0, -1])
+        try:
+            frames = _first_frames(environments, 0 if settings.name == outside.ID else steps)
+        except NotFiniteError as error:
+            raise InputError(str(error)) from None
     return Task(
         name=settings.name,
         frame=environments.encoder.frame,
@@ -142,5 +145,14 @@ def describe(settings: EnvSettings, steps: int = 20) -> Task:
         layout=environments.encoder.layout,
         outside=settings.name == outside.ID,
         masked=environments.masked,
-        stored_frame_bytes=stored_bytes(np.array(frames)),
+        stored_frame_bytes=stored_bytes(frames),
     )
+
+
+def _first_frames(environments: Environments, steps: int) -> Array:
+    environments.reset(np.random.SeedSequence(0))
+    random, frames = np.random.default_rng(0), [environments.situation.observation[0, -1]]
+    for _ in range(steps):
+        environments.step(environments.random_actions(random))
+        frames.append(environments.situation.observation[0, -1])
+    return np.array(frames)

@@ -39,8 +39,11 @@ class Ladder:
         self._rival = policy_player(game, algorithm.policy(self._rival_networks, None))
         self._results: dict[int, list[Result]] = defaultdict(list)  # by the step that played them
         self._budget = BUDGETS[0]
+        # Matches from before a change of the game, or of how it is evaluated, say nothing of today's ratings.
+        resets = [row["seconds"] for row in seat.folder.recorded("resume") if row.get("scores_reset")]
         for row in seat.folder.recorded("match"):
-            self._remember(row)
+            if not resets or row["seconds"] > resets[-1]:
+                self._remember(row)
 
     def assess(self, step: int, games: int, best: Checkpoint | None) -> Generator[bool, None, Verdict]:
         texts = []

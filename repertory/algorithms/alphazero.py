@@ -55,6 +55,8 @@ A = TypeVar("A", bound=AlphaZeroSettings)
 
 class AlphaZero(Algorithm[A], Generic[A]):
     settings_type = AlphaZeroSettings
+    scored_by: tuple[str, ...] = ("evaluation_simulations", "evaluation_rule")
+    recorded_by = ("outcome_weight",)
 
     def __init__(self, settings: A, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
@@ -76,7 +78,7 @@ class AlphaZero(Algorithm[A], Generic[A]):
         frame, actions = self.game.frame, self.game.actions
         cells = math.prod(frame.shape[:2]) if len(frame.shape) == 3 else 0
         if body == "resnet" and not cells:
-            raise InputError(f"a ResNet needs a board, and {self.game.name} shows a vector. Use 'mlp' or 'auto'")
+            raise InputError(f"a ResNet body needs a board, and {self.game.name} shows a vector. Use 'mlp' or 'auto'")
         if body == "resnet" or (body == "auto" and cells >= 16):
             # Deep enough for the middle of the board to see its edges.
             return ResNet(frame, actions, blocks or max(2, max(frame.shape[:2]) // 3), width or 32)

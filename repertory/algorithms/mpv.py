@@ -41,6 +41,7 @@ class MPVSettings(AlphaZeroSettings, frozen=True):
 
 class MPV(AlphaZero[MPVSettings]):
     settings_type = MPVSettings
+    scored_by = ("evaluation_simulations", "evaluation_rule", "play_with")
 
     def networks(self) -> nn.ModuleDict:
         settings = self.settings

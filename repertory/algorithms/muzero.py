@@ -81,6 +81,7 @@ class MuZeroSettings(SearchSettings, frozen=True):
 
 class MuZero(Algorithm[MuZeroSettings]):
     settings_type = MuZeroSettings
+    scored_by = ("evaluation_simulations", "evaluation_rule")
 
     def __init__(self, settings: MuZeroSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)

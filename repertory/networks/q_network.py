@@ -12,6 +12,7 @@ MAX_FIRST_LOGIT = 8.0
 
 class QNetwork(nn.Module):
     support: Tensor | None  # [atoms], the values that a categorical network gives probabilities to
+    from_settings = ("support",)  # so a warm start does not copy it
 
     def __init__(
         self,

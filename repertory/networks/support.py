@@ -22,6 +22,7 @@ def unsquash(squashed: Tensor) -> Tensor:
 
 class Support(nn.Module):
     points: Tensor
+    from_settings = ("points",)  # so a warm start does not copy them
 
     def __init__(self, limit: float, atoms: int) -> None:
         super().__init__()

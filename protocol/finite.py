@@ -1,0 +1,28 @@
+"""Keeps NaN and infinity out of replay, where one such value would end every later update that draws it."""
+
+import numpy as np
+
+from protocol.packing import Array
+
+# The float columns that environments give, and that the built-in policies derive from those. Other columns are left to
+# their algorithm, which may mean something by NaN, as `info/KEY` does.
+FINITE_FIELDS = frozenset(
+    {"observation", "action", "reward", "discount", "context", "state", "params", "policy", "value", "log_probability"}
+)
+
+
+class NotFiniteError(ValueError):
+    """Not an InputError: an environment may do this only once, so its actor is started again."""
+
+
+def check_finite(environment: str, what: str, stored: Array, given: Array | None = None) -> None:
+    """`stored` has the dtype that replay keeps. `given` has the same values before that conversion, for the message."""
+    if stored.dtype.kind != "f" or np.isfinite(stored).all():
+        return
+    place = int(np.flatnonzero(~np.isfinite(stored))[0])
+    value = (stored if given is None else given).flat[place]
+    where = f" at index {place % stored[0].size}" if stored.ndim > 1 else ""
+    raise NotFiniteError(
+        f"environment {environment!r} gave {what} of {value}{where}, which is not a finite {stored.dtype}. "
+        "It was not stored. Mend the environment, or clip its values"
+    )
