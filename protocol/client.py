@@ -35,6 +35,7 @@ class ReplayClient:
         self._adds: deque[tuple[Ticket, str, int]] = deque()
         self._asked: Ticket | None = None
         self._updated: Ticket | None = None
+        self._reported: Ticket | None = None
 
     def poll(self, wait: float = 0.0) -> None:
         self.channel.poll(wait)
@@ -58,6 +59,10 @@ class ReplayClient:
         self._forget_acknowledged()
         return len(self._adds)
 
+    @property
+    def knows_credit(self) -> bool:
+        return bool(self._credit)
+
     def without_credit(self) -> list[str]:
         """The tables that want no more items for now, counting those on their way."""
         in_flight: Counter[str] = Counter()
@@ -73,11 +78,15 @@ class ReplayClient:
         return self._asked
 
     def _on_status(self, reply: Message) -> None:
-        self._credit = {name: table.credit for name, table in reply.body(ServerStatus).tables.items()}
-        self.newest_weights = reply.header.weights_version
+        self.note(reply.body(ServerStatus))
+
+    def note(self, status: ServerStatus) -> None:
+        """Take the credits from a fresh status. Until it has them, a writer does not hold back."""
+        self._credit = {name: table.credit for name, table in status.tables.items()}
+        self.newest_weights = status.weights_version
 
     def add_results(self, episodes: list[Episode], task: str = "") -> None:
-        self.channel.send(AddTrajectoryResult(episodes, task), on_reply=ignore)
+        self._reported = self.channel.send(AddTrajectoryResult(episodes, task), on_reply=ignore)
 
     def update(self, table: str, ids: Array, priority: Array | None, columns: Mapping[str, Array]) -> None:
         self._updated = self.channel.send(UpdateExperience(table), update_arrays(ids, priority, columns), ignore)
@@ -92,9 +101,9 @@ class ReplayClient:
         return self.channel.send(GetWeights(newer_than), on_reply=on_reply)
 
     def flush(self, patience: float | None = None) -> None:
-        """Wait until every chunk and update is acknowledged. The server answers a client's updates in order."""
-        updated = self._updated
-        self.channel.wait(lambda: not self.unacknowledged and (updated is None or updated.answered()), patience)
+        """Wait until every chunk, update and result is acknowledged. The server answers each kind in order."""
+        last = [ticket for ticket in (self._updated, self._reported) if ticket]
+        self.channel.wait(lambda: not self.unacknowledged and all(ticket.answered() for ticket in last), patience)
         self.channel.check()
 
 

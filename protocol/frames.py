@@ -8,7 +8,7 @@ import zmq
 _MORE, _AT_ONCE = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 
 
-def send_frames(socket: "zmq.Socket[bytes]", frames: Sequence[bytes], wait: bool = True) -> None:
+def send_frames(socket: "zmq.Socket[bytes]", frames: Sequence[bytes | zmq.Frame], wait: bool = True) -> None:
     flags = 0 if wait else _AT_ONCE
     for frame in frames[:-1]:
         socket.send(frame, flags | _MORE, copy=False)

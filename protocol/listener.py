@@ -1,8 +1,8 @@
 """The serving end of a connection: a ROUTER socket that admits only known keys."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+import resource
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import zmq
@@ -11,18 +11,13 @@ from zmq.utils import z85
 from protocol import wire
 from protocol.access import Keys
 from protocol.errors import InputError, unknown
-from protocol.frames import frames_from, send_frames
+from protocol.frames import frames_from
 from protocol.messages import Failure, Request
 from protocol.packing import Column
+from protocol.peers import Peer, Peers
 from protocol.wire import Frames, Header, Message
 
-
-@dataclass(slots=True)
-class Peer:
-    identity: Hashable
-    control: bool  # it holds control.json's key
-    send: Callable[[Frames], bool]  # False if it has gone, or reads nothing
-    host: str = ""
+WANTED_FILES = 65_536
 
 
 @dataclass(slots=True)
@@ -33,8 +28,10 @@ class Call:
     message: Message
     stamp: Callable[[], tuple[int, int]]  # the server's epoch and weights version
 
-    def reply(self, body: object, arrays: Mapping[str, Column] | None = None, instruction: str = "OK") -> bool:
-        header = Header(wire.VERSION, self.message.header.id, instruction, "", *self.stamp())
+    def reply(
+        self, body: object, arrays: Mapping[str, Column] | None = None, instruction: str = "OK", lent: bool = False
+    ) -> bool:
+        header = Header(wire.VERSION, self.message.header.id, instruction, "", *self.stamp(), lent=lent)
         return self.peer.send(wire.encode(header, body, arrays or {}))
 
     def refuse(self, failure: Failure) -> None:
@@ -77,6 +74,7 @@ class Dispatcher:
 
 class Listener:
     def __init__(self, address: str, keys: Keys) -> None:
+        _raise_file_limit()
         self._users = {
             z85.decode(keys.connection.public): b"connection",
             z85.decode(keys.control.public): b"control",
@@ -92,10 +90,13 @@ class Listener:
         socket.router_mandatory = True
         socket.sndhwm = socket.rcvhwm = 4 * wire.MAX_OUTSTANDING
         socket.backlog = 1024
+        # A client whose host has vanished counts as gone after a minute.
         socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 30, 10, 3
         socket.linger = 200
         # ZeroMQ drops a larger frame without a word; up to here the sender is told the limit.
         socket.maxmsgsize = 2 * wire.MAX_MESSAGE_BYTES
+        self._peers = Peers(socket)
         try:
             socket.bind(address)
         except zmq.ZMQError as error:
@@ -105,15 +106,20 @@ class Listener:
         self._poller = zmq.Poller()
         self._poller.register(socket, zmq.POLLIN)
         self._poller.register(self._authenticator, zmq.POLLIN)
+        self._poller.register(self._peers.monitor, zmq.POLLIN)
 
     def wait(self, seconds: float) -> bool:
-        """Admit or refuse a new client, and say whether a request has arrived."""
-        ready = dict(self._poller.poll(round(seconds * 1000)))
+        """Admit or refuse a new client, see off those that have left, and say whether a request has arrived."""
+        ready = dict(self._poller.poll(0 if self._peers.leaving else round(seconds * 1000)))
         if self._authenticator in ready:
             version, request, *_, key = self._authenticator.recv_multipart()
             user = self._users.get(key)
             verdict = [b"200", b"OK", user] if user else [b"400", b"unknown key", b""]
             self._authenticator.send_multipart([version, request, *verdict, b""])
+        if self._peers.monitor in ready:
+            self._peers.read_events()
+        if self._peers.leaving:
+            self._peers.release(all_read=not self._socket.poll(0))
         return self._socket in ready
 
     def requests(self, limit: int = 64) -> Iterator[tuple[Peer, Frames]]:
@@ -125,17 +131,17 @@ class Listener:
                 return
             first = self._socket.recv(copy=False)
             frames = frames_from(self._socket, first)
-            user, host = first.get("User-Id"), str(first.get("Peer-Address"))
-            yield Peer(identity, user == "control", partial(self._send, identity), host), frames
-
-    def _send(self, identity: bytes, frames: Frames) -> bool:
-        try:
-            send_frames(self._socket, [identity, *frames], wait=False)
-        except zmq.ZMQError as error:
-            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
-                raise
-            return False
-        return True
+            yield self._peers.sender(identity, first), frames
 
     def close(self) -> None:
+        if not self._socket.closed:
+            self._socket.disable_monitor()  # an event that finds no monitor would block ZeroMQ's thread
         self._context.destroy()
+
+
+def _raise_file_limit() -> None:
+    """Each client takes a file descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = WANTED_FILES if hard == resource.RLIM_INFINITY else min(WANTED_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -56,6 +56,7 @@ class Sample(Request, omit_defaults=True):
     passive: bool = False
     share: Share | None = None
     sequences: Sequences | None = None  # `count` is then a budget of rows
+    lend: bool = False  # a queue's items return to it unless the client keeps them with `Settle`
 
     @property
     def total(self) -> int:
@@ -70,6 +71,14 @@ class Sampled(Struct, omit_defaults=True):
     least_probability: float | None = None  # in all ranks' slices of a shared draw
     sequences: int = 0
     rows: int = 0
+
+
+class Settle(Request, omit_defaults=True):
+    """Names earlier SAMPLE requests of this connection by their ids."""
+
+    instruction = "SETTLE"
+    keep: Annotated[list[int], Meta(max_length=4096)] = []
+    cancel: Annotated[list[int], Meta(max_length=4096)] = []
 
 
 class UpdateExperience(Request):

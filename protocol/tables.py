@@ -17,7 +17,8 @@ Dtype = Literal[
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64",
     "float16", "float32", "float64",
 ]  # fmt: skip
-Shape = Annotated[tuple[Annotated[int, Meta(ge=0, le=2**31)], ...], Meta(max_length=12)]
+MAX_AXES = 12
+Shape = Annotated[tuple[Annotated[int, Meta(ge=0, le=2**31)], ...], Meta(max_length=MAX_AXES)]
 MAX_CAPACITY = 2**31
 MAX_HISTORY = 256
 # What the server keeps beside an item's fields: its row, chunk, priority and place in the sum tree.

@@ -19,6 +19,7 @@ Frames = Sequence[bytes]
 VERSION = 1
 MAX_MESSAGE_BYTES = 256 * 2**20  # as sent, and with every array unpacked
 MAX_HEADER_BYTES = 4 * 2**20
+MAX_ARRAYS = 1024
 MAX_OUTSTANDING = 64  # unanswered requests of one client
 
 _DTYPES: dict[str, np.dtype[np.generic]] = {name: np.dtype(name) for name in get_args(Dtype)}
@@ -40,8 +41,9 @@ class Header(Struct, omit_defaults=True):
     client: Annotated[str, Meta(max_length=64)] = ""
     epoch: int = 0
     weights_version: int = 0
+    lent: bool = False  # the reply holds queue items, which its client must settle
     body: Raw = Raw(b"\x80")
-    arrays: Annotated[list[ArrayHeader], Meta(max_length=1024)] = []
+    arrays: list[ArrayHeader] = []
 
 
 @dataclass(slots=True)
@@ -86,13 +88,16 @@ def check_size(size: int, what: str = "the message") -> None:
         raise InputError(f"{what} has {size:,} bytes, past the size limit of {MAX_MESSAGE_BYTES:,}")
 
 
-def decode_header(frames: Frames) -> Header:
+def decode_header(frames: Frames, max_arrays: int = MAX_ARRAYS) -> Header:
     if len(frames[0]) > MAX_HEADER_BYTES:
         raise InputError(f"the header is past the size limit of {MAX_HEADER_BYTES:,} bytes")
     try:
-        return _decode(frames[0])
+        header = _decode(frames[0])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"the first frame is not a msgpack header (pickles are never read): {error}") from None
+    if len(header.arrays) > max_arrays:
+        raise InputError(f"the message has {len(header.arrays):,} arrays, past the limit of {max_arrays:,}")
+    return header
 
 
 def decode(frames: Frames, header: Header | None = None) -> Message:

@@ -3,10 +3,13 @@
 import math
 import os
 import time
+import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -34,15 +37,21 @@ from protocol.packing import Array, unpack
 from protocol.tables import Batch, Chunks, Window
 from protocol.task import Cut
 from protocol.wire import MAX_OUTSTANDING
+from repertory._guard import Guard
 from repertory._writer import Writer
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 MAX_PREFETCH = MAX_OUTSTANDING // 4
+# How long a client that leaves with an error waits to hear that the server knows which batches it took.
+SETTLE_SECONDS = 1.0
 
 
 def connect(path: str | os.PathLike[str], *, timeout: float = 30.0) -> "Replay":
     """Connect with a connection.json. A call raises TimeoutError once the server is silent for `timeout` s."""
     access = Access.read(Path(path).expanduser())
-    return Replay(Channel(SocketLink(access.replay, access), timeout), access, timeout)
+    return Replay(access, timeout)
 
 
 class Acted(NamedTuple):
@@ -51,14 +60,30 @@ class Acted(NamedTuple):
     weights_version: int
 
 
-class Replay:
-    """For one thread. It outlives a restart of the server."""
+def _guarded(method: Callable[Concatenate["Replay", P], T]) -> Callable[Concatenate["Replay", P], T]:
+    """Runs a method in one thread at a time, over a connection of this process's own."""
 
-    def __init__(self, channel: Channel, access: Access, timeout: float) -> None:
+    @wraps(method)
+    def guarded(self: "Replay", /, *arguments: P.args, **options: P.kwargs) -> T:
+        with self._guard:
+            if self._inherited:
+                self._connect()
+            if self._abandoned:
+                self._cancel_abandoned()
+            return method(self, *arguments, **options)
+
+    return guarded
+
+
+class Replay:
+    """For one thread at a time. It outlives a restart of the server, and a forked child connects anew."""
+
+    def __init__(self, access: Access, timeout: float) -> None:
         self._access, self._timeout = access, timeout
-        self._service: Channel | None = None
-        self._heartbeat = Heartbeat(channel, Report("actor", outside=True))
-        self._channel, self._client = channel, ReplayClient(channel)
+        self._guard = Guard()
+        self._acted_version = 0
+        self._closed = False
+        self._connect()
         self._writers: dict[Writer, None] = {}
         try:
             self._per_chunk = {
@@ -66,8 +91,24 @@ class Replay:
                 for name, table in self._status().tables.items()
             }
         except BaseException:
-            channel.close()
+            self._channel.close()
             raise
+        _clients.add(self)
+
+    def _connect(self) -> None:
+        self._channel = Channel(SocketLink(self._access.replay, self._access), self._timeout)
+        self._client = ReplayClient(self._channel)
+        self._service: Channel | None = None
+        self._heartbeat = Heartbeat(self._channel, Report("actor", outside=True))
+        self._abandoned: deque[Ticket] = deque()  # of streams that were dropped
+        self._inherited = False
+
+    def _after_fork(self) -> None:
+        """In the child. The requests in flight and the writers' steps are the parent's to finish."""
+        self._inherited = True
+        self._guard.reset()
+        for writer in list(self._writers):
+            writer.forget()
 
     def add(
         self,
@@ -94,9 +135,12 @@ class Replay:
         if table not in self._per_chunk:
             raise unknown("table", table, self._per_chunk)
 
+    @_guarded
     def _send(self, table: str, chunks: Chunks, timeout: float | None = None) -> None:
         client, began, pause = self._client, time.monotonic(), 0.001
         client.poll()
+        if not client.knows_credit:
+            self._channel.wait(client.refresh().answered)
         self._channel.wait(lambda: client.unacknowledged < MAX_OUTSTANDING // 2)
         while table in client.without_credit():
             self._channel.wait(client.refresh().answered)
@@ -115,17 +159,22 @@ class Replay:
         if length < 1 or before < 0 or after < 0:
             raise InputError("length must be at least 1, and before and after at least 0")
         self._check_table(table)
-        if self._per_chunk[table]:
-            raise InputError(f"table {table!r} has per-chunk fields, so its chunks must be sent with `add`")
         tables = self._status().tables
         cut = Cut(min(length, tables[table].capacity), before, after, whole)
-        return Writer(tables[table].fields, cut, lambda chunks: self._send(table, chunks), self._writers)
+        send = partial(self._send, table)
+        return Writer(tables[table].fields, cut, send, self._writers, self._guard, self._weights_version)
 
+    def _weights_version(self) -> int:
+        """Of the weights behind the last `act`, or else the newest that the server has spoken of."""
+        return self._acted_version or self._client.newest_weights
+
+    @_guarded
     def flush(self) -> None:
         """Send what the writers can, and return once all is acknowledged, and so journalled."""
         for writer in self._writers:
             writer.send_ready()
         self._client.flush()
+        self._channel.wait(self._channel.settled)
 
     def sample(
         self,
@@ -156,12 +205,39 @@ class Replay:
 
     def _stream(self, request: Sample, prefetch: int) -> Iterator[Batch[Array]]:
         channel, tickets = self._channel, deque[Ticket]()
-        while True:
+
+        @_guarded
+        def next_batch(replay: Replay) -> Batch[Array]:
+            nonlocal channel
+            if channel is not replay._channel:  # a fork has left these requests with the parent
+                channel = replay._channel
+                tickets.clear()
             while len(tickets) < prefetch:
                 tickets.append(channel.send(request))
-            channel.wait(tickets[0].answered, self._timeout + _parked(request))
+            if tickets[0].keep:
+                channel.poll()  # a batch on loan is void if its connection has broken since
+            channel.wait_for(tickets[0], _parked(request))
             channel.check()
-            yield read_batch(tickets.popleft().result())
+            batch = read_batch(tickets[0].result())
+            tickets.popleft()
+            return batch
+
+        try:
+            while True:
+                yield next_batch(self)
+        finally:
+            if channel is self._channel and not self._inherited:
+                self._abandon(tickets)
+
+    def _abandon(self, tickets: deque[Ticket]) -> None:
+        """The collector may drop a stream in any thread, even in the middle of a call. The next call then cancels."""
+        self._abandoned.extend(tickets)
+        with suppress(RuntimeError), self._guard:
+            if self._guard.depth == 1 and not self._closed:
+                self._cancel_abandoned()
+
+    def _cancel_abandoned(self) -> None:
+        self._channel.cancel([self._abandoned.popleft() for _ in range(len(self._abandoned))])
 
     def sample_sequences(
         self,
@@ -177,10 +253,12 @@ class Replay:
         """Whole chunks, laid end to end: as many as fit `rows`, and at least one. It waits as `sample` does."""
         return self._sample(_request(table, rows, timeout, windows, fields, Sequences(int(rank), int(world))))
 
+    @_guarded
     def _sample(self, request: Sample) -> Batch[Array]:
         self._client.poll()
         return read_batch(self._channel.call(request, parked=_parked(request)))
 
+    @_guarded
     def update(
         self,
         table: str,
@@ -193,6 +271,7 @@ class Replay:
         arrays = update_arrays(*_changes(ids, priority, data))
         return self._channel.call(UpdateExperience(table), arrays).body(Updated).ignored
 
+    @_guarded
     def send_update(
         self,
         table: str,
@@ -204,6 +283,7 @@ class Replay:
         self._client.poll()
         self._client.update(table, *_changes(ids, priority, data))
 
+    @_guarded
     def act(
         self,
         observation: ArrayLike | Mapping[str, ArrayLike],
@@ -223,15 +303,17 @@ class Replay:
         reply = self._service.call(Act(bool(explore), task), arrays)
         columns = {name.removeprefix("column/"): unpack(column).copy() for name, column in reply.arrays.items()}
         action, info = columns.pop("action"), reply.body(WeightsInfo)
+        self._acted_version = info.version
         self._heartbeat.work += len(action)
         self._heartbeat.beat(info)
         self._client.poll()
         return Acted(action, columns, info.version)
 
+    @_guarded
     def add_result(
         self, score: float, length: int, statistics: Mapping[str, float] | None = None, *, task: str = ""
     ) -> None:
-        """An episode's return, for `status` and the learner's log. A refusal is raised by the next call."""
+        """An episode's return, for `status` and the learner's log. A refusal is raised by a later call, or `flush`."""
         self._client.poll()
         numbers = {name: float(value) for name, value in (statistics or {}).items()}
         self._client.add_results([Episode(float(score), int(length), numbers)], task)
@@ -240,19 +322,28 @@ class Replay:
         status: dict[str, Any] = msgspec.to_builtins(self._status())
         return status
 
+    @_guarded
     def _status(self) -> ServerStatus:
         status = self._channel.call(Status()).body(ServerStatus)
+        self._client.note(status)
         self._channel.check()
         return status
 
     def close(self) -> None:
         """Flush, then disconnect."""
-        try:
-            self.flush()
-        finally:
-            self._disconnect()
+        with self._guard:
+            try:
+                if self._inherited and self._writers:
+                    self._connect()
+                if not self._closed and not self._inherited:
+                    self._channel.cancel_unread()
+                    self.flush()
+            finally:
+                self._disconnect()
 
     def _disconnect(self) -> None:
+        self._closed = True
+        _clients.discard(self)
         self._channel.close()
         if self._service:
             self._service.close()
@@ -264,7 +355,23 @@ class Replay:
         if kind is None:
             self.close()
         else:  # a flush could wait for ever, or hide the error behind its own
-            self._disconnect()
+            with self._guard:
+                if not self._closed and not self._inherited:
+                    # Or the last batch that a stream gave might be given out again.
+                    with suppress(OSError):
+                        self._channel.wait(self._channel.settled, SETTLE_SECONDS)
+                self._disconnect()
+
+
+_clients: weakref.WeakSet[Replay] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for client in _clients:
+        client._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _request(

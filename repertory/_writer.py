@@ -10,6 +10,7 @@ from protocol.packing import Array
 from protocol.tables import Chunks, Field
 from protocol.task import Cut
 from protocol.wire import dtype_name
+from repertory._guard import Guard, in_use
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SAFE_TYPES: dict[str, list[type]] = {
@@ -21,12 +22,26 @@ _SAFE_TYPES: dict[str, list[type]] = {
 
 
 class Writer:
-    """A step is sent once its `after` rows have come, or its episode has ended."""
+    """A step is sent once its `after` rows have come, or its episode has ended.
+
+    A per-chunk field is given with each step, and a chunk takes the value of its first item.
+    """
 
     def __init__(
-        self, fields: Mapping[str, Field], cut: Cut, send: Callable[[Chunks], None], holding: dict["Writer", None]
+        self,
+        fields: Mapping[str, Field],
+        cut: Cut,
+        send: Callable[[Chunks], None],
+        holding: dict["Writer", None],
+        guard: Guard,
+        weights_version: Callable[[], int],
     ) -> None:
-        self._cut, self._send = cut, send
+        self._cut, self._send, self._guard = cut, send, guard
+        self._per_chunk = [name for name, field in fields.items() if field.per_chunk]
+        # A run's tables have this field, and the writer fills in what a run's own actors would.
+        self._of_run = "weights_version" in self._per_chunk
+        self._marks_last = self._of_run and "last" in fields
+        self._weights_version = weights_version
         self._holding = holding  # the client's writers that hold steps, which it flushes
         self._width = cut.before + cut.length + cut.after + 1
         self._use({name: np.zeros((self._width, *field.shape), field.dtype) for name, field in fields.items()})
@@ -38,6 +53,21 @@ class Writer:
         self._slots = {name: (one, one.dtype, one.shape[1:], _safe_types(one)) for name, one in columns.items()}
 
     def append(self, step: Mapping[str, Any], priority: float | None = None) -> None:
+        lock = self._guard.lock  # directly, since `with guard` would cost a quarter of a step's time
+        if not lock.acquire(False):
+            raise in_use()
+        try:
+            self._append(self._completed(step, last=False) if self._of_run else step, priority)
+        finally:
+            lock.release()
+
+    def _completed(self, step: Mapping[str, Any], last: bool) -> Mapping[str, Any]:
+        defaults: dict[str, Any] = {"weights_version": self._weights_version()}
+        if self._marks_last:
+            defaults["last"] = last
+        return {**defaults, **step}
+
+    def _append(self, step: Mapping[str, Any], priority: float | None) -> None:
         if priority is not None and not 0 <= priority <= _FLOAT32_MAX:
             raise InputError(f"'priority' must be a finite float32 and not negative, but is {priority}")
         if self._priority and (priority is None) != (self._priority[0] is None):
@@ -59,12 +89,19 @@ class Writer:
 
     def end_episode(self, final: Mapping[str, Any] | None = None) -> None:
         """`final` is one more row, for the final observation. It is never drawn; fields left out are zero."""
-        stop = len(self._priority)
-        if final is not None and stop:
-            for column in self._columns.values():
-                column[stop] = 0
-            self._put(final)
-        self._send_items(stop, rows=stop + (final is not None))
+        with self._guard:
+            stop = len(self._priority)
+            if final is None and stop and self._marks_last:
+                raise InputError("in a run's table an episode ends with its final observation: give it to end_episode")
+            if final is not None and stop:
+                for column in self._columns.values():
+                    column[stop] = 0
+                self._put(self._completed(final, last=True) if self._of_run else final)
+            self._send_items(stop, rows=stop + (final is not None))
+            self.forget()
+
+    def forget(self) -> None:
+        """Let go of the steps that it holds."""
         self._priority, self._context = [], 0
         self._holding.pop(self, None)
 
@@ -83,7 +120,9 @@ class Writer:
             sent = min(stop, self._context + self._cut.length)
             item = (np.arange(rows) >= self._context) & (np.arange(rows) < sent)
             priority = None if self._priority[0] is None else np.array([*self._priority, 0.0])[:rows]
-            self._send(Chunks({name: column[:rows] for name, column in self._columns.items()}, None, item, priority))
+            columns = {name: column[:rows] for name, column in self._columns.items()}
+            per_chunk = {name: columns.pop(name)[self._context : self._context + 1] for name in self._per_chunk}
+            self._send(Chunks(columns, None, item, priority, per_chunk))
             self._context = sent
 
     def _new_column(self, name: str, value: Any) -> Array:
@@ -109,7 +148,8 @@ class Writer:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
-            self.send_ready()
+            with self._guard:
+                self.send_ready()
 
 
 def _safe_types(column: Array) -> set[type]:

@@ -9,8 +9,8 @@ import numpy as np
 from protocol.errors import InputError, unknown
 from protocol.messages import Sample
 from protocol.packing import Array, Column, Packed, encoding_for, pack, split_lz4, unpack
-from protocol.tables import ITEM_OVERHEAD, Dtype, Field, TableSpec, Window
-from protocol.wire import check_size, dtype_name
+from protocol.tables import ITEM_OVERHEAD, MAX_AXES, Dtype, Field, TableSpec, Window
+from protocol.wire import MAX_ARRAYS, check_size, dtype_name
 
 MAX_ROWS = 2**22
 
@@ -82,14 +82,20 @@ def windows_of(fields: Mapping[str, Field], request: Sample, count: int) -> dict
     """The window of each field that a read of `count` rows takes."""
     windows = dict.fromkeys(fields if request.fields is None else request.fields, Window()) | request.windows
     size = 0
+    arrays = 3 if request.sequences else 2  # ids, probability, and the sequences' lengths
     for name, window in windows.items():
         if name not in fields:
             raise unknown("field", name, fields)
         if fields[name].per_chunk and (window.offsets or window.history):
             raise InputError(f"field {name!r} has one value for each chunk, so it has no window")
+        if 1 + bool(window.offsets) + bool(window.history) + len(fields[name].shape) > MAX_AXES:
+            raise InputError(f"with its window, field {name!r} would pass the limit of {MAX_AXES} axes")
+        arrays += 2 if window.offsets and window.mask else 1
         # Each row that is read takes an index of 8 bytes, however small its value.
         size += len(window.offsets or (0,)) * (window.history or 1) * max(fields[name].nbytes, 8)
     check_size(count * size, "the batch")
+    if arrays > MAX_ARRAYS:
+        raise InputError(f"the batch would have {arrays:,} arrays, past the limit of {MAX_ARRAYS:,}. Read fewer fields")
     return windows
 
 

@@ -1,9 +1,10 @@
 """One table on disk: its chunks in segment files, and a snapshot of what changes after insertion.
 
 A snapshot is written after the segments are synced and before any is deleted. So the segments always
-cover the snapshot's items, and a missing file is noticed.
+cover the snapshot's items, and a missing file is noticed. The serving thread only appends: a second thread syncs.
 """
 
+import errno
 import logging
 import os
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from protocol import wire
-from protocol.errors import check_format
+from protocol.errors import InputError, check_format
 from protocol.files import sync, write_atomically
 from protocol.packing import Column
 from protocol.tables import TableSpec
@@ -27,6 +28,11 @@ FORMAT = 1
 SNAPSHOT_SECONDS = 10.0
 MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES = 2**16, 2**26
 SEGMENTS_PER_TABLE = 8
+# Evicted segments wait for a snapshot. Past this much, waiting for the disk is better than filling it.
+MAX_EVICTED_BYTES = 2**30
+# A record always has `lengths`, `item` and `priority`, which its message may have left out.
+MAX_RECORD_ARRAYS = wire.MAX_ARRAYS + 3
+OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 
 log = logging.getLogger("repertory.replay")
 
@@ -47,31 +53,51 @@ class Journal:
         self.torn = False
         # Each is named for its first item.
         self._segments = sorted(int(path.stem) for path in folder.glob("*.segment") if path.stem.isdecimal())
+        self._sizes = {first: self._path(first).stat().st_size for first in self._segments}  # of closed segments
+        self._synced_before = 0  # segments that start before this item are on the disk
+        self.behind = False  # the last snapshot could not be written, and is due again
         self._descriptor: int | None = None
         self._size = 0
         # Syncing takes long, and the learner would wait for it.
         self._saver = ThreadPoolExecutor(1)
-        self._saving: Future[None] | None = None
+        self._saving: Future[tuple[int, list[int]]] | None = None
         self._due = time.monotonic() + SNAPSHOT_SECONDS
 
     def _path(self, first_item: int) -> Path:
         return self.folder / f"{first_item:016}.segment"
 
-    def read(self) -> Iterator[tuple[Path, Entry, Message]]:
-        """Every record, oldest first. A torn tail is cut off."""
-        for first in self._segments:
+    def read(self, first_item: int, synced_stop: int) -> Iterator[tuple[Path, Entry, Message]]:
+        """The records of the segments that reach past `first_item`, oldest first. A torn tail is cut off.
+
+        The items before `synced_stop` were synced, so a power cut can have torn only later ones.
+        """
+        for first in self._segments[len(self._evicted(first_item)) :]:
             path = self._path(first)
             try:
                 for frames in read_records(path):
-                    message = wire.decode(frames)
+                    message = wire.decode(frames, wire.decode_header(frames, MAX_RECORD_ARRAYS))
                     check_format(path, message.body(dict).get("format"), FORMAT)
                     yield path, message.body(Entry), message
             except TornError as torn:
-                if first != self._segments[-1]:
+                later = [other for other in self._segments if other > first]
+                if later and later[0] <= synced_stop:
                     raise
                 log.warning("%s: dropped a torn tail of %d bytes", path, path.stat().st_size - torn.offset)
                 os.truncate(path, torn.offset)
                 self.torn = True
+                if later:
+                    self.cut_before(self._path(later[0]), synced=False)
+                return
+
+    def cut_before(self, path: Path, synced: bool) -> None:
+        """Records are missing before this segment. Unless they were synced, a power cut took them."""
+        if synced or int(path.stem) == self._segments[0]:
+            raise InputError(f"{path}: is damaged, or the segment before it is missing")
+        while self._segments[-1] >= int(path.stem):
+            later = self._path(self._segments.pop())
+            log.warning("%s: follows records that never reached the disk, and is set aside as .orphan", later)
+            later.replace(later.with_suffix(".orphan"))
+        self.torn = True
 
     def read_snapshot(self) -> Snapshot | None:
         """None for a new table."""
@@ -100,11 +126,15 @@ class Journal:
         return self._size >= (MIN_SEGMENT_BYTES if share * SEGMENTS_PER_TABLE >= 1 else MAX_SEGMENT_BYTES)
 
     def _open_segment(self, first_item: int) -> None:
-        if self._descriptor is not None:
-            os.fsync(self._descriptor)  # so that a power cut can tear only the last segment
-        descriptor = os.open(self._path(first_item), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        try:
+            descriptor = os.open(self._path(first_item), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        except OSError as error:
+            if error.errno in OUT_OF_FILES and self._descriptor is not None:
+                return  # clients hold every descriptor, so the open segment grows for now
+            raise
         if self._descriptor is not None:
             os.close(self._descriptor)
+            self._sizes[self._segments[-1]] = self._size
         self._descriptor, self._size = descriptor, 0
         if first_item not in self._segments[-1:]:  # it may be there, empty
             self._segments.append(first_item)
@@ -115,30 +145,47 @@ class Journal:
 
     def wants_snapshot(self, first_item: int) -> bool:
         if self._saving and not self._saving.done():
-            # Waiting for the disk is better than letting the journal outgrow the table.
-            return len(self._evicted(first_item)) >= SEGMENTS_PER_TABLE
-        return time.monotonic() > self._due or (len(self._segments) > 1 and self._segments[1] <= first_item)
+            return sum(self._sizes.get(first, 0) for first in self._evicted(first_item)) >= MAX_EVICTED_BYTES
+        self.wait()
+        frees_segment = len(self._segments) > 1 and self._segments[1] <= first_item
+        return time.monotonic() > self._due or (frees_segment and not self.behind)
 
     def save(self, snapshot: Snapshot) -> None:
         """In the background: sync the segments, write the snapshot, delete the evicted segments."""
         self.wait()
         evicted = self._evicted(snapshot.state.first.item)
-        del self._segments[: len(evicted)]
+        unsynced = [first for first in self._segments[len(evicted) :] if first >= self._synced_before]
         self._due = time.monotonic() + SNAPSHOT_SECONDS
-        self._saving = self._saver.submit(self._save, snapshot, self._segments[-1:], evicted)
+        self._saving = self._saver.submit(self._save, snapshot, unsynced, evicted)
 
-    def _save(self, snapshot: Snapshot, unsynced: list[int], evicted: list[int]) -> None:
+    def _save(self, snapshot: Snapshot, unsynced: list[int], evicted: list[int]) -> tuple[int, list[int]]:
+        """Returns the newest segment that was synced, which may still grow, and the segments that were deleted."""
         for first in unsynced:
             sync(self._path(first))
         write_atomically(self.snapshot_path, snapshot.encode())
         for first in evicted:
             self._path(first).unlink()
+        return max(unsynced, default=0), evicted
 
     def wait(self) -> None:
         """For the snapshot that is being written, and raise its error."""
         saving, self._saving = self._saving, None
-        if saving:
-            saving.result()
+        if not saving:
+            return
+        try:
+            self._synced_before, deleted = saving.result()
+        except OSError as error:
+            if error.errno not in OUT_OF_FILES:
+                raise
+            log.warning(
+                "%s: not written, as clients hold every file descriptor. Raise `ulimit -Hn`", self.snapshot_path
+            )
+            self.behind = True
+            return
+        self.behind = False
+        del self._segments[: len(deleted)]
+        for first in deleted:
+            self._sizes.pop(first, None)
 
     def close(self) -> None:
         self._saver.shutdown()

@@ -53,10 +53,3 @@ class Prioritized(Uniform):
 
     def forget(self, first: int, stop: int) -> None:
         self._tree.set(np.arange(first, stop) % self._spec.capacity, np.zeros(stop - first))
-
-
-class Queue(Uniform):
-    """The table evicts what has been delivered, so the next items are its oldest."""
-
-    def draw(self, count: int) -> Draw:
-        return Draw(self._items.first + np.arange(count), np.ones(count))

@@ -1,79 +1,255 @@
-"""SAMPLE requests that wait for their table to open."""
+"""SAMPLE requests: those that wait for their table to open, and those whose queue items are on loan."""
 
+import heapq
+import itertools
 import math
 import time
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 
 from protocol.errors import InputError
 from protocol.listener import Call
 from protocol.messages import Failure, Sample, Sampled
-from protocol.packing import Column
+from protocol.packing import Column, Packed
+from protocol.peers import Peer
 from protocol.wire import MAX_OUTSTANDING
 from replay_server.table import Table
 
 MAX_SHARED_DRAWS = 256
+MAX_SHARED_BYTES = 2**30
+
+DrawKey = tuple[str, int, int]  # a shared draw's group, number and world
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Parked:
     call: Call
     request: Sample
     deadline: float
+    arrival: int
+
+    @property
+    def need(self) -> Hashable:
+        """The table is open to all requests of one need, or to none."""
+        return self.request.sequences or (self.request.total, self.request.passive)
+
+    @property
+    def draw_key(self) -> DrawKey | None:
+        share = self.request.share
+        return (share.group, share.draw, share.world) if share else None
+
+
+@dataclass(slots=True)
+class _Slice:
+    body: Sampled
+    arrays: dict[str, Column]
+    loan: Hashable  # None unless it comes from a queue
+
+    @property
+    def nbytes(self) -> int:
+        return sum((column.data if isinstance(column, Packed) else column).nbytes for column in self.arrays.values())
+
+
+@dataclass(slots=True)
+class _SharedDraw:
+    """The first rank to ask makes the draw for all, and the other ranks' slices wait here."""
+
+    maker: Peer
+    slices: dict[int, _Slice]
+    nbytes: int
+
+
+@dataclass(slots=True)
+class _Sampler:
+    parked: dict[int, _Parked] = field(default_factory=dict)  # by arrival
+    loans: list[tuple[int, Hashable]] = field(default_factory=list)  # each with the id of its request
 
 
 class Sampling:
-    """One table's samplers, served in the order in which they asked."""
+    """One table's samplers, served in the order in which they asked.
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._parked: list[_Parked] = []
-        self._per_peer: Counter[object] = Counter()
-        # The first rank to ask makes the draw for all, and the others' slices wait here.
-        self._shared: dict[tuple[str, int, int], dict[int, tuple[Sampled, dict[str, Column]]]] = {}
+    Parked requests stand in one line for each need, so that thousands of them cost one check of the table.
+    """
 
-    def park(self, call: Call, request: Sample) -> None:
-        parked = _Parked(call, request, time.monotonic() + (math.inf if request.timeout is None else request.timeout))
+    def __init__(self, table: Table, env_steps: Callable[[], int]) -> None:
+        self._table, self._env_steps = table, env_steps
+        self._arrivals = itertools.count()
+        self._samplers: dict[Peer, _Sampler] = {}
+        self._lines: dict[Hashable, dict[int, _Parked]] = {}
+        self._deadlines: list[tuple[float, int, _Parked]] = []  # a heap, which may hold answered requests
+        self._shared: dict[DrawKey, _SharedDraw] = {}
+        self.backlogged: dict[Peer, None] = {}  # samplers whose requests stand aside until they read their replies
+
+    def request(self, call: Call, request: Sample) -> None:
         if (part := request.share or request.sequences) and part.rank >= part.world:
             raise InputError(f"rank {part.rank} is not in a world of {part.world}")
         if request.sequences and (request.share or request.passive):
             raise InputError("a read of sequences has its own rank, and can be neither shared nor passive")
-        if self._per_peer[call.peer.identity] >= MAX_OUTSTANDING:
-            raise InputError(f"a client may have at most {MAX_OUTSTANDING} requests waiting")
         self._table.check(request)
-        self._parked.append(parked)
-        self._per_peer[call.peer.identity] += 1
+        peer = call.peer
+        if not peer.connected:
+            return
+        if peer not in self._samplers:
+            self._samplers[peer] = _Sampler()
+            peer.on_leave[self._leave] = None
+        sampler = self._samplers[peer]
+        if len(sampler.parked) >= MAX_OUTSTANDING:
+            raise InputError(f"a client may have at most {MAX_OUTSTANDING} requests waiting")
+        deadline = math.inf if request.timeout is None else time.monotonic() + request.timeout
+        parked = _Parked(call, request, deadline, next(self._arrivals))
+        sampler.parked[parked.arrival] = parked
+        self._attempt(parked)
 
-    def serve(self, env_steps: int) -> None:
-        """Answer those that can be served, or whose time is up."""
-        if self._parked:
-            self._parked = [parked for parked in self._parked if not self._answer(parked, env_steps)]
-            self._per_peer = Counter(parked.call.peer.identity for parked in self._parked)
+    def serve(self) -> None:
+        """Answer the requests to which the table has opened."""
+        while self._lines:
+            heads = [next(iter(line.values())) for line in self._lines.values()]
+            ready = [parked for parked in heads if not self._table.obstacle(parked.request)]
+            if not ready:
+                return
+            self._attempt(min(ready, key=lambda parked: parked.arrival))
 
-    def _answer(self, parked: _Parked, env_steps: int) -> bool:
-        table, request, share = self._table, parked.request, parked.request.share
-        key = (share.group, share.draw, share.world) if share else None
-        if share and key in self._shared and share.rank in self._shared[key]:
-            parked.call.reply(*self._shared[key].pop(share.rank))
-            return True
-        if obstacle := table.obstacle(request):
-            expired = time.monotonic() >= parked.deadline
-            if expired:
-                parked.call.refuse(Failure("timeout", obstacle))
-            return expired
+    def maintain(self) -> None:
+        """Answer the requests whose time is up, and those of samplers that are reading again."""
+        for peer in [peer for peer in self.backlogged if not peer.backlogged()]:
+            del self.backlogged[peer]
+            for parked in list(self._samplers[peer].parked.values()):
+                self._attempt(parked)
+        self.serve()  # items may have been given back
+        while self._deadlines and self._deadlines[0][0] <= time.monotonic():
+            parked = heapq.heappop(self._deadlines)[2]
+            if self._in_line(parked):
+                self._attempt(parked)
+
+    def settle(self, peer: Peer, keep: Iterable[int], cancel: Iterable[int]) -> None:
+        """The sampler has taken the replies to the requests in `keep`, and abandons those in `cancel`."""
+        if not (sampler := self._samplers.get(peer)):
+            return
+        kept, cancelled = set(keep), set(cancel)
+        for parked in [parked for parked in sampler.parked.values() if parked.call.message.header.id in cancelled]:
+            self._refuse(parked, Failure("timeout", "the request was cancelled"))
+        loans, sampler.loans = sampler.loans, []
+        for number, loan in loans:
+            if number in kept:
+                self._table.keep(loan)
+            elif number in cancelled:
+                self._table.give_back(loan)
+            else:
+                sampler.loans.append((number, loan))
+        if cancelled:
+            self.serve()
+
+    def _leave(self, peer: Peer) -> None:
+        for parked in list(self._samplers[peer].parked.values()):
+            self._remove(parked)
+        self.backlogged.pop(peer, None)
+        for _, loan in self._samplers.pop(peer).loans:
+            self._table.give_back(loan)
+        if self._table.spec.order == "queue":
+            for key in [key for key, shared in self._shared.items() if shared.maker is peer]:
+                self._drop_shared(key)
+            self.serve()
+
+    def _attempt(self, parked: _Parked) -> None:
+        """Answer the request, or put it where it has to wait."""
+        peer, share, key = parked.call.peer, parked.request.share, parked.draw_key
+        if parked.arrival not in self._samplers[peer].parked:  # answered along with another rank's
+            return
+        if not peer.connected:
+            self._remove(parked)
+        elif peer in self.backlogged or peer.backlogged():
+            self.backlogged[peer] = None
+            for own in self._samplers[peer].parked.values():  # all of them, so that they keep their order
+                self._leave_line(own)
+        elif share and key and key in self._shared and share.rank in self._shared[key].slices:
+            self._reply(parked, self._shared[key].slices.pop(share.rank))
+            if not self._shared[key].slices:
+                del self._shared[key]
+        elif obstacle := self._table.obstacle(parked.request):
+            if time.monotonic() >= parked.deadline:
+                self._refuse(parked, Failure("timeout", obstacle))
+            else:
+                self._join_line(parked)
+        else:
+            self._draw(parked)
+
+    def _draw(self, parked: _Parked) -> None:
+        table, request = self._table, parked.request
         try:
             drawn = table.draw(request)
         except InputError as error:  # the fields were not yet known when it was parked
-            parked.call.refuse(Failure("invalid", str(error)))
-            return True
-        drawn.body.env_steps = env_steps
-        slices = {rank: (drawn.body, arrays) for rank, arrays in enumerate(drawn.slices)}
+            self._refuse(parked, Failure("invalid", str(error)))
+            return
+        drawn.body.env_steps = self._env_steps()
+        is_queue = table.spec.order == "queue"
+        slices = {
+            rank: _Slice(drawn.body, part, object() if is_queue else None) for rank, part in enumerate(drawn.slices)
+        }
+        loans = [one.loan for one in slices.values()]
+        own = slices.pop(request.share.rank if request.share else 0)
         # A sampler that has gone uses up neither the queue nor the ratio.
-        if parked.call.reply(*slices.pop(share.rank if share else 0)):
-            if not request.passive:
-                table.delivered(drawn)
-            if key:
-                self._shared[key] = slices
-                if len(self._shared) > MAX_SHARED_DRAWS:
-                    del self._shared[next(iter(self._shared))]
-        return True
+        if not self._send(parked, own):
+            return
+        if not request.passive:
+            table.delivered(drawn, loans)
+        self._hand_over(parked, own)
+        if (key := parked.draw_key) and slices:
+            self._share(key, _SharedDraw(parked.call.peer, slices, sum(one.nbytes for one in slices.values())))
+
+    def _share(self, key: DrawKey, draw: _SharedDraw) -> None:
+        self._drop_shared(key)
+        self._shared[key] = draw
+        for other in [one for line in self._lines.values() for one in line.values() if one.draw_key == key]:
+            if other.request.share and other.request.share.rank in draw.slices:
+                self._attempt(other)
+        while len(self._shared) > MAX_SHARED_DRAWS or sum(d.nbytes for d in self._shared.values()) > MAX_SHARED_BYTES:
+            self._drop_shared(next(iter(self._shared)))
+
+    def _drop_shared(self, key: DrawKey) -> None:
+        if draw := self._shared.pop(key, None):
+            for one in draw.slices.values():
+                self._table.give_back(one.loan)
+
+    def _reply(self, parked: _Parked, one: _Slice) -> None:
+        if self._send(parked, one):
+            self._hand_over(parked, one)
+        else:
+            self._table.give_back(one.loan)
+
+    def _send(self, parked: _Parked, one: _Slice) -> bool:
+        self._remove(parked)
+        return parked.call.reply(one.body, one.arrays, lent=parked.request.lend and one.loan is not None)
+
+    def _hand_over(self, parked: _Parked, one: _Slice) -> None:
+        """A queue's items stay on loan only to a sampler that will settle them."""
+        if one.loan is None:
+            return
+        if parked.request.lend:
+            self._samplers[parked.call.peer].loans.append((parked.call.message.header.id, one.loan))
+        else:
+            self._table.keep(one.loan)
+
+    def _refuse(self, parked: _Parked, failure: Failure) -> None:
+        self._remove(parked)
+        parked.call.refuse(failure)
+
+    def _in_line(self, parked: _Parked) -> bool:
+        return parked.arrival in self._lines.get(parked.need, ())
+
+    def _join_line(self, parked: _Parked) -> None:
+        self._lines.setdefault(parked.need, {})[parked.arrival] = parked
+        if parked.deadline == math.inf:
+            return
+        heapq.heappush(self._deadlines, (parked.deadline, next(self._arrivals), parked))
+        if len(self._deadlines) > 2 * sum(map(len, self._lines.values())) + MAX_OUTSTANDING:
+            self._deadlines = sorted(entry for entry in self._deadlines if self._in_line(entry[2]))
+
+    def _leave_line(self, parked: _Parked) -> None:
+        if self._lines and self._in_line(parked):
+            del self._lines[parked.need][parked.arrival]
+            if not self._lines[parked.need]:
+                del self._lines[parked.need]
+
+    def _remove(self, parked: _Parked) -> None:
+        self._leave_line(parked)
+        del self._samplers[parked.call.peer].parked[parked.arrival]

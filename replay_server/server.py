@@ -3,8 +3,9 @@
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,10 +18,12 @@ from protocol.messages import (
     Added,
     AddExperience,
     AddTrajectoryResult,
+    Failure,
     GetWeights,
     PutWeights,
     Sample,
     ServerStatus,
+    Settle,
     Status,
     TableStatus,
     Updated,
@@ -29,24 +32,20 @@ from protocol.messages import (
 )
 from protocol.meters import Rate
 from protocol.packing import Array
+from protocol.peers import Peer
 from protocol.tables import TableSpec
+from protocol.wire import MAX_OUTSTANDING
 from replay_server.board import Board
 from replay_server.intake import vector
+from replay_server.ledger import Ledger
 from replay_server.receipts import Receipts
 from replay_server.sampling import Sampling
 from replay_server.table import Table
 
-FORMAT = 1
-# Weights versions are reserved on disk in blocks, so that they only rise and yet cost no write each.
-VERSION_BLOCK = 1000
+# Nothing wakes the server when a client catches up on its replies, so it looks this often while one is behind.
+BACKLOG_POLL_SECONDS = 0.005
 
-
-class Ledger(msgspec.Struct):
-    """server.json."""
-
-    format: int
-    epoch: int = 0
-    reserved_versions: int = 0
+Handler = Callable[[Call, Any], None]
 
 
 class ReplayServer:
@@ -67,37 +66,38 @@ class ReplayServer:
         self._weights: tuple[WeightsInfo, Array] | None = None
         self._board, self._result_receipts = Board(), Receipts()
         self._busy_seconds, self._busy = 0.0, Rate()
+        self._deferred: dict[Peer, list[tuple[Handler, Call, Any]]] = {}
         handlers: Handlers = {
             AddExperience: self._add_experience,
             Sample: self._sample,
+            Settle: self._settle,
             UpdateExperience: self._update_experience,
             AddTrajectoryResult: self._add_trajectory_result,
             PutWeights: self._put_weights,
-            GetWeights: self._get_weights,
-            Status: self._status,
+            GetWeights: self._once_reading(self._get_weights),
+            Status: self._once_reading(self._status),
         }
         self.handle = Dispatcher(handlers, lambda: (self._ledger.epoch, self._weights_version))
 
     def _open(self, specs: Mapping[str, TableSpec], folder: Path, seed: int | None) -> None:
-        self._ledger_path = path = folder / "server.json"
-        used = path.exists() or (folder / "tables").exists()
-        self._ledger = files.read_json(path, Ledger, FORMAT) if used else Ledger(FORMAT)
-        self._ledger.epoch += 1
-        self._last_version = self._ledger.reserved_versions
-        files.write_json(path, self._ledger)
+        self._ledger = Ledger(folder)
         epoch = self._ledger.epoch
         random = np.random.default_rng(None if seed is None else [seed, epoch])
         self._tables = {
             name: Table(name, spec, folder / "tables" / name, epoch, random) for name, spec in specs.items()
         }
-        self._samplers = {name: Sampling(table) for name, table in self._tables.items()}
+        self._samplers = {name: Sampling(table, lambda: self._env_steps) for name, table in self._tables.items()}
 
     def step(self, wait: float) -> bool:
+        if self._deferred or any(sampling.backlogged for sampling in self._samplers.values()):
+            wait = min(wait, BACKLOG_POLL_SECONDS)
         arrived = self._listener.wait(wait)
         began = time.monotonic()
         for peer, frames in self._listener.requests() if arrived else ():
             self.handle(peer, frames)
-        self._serve_samplers()  # for their deadlines
+        self._answer_deferred()
+        for sampling in self._samplers.values():
+            sampling.maintain()
         for table in self._tables.values():
             table.maintain()
         self._busy_seconds += time.monotonic() - began
@@ -106,6 +106,7 @@ class ReplayServer:
     def close(self) -> None:
         self._listener.close()
         try:
+            self._ledger.close()
             for table in self._tables.values():
                 table.close()
         finally:
@@ -127,23 +128,44 @@ class ReplayServer:
             raise unknown("table", name, self._tables)
         return self._tables[name]
 
-    def _serve_samplers(self) -> None:
-        env_steps = self._env_steps
-        for sampling in self._samplers.values():
-            sampling.serve(env_steps)
+    def _once_reading(self, handler: Handler) -> Handler:
+        """For an instruction whose reply may be large: it waits while its client has too many replies unread."""
+
+        def handle(call: Call, request: Any) -> None:
+            if not call.peer.backlogged():
+                handler(call, request)
+            elif len(self._deferred.setdefault(call.peer, [])) < MAX_OUTSTANDING:
+                self._deferred[call.peer].append((handle, call, request))
+            else:
+                raise InputError(f"a client may have at most {MAX_OUTSTANDING} requests waiting")
+
+        return handle
+
+    def _answer_deferred(self) -> None:
+        for peer in [peer for peer in self._deferred if not (peer.connected and peer.backlogged())]:
+            for handle, call, request in self._deferred.pop(peer):
+                if peer.connected:
+                    handle(call, request)
 
     def _add_experience(self, call: Call, request: AddExperience) -> None:
         table = self._table(request.table)
         before = table.tally.env_steps
-        table.add(call.message, request.steps)
+        try:
+            table.add(call.message, request.steps)
+        except TimeoutError as error:
+            call.refuse(Failure("timeout", str(error)))
+            return
         self._board.add_steps(_sender(call), call.peer.host, table.tally.env_steps - before)
-        self._serve_samplers()
+        self._samplers[table.name].serve()
         call.reply(Added({name: table.credit for name, table in self._tables.items()}))
 
     def _sample(self, call: Call, request: Sample) -> None:
-        sampling = self._samplers[self._table(request.table).name]
-        sampling.park(call, request)
-        sampling.serve(self._env_steps)
+        self._samplers[self._table(request.table).name].request(call, request)
+
+    def _settle(self, call: Call, request: Settle) -> None:
+        for sampling in self._samplers.values():
+            sampling.settle(call.peer, request.keep, request.cancel)
+        call.reply({})
 
     def _update_experience(self, call: Call, request: UpdateExperience) -> None:
         call.reply(Updated(self._table(request.table).update(call.message.arrays)))
@@ -159,12 +181,7 @@ class ReplayServer:
         weights = vector(call.message.arrays, "weights", "u")
         if weights.dtype != np.uint8:
             raise InputError("'weights' must be the uint8 bytes of a safetensors file")
-        version = max(self._last_version, request.info.version) + 1
-        if version > self._ledger.reserved_versions:
-            ledger = msgspec.structs.replace(self._ledger, reserved_versions=version + VERSION_BLOCK - 1)
-            files.write_json(self._ledger_path, ledger)
-            self._ledger = ledger
-        self._last_version = version
+        version = self._ledger.next_version(above=request.info.version)
         self._weights = (msgspec.structs.replace(request.info, version=version), weights)
         call.reply(self._weights[0])
 

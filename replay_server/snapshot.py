@@ -9,6 +9,7 @@ import safetensors.numpy
 from protocol.errors import InputError, check_format
 from protocol.packing import Array
 from protocol.tables import Field
+from replay_server.queue import QueueState
 from replay_server.records import encode_record, read_records
 from replay_server.storage import Position
 from replay_server.sweep import Pass
@@ -20,7 +21,7 @@ class Tally(msgspec.Struct):
     env_steps: int = 0
     sampled: int = 0
     ignored_updates: int = 0
-    dropped: int = 0  # from a queue, unread
+    dropped: int = 0  # queue items that a sampler gave back too late
     max_priority: float = 1.0
 
 
@@ -33,6 +34,7 @@ class TableState(msgspec.Struct):
     paid: float
     receipts: dict[str, list[int]]
     sweep: Pass | None = None
+    queue: QueueState | None = None
 
 
 @dataclass(frozen=True)

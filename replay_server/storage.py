@@ -36,6 +36,11 @@ class Storage:
     def nbytes(self) -> int:
         return self._bytes_added - self._bytes_evicted
 
+    @property
+    def item_bytes(self) -> float:
+        """The mean memory of an item in the stored chunks, of which there must be one."""
+        return self.nbytes / (self.items.stop - self.chunks.at("item_start", self.chunks.first))
+
     def append(self, intake: Intake, fill: float) -> None:
         self.fields = intake.fields
         stops = np.cumsum(intake.lengths)

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,13 +12,14 @@ from protocol import wire
 from protocol.errors import InputError
 from protocol.messages import Sample, Sampled, Sequences, TableStatus
 from protocol.meters import Rate
-from protocol.packing import Column
+from protocol.packing import Array, Column
 from protocol.tables import TableSpec
-from replay_server import journal, snapshot
+from replay_server import flow, journal, snapshot
 from replay_server.flow import Flow
 from replay_server.intake import Intake, admit, check_fits, priorities, rewritable, vector, windows_of
 from replay_server.journal import Entry, Journal
-from replay_server.orders import Prioritized, Queue, Uniform
+from replay_server.orders import Prioritized, Uniform
+from replay_server.queue import Queue
 from replay_server.receipts import Receipts
 from replay_server.sequences import SequencePasses, fitting, own_chunks
 from replay_server.snapshot import Snapshot, TableState, Tally
@@ -27,8 +28,6 @@ from replay_server.sweep import Sweep
 
 # An id is the server's epoch above the item's number. A power cut can hand a number out again.
 EPOCH_SHIFT = 44
-# Writers that were told of the same credit overshoot it together, and a queue must not lose that.
-QUEUE_HEADROOM = 16
 ORDERS = {"uniform": Uniform, "priority": Prioritized, "queue": Queue, "sweep": Sweep}
 
 log = logging.getLogger("repertory.replay")
@@ -39,6 +38,7 @@ class Drawn(NamedTuple):
     slices: list[dict[str, Column]]  # a reply's arrays for each rank
     items: int
     move_on: Callable[[], None]
+    queue_items: Array | None = None  # their numbers
 
 
 class Table:
@@ -61,11 +61,13 @@ class Table:
     def _start_at(self, position: Position) -> None:
         self._storage = Storage(self.spec.fields, position)
         self._order = ORDERS[self.spec.order](self.spec, self._storage.items, self._random)
+        self._queue = self._order if isinstance(self._order, Queue) else None
         self._passes = SequencePasses(self._storage.chunks, self._random)
 
     @property
     def size(self) -> int:
-        return len(self._storage.items)
+        """The items that can be drawn."""
+        return len(self._storage.items if self._queue is None else self._queue)
 
     @property
     def inserted(self) -> int:
@@ -76,9 +78,15 @@ class Table:
         return self._flow.credit(self.inserted, self.size)
 
     def add(self, message: wire.Message, steps: int | None) -> None:
+        """Raises TimeoutError if the table is a queue that its writers have overrun."""
         sender = message.header
         if self._receipts.has(sender.client, sender.id):
             return
+        if self._queue is not None and self._flow.overrun(self.inserted, self.size):
+            raise TimeoutError(
+                f"queue {self.name!r} holds {self.size:,} unread items, far past its limit, and takes no more until "
+                "some are sampled. Send only while it has credit, or use fewer writers or smaller messages"
+            )
         intake = admit(message.arrays, self._storage.fields, self.tally.max_priority)
         check_fits(intake, self.spec)
         steps = int(intake.items.sum()) if steps is None else steps
@@ -93,9 +101,8 @@ class Table:
         if spec.max_bytes:
             fill = max(fill, (storage.nbytes + intake.nbytes.sum()) / spec.max_bytes)
         storage.append(intake, fill)
-        if spec.order == "queue":
-            storage.shrink(spec.capacity * QUEUE_HEADROOM, spec.max_bytes)
-            self.tally.dropped += items.first - first
+        if self._queue is not None:
+            self._flow.item_bytes = storage.item_bytes
         else:
             storage.shrink(spec.capacity, spec.max_bytes)
         self._order.forget(first, min(items.first, stop))
@@ -138,17 +145,19 @@ class Table:
             for rank in range(world)
         ]
         body = Sampled(self.size, 0, sweep_end, float(probability.min()) if request.share else None)
-        return Drawn(body, slices, len(items), self._order.delivered)
+        return Drawn(body, slices, len(items), self._order.delivered, None if self._queue is None else items)
 
     def _draw_sequences(self, request: Sample, part: Sequences) -> Drawn:
         chunks, budget = self._storage.chunks, request.count
-        if self.spec.order == "queue":
-            oldest = np.arange(chunks.first, min(chunks.stop, chunks.first + budget))
-            ids, sweep_end, move_on = oldest[: fitting(chunks, oldest, budget)], False, self._order.delivered
+        if self._queue is not None:
+            ids, queue_items = self._oldest_chunks(self._queue, budget)
+            first_items = queue_items[queue_items.searchsorted(chunks.take("item_start", ids))]
+            count, sweep_end, move_on = len(queue_items), False, self._order.delivered
         else:
             ids, sweep_end, move_on = self._passes.draw(part, budget)
+            first_items = np.maximum(chunks.take("item_start", ids), self._storage.items.first)
+            count, queue_items = int((chunks.take("item_stop", ids) - first_items).sum()), None
         lengths = chunks.take("row_stop", ids) - chunks.take("row_start", ids)
-        first_items = np.maximum(chunks.take("item_start", ids), self._storage.items.first)
         arrays: dict[str, Column] = {
             "ids": first_items | self._epoch << EPOCH_SHIFT,
             "probability": np.ones(len(ids)),
@@ -156,15 +165,44 @@ class Table:
             **self._storage.read_chunks(ids, lengths, windows_of(self._storage.fields, request, int(lengths.sum()))),
         }
         body = Sampled(self.size, 0, sweep_end, sequences=len(ids), rows=int(lengths.sum()))
-        return Drawn(body, [arrays], int((chunks.take("item_stop", ids) - first_items).sum()), move_on)
+        return Drawn(body, [arrays], count, move_on, queue_items)
 
-    def delivered(self, drawn: Drawn) -> None:
+    def _oldest_chunks(self, queue: Queue, budget: int) -> tuple[Array, Array]:
+        """The oldest chunks with unread items that fit a budget of rows, and those items."""
+        chunks = self._storage.chunks
+        ids = np.unique(self._storage.items.take("chunk", queue.oldest(min(len(queue), budget))))
+        ids = ids[: fitting(chunks, ids, budget)]
+        return ids, queue.oldest(queue.count_before(chunks.at("item_stop", int(ids[-1]))))
+
+    def delivered(self, drawn: Drawn, loans: Sequence[Hashable]) -> None:
+        """Each rank's slice of a queue stays stored, under its name in `loans`, until `keep` or `give_back`."""
         drawn.move_on()
         self.tally.sampled += drawn.items
         self._flow.pay(self.inserted, drawn.items)
-        if self.spec.order == "queue":
-            self._storage.evict_items_before(self._storage.items.first + drawn.items)
         self._changed = True
+        if self._queue is None or drawn.queue_items is None:
+            return
+        self._queue.take(drawn.items)
+        for rank, loan in enumerate(loans):
+            self._queue.lend(loan, drawn.queue_items[rank :: len(loans)])
+        # Items leave memory oldest first, so a sampler that sits on a loan holds all later ones there too.
+        too_old = self._queue.next - drawn.items - int(flow.QUEUE_SPARE_BYTES / self._flow.item_bytes)
+        if self._storage.items.first < too_old:
+            self._queue.write_off_before(too_old)
+            self._storage.evict_items_before(self._queue.first_needed)
+
+    def keep(self, loan: Hashable) -> None:
+        if self._queue is not None:
+            self._queue.keep(loan)
+            self._storage.evict_items_before(self._queue.first_needed)
+            self._changed = True
+
+    def give_back(self, loan: Hashable) -> None:
+        if self._queue is not None:
+            returned, lost = self._queue.give_back(loan)
+            self.tally.sampled -= returned
+            self.tally.dropped += lost
+            self._changed = True
 
     def update(self, arrays: Mapping[str, Column]) -> int:
         """Returns how many ids were ignored: evicted, or drawn before a restart."""
@@ -206,7 +244,7 @@ class Table:
         )
 
     def maintain(self) -> None:
-        if self._changed and self._journal.wants_snapshot(self._storage.items.first):
+        if self._journal.wants_snapshot(self._storage.items.first) and (self._changed or self._journal.behind):
             self._save()
 
     def close(self) -> None:
@@ -224,6 +262,7 @@ class Table:
             paid=self._flow.paid,
             receipts={client: list(numbers) for client, numbers in self._receipts.numbers.items()},
             sweep=copy.copy(self._order.current) if isinstance(self._order, Sweep) else None,
+            queue=None if self._queue is None else self._queue.state(),
         )
         columns = {f"row/{name}": rows.live(column_key(name)) for name in self._rewritten}
         if len(items):
@@ -236,13 +275,17 @@ class Table:
         if state.stop.item and self.spec.fields not in ({}, state.fields):
             raise InputError(f"{source}: holds the fields {state.fields}, but the table declares {self.spec.fields}")
         start = None
-        for path, entry, message in self._journal.read():
+        for path, entry, message in self._journal.read(state.first.item, state.stop.item):
             if start is None:
                 start = entry.position
                 self._start_at(start)
             if entry.position != self._storage.position:
-                raise InputError(f"{path}: is damaged, or the segment before it is missing")
-            self._store(message.header, entry, admit(message.arrays, self._storage.fields, 1.0, trusted=True))
+                self._journal.cut_before(path, synced=self.inserted < state.stop.item)
+                break
+            intake = admit(message.arrays, self._storage.fields, 1.0, trusted=True)
+            if self._queue is None and self.inserted + intake.items.sum() > state.first.item:
+                self._check_stored_fits(intake)
+            self._store(message.header, entry, intake)
             self._evict_before(min(state.first.item, self.inserted))
         if start is None:
             start = state.first
@@ -261,7 +304,19 @@ class Table:
         self._restore_columns(saved)
         if state.sweep and isinstance(self._order, Sweep):
             self._order.resume(state.sweep)
+        if self._queue is not None:
+            self._queue.resume(state.queue)
         log.info("table %r: restored %d items of %d inserted", self.name, self.size, self.inserted)
+
+    def _check_stored_fits(self, intake: Intake) -> None:
+        """Eviction would take such a chunk, and every older one."""
+        try:
+            check_fits(intake, self.spec)
+        except InputError as error:
+            raise InputError(
+                f"table {self.name!r} cannot keep what it has stored: {error}. "
+                f"Raise that limit, or delete {self._journal.folder} to start empty"
+            ) from None
 
     def _evict_before(self, item: int) -> None:
         first = self._storage.items.first

@@ -44,7 +44,7 @@ def test_a_late_reply_never_answers_a_newer_request(serve):
         channel.call(Sample("t", 1))
     with served.connect() as replay:
         replay.add("t", numbered(0, 2))
-    assert channel.call(Sample("t", 1), parked=30).arrays["data/n"].tolist() == [1]
+    assert channel.call(Sample("t", 2), parked=30).arrays["data/n"].tolist() == [0, 1]
 
 
 def test_requests_made_while_the_server_is_away_are_answered_when_it_is_back(serve):
