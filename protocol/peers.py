@@ -53,6 +53,8 @@ class Peers:
         self.monitor: zmq.Socket[bytes] = socket.context.socket(zmq.PAIR)
         self.monitor.rcvhwm = 0  # a full monitor would block ZeroMQ's thread
         self.monitor.connect("inproc://connections")
+        # pyzmq opens files for its first uncopied frame, and later the clients may hold every descriptor.
+        zmq.Frame(bytes(LARGE_REPLY_BYTES), track=True, copy=False)
         self._by_identity: dict[Hashable, Peer] = {}
         self._by_descriptor: dict[int, list[Peer]] = {}
         self.leaving: deque[tuple[Peer, float]] = deque()

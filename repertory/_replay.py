@@ -1,6 +1,5 @@
 """`repertory.connect`: the replay server for programs with a training loop of their own."""
 
-import math
 import os
 import time
 import weakref
@@ -38,6 +37,7 @@ from protocol.tables import Batch, Chunks, Window
 from protocol.task import Cut
 from protocol.wire import MAX_OUTSTANDING
 from repertory._guard import Guard
+from repertory._replay_requests import parked_seconds, per_item, sample_request, update_columns
 from repertory._writer import Writer
 
 P = ParamSpec("P")
@@ -129,7 +129,7 @@ class Replay:
         if not rows or any(column.ndim == 0 for column in rows.values()):
             raise InputError("a chunk needs fields, each with a first axis that counts its rows")
         count = len(next(iter(rows.values())))
-        self._send(table, Chunks(rows, priority=_per_item(priority, count), per_chunk=per_chunk), timeout)
+        self._send(table, Chunks(rows, priority=per_item(priority, count), per_chunk=per_chunk), timeout)
 
     def _check_table(self, table: str) -> None:
         if table not in self._per_chunk:
@@ -186,7 +186,7 @@ class Replay:
         fields: Sequence[str] | None = None,
     ) -> Batch[Array]:
         """Waits while the gate or the ratio is closed. After `timeout` s, raises a TimeoutError that says which."""
-        return self._sample(_request(table, count, timeout, windows, fields))
+        return self._sample(sample_request(table, count, timeout, windows, fields))
 
     def stream(
         self,
@@ -201,7 +201,7 @@ class Replay:
         """Batches without end, as `sample` gives them, with `prefetch` of them asked for ahead."""
         if not 1 <= prefetch <= MAX_PREFETCH:
             raise InputError(f"prefetch must be from 1 to {MAX_PREFETCH}, not {prefetch}")
-        return self._stream(_request(table, count, timeout, windows, fields), prefetch)
+        return self._stream(sample_request(table, count, timeout, windows, fields), prefetch)
 
     def _stream(self, request: Sample, prefetch: int) -> Iterator[Batch[Array]]:
         channel, tickets = self._channel, deque[Ticket]()
@@ -216,7 +216,7 @@ class Replay:
                 tickets.append(channel.send(request))
             if tickets[0].keep:
                 channel.poll()  # a batch on loan is void if its connection has broken since
-            channel.wait_for(tickets[0], _parked(request))
+            channel.wait_for(tickets[0], parked_seconds(request))
             channel.check()
             batch = read_batch(tickets[0].result())
             tickets.popleft()
@@ -251,12 +251,12 @@ class Replay:
         fields: Sequence[str] | None = None,
     ) -> Batch[Array]:
         """Whole chunks, laid end to end: as many as fit `rows`, and at least one. It waits as `sample` does."""
-        return self._sample(_request(table, rows, timeout, windows, fields, Sequences(int(rank), int(world))))
+        return self._sample(sample_request(table, rows, timeout, windows, fields, Sequences(int(rank), int(world))))
 
     @_guarded
     def _sample(self, request: Sample) -> Batch[Array]:
         self._client.poll()
-        return read_batch(self._channel.call(request, parked=_parked(request)))
+        return read_batch(self._channel.call(request, parked=parked_seconds(request)))
 
     @_guarded
     def update(
@@ -268,7 +268,7 @@ class Replay:
     ) -> int:
         """Give sampled items new priorities or field values. Returns how many of them are gone."""
         self._channel.check()
-        arrays = update_arrays(*_changes(ids, priority, data))
+        arrays = update_arrays(*update_columns(ids, priority, data))
         return self._channel.call(UpdateExperience(table), arrays).body(Updated).ignored
 
     @_guarded
@@ -281,7 +281,7 @@ class Replay:
     ) -> None:
         """As `update`, without waiting for the answer. A refusal is raised by a later call."""
         self._client.poll()
-        self._client.update(table, *_changes(ids, priority, data))
+        self._client.update(table, *update_columns(ids, priority, data))
 
     @_guarded
     def act(
@@ -372,40 +372,3 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def _request(
-    table: str,
-    count: int,
-    timeout: float | None,
-    windows: Mapping[str, Window] | None,
-    fields: Sequence[str] | None,
-    sequences: Sequences | None = None,
-) -> Sample:
-    seconds, wanted = None if timeout is None else float(timeout), None if fields is None else list(fields)
-    plain = {name: _plain(window) for name, window in (windows or {}).items()}
-    return Sample(table, int(count), seconds, wanted, plain, sequences=sequences)
-
-
-def _parked(request: Sample) -> float:
-    return math.inf if request.timeout is None else request.timeout
-
-
-def _changes(
-    ids: ArrayLike, priority: ArrayLike | None, data: Mapping[str, ArrayLike] | None
-) -> tuple[Array, Array | None, dict[str, Array]]:
-    ids = np.atleast_1d(ids)
-    return ids, _per_item(priority, len(ids)), {name: np.asarray(column) for name, column in (data or {}).items()}
-
-
-def _per_item(priority: ArrayLike | None, count: int) -> Array | None:
-    if priority is None:
-        return None
-    values = np.asarray(priority)
-    return np.full(count, values) if values.ndim == 0 else values
-
-
-def _plain(window: Window) -> Window:
-    """Offsets may be a range or an array."""
-    offsets = None if window.offsets is None else tuple(map(int, window.offsets))
-    return msgspec.structs.replace(window, offsets=offsets)
