@@ -1,8 +1,10 @@
 """Keeps NaN and infinity out of replay, where one such value would end every later update that draws it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from protocol.packing import Array
+from protocol.packing import Array, Column, Packed
 
 # The float columns that environments give, and that the built-in policies derive from those. Other columns are left to
 # their algorithm, which may mean something by NaN, as `info/KEY` does.
@@ -13,6 +15,15 @@ FINITE_FIELDS = frozenset(
 
 class NotFiniteError(ValueError):
     """Not an InputError: an environment may do this only once, so its actor is started again."""
+
+
+def not_finite(arrays: Mapping[str, Column]) -> dict[str, Array]:
+    """Those of a message's arrays, named `row/FIELD` or `chunk/FIELD`, that hold what replay must not."""
+    return {
+        name: column
+        for name, column in arrays.items()
+        if name.partition("/")[2] in FINITE_FIELDS and not isinstance(column, Packed) and not np.isfinite(column).all()
+    }
 
 
 def check_finite(environment: str, what: str, stored: Array, given: Array | None = None) -> None:

@@ -66,7 +66,7 @@ def changed_settings(old: Settings, new: Settings) -> list[str]:
 
 
 def _dotted(settings: Settings) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     # Through JSON, so that a list from a file equals the tuple that it becomes.
     for name, section in msgspec.json.decode(msgspec.json.encode(settings)).items():
         if isinstance(section, dict):

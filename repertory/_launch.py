@@ -29,7 +29,15 @@ from repertory._changes import check_warm_start, rebuild, rescoring
 from repertory._config import read_settings
 from repertory._limits import check_message_sizes
 from repertory._memory import check_room
-from repertory._resume import SetAside, check_best, check_restorable, read_kept, read_trained, with_budget
+from repertory._resume import (
+    SetAside,
+    check_access_files,
+    check_best,
+    check_restorable,
+    read_kept,
+    read_trained,
+    with_budget,
+)
 from repertory._stored_replay import check_replay, mend
 from repertory._views.console import RunConsole
 from repertory._views.history import write_scores
@@ -147,6 +155,7 @@ def prepare_resume(
             check_best(folder)
         algorithm = with_budget(algorithm, status, counters, minutes)
         lines += check_runnable(algorithm, folder.path, placement)
+        check_access_files(folder)
         poisoned = check_replay(folder, algorithm.tables()) if status.env_steps else []
 
         # Nothing is refused from here on.

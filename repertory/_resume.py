@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from learner.checkpoints import Checkpoints, holds, read_latest, settings_buffers
+from protocol.access import Access, Keys
 from protocol.algorithm import Algorithm
 from protocol.checkpoint import SET_ASIDE, Checkpoint, Counters
 from protocol.errors import InputError
@@ -75,6 +76,17 @@ def check_best(folder: RunFolder) -> None:
         raise InputError(f"{error}. Delete it and resume: the next evaluation writes a new one") from None
 
 
+def check_access_files(folder: RunFolder) -> None:
+    """The supervisor reads them, to keep the run's keys and ports."""
+    try:
+        if (folder.path / "keys.json").exists():
+            Keys.of(folder.path)
+        if (folder.path / "connection.json").exists():
+            Access.read(folder.path / "connection.json")
+    except InputError as error:
+        raise InputError(f"{error}. Delete it and resume. Outside actors then need the new connection.json") from None
+
+
 def with_budget(
     algorithm: Algorithm[Section], status: RunStatus, latest: Counters, minutes: float | None
 ) -> Algorithm[Section]:
@@ -104,8 +116,10 @@ class SetAside:
     def go_back_to(self, kept: Checkpoint) -> list[str]:
         """Later steps go too, or they would outlast the checkpoints that the run is about to keep."""
         step = kept.counters.updates
-        for which in ("latest", *(later for later in self.folder.kept_steps() if later > step)):
-            self._take(self.folder.checkpoint(which))
+        self._take(self.folder.checkpoint("latest"))
+        for later in self.folder.kept_steps():
+            if later > step:
+                self._take(self.folder.checkpoint(later))
         kept.write(self.folder.checkpoint("latest"))
         return [f"Going back to step {step:,}. Later checkpoints are in checkpoints/{self.path.name}"]
 

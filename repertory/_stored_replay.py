@@ -1,17 +1,19 @@
 """Checks a run's replay journal before `resume` or `fit` relies on it, and clears it of NaN and infinity."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from protocol import wire
 from protocol.errors import InputError
-from protocol.files import write_atomically
-from protocol.finite import FINITE_FIELDS
-from protocol.packing import Array, Packed
+from protocol.files import read_json, write_atomically
+from protocol.finite import not_finite
+from protocol.packing import unpack
 from protocol.run_folder import RunFolder
+from replay_server.ledger import FORMAT as LEDGER_FORMAT
 from replay_server.records import TornError, encode_record, read_records
 from replay_server.snapshot import Snapshot
 
@@ -21,13 +23,10 @@ def check_replay(folder: RunFolder, tables: Iterable[str]) -> list[Path]:
     poisoned = []
     try:
         for table in (folder.replay / "tables" / name for name in tables):
-            for needed in (table, folder.replay / "server.json"):
-                if not needed.exists():
-                    raise InputError(f"{needed} is missing")
-            Snapshot.read(table / "snapshot")
-            for segment in sorted(table.glob("*.segment")):
-                if any(found for frames in _records(segment) for found in _not_finite(frames)):
-                    poisoned.append(segment.relative_to(folder.replay))
+            if not table.exists():
+                raise InputError(f"{table} is missing")
+            poisoned += [segment.relative_to(folder.replay) for segment in _check_table(table)]
+        read_json(folder.replay / "server.json", dict, LEDGER_FORMAT)
     except InputError as error:
         raise InputError(
             f"{error}. Restore replay/ from a copy, or start a new run from the weights with --init-from {folder.path}"
@@ -35,36 +34,39 @@ def check_replay(folder: RunFolder, tables: Iterable[str]) -> list[Path]:
     return poisoned
 
 
+def _check_table(table: Path) -> list[Path]:
+    """Returns the segments that hold NaN or infinity."""
+    state = Snapshot.read(table / "snapshot").state
+    poisoned, items, torn = set(), 0, False
+    for segment in table.glob("*.segment"):
+        try:
+            for frames in read_records(segment):
+                arrays = wire.decode(frames).arrays
+                items += int(np.count_nonzero(unpack(arrays["item"])))
+                if not_finite(arrays):
+                    poisoned.add(segment)
+        except TornError:  # the server knows whether a crash can have done that, and then drops the tail
+            torn = True
+    if items < state.stop.item - state.first.item and not torn:
+        raise InputError(f"{table / 'snapshot'}: lists items that no segment holds: a segment is missing or cut short")
+    return sorted(poisoned)
+
+
 def mend(folder: RunFolder, segments: Iterable[Path]) -> list[str]:
     """Set each NaN and infinity to 0, so that every item keeps its number. Returns lines for the log."""
     counts: Counter[str] = Counter()
     for path in (folder.replay / segment for segment in segments):
         records = []
-        for frames in _records(path):
-            mended = list(frames)
-            for place, field, values in _not_finite(frames):
-                counts[field] += int(np.count_nonzero(~np.isfinite(values)))
-                mended[place] = np.nan_to_num(values, nan=0, posinf=0, neginf=0).tobytes()
-            records.append(encode_record(mended))
+        with suppress(TornError):
+            for frames in read_records(path):
+                arrays, mended = wire.decode(frames).arrays, list(frames)
+                for name, values in not_finite(arrays).items():
+                    counts[name.partition("/")[2]] += int(np.count_nonzero(~np.isfinite(values)))
+                    mended[1 + list(arrays).index(name)] = np.nan_to_num(values, nan=0, posinf=0, neginf=0).tobytes()
+                records.append(encode_record(mended))
         whole = b"".join(records)
         write_atomically(path, whole + path.read_bytes()[len(whole) :])  # a torn tail is the server's to report
     return [
         f"Warning: replay held NaN or infinity in {field!r}, which no update survives. Values set to 0: {count:,}"
         for field, count in counts.items()
     ]
-
-
-def _records(segment: Path) -> Iterator[wire.Frames]:
-    try:
-        yield from read_records(segment)
-    except TornError:
-        if segment != max(segment.parent.glob("*.segment")):  # a crash may tear only the newest
-            raise
-
-
-def _not_finite(frames: wire.Frames) -> Iterator[tuple[int, str, Array]]:
-    """The frame's number, the field and the values of each column of a record that holds NaN or infinity."""
-    for place, (name, column) in enumerate(wire.decode(frames).arrays.items(), 1):
-        field = name.partition("/")[2]
-        if field in FINITE_FIELDS and not isinstance(column, Packed) and not np.isfinite(column).all():
-            yield place, field, column

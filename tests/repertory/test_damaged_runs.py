@@ -90,6 +90,16 @@ def test_a_damaged_best_is_refused_at_launch_and_deleting_it_is_enough(run):
     assert len(metrics(run, "evaluation")) > before + 1, "the evaluator worked before the final weights"
 
 
+@pytest.mark.parametrize("name", ["keys.json", "connection.json"])
+def test_damaged_keys_are_refused_at_launch_and_deleting_them_is_enough(run, name):
+    (run / name).write_text("")
+    with pytest.raises(InputError, match=f"{name}.*Delete it and resume"):
+        resume(run)
+    (run / name).unlink()
+    resume(run)
+    assert Run(run).status()["updates"] == 20
+
+
 @pytest.mark.parametrize(
     ("pattern", "spoil"),
     [
@@ -97,11 +107,13 @@ def test_a_damaged_best_is_refused_at_launch_and_deleting_it_is_enough(run):
         ("tables/steps/snapshot", lambda path: path.unlink()),
         ("tables/steps/snapshot", damage),
         ("tables/steps/*.segment", damage),
+        ("tables/steps/*.segment", lambda path: path.unlink()),
+        ("server.json", lambda path: path.write_text("")),
     ],
 )
 def test_a_damaged_journal_is_refused_at_launch_with_a_way_on(run, pattern, spoil):
     spoil(path := min((run / "replay").glob(pattern)))
-    with pytest.raises(InputError, match=f"{path.name}.*--init-from"):
+    with pytest.raises(InputError, match=f"{path.parent.name}/.*--init-from"):
         resume(run)
     assert Run(run).status()["state"] == "finished"
 
