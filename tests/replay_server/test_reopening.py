@@ -57,7 +57,7 @@ def test_the_server_works_on_while_the_disk_does_not_sync(serve, monkeypatch):
         with served.connect(timeout=10) as replay:
             for start in range(0, 300, 10):  # each fills a segment
                 replay.add("t", wide(start, start + 10))
-                assert replay.sample("t", 10).data["n"][0] == start
+                assert replay.sample("t", 10, timeout=0).data["n"][0] == start
         assert control.call(PutWeights(), {"weights": np.zeros(1, np.uint8)}).body(WeightsInfo).version == 1
     finally:
         released.set()
