@@ -26,6 +26,7 @@ def open_server(specs: Mapping[str, TableSpec], folder: Path, address: str, seed
 
 def open_run_server(specs: Mapping[str, TableSpec], folder: RunFolder, address: str, seed: int) -> ReplayServer:
     server = open_server(specs, folder.path, address, seed)
+    server.finite_only = True
     for name, table in server.tables().items():
         if table.inserted:
             folder.log(f"Restored replay's table {name}: {table.size:,} items, of {table.inserted:,} inserted")

@@ -175,5 +175,8 @@ class Learner:
                 self._agree(ending=True)
         if self._publisher:
             self._publisher.close(self._heartbeat.server)
+        self._write_back.flush()
+        with suppress(TimeoutError):  # the weights are saved, and a run must be able to end without its server
+            self._replay.flush(patience=1.0)
         for channel in (self._replay.channel, *self._more_channels):
             channel.close()

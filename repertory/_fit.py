@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from deploy.monitor import Monitor
+from deploy.placement import Placement
 from deploy.standalone import open_server
 from learner.checkpoints import Checkpoints
 from learner.context import DivergedError, TrainingContext
@@ -47,7 +48,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
             check_unused(out)
             old, algorithm = rebuild(source, {"learner.init_from": "", **changes})
             _check_changes(old, algorithm)
-            check_runnable(algorithm, out)
+            check_runnable(algorithm, out, Placement(serial=True))
             if not any(source.replay.glob("tables/*/*.segment")):
                 raise InputError(f"{run} has no stored replay to learn from")
             poisoned = check_replay(source, algorithm.tables())

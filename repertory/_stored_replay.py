@@ -11,8 +11,9 @@ from protocol import wire
 from protocol.errors import InputError
 from protocol.files import read_json, write_atomically
 from protocol.finite import not_finite
-from protocol.packing import unpack
+from protocol.packing import Column, unpack
 from protocol.run_folder import RunFolder
+from replay_server.journal import MAX_RECORD_ARRAYS
 from replay_server.ledger import FORMAT as LEDGER_FORMAT
 from replay_server.records import TornError, encode_record, read_records
 from replay_server.snapshot import Snapshot
@@ -41,7 +42,7 @@ def _check_table(table: Path) -> list[Path]:
     for segment in table.glob("*.segment"):
         try:
             for frames in read_records(segment):
-                arrays = wire.decode(frames).arrays
+                arrays = _arrays(frames)
                 items += int(np.count_nonzero(unpack(arrays["item"])))
                 if not_finite(arrays):
                     poisoned.add(segment)
@@ -59,7 +60,7 @@ def mend(folder: RunFolder, segments: Iterable[Path]) -> list[str]:
         records = []
         with suppress(TornError):
             for frames in read_records(path):
-                arrays, mended = wire.decode(frames).arrays, list(frames)
+                arrays, mended = _arrays(frames), list(frames)
                 for name, values in not_finite(arrays).items():
                     counts[name.partition("/")[2]] += int(np.count_nonzero(~np.isfinite(values)))
                     mended[1 + list(arrays).index(name)] = np.nan_to_num(values, nan=0, posinf=0, neginf=0).tobytes()
@@ -70,3 +71,8 @@ def mend(folder: RunFolder, segments: Iterable[Path]) -> list[str]:
         f"Warning: replay held NaN or infinity in {field!r}, which no update survives. Values set to 0: {count:,}"
         for field, count in counts.items()
     ]
+
+
+def _arrays(frames: wire.Frames) -> dict[str, Column]:
+    """The arrays of a journal record, which may have a few more than a message may."""
+    return wire.decode(frames, wire.decode_header(frames, MAX_RECORD_ARRAYS)).arrays

@@ -13,6 +13,7 @@ import numpy as np
 from protocol import files
 from protocol.access import Keys
 from protocol.errors import InputError, unknown
+from protocol.finite import not_finite
 from protocol.listener import Call, Dispatcher, Handlers, Listener
 from protocol.messages import (
     Added,
@@ -52,6 +53,7 @@ class ReplayServer:
     def __init__(
         self, specs: Mapping[str, TableSpec], folder: Path, address: str, keys: Keys, seed: int | None = None
     ) -> None:
+        self.finite_only = False  # a run's server sets it, as its learner survives no NaN. `repertory serve` stores any
         for name, spec in specs.items():
             spec.check(name)
         folder.mkdir(parents=True, exist_ok=True)
@@ -149,6 +151,7 @@ class ReplayServer:
 
     def _add_experience(self, call: Call, request: AddExperience) -> None:
         table = self._table(request.table)
+        self._check_finite(call)
         before = table.tally.env_steps
         try:
             table.add(call.message, request.steps)
@@ -159,6 +162,12 @@ class ReplayServer:
         self._samplers[table.name].serve()
         call.reply(Added({name: table.credit for name, table in self._tables.items()}))
 
+    def _check_finite(self, call: Call) -> None:
+        if self.finite_only:
+            for name, values in not_finite(call.message.arrays).items():
+                field, value = name.partition("/")[2], values[~np.isfinite(values)][0]
+                raise InputError(f"field {field!r} holds {value}, which a run cannot learn from. Nothing was stored")
+
     def _sample(self, call: Call, request: Sample) -> None:
         self._samplers[self._table(request.table).name].request(call, request)
 
@@ -168,6 +177,7 @@ class ReplayServer:
         call.reply({})
 
     def _update_experience(self, call: Call, request: UpdateExperience) -> None:
+        self._check_finite(call)
         call.reply(Updated(self._table(request.table).update(call.message.arrays)))
 
     def _add_trajectory_result(self, call: Call, request: AddTrajectoryResult) -> None:

@@ -1,14 +1,22 @@
 """NaN and infinity never reach replay."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from boards import train_tiny
-from harness import train_small, turns
+from harness import small_algorithm, train_small, turns
 
 from actors.actor import Actor
 from actors.environments.vector import Environments
+from deploy.standalone import open_run_server
+from protocol.channel import Channel
+from protocol.client import ReplayClient
 from protocol.errors import InputError
+from protocol.link import DirectLink
+from protocol.run_folder import RunFolder
 from protocol.settings import EnvSettings
+from protocol.tables import Chunks
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:.*WARN")
 
@@ -51,3 +59,15 @@ def test_a_board_games_nan_is_never_stored(tmp_path):
     with pytest.raises(ValueError, match="'faulty:Foggy' gave a step with 'observation' of nan"):
         train_tiny(tmp_path, {"env.id": "faulty:Foggy", "algorithm.name": "muzero"})
     assert not list(tmp_path.glob("replay/tables/*/*.segment"))
+
+
+def test_a_runs_server_refuses_an_outside_actors_nan(tmp_path):
+    algorithm = small_algorithm()
+    rows = {name: np.zeros((2, *field.shape), field.dtype) for name, field in algorithm.task.row_fields().items()}
+    rows["reward"][1] = np.inf
+    with closing(open_run_server(algorithm.tables(), RunFolder(tmp_path), "tcp://127.0.0.1:*", 0)) as server:
+        client = ReplayClient(Channel(DirectLink(server.handle)))
+        client.add("steps", Chunks(rows, per_chunk={"weights_version": np.zeros(1, np.int64)}))
+        with pytest.raises(InputError, match="'reward' holds inf"):
+            client.flush()
+        assert server.tables()["steps"].inserted == 0
