@@ -4,16 +4,16 @@ import time
 
 import torch
 
-from actors.lane import Lane
-from actors.weights import Follower
+from actors.task_runner import TaskRunner
+from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm
-from protocol.channel import Channel
-from protocol.client import ReplayClient
 from protocol.devices import choose_device, prepare_process
 from protocol.messages import Report
 from protocol.meters import Heartbeat
-from protocol.role import Seat, seeds
+from protocol.role import RoleContext, seeds
 from protocol.settings import Section
+from protocol.transport.channel import Channel
+from protocol.transport.client import ReplayClient
 
 # Enough never to wait for an acknowledgement in flight, and a bound on memory while the server is away.
 MAX_UNACKNOWLEDGED = 8
@@ -21,20 +21,20 @@ FIRST_PAUSE = 0.002
 
 
 class Actor:
-    def __init__(self, algorithm: Algorithm[Section], seat: Seat) -> None:
+    def __init__(self, algorithm: Algorithm[Section], role_context: RoleContext) -> None:
         self._settings = settings = algorithm.run.actors
         prepare_process(settings.threads)
         device = choose_device(settings.device, "actors.device")
-        seed = seeds(algorithm.run.seed, "actor", seat.slot, *seat.life)
+        seed = seeds(algorithm.run.seed, "actor", role_context.slot, *role_context.incarnation)
         torch.manual_seed(int(seed.generate_state(1)[0]))
-        self._replay = ReplayClient(Channel(seat.connect()))
-        self._weights = Follower(algorithm, self._replay, device)
-        self._lanes = [
-            Lane(task, part, self._weights, self._replay, seat.slot, seed.spawn(2))
+        self._replay = ReplayClient(Channel(role_context.connect()))
+        self._weights = WeightsClient(algorithm, self._replay, device)
+        self._runners = [
+            TaskRunner(task, part, self._weights, self._replay, role_context.slot, seed.spawn(2))
             for task, part in algorithm.parts().items()
         ]
         self._pause = FIRST_PAUSE
-        report = Report("actor", seat.slot, device=str(device), threads=torch.get_num_threads())
+        report = Report("actor", role_context.slot, device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
 
     def step(self, wait: float) -> bool:
@@ -43,20 +43,22 @@ class Actor:
         self._heartbeat.beat(self._weights.info)
         if replay.newest_weights > self._weights.info.version:
             self._weights.ask()
-        worked = [self._advance(lane) for lane in self._lanes] if self._weights.info.version else []
+        worked = [self._advance(runner) for runner in self._runners] if self._weights.info.version else []
         if any(worked):
             self._pause = FIRST_PAUSE
         else:
             self._wait(wait)
         return True
 
-    def _advance(self, lane: Lane) -> bool:
+    def _advance(self, runner: TaskRunner) -> bool:
         """False if it has to wait."""
-        if lane.revising and lane.revising.due:
-            return lane.revising.revise(self._weights.info.progress)
-        if self._replay.unacknowledged >= MAX_UNACKNOWLEDGED or lane.tables.intersection(self._replay.without_credit()):
+        if runner.reanalyser and runner.reanalyser.due:
+            return runner.reanalyser.reanalyse(self._weights.info.progress)
+        if self._replay.unacknowledged >= MAX_UNACKNOWLEDGED or runner.tables.intersection(
+            self._replay.without_credit()
+        ):
             return False
-        lane.play()
+        runner.play()
         self._heartbeat.work += self._settings.environments
         return True
 
@@ -69,7 +71,7 @@ class Actor:
         self._heartbeat.waited += time.monotonic() - began
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
+        for runner in self._runners:
+            runner.close()
         self._replay.flush()  # the supervisor ends it if the server stays away too long
         self._replay.channel.close()

@@ -4,14 +4,14 @@ import safetensors.torch
 import torch
 
 from protocol.algorithm import Algorithm
-from protocol.channel import Ticket
-from protocol.checkpoint import load_into
-from protocol.client import ReplayClient
+from protocol.formats.checkpoint import load_into
 from protocol.messages import WeightsInfo
 from protocol.settings import Section
+from protocol.transport.channel import Ticket
+from protocol.transport.client import ReplayClient
 
 
-class Follower:
+class WeightsClient:
     def __init__(self, algorithm: Algorithm[Section], replay: ReplayClient, device: torch.device) -> None:
         # In evaluation mode, so that acting changes no BatchNorm buffer.
         self.networks = algorithm.networks().to(device).eval().requires_grad_(False)

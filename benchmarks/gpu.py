@@ -25,13 +25,13 @@ from torch.profiler import ProfilerActivity, profile
 import repertory
 from deploy.standalone import open_server
 from learner.loop import Learner
-from protocol.access import Access
 from protocol.devices import choose_device
-from protocol.link import SocketLink
-from protocol.role import Seat
-from protocol.run_folder import RunFolder
-from repertory._build import build_algorithm
-from repertory._config import read_settings
+from protocol.formats.run_folder import RunFolder
+from protocol.role import RoleContext
+from protocol.transport.access import Access
+from protocol.transport.link import SocketLink
+from repertory._launch.build import build_algorithm
+from repertory._launch.config import read_settings
 
 ROOT = Path(__file__).parents[1]
 LIMIT_SECONDS, TEST_SECONDS = 470, 150
@@ -130,7 +130,7 @@ def learner_speed(preset, filling, learning, device, items, seconds):
     with tempfile.TemporaryDirectory() as played, tempfile.TemporaryDirectory() as own:
         train(preset, played, SHORT | unlimited | filling | {"actors.device": device, "stop.updates": 1})
         with served(algorithm.tables(), Path(played)) as connect:
-            learner = Learner(algorithm, Seat(RunFolder(Path(own)), connect, time.time()))
+            learner = Learner(algorithm, RoleContext(RunFolder(Path(own)), connect, time.time()))
             with closing(learner):
 
                 def update():

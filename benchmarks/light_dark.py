@@ -13,9 +13,9 @@ from commands import ask, cost_line, train
 from matplotlib import pyplot
 
 import repertory
-from actors.environments.light_dark import rules
-from actors.environments.light_dark.task import LightDark, Observation
-from protocol.packing import Array
+from actors.environments.builtin.light_dark import rules
+from actors.environments.builtin.light_dark.task import LightDark, Observation
+from protocol.transport.packing import Array
 
 Proposer = Callable[[Observation], Array]
 DRAWN = 6

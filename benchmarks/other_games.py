@@ -7,7 +7,7 @@ import numpy as np
 from commands import cost_line, train
 from players import optimal_pig, run_player
 
-from actors.games.match import Match, rollout_player
+from actors.evaluation.match import Match, rollout_player
 
 GAMES = {"mancala": "mancala", "breakthrough": "breakthrough(rows=6,columns=6)", "pig": "pig(winscore=20)"}
 SIMULATIONS = 100

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from actors.games.match import policy_player
+from actors.evaluation.match import policy_player
 from protocol.devices import prepare_process
-from repertory._agent import open_checkpoint
+from repertory._api.agent import open_checkpoint
 
 
 def run_player(run: Path, simulations: int, checkpoint: str = "latest", **settings):

@@ -14,13 +14,13 @@ from timing import rate, report
 
 import repertory
 from learner.context import TrainingContext
-from learner.feed import Feed
-from protocol.access import Access
+from learner.prefetcher import Prefetcher
 from protocol.algorithm import Read
-from protocol.channel import Channel
 from protocol.devices import prepare_process
-from protocol.link import SocketLink
 from protocol.settings import LearnerSettings
+from protocol.transport.access import Access
+from protocol.transport.channel import Channel
+from protocol.transport.link import SocketLink
 from repertory import Window
 
 WRITERS, WRITER_STEPS_PER_SECOND = 4, 25_000
@@ -78,7 +78,7 @@ def feed(pong):
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         channel, context = Channel(SocketLink(access.replay, access)), TrainingContext(settings, device)
         read = Read("steps", 512, None, {"observation": Window((0, 1), 4, mask=False)})
-        batches = Feed(channel, read, settings.prefetch, context, None)
+        batches = Prefetcher(channel, read, settings.prefetch, context, None)
 
         def take():
             while not batches.batches:

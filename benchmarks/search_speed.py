@@ -5,14 +5,14 @@ import torch
 from timing import rate, report, use_one_core
 from torch import nn
 
-from actors.cutter import EpisodeCutter
+from actors.chunker import EpisodeChunker
 from actors.environments.factory import make_environments
 from protocol.algorithm import Explore
 from protocol.devices import prepare_process
-from repertory._build import build_algorithm
-from repertory._config import read_settings
+from repertory._launch.build import build_algorithm
+from repertory._launch.config import read_settings
+from repertory.search.game_model import GameModel
 from repertory.search.policy import SearchPolicy
-from repertory.search.true_rules import TrueRules
 
 use_one_core()
 prepare_process(1)
@@ -37,16 +37,16 @@ def stones(frames):
     return frames.view(np.uint16)[..., :1].copy().view(bool)
 
 
-class Counted(TrueRules):
+class Counted(GameModel):
     """A search ends early once its root is solved, so the simulations are counted and not assumed."""
 
-    def plant(self, situation, random):
-        self.tree = super().plant(situation, random)
+    def root(self, situation, random):
+        self.tree = super().root(situation, random)
         return self.tree
 
 
 def self_play(network, games, seen=np.asarray):
-    boards, cutter = make_environments(algorithm.run, algorithm.task, games), EpisodeCutter(42)
+    boards, chunker = make_environments(algorithm.run, algorithm.task, games), EpisodeChunker(42)
     boards.reset(np.random.SeedSequence(0))
     explore = Explore(np.random.default_rng(0), np.zeros(games))
     inference = algorithm.inference(network.eval().requires_grad_(False), explore)
@@ -55,9 +55,9 @@ def self_play(network, games, seen=np.asarray):
 
     def move():
         decision = policy.act(boards.situation, 0.0)
-        cutter.append(boards.step(decision.action) | decision.columns)
-        while cutter.full:
-            algorithm.record(cutter.take())
+        chunker.append(boards.step(decision.action) | decision.columns)
+        while chunker.full:
+            algorithm.record(chunker.take())
         return int(model.tree.games["simulations"].sum())
 
     with torch.inference_mode():

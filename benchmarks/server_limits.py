@@ -11,13 +11,13 @@ import zmq
 from serving import served
 from steps import pong_steps, small_steps
 
-from protocol import wire
-from protocol.access import Access
-from protocol.channel import Channel
-from protocol.link import SocketLink
 from protocol.messages import AddExperience, GetWeights, PutWeights, Request
-from protocol.packing import Column
 from protocol.tables import Chunks
+from protocol.transport import wire
+from protocol.transport.access import Access
+from protocol.transport.channel import Channel
+from protocol.transport.link import SocketLink
+from protocol.transport.packing import Column
 
 SECONDS, REPEATS = 2.0, 5
 

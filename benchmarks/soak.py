@@ -14,8 +14,8 @@ import psutil
 from commands import REPERTORY, score_line, start_training
 from witness import Witness, faults
 
-from protocol import wire
-from protocol.run_folder import RunFolder, RunStatus
+from protocol.formats.run_folder import RunFolder, RunStatus
+from protocol.transport import wire
 from replay_server.records import TornError, read_records
 
 ROLES = ("actors", "evaluators", "learners", "replay", "supervisor")

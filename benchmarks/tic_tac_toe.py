@@ -7,7 +7,7 @@ import numpy as np
 from commands import cost_line, train
 from players import best_moves, run_player, solve
 
-from actors.games.match import Match
+from actors.evaluation.match import Match
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path, help="a new folder")

@@ -13,10 +13,10 @@ from timing import rate, report
 
 import repertory
 from learner.context import TrainingContext
-from protocol.checkpoint import Checkpoint
 from protocol.devices import choose_device, prepare_process
-from repertory._build import build_algorithm
-from repertory._config import read_settings
+from protocol.formats.checkpoint import Checkpoint
+from repertory._launch.build import build_algorithm
+from repertory._launch.config import read_settings
 
 ENDLESS = "evaluation.episodes=0 stop.steps=0 stop.score=inf learner.log_seconds=0.25"
 IMPALA = "algorithm.layer_norm=false algorithm.unroll_length=32 learner.batch_size=16"

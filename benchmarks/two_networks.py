@@ -11,8 +11,8 @@ import numpy as np
 from commands import cost_line, train
 from players import run_player
 
-from actors.games.elo import ratings
-from actors.games.match import Match
+from actors.evaluation.elo import ratings
+from actors.evaluation.match import Match
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path)

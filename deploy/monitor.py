@@ -13,13 +13,13 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from protocol.channel import Channel, Ticket
-from protocol.link import Link
+from protocol.formats.metrics import decode_metrics, evaluation_score
+from protocol.formats.run_folder import SILENT_SECONDS, RunFolder, RunStatus, Tail
 from protocol.messages import UNLIMITED, Report, ServerStatus, Status
-from protocol.metrics import decode_metrics, evaluation_score
-from protocol.run_folder import SILENT_SECONDS, RunFolder, RunStatus, Tail
-from protocol.wire import Message
-from replay_server.board import REPORT_SECONDS
+from protocol.transport.channel import Channel, Ticket
+from protocol.transport.link import Link
+from protocol.transport.wire import Message
+from replay_server.client_stats import REPORT_SECONDS
 
 Bottleneck = Literal["actors", "replay", "learner"]
 

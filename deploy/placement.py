@@ -5,7 +5,7 @@ import socket
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deploy.ray_setup import check_head
+from deploy.ray.setup import check_head
 from protocol.errors import InputError
 
 

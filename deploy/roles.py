@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from actors.actor import Actor
-from actors.evaluator import Evaluator
-from actors.service import ActService
-from deploy.crew import Post
+from actors.evaluation.evaluator import Evaluator
+from actors.inference_server import InferenceServer
+from deploy.backend import RoleSpec
 from deploy.gpus import survey_gpus
 from deploy.placement import Placement
 from deploy.standalone import open_run_server
@@ -15,7 +15,7 @@ from learner.loop import Learner
 from protocol.algorithm import Algorithm
 from protocol.devices import cpu_instead, no_such_gpu
 from protocol.errors import InputError
-from protocol.role import Role, Seat
+from protocol.role import Role, RoleContext
 from protocol.settings import Section, Settings
 
 # About what a process with torch takes. Actors that the machine has no room for stay pending.
@@ -27,7 +27,7 @@ ANY_GPU = ("auto", "cuda")
 
 
 @dataclass(frozen=True)
-class Cast:
+class RoleFactory:
     algorithm: Algorithm[Section]
     address: str  # the replay server's
     act_address: str
@@ -43,20 +43,26 @@ class Cast:
             *(f"learner-{rank}" for rank in range(1, 1 if self.serial else self.algorithm.run.learner.count)),
         ]
 
-    def role(self, name: str, seat: Seat, final: bool = False) -> tuple[Post, Callable[[], Role]]:
+    def role(self, name: str, role_context: RoleContext, final: bool = False) -> tuple[RoleSpec, Callable[[], Role]]:
         algorithm, run = self.algorithm, self.algorithm.run
         if name == "replay":  # from plain specs, so that its process never imports torch
-            return Post(name), partial(open_run_server, algorithm.tables(), seat.folder, self.address, run.seed)
+            return RoleSpec(name), partial(
+                open_run_server, algorithm.tables(), role_context.folder, self.address, run.seed
+            )
         if name == "evaluator":
-            return Post(name, run.actors.threads, background=True, awaited=False), partial(
-                Evaluator, algorithm, seat, final
+            return RoleSpec(name, run.actors.threads, background=True, awaited=False), partial(
+                Evaluator, algorithm, role_context, final
             )
         learner_gpus, act_gpus = gpu_requests(run, self.gpus)
         if name == "act":
-            return Post(name, run.actors.threads, act_gpus), partial(ActService, algorithm, seat, self.act_address)
+            return RoleSpec(name, run.actors.threads, act_gpus), partial(
+                InferenceServer, algorithm, role_context, self.act_address
+            )
         if name in self.learners:
-            return Post(name, run.learner.threads, learner_gpus), partial(Learner, algorithm, seat, len(self.learners))
-        post = Post(
+            return RoleSpec(name, run.learner.threads, learner_gpus), partial(
+                Learner, algorithm, role_context, len(self.learners)
+            )
+        spec = RoleSpec(
             name,
             run.actors.threads,
             run.actors.gpu_share,
@@ -65,7 +71,7 @@ class Cast:
             roaming=True,
             device=run.actors.device,
         )
-        return post, partial(Actor, algorithm, seat)
+        return spec, partial(Actor, algorithm, role_context)
 
 
 def _paced(algorithm: Algorithm[Section]) -> bool:

@@ -9,10 +9,10 @@ from contextlib import closing
 from pathlib import Path
 
 from deploy.signals import stop_requests
-from protocol.access import Keys, free_address
 from protocol.errors import InputError
-from protocol.run_folder import RunFolder
+from protocol.formats.run_folder import RunFolder
 from protocol.tables import TableSpec
+from protocol.transport.access import Keys, free_address
 from replay_server.server import ReplayServer
 
 

@@ -7,25 +7,25 @@ from contextlib import ExitStack, closing, suppress
 
 from msgspec.structs import replace
 
-from deploy.crew import Crew
+from deploy.backend import Backend
 from deploy.monitor import Monitor
 from deploy.placement import Placement
-from deploy.ray_crew import RayCrew
+from deploy.ray.backend import RayBackend
 from deploy.reserve import reserve
-from deploy.roles import Cast, check_playable, count_gpus, serves_act
-from deploy.roster import Roster
-from deploy.serial_crew import SerialCrew
+from deploy.role_manager import RoleManager
+from deploy.roles import RoleFactory, check_playable, count_gpus, serves_act
+from deploy.serial_backend import SerialBackend
 from deploy.signals import stop_requests
-from protocol.access import Access, Keys, free_address
 from protocol.algorithm import Algorithm
-from protocol.checkpoint import Checkpoint
 from protocol.errors import InputError, RunError, exit_as_error
-from protocol.listener import Call, Dispatcher, Listener
+from protocol.formats.checkpoint import Checkpoint
+from protocol.formats.metrics import format_score
+from protocol.formats.run_folder import NO_UPDATE_WARNING, RunFolder, RunStatus, State
 from protocol.messages import Scale, Status, Stop
-from protocol.metrics import format_score
-from protocol.role import Seat
-from protocol.run_folder import NO_UPDATE_WARNING, RunFolder, RunStatus, State
+from protocol.role import RoleContext
 from protocol.settings import Section
+from protocol.transport.access import Access, Keys, free_address
+from protocol.transport.listener import Call, Dispatcher, Listener
 
 TICK_SECONDS = 0.1
 STATUS_SECONDS = 0.5
@@ -69,37 +69,39 @@ class Supervisor:
         stack.enter_context(reserve(folder.logs))
         self._on_status(self._status)
         cluster = self._placement.cluster
-        self._crew: Crew = SerialCrew() if self._serial else RayCrew(folder.logs, gpus, self._run.patience, cluster)
-        stack.callback(self._crew.close)
-        host = self._placement.bind or self._crew.host
+        self._backend: Backend = (
+            SerialBackend() if self._serial else RayBackend(folder.logs, gpus, self._run.patience, cluster)
+        )
+        stack.callback(self._backend.close)
+        host = self._placement.bind or self._backend.host
         address = free_address(folder.path, "replay", host)
         act = free_address(folder.path, "act", host, taken=address) if serves_act(self._algorithm) else ""
         self._listener = stack.enter_context(closing(Listener(f"tcp://{host}:*", keys)))
         keys.grant(folder.path, address, self._listener.address, act)
         folder.write_status(self._status)
-        seat = Seat(
+        role_context = RoleContext(
             folder,
-            self._crew.connector(Access.read(folder.path / "control.json")),
+            self._backend.connector(Access.read(folder.path / "control.json")),
             self._origin,
-            life=(self._status.launch, 0),
-            clock=self._crew.clock(),
+            incarnation=(self._status.launch, 0),
+            clock=self._backend.clock(),
         )
-        cast = Cast(self._algorithm, address, act, gpus, self._serial, self._placement.profile)
-        self._roster = Roster(self._crew, cast, seat, self._status)
-        self._roster.start("replay")
-        self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, seat.connect)))
-        for name in cast.learners:
-            self._roster.start(name)
+        factory = RoleFactory(self._algorithm, address, act, gpus, self._serial, self._placement.profile)
+        self._role_manager = RoleManager(self._backend, factory, role_context, self._status)
+        self._role_manager.start("replay")
+        self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, role_context.connect)))
+        for name in factory.learners:
+            self._role_manager.start(name)
         if self._run.evaluation.episodes:
-            self._roster.start("evaluator")
+            self._role_manager.start("evaluator")
         if act:
-            self._roster.start("act")
+            self._role_manager.start("act")
 
     def _train(self) -> tuple[State, str]:
         finished: set[str] = set()
         try:
             while not (finished or self._stop_requests or self._overtime()):
-                self._roster.scale(self._status.actors_wanted)
+                self._role_manager.scale(self._status.actors_wanted)
                 finished = self._tick()
             requested = bool(self._stop_requests) and not finished
             earned = "evaluator" in finished
@@ -137,21 +139,21 @@ class Supervisor:
         return 0 < 60 * self._run.stop.minutes < time.time() - self._origin - OVERTIME_SECONDS
 
     def _tick(self) -> set[str]:
-        finished = self._roster.tend(TICK_SECONDS)
+        finished = self._role_manager.poll(TICK_SECONDS)
         for _ in range(3):  # a new client's handshake, then its request
             if self._listener.wait(0.0):
                 for peer, frames in self._listener.requests():
                     self._dispatch(peer, frames)
-        self._monitor.update(self._roster.running)
+        self._monitor.update(self._role_manager.running)
         if time.monotonic() > self._status_due:
             self._publish_status()
         return finished
 
     def _close_roles(self) -> None:
         """All but the server, which takes the actors' last chunks."""
-        for name in sorted(self._roster.running.union(self._roster.closing) - {"replay"}):
-            self._roster.stop(name)
-        while self._roster.closing and not self._hurried:
+        for name in sorted(self._role_manager.running.union(self._role_manager.closing) - {"replay"}):
+            self._role_manager.stop(name)
+        while self._role_manager.closing and not self._hurried:
             self._tick()
 
     @property
@@ -162,16 +164,16 @@ class Supervisor:
     def _evaluate_final_weights(self) -> None:
         if self._folder.checkpoint("latest").exists():
             self._folder.log("Evaluating the final weights")
-            self._roster.start("evaluator", final=True)
-            while "evaluator" in self._roster.running and not self._stop_requests:
+            self._role_manager.start("evaluator", final=True)
+            while "evaluator" in self._role_manager.running and not self._stop_requests:
                 self._tick()
             self._close_roles()
 
     def _close_server(self) -> None:
-        self._monitor.update(self._roster.running, wait=1.0)
-        self._roster.stop("replay")
-        while "replay" in self._roster.closing and not self._hurried:
-            self._roster.tend(TICK_SECONDS)
+        self._monitor.update(self._role_manager.running, wait=1.0)
+        self._role_manager.stop("replay")
+        while "replay" in self._role_manager.closing and not self._hurried:
+            self._role_manager.poll(TICK_SECONDS)
 
     def _promote_best(self) -> str:
         """The learner went on while those weights were evaluated. Its other state stays, for a resume."""
@@ -208,8 +210,10 @@ class Supervisor:
 
     def _pending(self) -> dict[str, str]:
         heard = {report.name for report in self._status.actors}
-        new = sorted(name for name in self._roster.running - heard - {*self._status.silent} if name.startswith("actor"))
-        return dict.fromkeys(new, "it has not reported yet") | self._crew.pending()
+        new = sorted(
+            name for name in self._role_manager.running - heard - {*self._status.silent} if name.startswith("actor")
+        )
+        return dict.fromkeys(new, "it has not reported yet") | self._backend.pending()
 
     def _answer_status(self, call: Call, request: Status) -> None:
         call.reply(self._status)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from protocol.algorithm import Job
-from protocol.checkpoint import Checkpoint, Counters, Tensors, load_into, prefixed, under
 from protocol.errors import InputError
-from protocol.run_folder import RunFolder
+from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, load_into, prefixed, under
+from protocol.formats.run_folder import RunFolder
 from protocol.settings import LearnerSettings
 
 

@@ -11,9 +11,9 @@ from learner.group import Group
 from protocol.algorithm import Job, Outcome
 from protocol.devices import has_bfloat16, subnormals_as_zero
 from protocol.messages import WeightsInfo
-from protocol.packing import Array
 from protocol.settings import LearnerSettings
 from protocol.tables import Batch
+from protocol.transport.packing import Array
 
 
 class DivergedError(ArithmeticError):
@@ -62,7 +62,7 @@ class TrainingContext:
         with torch.autocast(self._autocast_device, enabled=False):
             if self._group:
                 (loss * self.share).backward()
-                self._group.add_up([parameter.grad for parameter in parameters if parameter.grad is not None])
+                self._group.all_reduce([parameter.grad for parameter in parameters if parameter.grad is not None])
             else:
                 loss.backward()
             watched = loss.detach().float()

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from learner.context import TrainingContext
-from learner.feed import WriteBack
 from learner.log import Means
+from learner.prefetcher import WriteBack
 from protocol.algorithm import Job
-from protocol.client import ReplayClient, read_batch
 from protocol.messages import Sample, Sampled, ServerStatus, Status
+from protocol.transport.client import ReplayClient, read_batch
 
 
 def skip_to_next_pass(replay: ReplayClient, table: str) -> None:

@@ -39,14 +39,14 @@ class Group:
             self._host._allgather_base(rows.view(-1), torch.tensor(values, dtype=torch.float64)).wait()
         return rows.tolist()
 
-    def copy_first(self, tensors: Sequence[Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             plain = tensor.contiguous()
             with _peers():
                 self._device.broadcast([plain]).wait()
             tensor.copy_(plain)
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """In place, in one message."""
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         with _peers():

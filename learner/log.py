@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from learner.context import TrainingContext
+from protocol.formats.metrics import prefix_collisions
 from protocol.messages import Results, ServerStatus
-from protocol.metrics import prefix_collisions
-from protocol.role import Seat
+from protocol.role import RoleContext
 from protocol.task_names import task_and_name
 
 GATE_SECONDS = 1.0
@@ -35,9 +35,11 @@ class Means:
 
 
 class LearnerLog:
-    def __init__(self, seat: Seat, context: TrainingContext, interval: float, best_return: float | None) -> None:
+    def __init__(
+        self, role_context: RoleContext, context: TrainingContext, interval: float, best_return: float | None
+    ) -> None:
         self.best_return = best_return
-        self._seat, self._context, self._interval = seat, context, interval
+        self._role_context, self._context, self._interval = role_context, context, interval
         self.metrics = Means()
         self._gate_line, self._gate_logged = "", 0.0
         self._logged, self._updates = time.monotonic(), context.updates
@@ -63,7 +65,7 @@ class LearnerLog:
 
     def _write_gate(self, line: str, now: float) -> None:
         if now > self._gate_logged + (GATE_SECONDS if line != self._gate_line else 6 * self._interval):
-            self._seat.folder.log(line)
+            self._role_context.folder.log(line)
             self._gate_line, self._gate_logged = line, now
 
     def _write_progress(self, server: ServerStatus, now: float) -> None:
@@ -80,8 +82,8 @@ class LearnerLog:
             "steps_per_second": (server.env_steps - (self._env_steps or 0)) / seconds,
             "weight_lag": fmean(lags) if lags else None,
         }
-        folder = self._seat.folder
-        where = {"step": context.updates, "env_steps": server.env_steps, "seconds": self._seat.seconds}
+        folder = self._role_context.folder
+        where = {"step": context.updates, "env_steps": server.env_steps, "seconds": self._role_context.seconds}
         folder.record("learner", values | where)
         parts = describe_metrics(values)
         folder.log(

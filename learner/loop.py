@@ -9,20 +9,20 @@ from torch import nn
 
 from learner.checkpoints import Checkpoints, read_latest, warm_start
 from learner.context import TrainingContext
-from learner.feed import Feed, WriteBack
 from learner.group import Group
+from learner.prefetcher import Prefetcher, WriteBack
 from learner.publisher import Publisher
 from protocol.algorithm import Algorithm
-from protocol.channel import Channel
-from protocol.checkpoint import Counters
-from protocol.client import ReplayClient
 from protocol.devices import choose_device, prepare_process
 from protocol.errors import PeerLostError
+from protocol.formats.checkpoint import Counters
 from protocol.messages import Report, Share, WeightsInfo
 from protocol.meters import Heartbeat
-from protocol.role import Seat, seeds
+from protocol.role import RoleContext, seeds
 from protocol.settings import Section
-from protocol.wire import MAX_OUTSTANDING
+from protocol.transport.channel import Channel
+from protocol.transport.client import ReplayClient
+from protocol.transport.wire import MAX_OUTSTANDING
 
 NOT_READY = -1
 # Requests that are parked must leave room on their channel for those that are answered at once.
@@ -33,22 +33,28 @@ CHECK_EVERY = 1000  # updates, for a rank that publishes nothing
 class Learner:
     """Rank `seat.slot` of `world`. It ends when the run's budget is spent, or when another rank closes."""
 
-    def __init__(self, algorithm: Algorithm[Section], seat: Seat, world: int = 1) -> None:
-        self._run, self._seat = algorithm.run, seat
-        settings, folder, first = self._run.learner, seat.folder, seat.slot == 0
+    def __init__(self, algorithm: Algorithm[Section], role_context: RoleContext, world: int = 1) -> None:
+        self._run, self._role_context = algorithm.run, role_context
+        settings, folder, first = self._run.learner, role_context.folder, role_context.slot == 0
         prepare_process(settings.threads)
         device = choose_device(settings.device, "learner.device")
         latest = read_latest(folder)
         saved = latest.counters if latest else Counters(WeightsInfo())
         # Joining waits for all ranks, so each has read the checkpoint before the first can replace it.
-        life = "-".join(map(str, seat.life))
-        self._group = Group(folder.logs / f"learners-{life}.store", seat.slot, world, device) if world > 1 else None
+        incarnation = "-".join(map(str, role_context.incarnation))
+        self._group = (
+            Group(folder.logs / f"learners-{incarnation}.store", role_context.slot, world, device)
+            if world > 1
+            else None
+        )
         self._ended = self._idle = False
 
-        torch.manual_seed(int(seeds(self._run.seed, "learner", saved.updates).generate_state(seat.slot + 1)[-1]))
+        torch.manual_seed(
+            int(seeds(self._run.seed, "learner", saved.updates).generate_state(role_context.slot + 1)[-1])
+        )
         self._networks = self._start(algorithm.networks(), warm=first and not latest).to(device)
         if self._group:
-            self._group.copy_first(list(self._networks.state_dict().values()))
+            self._group.broadcast(list(self._networks.state_dict().values()))
         self._jobs = algorithm.jobs(self._networks)
         checkpoints = Checkpoints(folder, settings, self._networks, self._jobs)
         self._context = context = TrainingContext(settings, device, self._group)
@@ -58,9 +64,9 @@ class Learner:
         if latest:
             checkpoints.restore(latest)
 
-        self._replay = ReplayClient(Channel(seat.connect()))
+        self._replay = ReplayClient(Channel(role_context.connect()))
         channel = self._replay.channel
-        report = Report("learner", seat.slot, device=str(device), threads=torch.get_num_threads())
+        report = Report("learner", role_context.slot, device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(channel, report, brief=not first)
         self._write_back = WriteBack(self._replay, device)
         self._publisher = None
@@ -71,30 +77,34 @@ class Learner:
                 checkpoints.save(saved)
             where = f"{device} in {world} processes" if self._group else device
             folder.log(f"Learning on {where}, in {'bfloat16 and float32' if context.mixed else 'float32'}")
-            self._publisher = Publisher(settings, seat, self._networks, checkpoints, context, channel, saved)
+            self._publisher = Publisher(settings, role_context, self._networks, checkpoints, context, channel, saved)
         self._more_channels: list[Channel] = []
-        self._channel_of: dict[Feed, Channel] = {}
-        self._feeds = self._open_feeds(life, world)
+        self._channel_of: dict[Prefetcher, Channel] = {}
+        self._feeds = self._open_feeds(incarnation, world)
 
-    def _open_feeds(self, life: str, world: int) -> dict[str, dict[str, Feed]]:
+    def _open_feeds(self, incarnation: str, world: int) -> dict[str, dict[str, Prefetcher]]:
         """Each keeps at least one request out, so many reads are spread over several channels."""
         reads = sum(len(job.reads) for job in self._jobs.values())
         depth = min(self._run.learner.prefetch, max(1, MAX_PARKED // reads))
-        feeds: dict[str, dict[str, Feed]] = {name: {} for name in self._jobs}
+        feeds: dict[str, dict[str, Prefetcher]] = {name: {} for name in self._jobs}
         for name, job in self._jobs.items():
             for place, (key, read) in enumerate(job.reads.items()):
                 if len(self._channel_of) == MAX_PARKED * (1 + len(self._more_channels)):
-                    self._more_channels.append(Channel(self._seat.connect()))
+                    self._more_channels.append(Channel(self._role_context.connect()))
                 channel = self._more_channels[-1] if self._more_channels else self._replay.channel
-                share = Share(f"{life}/{name}/{place}", 0, self._seat.slot, world) if self._group else None
-                feed = feeds[name][key] = Feed(channel, read, depth, self._context, share)
+                share = (
+                    Share(f"{incarnation}/{name}/{place}", 0, self._role_context.slot, world) if self._group else None
+                )
+                feed = feeds[name][key] = Prefetcher(channel, read, depth, self._context, share)
                 self._channel_of[feed] = channel
         return feeds
 
     def _start(self, networks: nn.ModuleDict, warm: bool) -> nn.ModuleDict:
         if warm and (source := self._run.learner.init_from):
             taken, fresh = warm_start(networks, Path(source))
-            self._seat.folder.log(f"Took from {source}: {', '.join(taken)}. Fresh: {', '.join(fresh) or 'nothing'}")
+            self._role_context.folder.log(
+                f"Took from {source}: {', '.join(taken)}. Fresh: {', '.join(fresh) or 'nothing'}"
+            )
         return networks
 
     def step(self, wait: float) -> bool:
@@ -109,11 +119,11 @@ class Learner:
         for name in ready:
             self._train(name, sizes[name])
         if self._publisher:
-            self._publisher.tend()
+            self._publisher.poll()
         return True
 
     def _used(self) -> tuple[float, int, int]:
-        return self._seat.seconds, self._context.env_steps, self._context.updates
+        return self._role_context.seconds, self._context.env_steps, self._context.updates
 
     def _sizes(self) -> list[int]:
         """Of each job's next batches."""
@@ -159,7 +169,7 @@ class Learner:
             self._publisher.swept |= any(batch.sweep_end for batch in batches.values())
         if not min(sizes):  # the end of a pass, with fewer items than ranks
             return
-        self._context.share = sizes[self._seat.slot] / sum(sizes)
+        self._context.share = sizes[self._role_context.slot] / sum(sizes)
         outcome = self._context.run(self._jobs[name], batches)
         for write in outcome.writes:
             self._write_back.add(write)

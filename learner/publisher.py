@@ -10,12 +10,12 @@ from torch import nn
 from learner.checkpoints import Checkpoints
 from learner.context import TrainingContext
 from learner.log import LearnerLog
-from protocol.channel import Channel, Ticket
-from protocol.checkpoint import Counters, on_host
+from protocol.formats.checkpoint import Counters, on_host
 from protocol.messages import PutWeights, ServerStatus, Status, WeightsInfo
-from protocol.role import Seat
+from protocol.role import RoleContext
 from protocol.settings import LearnerSettings
-from protocol.wire import Message
+from protocol.transport.channel import Channel, Ticket
+from protocol.transport.wire import Message
 
 
 class Publisher:
@@ -24,21 +24,21 @@ class Publisher:
     def __init__(
         self,
         settings: LearnerSettings,
-        seat: Seat,
+        role_context: RoleContext,
         networks: nn.Module,
         checkpoints: Checkpoints,
         context: TrainingContext,
         channel: Channel,
         saved: Counters,
     ) -> None:
-        self.log = LearnerLog(seat, context, settings.log_seconds, saved.best_return)
+        self.log = LearnerLog(role_context, context, settings.log_seconds, saved.best_return)
         self.swept = False  # a pass has ended since the last publication
         self._settings, self._networks, self._checkpoints = settings, networks, checkpoints
         self._context, self._channel = context, channel
         self._saved, self._saved_at = saved, time.monotonic()
         self._publish()
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         updates, every = self._context.updates, self._settings.publish_every
         if self._putting.reply is not None:
             restarted = self._putting.reply.header.epoch != self._channel.epoch  # so it has no weights

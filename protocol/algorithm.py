@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from protocol.errors import InputError
 from protocol.graphs import Graph
 from protocol.messages import Sample, Sequences, Share
-from protocol.packing import Array
 from protocol.settings import Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from protocol.task import Cut, Situation, Task
+from protocol.transport.packing import Array
 
 S = TypeVar("S", bound=Section)
 # Whole episodes arrive as they end, a few in each step, so their length says nothing of a message's size.
@@ -63,12 +63,12 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Revision:
+class Reanalysis:
     """Work that actors do on stored items between their steps, with the weights that they play with."""
 
     read: Read
     share: float  # revised items, of those and the played steps together
-    revise: Callable[[Mapping[str, Array], float], dict[str, Array]]  # from a batch and the progress to new columns
+    reanalyse: Callable[[Mapping[str, Array], float], dict[str, Array]]  # from a batch and the progress to new columns
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Algorithm(ABC, Generic[S]):
 
     settings_type: ClassVar[type[Section]]
     continuous: ClassVar[bool] = False  # it takes Box actions too
-    noted: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`, or NaN
+    info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`, or NaN
     stateless: bool = False  # a policy is cheap to make and remembers nothing, so that ACT can serve it
     scored_by: tuple[str, ...] = ()  # its settings that change how evaluation plays, so that a change resets `best`
     recorded_by: tuple[str, ...] = ()  # its settings that shape the stored targets, which `fit` cannot change
@@ -162,7 +162,7 @@ class Algorithm(ABC, Generic[S]):
     @abstractmethod
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]: ...
 
-    def revision(self, networks: nn.ModuleDict, explore: Explore) -> Revision | None:
+    def reanalysis(self, networks: nn.ModuleDict, explore: Explore) -> Reanalysis | None:
         return None
 
     def graphs(self, networks: nn.ModuleDict) -> Mapping[str, Graph]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from protocol.packing import Array, Column, Packed
+from protocol.transport.packing import Array, Column, Packed
 
 # The float columns that environments give, and that the built-in policies derive from those. Other columns are left to
 # their algorithm, which may mean something by NaN, as `info/KEY` does.

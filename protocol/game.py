@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from protocol.packing import Array
 from protocol.tables import Field
+from protocol.transport.packing import Array
 
 CHANCE, OVER = -1, -4  # in place of a mover. The numbers are OpenSpiel's
 State = Any  # one position as an object: a `pyspiel.State`, or a user's `GameState`

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from statistics import fmean
 
-from protocol.channel import Channel, Ticket
 from protocol.messages import Report, ServerStatus, Status, WeightsInfo
-from protocol.wire import Message
+from protocol.transport.channel import Channel, Ticket
+from protocol.transport.wire import Message
 
 
 def mean_statistics(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:

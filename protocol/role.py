@@ -7,8 +7,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from protocol.link import Link
-from protocol.run_folder import RunFolder
+from protocol.formats.run_folder import RunFolder
+from protocol.transport.link import Link
 
 # Between two garbage collections. At Python's default, they take a sixth of the time that importing torch does.
 YOUNG_OBJECTS = 100_000
@@ -26,12 +26,12 @@ class Role(Protocol):
 
 
 @dataclass(frozen=True)
-class Seat:
+class RoleContext:
     folder: RunFolder
     connect: Callable[[], Link]
     origin: float  # `time.time()` at which the run would have begun, had it never paused
     slot: int = 0
-    life: tuple[int, int] = (0, 0)  # the run's launch, and how often this slot has started in it
+    incarnation: tuple[int, int] = (0, 0)  # the run's launch, and how often this slot has started in it
     clock: Callable[[], float] = time.monotonic  # a serial run counts turns, to repeat exactly
 
     @property

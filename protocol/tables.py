@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from protocol.errors import InputError
-from protocol.packing import Array, Column, pack
+from protocol.transport.packing import Array, Column, pack
 
 T = TypeVar("T")
 

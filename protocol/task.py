@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from protocol.game import Game
-from protocol.packing import Array
 from protocol.tables import Chunks, Field
+from protocol.transport.packing import Array
 
 Layout = Mapping[str, tuple[int, ...]]
 

@@ -15,17 +15,17 @@ from typer.core import TyperGroup
 from deploy.placement import Placement
 from protocol.errors import InputError, RunError, exit_as_error
 from protocol.finite import NotFiniteError
-from protocol.metrics import format_score
+from protocol.formats.metrics import format_score
+from protocol.formats.run_folder import RunFolder, Tail
 from protocol.role import YOUNG_OBJECTS
-from protocol.run_folder import RunFolder, Tail
-from repertory import _cluster_cli
-from repertory._api import check_minutes, flag_changes
-from repertory._config import parse_changes, preset_names, preset_path, read_tables
-from repertory._run import Run, log_lines
+from repertory._api.functions import check_minutes, flag_changes
+from repertory._api.run import Run, log_lines
+from repertory._commands import cluster
+from repertory._launch.config import parse_changes, preset_names, preset_path, read_tables
 from repertory._views.console import describe_status, print_anything
 
 if TYPE_CHECKING:
-    from repertory._launch import Launch
+    from repertory._launch.launch import Launch
 
 # Until here the process has only imported, so its processor time is about its age.
 COMMAND_START = time.time() - time.thread_time()
@@ -45,7 +45,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(_cluster_cli.app, name="cluster")
+app.add_typer(cluster.app, name="cluster")
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
@@ -81,7 +81,7 @@ def train(
     profile: Profile = False,
 ) -> None:
     """Start a run."""
-    from repertory._launch import prepare_new
+    from repertory._launch.launch import prepare_new
 
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from)
@@ -101,7 +101,7 @@ def resume(
     profile: Profile = False,
 ) -> None:
     """Continue a run, with its weights, optimizer, counters and replay."""
-    from repertory._launch import prepare_resume
+    from repertory._launch.launch import prepare_resume
 
     check_minutes(minutes)
     placement = Placement(serial, address, bind, profile).checked()
@@ -176,13 +176,13 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint."""
-    from actors.recording import check_video, write_video
-    from repertory import _agent
+    from actors.evaluation.video import check_video, write_video
+    from repertory._api import agent
 
     if video:
         check_video(video.expanduser())
-        write_video(_agent.record_episode(run, checkpoint, seed, simulations, task), video.expanduser())
-    result = _agent.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
+        write_video(agent.record_episode(run, checkpoint, seed, simulations, task), video.expanduser())
+    result = agent.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
     if as_json:
         print(json.dumps(result, indent=2))
     elif "tasks" in result:
@@ -220,9 +220,9 @@ def export(
     task: Annotated[str | None, Option(metavar="ID", help="One of the run's tasks.")] = None,
 ) -> None:
     """Write a checkpoint's policy as ONNX, and describe its inputs and outputs."""
-    from repertory import _export
+    from repertory._commands import export
 
-    print(*_export.export(run, checkpoint, out.expanduser(), task), sep="\n")
+    print(*export.export(run, checkpoint, out.expanduser(), task), sep="\n")
 
 
 @app.command()
@@ -233,9 +233,9 @@ def play(
     second: Annotated[bool, Option("--second", help="Let the agent move first.")] = False,
 ) -> None:
     """Play a board game against a checkpoint."""
-    from repertory import _play
+    from repertory._commands import play
 
-    _play.play(run, checkpoint, simulations, second)
+    play.play(run, checkpoint, simulations, second)
 
 
 @app.command()
@@ -246,15 +246,15 @@ def fit(
     changes: Changes = None,
 ) -> None:
     """Train on a run's stored replay, with no actors and a fresh optimizer."""
-    from repertory import _fit
+    from repertory._commands import fit
 
-    _fit.fit(run, epochs, out, parse_changes(changes or []))
+    fit.fit(run, epochs, out, parse_changes(changes or []))
 
 
 @app.command()
 def check(config: Config, env: Env = None, changes: Changes = None) -> None:
     """Rehearse a config: test its game, play, learn, save and load."""
-    from repertory._check import rehearse
+    from repertory._commands.check import rehearse
 
     for line in rehearse(config, parse_changes(changes or []) | flag_changes(env, None, None, None, None)):
         print(f"ok  {line}", flush=True)

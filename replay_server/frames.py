@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from protocol.packing import Array, join_lz4
+from protocol.transport.packing import Array, join_lz4
 from replay_server.ring import Ring
 
 

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from protocol import wire
 from protocol.errors import InputError, check_format
-from protocol.files import sync, write_atomically
-from protocol.packing import Column
+from protocol.formats.files import sync, write_atomically
 from protocol.tables import TableSpec
-from protocol.wire import Header, Message
+from protocol.transport import wire
+from protocol.transport.packing import Column
+from protocol.transport.wire import Header, Message
 from replay_server.records import TornError, encode_record, read_records
 from replay_server.snapshot import Snapshot
 from replay_server.storage import Position

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from protocol import files
+from protocol.formats import files
 
 FORMAT = 1
 # Weights versions are reserved on disk in blocks, so that they only rise and yet cost no write each.

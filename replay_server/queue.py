@@ -5,10 +5,10 @@ from collections.abc import Hashable
 import numpy as np
 from msgspec import Struct
 
-from protocol.packing import Array
 from protocol.tables import TableSpec
-from replay_server.orders import Draw, Uniform
+from protocol.transport.packing import Array
 from replay_server.ring import Ring
+from replay_server.selectors import Draw, Uniform
 
 
 class QueueState(Struct):

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 from protocol.errors import InputError
-from protocol.wire import Frames
+from protocol.transport.wire import Frames
 
 _HEAD = struct.Struct("<QI")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from protocol.packing import Array
+from protocol.transport.packing import Array
 
 
 class Ring:

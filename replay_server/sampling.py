@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from protocol.errors import InputError
-from protocol.listener import Call
 from protocol.messages import Failure, Sample, Sampled
-from protocol.packing import Column, Packed
-from protocol.peers import Peer
-from protocol.wire import MAX_OUTSTANDING
+from protocol.transport.listener import Call
+from protocol.transport.packing import Column, Packed
+from protocol.transport.peers import Peer
+from protocol.transport.wire import MAX_OUTSTANDING
 from replay_server.table import Table
 
 MAX_SHARED_DRAWS = 256

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from protocol.messages import MAX_WORLD, Sequences
-from protocol.packing import Array
+from protocol.transport.packing import Array
 from replay_server.ring import Ring
 from replay_server.sweep import live_places
 

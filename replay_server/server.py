@@ -10,11 +10,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from protocol import files
-from protocol.access import Keys
 from protocol.errors import InputError, unknown
 from protocol.finite import not_finite
-from protocol.listener import Call, Dispatcher, Handlers, Listener
+from protocol.formats import files
 from protocol.messages import (
     Added,
     AddExperience,
@@ -32,16 +30,18 @@ from protocol.messages import (
     WeightsInfo,
 )
 from protocol.meters import Rate
-from protocol.packing import Array
-from protocol.peers import Peer
 from protocol.tables import TableSpec
-from protocol.wire import MAX_OUTSTANDING
-from replay_server.board import Board
-from replay_server.intake import vector
+from protocol.transport.access import Keys
+from protocol.transport.listener import Call, Dispatcher, Handlers, Listener
+from protocol.transport.packing import Array
+from protocol.transport.peers import Peer
+from protocol.transport.wire import MAX_OUTSTANDING
+from replay_server.client_stats import ClientStats
+from replay_server.deduplicator import Deduplicator
 from replay_server.ledger import Ledger
-from replay_server.receipts import Receipts
 from replay_server.sampling import Sampling
 from replay_server.table import Table
+from replay_server.validation import vector
 
 # Nothing wakes the server when a client catches up on its replies, so it looks this often while one is behind.
 BACKLOG_POLL_SECONDS = 0.005
@@ -66,7 +66,7 @@ class ReplayServer:
             raise
         self.address = self._listener.address
         self._weights: tuple[WeightsInfo, Array] | None = None
-        self._board, self._result_receipts = Board(), Receipts()
+        self._board, self._result_receipts = ClientStats(), Deduplicator()
         self._busy_seconds, self._busy = 0.0, Rate()
         self._deferred: dict[Peer, list[tuple[Handler, Call, Any]]] = {}
         handlers: Handlers = {

@@ -7,8 +7,8 @@ import msgspec
 import safetensors.numpy
 
 from protocol.errors import InputError, check_format
-from protocol.packing import Array
 from protocol.tables import Field
+from protocol.transport.packing import Array
 from replay_server.queue import QueueState
 from replay_server.records import encode_record, read_records
 from replay_server.storage import Position

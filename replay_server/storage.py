@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec import Struct
 
-from protocol.packing import Array, Column, Packed, encoding_for, split_lz4
 from protocol.tables import MAX_HISTORY, Field, Window
+from protocol.transport.packing import Array, Column, Packed, encoding_for, split_lz4
 from replay_server.frames import FrameStore
-from replay_server.intake import Intake
 from replay_server.ring import Ring
+from replay_server.validation import Validator
 
 
 class Position(Struct, frozen=True):
@@ -41,7 +41,7 @@ class Storage:
         """The mean memory of an item in the stored chunks, of which there must be one."""
         return self.nbytes / (self.items.stop - self.chunks.at("item_start", self.chunks.first))
 
-    def append(self, intake: Intake, fill: float) -> None:
+    def append(self, intake: Validator, fill: float) -> None:
         self.fields = intake.fields
         stops = np.cumsum(intake.lengths)
         rows = {"depth": _depths(intake, stops)}
@@ -147,7 +147,7 @@ def column_key(field: str) -> str:
     return f"field/{field}"
 
 
-def _depths(intake: Intake, stops: Array) -> Array:
+def _depths(intake: Validator, stops: Array) -> Array:
     """How many earlier rows each row has in its own chunk and episode."""
     index = np.arange(stops[-1])
     begins = np.zeros(len(index), np.bool_)

@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from protocol.packing import Array
+from protocol.transport.packing import Array
 
 # Eight float64 children fill one cache line, and the tree is a third as deep as a binary one.
 WIDTH = 8

@@ -8,23 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from protocol import wire
 from protocol.errors import InputError
 from protocol.messages import Sample, Sampled, Sequences, TableStatus
 from protocol.meters import Rate
-from protocol.packing import Array, Column
 from protocol.tables import TableSpec
-from replay_server import flow, journal, snapshot
-from replay_server.flow import Flow
-from replay_server.intake import Intake, admit, check_fits, priorities, rewritable, vector, windows_of
+from protocol.transport import wire
+from protocol.transport.packing import Array, Column
+from replay_server import journal, rate_limiter, snapshot
+from replay_server.deduplicator import Deduplicator
 from replay_server.journal import Entry, Journal
-from replay_server.orders import Prioritized, Uniform
 from replay_server.queue import Queue
-from replay_server.receipts import Receipts
+from replay_server.rate_limiter import RateLimiter
+from replay_server.selectors import Prioritized, Uniform
 from replay_server.sequences import SequencePasses, fitting, own_chunks
 from replay_server.snapshot import Snapshot, TableState, Tally
 from replay_server.storage import Position, Storage, column_key
 from replay_server.sweep import Sweep
+from replay_server.validation import Validator, admit, check_fits, priorities, rewritable, vector, windows_of
 
 # An id is the server's epoch above the item's number. A power cut can hand a number out again.
 EPOCH_SHIFT = 44
@@ -46,8 +46,8 @@ class Table:
         self.name, self.spec = name, spec
         self.tally = Tally()
         self._epoch, self._random = epoch, random
-        self._flow = Flow(spec)
-        self._receipts = Receipts()
+        self._flow = RateLimiter(spec)
+        self._receipts = Deduplicator()
         self._rewritten: set[str] = set()
         self._changed = False
         self._start_at(Position())
@@ -94,7 +94,7 @@ class Table:
         self._journal.append(sender, entry, intake.arrays())
         self._store(sender, entry, intake)
 
-    def _store(self, sender: wire.Header, entry: Entry, intake: Intake) -> None:
+    def _store(self, sender: wire.Header, entry: Entry, intake: Validator) -> None:
         storage, items, spec = self._storage, self._storage.items, self.spec
         first, stop = items.first, items.stop
         fill = (len(items) + intake.items.sum()) / spec.capacity
@@ -186,7 +186,7 @@ class Table:
         for rank, loan in enumerate(loans):
             self._queue.lend(loan, drawn.queue_items[rank :: len(loans)])
         # Items leave memory oldest first, so a sampler that sits on a loan holds all later ones there too.
-        too_old = self._queue.next - drawn.items - int(flow.QUEUE_SPARE_BYTES / self._flow.item_bytes)
+        too_old = self._queue.next - drawn.items - int(rate_limiter.QUEUE_SPARE_BYTES / self._flow.item_bytes)
         if self._storage.items.first < too_old:
             self._queue.write_off_before(too_old)
             self._storage.evict_items_before(self._queue.first_needed)
@@ -308,7 +308,7 @@ class Table:
             self._queue.resume(state.queue)
         log.info("table %r: restored %d items of %d inserted", self.name, self.size, self.inserted)
 
-    def _check_stored_fits(self, intake: Intake) -> None:
+    def _check_stored_fits(self, intake: Validator) -> None:
         """Eviction would take such a chunk, and every older one."""
         try:
             check_fits(intake, self.spec)

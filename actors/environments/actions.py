@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from protocol.errors import InputError
-from protocol.packing import Array
 from protocol.task import Situation
+from protocol.transport.packing import Array
 
 
 class Choices:

@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 
 from actors.environments import vector
+from actors.environments.boards import Boards
 from actors.environments.registry import import_users_module
 from actors.environments.vector import Environments
-from actors.games.boards import Boards
 from protocol.errors import InputError
 from protocol.game import Game
 from protocol.game_state import GameState
-from protocol.packing import stored_bytes
 from protocol.settings import EnvSettings, Settings
 from protocol.task import Task
+from protocol.transport.packing import stored_bytes
 
 AnyEnvironments = Environments | Boards
 
 
 def make_environments(
-    run: Settings, task: Task, count: int, opening_moves: int = 0, noted: Sequence[str] = ()
+    run: Settings, task: Task, count: int, opening_moves: int = 0, info_keys: Sequence[str] = ()
 ) -> AnyEnvironments:
     if task.game:
         return Boards(task.game, count, run.env.max_moves, opening_moves)
-    return Environments(run.env, count, run.actors.threads, noted)
+    return Environments(run.env, count, run.actors.threads, info_keys)
 
 
 def describe(settings: EnvSettings) -> Task:

@@ -8,9 +8,9 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
 
 from protocol.errors import InputError
-from protocol.packing import Array
 from protocol.tables import Field
 from protocol.task import Layout
+from protocol.transport.packing import Array
 
 ATARI_SCREEN = (210, 160, 3)
 MIN_IMAGE_SIDE = 3

@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from actors.environments import outside
+from actors.environments.builtin import outside
 from protocol.errors import InputError, unknown
 from protocol.settings import EnvSettings
 
@@ -19,8 +19,8 @@ AnyVectorEnv = VectorEnv[Any, Any, Any]
 _ATARI = {"stack_num": 1, "reward_clipping": False}
 _EXTRAS = {"MinAtar": ("minatar.gym", "minatar"), "ALE": ("ale_py", "atari")}
 
-gymnasium.register("Repertory/Recall-v0", "actors.environments.recall:Recall")
-gymnasium.register("Repertory/LightDark-v0", "actors.environments.light_dark.task:LightDark")
+gymnasium.register("Repertory/Recall-v0", "actors.environments.builtin.recall:Recall")
+gymnasium.register("Repertory/LightDark-v0", "actors.environments.builtin.light_dark.task:LightDark")
 gymnasium.register(outside.ID, outside.Outside)
 
 

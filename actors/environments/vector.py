@@ -12,24 +12,24 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from actors.environments import outside
 from actors.environments.actions import actions_for
-from actors.environments.notes import Notes
+from actors.environments.builtin import outside
+from actors.environments.info_columns import InfoColumns
 from actors.environments.observations import AtariImage, Encoder, FrameStack, encoder_for
 from actors.environments.registry import is_atari, make_vector
 from protocol.errors import InputError
 from protocol.finite import NotFiniteError, check_finite
 from protocol.messages import Episode
-from protocol.packing import Array, stored_bytes
 from protocol.settings import EnvSettings
 from protocol.task import Situation, Task
+from protocol.transport.packing import Array, stored_bytes
 
 
 class Environments:
     situation: Situation
 
-    def __init__(self, settings: EnvSettings, count: int, threads: int = 1, noted: Sequence[str] = ()) -> None:
-        self.count, self._noted = count, noted
+    def __init__(self, settings: EnvSettings, count: int, threads: int = 1, info_keys: Sequence[str] = ()) -> None:
+        self.count, self._info_keys = count, info_keys
         self._name = settings.name
         self._history = settings.history
         self._vector = make_vector(settings, count, threads)
@@ -51,7 +51,10 @@ class Environments:
         self.masked = "action_mask" in info and not self.actions.continuous
         self.ended = np.zeros(self.count, np.bool_)  # the situation is an episode's final one
         self.scores, self.lengths = np.zeros(self.count), np.zeros(self.count, np.int64)
-        self._stack, self._notes = FrameStack(self._history), Notes(self._name, self._noted, self.count)
+        self._stack, self._info_columns = (
+            FrameStack(self._history),
+            InfoColumns(self._name, self._info_keys, self.count),
+        )
         self._observe(observations, info, first=~self.ended)
 
     def step(self, actions: Array) -> dict[str, Array]:
@@ -73,7 +76,7 @@ class Environments:
             "reward": stored_reward,
             "discount": (playing & ~terminated).astype(np.float32),
             "last": last,
-            **self._notes.take(info, playing),
+            **self._info_columns.take(info, playing),
         }
         if before.legal is not None:
             row["legal"] = before.legal
@@ -88,7 +91,7 @@ class Environments:
         return list(map(Episode, self.scores[ended].tolist(), self.lengths[ended].tolist(), self.statistics(ended)))
 
     def statistics(self, which: Array) -> list[dict[str, float]]:
-        return self._notes.statistics(which, self.lengths)
+        return self._info_columns.statistics(which, self.lengths)
 
     def _observe(self, observations: Any, info: dict[str, Any], first: Array) -> None:
         legal = self._legal(info) if self.masked else None

@@ -14,8 +14,8 @@ import numpy as np
 
 from actors.games.openspiel import OpenSpielGame
 from protocol.game import OVER, Positions, State, Symmetries
-from protocol.packing import Array
 from protocol.tables import Field
+from protocol.transport.packing import Array
 
 NAMES = ("connect_four", "tic_tac_toe")
 MOVES, WINNER = -2, -1

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from protocol.game import CHANCE, OVER, Positions, State, Symmetries
-from protocol.packing import Array
 from protocol.tables import Field
+from protocol.transport.packing import Array
 
 MIN_BOARD_SIDE = 3
 # OpenSpiel's MCTS as its AlphaZero sets it up: one rollout a leaf, and a solver.

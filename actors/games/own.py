@@ -14,7 +14,7 @@ from actors.games.objects import UCT_EXPLORATION, ObjectGame, as_array
 from protocol.errors import InputError
 from protocol.game import State
 from protocol.game_state import GameState
-from protocol.packing import Array
+from protocol.transport.packing import Array
 
 MAX_ROLLOUT = 1000
 

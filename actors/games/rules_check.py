@@ -4,7 +4,7 @@ import numpy as np
 
 from protocol.errors import InputError
 from protocol.game import CHANCE, Game, State
-from protocol.packing import Array
+from protocol.transport.packing import Array
 
 GAMES, MOVES = 100, 5_000  # whichever comes first
 

@@ -30,7 +30,7 @@ class RefusedError(Exception):
     pass
 
 
-class Site:
+class HostAgent:
     """All that `up` makes is in one folder, `installed`. Runs are beside it, and stay."""
 
     def __init__(self, folder: str) -> None:
@@ -193,6 +193,6 @@ def _run(arguments: list[str], folder: Path | None = None) -> None:
 
 def answer(order: dict[str, Any]) -> dict[str, Any]:
     try:
-        return {"result": getattr(Site(order["folder"]), order["method"])(**order["arguments"])}
+        return {"result": getattr(HostAgent(order["folder"]), order["method"])(**order["arguments"])}
     except (RefusedError, OSError) as error:
         return {"error": str(error)}

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from deploy.cluster.bundle import shipment
 from deploy.cluster.remote import Remote, shell_line
-from deploy.cluster.shipment import shipment
 from deploy.cluster.spec import ClusterSpec
-from protocol.access import LOOPBACK
 from protocol.errors import InputError
+from protocol.transport.access import LOOPBACK
 
 T = TypeVar("T")
 Survey = dict[str, Any]

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from deploy.cluster.agent import READY, WARNING
-from deploy.ray_setup import ray_node
+from deploy.ray.setup import ray_node
 from deploy.signals import stop_requests
 from protocol.errors import InputError, RunError
 

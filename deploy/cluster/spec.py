@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from deploy.ray_setup import PORTS
+from deploy.ray.setup import PORTS
 from protocol.errors import InputError
 from protocol.settings import FORMAT, Section
 

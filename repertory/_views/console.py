@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from protocol.formats.metrics import format_score
+from protocol.formats.run_folder import ENDED, NO_UPDATE_WARNING, RunFolder, RunStatus, Tail
 from protocol.messages import Report
-from protocol.metrics import format_score
-from protocol.run_folder import ENDED, NO_UPDATE_WARNING, RunFolder, RunStatus, Tail
 
 _ADVICE = {
     "actors": "the learner waits for data: add actors, or raise replay.samples_per_insert",

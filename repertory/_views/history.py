@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from protocol.files import write_atomically
-from protocol.metrics import Row, decode_metrics
-from protocol.packing import Array
-from protocol.run_folder import RunFolder, Tail
+from protocol.formats.files import write_atomically
+from protocol.formats.metrics import Row, decode_metrics
+from protocol.formats.run_folder import RunFolder, Tail
+from protocol.transport.packing import Array
 from repertory._views.chart import COLOURS, Chart, Curve, to_png
 
 # A title, the kind of row, and the names of the value and its spread. The first that a run has is its score.

@@ -12,13 +12,13 @@ from typing import Any
 
 import msgspec
 
-from actors.recording import save_video
+from actors.evaluation.video import save_video
 from protocol.errors import InputError
-from protocol.files import write_atomically
-from protocol.metrics import format_score
-from protocol.run_folder import RunFolder, RunStatus
-from repertory._agent import record_episode
-from repertory._config import read_toml
+from protocol.formats.files import write_atomically
+from protocol.formats.metrics import format_score
+from protocol.formats.run_folder import RunFolder, RunStatus
+from repertory._api.agent import record_episode
+from repertory._launch.config import read_toml
 from repertory._views.chart import COLOURS, Chart, Curve, Mark, to_svg
 from repertory._views.history import History
 

@@ -12,9 +12,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from protocol.formats.run_folder import ENDED, RunFolder, RunStatus
 from protocol.messages import TableStatus
-from protocol.packing import Array
-from protocol.run_folder import ENDED, RunFolder, RunStatus
+from protocol.transport.packing import Array
 from repertory._views.chart import short, thinned
 from repertory._views.console import has_live_rates, headline, verdict
 from repertory._views.history import History

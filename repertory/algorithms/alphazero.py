@@ -15,18 +15,18 @@ from protocol.algorithm import Algorithm, Context, Explore, Job, Outcome, Read
 from protocol.errors import InputError
 from protocol.game import Game
 from protocol.graphs import Graph
-from protocol.packing import Array
 from protocol.settings import Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
 from protocol.task import Cut, Task
+from protocol.transport.packing import Array
 from repertory.algorithms.symmetry import Reflect
 from repertory.networks.inference import Inference
 from repertory.networks.optimizers import optimizers_for
 from repertory.networks.policy_value import PolicyValue, ResidualMLP, ResNet
+from repertory.search.game_model import GameModel
 from repertory.search.graph import bare_policy
 from repertory.search.loop import SearchSettings
 from repertory.search.policy import SearchPolicy
-from repertory.search.true_rules import TrueRules
 
 TABLE = "positions"
 LEARNED = ["observation", "legal", "policy", "value"]
@@ -90,7 +90,7 @@ class AlphaZero(Algorithm[A], Generic[A]):
         return {TABLE: self.table(fields, order="sweep" if self.settings.sweep else "uniform")}
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> SearchPolicy:
-        model = TrueRules(self.game, self.inference(networks["network"], explore))
+        model = GameModel(self.game, self.inference(networks["network"], explore))
         return SearchPolicy(model, self.game.actions, self.settings, explore)
 
     def inference(self, network: nn.Module, explore: Explore | None) -> Inference:
@@ -109,7 +109,7 @@ class AlphaZero(Algorithm[A], Generic[A]):
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
         read = Read(TABLE, self.run.learner.batch_size, LEARNED)
-        return {"network": Imitation(networks["network"], self.game, self.settings, read)}
+        return {"network": AlphaZeroJob(networks["network"], self.game, self.settings, read)}
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         return {"": bare_policy(self.task, lambda observation: networks["network"](observation[:, 0]))}
@@ -128,7 +128,7 @@ def value_targets(reward: Array, discount: Array, last: Array, searched: Array, 
     return targets
 
 
-class Imitation:
+class AlphaZeroJob:
     """Teaches a network the search's policies and the value targets, each under a random symmetry."""
 
     def __init__(

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read, Write
 from protocol.graphs import Graph, seen_ports
-from protocol.packing import Array
 from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
 from protocol.task import Cut, Situation
-from repertory.algorithms.estimators import best_legal, importance_weights, n_step, played_targets, project
+from protocol.transport.packing import Array
+from repertory.estimators.targets import best_legal, importance_weights, n_step, played_targets, project
 from repertory.networks.bodies import BodySettings
 from repertory.networks.noisy import NoisyLinear, set_noise
 from repertory.networks.q_network import QNetwork
@@ -67,7 +67,7 @@ class DQNSettings(BodySettings, frozen=True):
         if max(self.epsilon.start, self.epsilon.end) > 1:
             raise ValueError("epsilon is a chance, so it cannot be above 1")
 
-    def fold(self, reward: Tensor, discount: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+    def n_step_terms(self, reward: Tensor, discount: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
         clipped = reward.clamp(-self.reward_clip, self.reward_clip) if self.reward_clip else reward
         return n_step(clipped, discount, last, self.gamma)
 
@@ -105,7 +105,9 @@ class DQN(Algorithm[DQNSettings]):
 
     def _td_errors(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
         """From the values that the actor computed anyway (Ape-X, appendix F)."""
-        return np.asarray(np.abs(played_targets(chunks, self.settings.n_step, self.settings.fold, q_best) - q_taken))
+        return np.asarray(
+            np.abs(played_targets(chunks, self.settings.n_step, self.settings.n_step_terms, q_best) - q_taken)
+        )
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "QLearning"]:
         n = self.settings.n_step
@@ -146,8 +148,8 @@ class EpsilonGreedy:
         if explore is None:
             return Decision(greedy)
         epsilon = settings.epsilon.at(progress) ** (1 + settings.epsilon_spread * explore.rank)
-        stray = explore.random.random(len(greedy)) < epsilon
-        action = np.where(stray, situation.random_actions(explore.random, values.shape[1]), greedy)
+        is_random = explore.random.random(len(greedy)) < epsilon
+        action = np.where(is_random, situation.random_actions(explore.random, values.shape[1]), greedy)
         if not (settings.prioritized and settings.actor_priorities):
             return Decision(action)
         rows = np.arange(len(action))
@@ -184,15 +186,15 @@ class QLearning:
         """Each item's loss and TD error, [batch], and its action values, [batch, actions]."""
         online, support = self._online, self._online.support
         with torch.no_grad():
-            total, carry = self._settings.fold(data["reward"], data["discount"], data["last"])
+            total, bootstrap_discount = self._settings.n_step_terms(data["reward"], data["discount"], data["last"])
             following = self._bootstrap(data["observation"][:, 1], data["legal"][:, 0] if "legal" in data else None)
-            target = total + carry * online.values(following)
+            target = total + bootstrap_discount * online.values(following)
         outputs = online(data["observation"][:, 0])
         taken = _of_action(outputs, data["action"].long())
         if support is None:
             losses = functional.huber_loss(taken.squeeze(1), target, reduction="none", delta=self._settings.huber_delta)
         else:
-            shifted = project(following.softmax(-1), total[:, None] + carry[:, None] * support, support)
+            shifted = project(following.softmax(-1), total[:, None] + bootstrap_discount[:, None] * support, support)
             losses = -(shifted * taken.log_softmax(-1)).sum(-1)
         return losses, target - online.values(taken.detach()), online.values(outputs.detach())
 

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read
 from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
-from protocol.packing import Array
 from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from protocol.task import Cut, Situation, Task
-from repertory.algorithms.vtrace import vtrace
+from protocol.transport.packing import Array
+from repertory.estimators.vtrace import vtrace
 from repertory.networks.actor_critic import ActorCritic
 from repertory.networks.bodies import BodySettings
 
@@ -85,8 +85,10 @@ class Impala(Algorithm[ImpalaSettings]):
         queue = TableSpec(capacity, order="queue", fields=replayed.fields)
         return {QUEUE: queue, REPLAYED: replayed} if self._replayed else {QUEUE: queue}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "Acting":
-        return Acting(cast(ActorCritic, networks["network"]), explore is not None, not self.settings.whole_episodes)
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "ImpalaPolicy":
+        return ImpalaPolicy(
+            cast(ActorCritic, networks["network"]), explore is not None, not self.settings.whole_episodes
+        )
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         if "state" in chunks.rows:
@@ -120,7 +122,7 @@ class Impala(Algorithm[ImpalaSettings]):
         return {"": Graph(act, inputs, outputs)}
 
 
-class Acting:
+class ImpalaPolicy:
     """Samples while it explores, and otherwise takes the likeliest action."""
 
     def __init__(self, network: ActorCritic, exploring: bool, records_state: bool) -> None:

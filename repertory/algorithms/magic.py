@@ -54,7 +54,7 @@ class MagicSettings(Section, frozen=True):
 class Magic(Algorithm[MagicSettings]):
     settings_type = MagicSettings
     continuous = stateless = True
-    noted = ("value",)
+    info_keys = ("value",)
 
     def __init__(self, settings: MagicSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
@@ -86,8 +86,8 @@ class Magic(Algorithm[MagicSettings]):
         fields |= {"params": Field("float32", (self.task.actions,)), "value": Field("float32")}
         return {TABLE: self.table(fields)}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "Proposing":
-        return Proposing(cast(Generator, networks["generator"]), self, explore is not None)
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "MagicPolicy":
+        return MagicPolicy(cast(Generator, networks["generator"]), self, explore is not None)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         """Each call stands alone, so all are one chunk. An environment that reports no value has its reward taken."""
@@ -113,7 +113,7 @@ class Magic(Algorithm[MagicSettings]):
         return {"": Graph(act, seen_ports(self.task), {"action": ""})}
 
 
-class Proposing:
+class MagicPolicy:
     """Explores uniformly until the first update, and then by sampling. To be evaluated, it gives the mode."""
 
     def __init__(self, generator: Generator, algorithm: Magic, exploring: bool) -> None:

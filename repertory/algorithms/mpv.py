@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from protocol.algorithm import Add, Context, Explore, Job, Outcome, Read
 from protocol.graphs import Graph
 from protocol.tables import Batch, TableSpec
-from repertory.algorithms.alphazero import LEARNED, TABLE, AlphaZero, AlphaZeroSettings, Imitation
+from repertory.algorithms.alphazero import LEARNED, TABLE, AlphaZero, AlphaZeroJob, AlphaZeroSettings
+from repertory.search.game_model import GameModel
 from repertory.search.graph import bare_policy
 from repertory.search.policy import SearchPolicy
 from repertory.search.second_opinion import SecondOpinion
-from repertory.search.true_rules import TrueRules
 
 SECOND_TABLE = "handed_on"
 
@@ -66,7 +66,7 @@ class MPV(AlphaZero[MPVSettings]):
         settings = self.settings
         small, large = (self.inference(networks[name], explore) for name in ("small", "large"))
         alone = explore is None and settings.play_with != "both"
-        model = TrueRules(self.game, large if alone and settings.play_with == "large" else small)
+        model = GameModel(self.game, large if alone and settings.play_with == "large" else small)
         review = SecondOpinion(
             model, large, settings.large_share, settings.large_value_weight, settings.large_prior_weight
         )
@@ -92,7 +92,7 @@ class MPV(AlphaZero[MPVSettings]):
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, Job]:
         small, large = (
-            Imitation(
+            AlphaZeroJob(
                 networks[name], self.game, self.settings, Read(table, self.run.learner.batch_size, LEARNED), f"{name}_"
             )
             for name, table in (("small", TABLE), ("large", SECOND_TABLE))

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Explore, Outcome, Read, Revision, Write
+from protocol.algorithm import Algorithm, Context, Explore, Outcome, Read, Reanalysis, Write
 from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
-from protocol.packing import Array
 from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from protocol.task import Cut, Situation, Task
-from repertory.algorithms.estimators import importance_weights, n_step, played_targets
-from repertory.algorithms.muzero_targets import unroll_targets
+from protocol.transport.packing import Array
 from repertory.algorithms.symmetry import Reflect
+from repertory.estimators.muzero_targets import unroll_targets
+from repertory.estimators.targets import importance_weights, n_step, played_targets
 from repertory.networks.bodies import LARGE_SIDE
 from repertory.networks.inference import Inference
 from repertory.networks.optimizers import optimizers_for
@@ -148,11 +148,13 @@ class MuZero(Algorithm[MuZeroSettings]):
         rows = chunks.rows
         if self.task.game:
             rows["reward"] /= self.task.game.max_return
-        fold = partial(n_step, gamma=self.settings.gamma)
-        chunks.priority = np.abs(played_targets(chunks, self.settings.td_steps, fold, rows["value"]) - rows["value"])
+        n_step_terms = partial(n_step, gamma=self.settings.gamma)
+        chunks.priority = np.abs(
+            played_targets(chunks, self.settings.td_steps, n_step_terms, rows["value"]) - rows["value"]
+        )
         return {TABLE: chunks}
 
-    def revision(self, networks: nn.ModuleDict, explore: Explore) -> Revision | None:
+    def reanalysis(self, networks: nn.ModuleDict, explore: Explore) -> Reanalysis | None:
         if not self.settings.reanalyse:
             return None
         policy = self.policy(networks, explore)
@@ -164,9 +166,9 @@ class MuZero(Algorithm[MuZeroSettings]):
         count = max(REANALYSE_BATCH, self.run.actors.environments)
         windows = {"observation": Window(history=self.task.history)}
         read = Read(TABLE, count, ["legal"] if self.task.masked else [], windows, passive=True)
-        return Revision(read, self.settings.reanalyse, search_again)
+        return Reanalysis(read, self.settings.reanalyse, search_again)
 
-    def jobs(self, networks: nn.ModuleDict) -> dict[str, "Unrolling"]:
+    def jobs(self, networks: nn.ModuleDict) -> dict[str, "MuZeroJob"]:
         settings, steps = self.settings, self.settings.unroll_steps
 
         def rows(count: int, history: int | None = None) -> Window:
@@ -176,10 +178,10 @@ class MuZero(Algorithm[MuZeroSettings]):
         windows |= {"action": rows(steps), "policy": rows(steps + 1)}
         windows["observation"] = rows(steps + 1 if settings.consistency_weight else 1, self.task.history)
         read = Read(TABLE, self.run.learner.batch_size, [], windows)
-        return {"model": Unrolling(cast(WorldModel, networks["model"]), self.task, settings, read)}
+        return {"model": MuZeroJob(cast(WorldModel, networks["model"]), self.task, settings, read)}
 
 
-class Unrolling:
+class MuZeroJob:
     """Unrolls the model along the stored actions, and teaches each step its targets."""
 
     def __init__(self, model: WorldModel, task: Task, settings: MuZeroSettings, read: Read) -> None:

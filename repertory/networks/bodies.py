@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from protocol.errors import InputError
 from protocol.settings import Section
 from protocol.task import Task
-from repertory._plugins import find_class
+from repertory._launch.plugins import find_class
 from repertory.networks.optimizers import optimizers_for
 
 Convolution = tuple[int, int, int]  # channels, kernel, stride

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from protocol.devices import has_bfloat16
-from protocol.packing import Array
+from protocol.transport.packing import Array
 
 # Or onnxruntime reports to its makers over the network, and leaves an identifier in the user's home.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from repertory.algorithms.estimators import project
+from repertory.estimators.targets import project
 
 EPSILON = 0.001
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from protocol.graphs import Graph, seen_ports
 from protocol.task import Task
-from repertory.algorithms.estimators import best_legal
+from repertory.estimators.targets import best_legal
 
 JUDGEMENT = {
     "logits": "Of the prior over all actions, legal or not.",

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocol.packing import Array
 from protocol.task import Situation
+from protocol.transport.packing import Array
 from repertory.search.tree import Nodes, Tree
 
 
@@ -30,7 +30,7 @@ class LearnedModel:
         self._gamma, self._bound, self._device = gamma, bound, device
         self.hidden = torch.empty(0)
 
-    def plant(self, situation: Situation, random: np.random.Generator) -> Tree:
+    def root(self, situation: Situation, random: np.random.Generator) -> Tree:
         self._count = 0
         logits, value = self._keep(*self._initial(self._to_device(situation.observation)))
         legal = np.ones(logits.shape, np.bool_) if situation.legal is None else situation.legal

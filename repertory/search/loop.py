@@ -7,10 +7,10 @@ import numpy as np
 from msgspec import Meta
 
 from protocol.game import Game
-from protocol.packing import Array
 from protocol.settings import Schedule, Section
 from protocol.task import Situation
-from repertory.search.rules import Rule, conclude, halving_schedule, select
+from protocol.transport.packing import Array
+from repertory.search.rules import Rule, halving_schedule, policy_output, select
 from repertory.search.tree import Nodes, Tree
 
 MAX_SIMULATIONS = 100_000
@@ -39,7 +39,7 @@ class SearchSettings(Section, frozen=True):
 
 
 class Model(Protocol):
-    def plant(self, situation: Situation, random: np.random.Generator) -> Tree:
+    def root(self, situation: Situation, random: np.random.Generator) -> Tree:
         """Start a search: a tree with a root for each environment."""
 
     def expand(self, parents: Array, moves: Array) -> Nodes:
@@ -93,7 +93,7 @@ def search(
         if review:
             review(tree, rounds)
 
-    move, value, weights = conclude(tree.nodes, tree.edges, tree.games, rule, noise)
+    move, value, weights = policy_output(tree.nodes, tree.edges, tree.games, rule, noise)
     policy = np.zeros((len(move), actions), np.float32)
     policy[roots["parent"], roots["move"]] = weights
     return Result(move, policy, value)

@@ -29,7 +29,7 @@ class SearchPolicy:
         if self._exploring:
             self._moves = (self._moves + 1) * ~situation.first
             temperature = settings.temperature.at(progress) * (self._moves < (settings.temperature_moves or np.inf))
-        tree = self._model.plant(situation, self._random)
+        tree = self._model.root(situation, self._random)
         result = search(self._model, tree, settings, self._actions, self._random, temperature, self._review)
         policy, value = result.policy.astype(np.float16), result.value.astype(np.float32)
         return Decision(result.move, {"policy": policy, "value": value})

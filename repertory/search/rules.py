@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from protocol.packing import Array
+from protocol.transport.packing import Array
 from repertory.search.tree import ROUNDING
 
 VISIT_OFFSET = 50.0  # Gumbel's c_visit
@@ -80,7 +80,7 @@ def select(nodes: Array, edges: Array, games: Array, rule: Rule, schedule: Array
 
 
 @numba.njit(cache=True)
-def conclude(nodes: Array, edges: Array, games: Array, rule: Rule, noise: Array) -> tuple[Array, Array, Array]:
+def policy_output(nodes: Array, edges: Array, games: Array, rule: Rule, noise: Array) -> tuple[Array, Array, Array]:
     """Each game's move and value, and the policy target as [root edges].
 
     PUCT's move is drawn from its visits. With the temperature as the scale of `noise`, that is one argmax too.

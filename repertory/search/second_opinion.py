@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numba
 import numpy as np
 
-from protocol.packing import Array
+from protocol.transport.packing import Array
+from repertory.search.game_model import Evaluate, GameModel
 from repertory.search.tree import Tree
-from repertory.search.true_rules import Evaluate, TrueRules
 
 
 @dataclass(frozen=True)
 class SecondOpinion:
-    model: TrueRules
+    model: GameModel
     evaluate: Evaluate
     share: float  # its evaluations for each simulation. The root always has one
     value_weight: float

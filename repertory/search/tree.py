@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from protocol.packing import Array
+from protocol.transport.packing import Array
 
 NODE = np.dtype(
     [

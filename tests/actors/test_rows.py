@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.cutter import Cutter
+from actors.chunker import Chunker
 from actors.environments.vector import Environments
 from protocol.settings import EnvSettings
 from protocol.tables import Window
@@ -60,13 +60,13 @@ def test_each_step_is_an_item_once_with_all_its_context(length, before, after, s
     last = np.random.default_rng(seed).random((3, steps)) < 0.25
     last[:, 1:] &= ~last[:, :-1]
     last[:, :1] = False
-    cutter, sent = Cutter(Cut(length, before, after)), []
+    chunker, sent = Chunker(Cut(length, before, after)), []
     for step in range(steps):
-        cutter.append({"env": np.arange(3), "step": np.full(3, step), "last": last[:, step]})
-        if cutter.full:
-            sent.append(cutter.take())
+        chunker.append({"env": np.arange(3), "step": np.full(3, step), "last": last[:, step]})
+        if chunker.full:
+            sent.append(chunker.take())
     items = []
-    for chunks in filter(None, [*sent, cutter.drain()]):
+    for chunks in filter(None, [*sent, chunker.drain()]):
         for rows in np.split(np.arange(len(chunks.item)), np.cumsum(chunks.lengths)[:-1]):
             (env,), numbers = set(chunks.rows["env"][rows]), chunks.rows["step"][rows]
             assert not last[env, numbers[:-1]].any()
@@ -87,15 +87,15 @@ def test_stacks_from_replay_equal_those_that_the_actor_saw(stage, kwargs):
     """At episode starts, at truncations, across cuts and after the ring has wrapped."""
     changes = {"env.id": "games:Noise-v0", "env.kwargs": kwargs, "env.history": 4, "replay.capacity": 150}
     staged = stage(changes)
-    environments, cutter = Environments(staged.algorithm.run.env, 4), Cutter(staged.algorithm.cut)
+    environments, chunker = Environments(staged.algorithm.run.env, 4), Chunker(staged.algorithm.cut)
     environments.reset(SEED)
     stacks, lasts = [], []
     for _ in range(150):
         stacks.append(environments.situation.observation.copy())
-        cutter.append(row := environments.step(np.zeros(4, int)))
+        chunker.append(row := environments.step(np.zeros(4, int)))
         lasts.append(row["last"])
-        if cutter.full:
-            chunks = cutter.take()
+        if chunker.full:
+            chunks = chunker.take()
             chunks.per_chunk["weights_version"] = np.zeros(len(chunks.lengths), np.int64)
             staged.client.add("steps", chunks)
     assert staged.status().tables["steps"].inserted > 3 * 150

@@ -9,13 +9,13 @@ import torch
 from harness import ENVIRONMENT, SMALL
 
 from deploy import gpus
-from deploy.crew import Post
+from deploy.backend import RoleSpec
 from deploy.placement import LOCAL, Placement
-from deploy.ray_places import Node, actor_request
+from deploy.ray.places import Node, actor_request
 from deploy.roles import check_devices
 from protocol.devices import choose_device
 from repertory import InputError
-from repertory._config import read_settings
+from repertory._launch.config import read_settings
 
 CLUSTER, SERIAL = Placement(cluster="127.0.0.1:16000"), Placement(serial=True)
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020)."
@@ -45,7 +45,7 @@ def test_actors_ask_for_the_gpus_that_their_own_hosts_have_as_those_come_and_go(
 
 def test_an_actor_that_names_its_gpu_goes_only_to_hosts_that_have_it():
     nodes = [Node("head", 4, 0, False), Node("one", 1, 0, True), Node("two", 2, 0, True)]
-    request = actor_request(Post("actor-0", gpus=0.1, roaming=True, device="cuda:1"), nodes)
+    request = actor_request(RoleSpec("actor-0", gpus=0.1, roaming=True, device="cuda:1"), nodes)
     assert (request.gpus, request.labels["ray.io/node-id"]) == (0, "in(two)")
 
 

@@ -13,12 +13,12 @@ import repertory
 from actors.environments.vector import Environments
 from deploy.monitor import bottleneck
 from deploy.placement import Placement
-from protocol.checkpoint import Checkpoint
+from protocol.formats.checkpoint import Checkpoint
 from protocol.messages import Report
 from repertory import InputError
-from repertory._agent import open_policy
-from repertory._launch import prepare_resume
-from repertory._run import Run
+from repertory._api.agent import open_policy
+from repertory._api.run import Run
+from repertory._launch.launch import prepare_resume
 
 
 def latest(run):

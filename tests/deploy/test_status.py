@@ -15,12 +15,12 @@ from runs import PROBE, advances, opened, status_when
 import repertory
 from deploy.monitor import Silence, advice
 from deploy.placement import Placement
-from protocol.checkpoint import Checkpoint
+from protocol.formats.checkpoint import Checkpoint
+from protocol.formats.metrics import format_score, prefix_collisions
+from protocol.formats.run_folder import RunFolder
 from protocol.messages import Report
-from protocol.metrics import format_score, prefix_collisions
-from protocol.run_folder import RunFolder
-from repertory._agent import evaluate
-from repertory._launch import prepare_resume
+from repertory._api.agent import evaluate
+from repertory._launch.launch import prepare_resume
 from repertory._views.console import describe_status
 from repertory._views.history import History
 from repertory._views.watch import screen

@@ -9,9 +9,9 @@ from harness import COMMAND, ENVIRONMENT, alive, command, flags, wait_for
 from runs import PROBE, advances, opened, playing, status_when, witnessed
 
 from deploy.monitor import actors_needed
-from protocol.checkpoint import Checkpoint
+from protocol.formats.checkpoint import Checkpoint
 from protocol.messages import Report
-from repertory._run import Run
+from repertory._api.run import Run
 
 
 def test_frozen_roles_and_a_hanging_or_crashing_environment_are_restarted(spawn, tmp_path):

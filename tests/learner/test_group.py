@@ -12,10 +12,10 @@ from harness import Served, Stage, small_algorithm, turns, wait_for
 from actors.actor import Actor
 from learner.group import Group
 from learner.loop import Learner
-from protocol.checkpoint import Checkpoint
 from protocol.errors import PeerLostError
-from protocol.role import Seat
-from protocol.run_folder import RunFolder
+from protocol.formats.checkpoint import Checkpoint
+from protocol.formats.run_folder import RunFolder
+from protocol.role import RoleContext
 
 UPDATES = 6
 USUAL = {"stop.updates": UPDATES, "replay.samples_per_insert": 0, "learner.prefetch": UPDATES}
@@ -29,11 +29,11 @@ def stored_run(path, algorithm):
     """Untrained weights, and replay that they have played."""
     path.mkdir()
     staged = Stage(path, algorithm)
-    Learner(algorithm, staged.seat())
+    Learner(algorithm, staged.role_context())
     staged.server.close()
     staged.open()  # without that learner's requests
     staged.publish(algorithm.networks())
-    turns(150, Actor(algorithm, staged.seat()))
+    turns(150, Actor(algorithm, staged.role_context()))
     staged.server.close()
     staged.folder.logs.mkdir()
     return path
@@ -44,7 +44,9 @@ def train_copy(source, algorithm, world):
     served = Served(path, algorithm.tables())
 
     def rank(slot):
-        learner = Learner(algorithm, Seat(RunFolder(path), lambda: served.link("control"), time.time(), slot), world)
+        learner = Learner(
+            algorithm, RoleContext(RunFolder(path), lambda: served.link("control"), time.time(), slot), world
+        )
         while learner.step(0.01):
             pass
         learner.close()
@@ -68,7 +70,7 @@ def train_copy(source, algorithm, world):
     ids=["dqn", "impala", "two tasks", "alphazero"],
 )
 def test_two_ranks_with_half_a_batch_each_end_on_the_weights_of_one(tmp_path, monkeypatch, build):
-    monkeypatch.setattr("learner.feed.WriteBack.send", lambda _: None)  # new priorities would race the next draws
+    monkeypatch.setattr("learner.prefetcher.WriteBack.send", lambda _: None)  # new priorities would race the next draws
     algorithm = build()
     source = stored_run(tmp_path / "source", algorithm)
     ([one], _), ([first, second], saved) = (train_copy(source, algorithm, world) for world in (1, 2))
@@ -102,13 +104,13 @@ def test_a_rank_with_a_batch_still_gives_a_restarted_server_its_weights_while_it
     algorithm = small_algorithm(changes | {"env.id": "games:Probe-v0"}, "impala-cartpole")
     staged = Stage(tmp_path, algorithm)
     staged.publish(algorithm.networks())
-    turns(10, Actor(algorithm, staged.seat()))
+    turns(10, Actor(algorithm, staged.role_context()))
     staged.server.close()
     staged.folder.logs.mkdir()
     served = Served(tmp_path, algorithm.tables())
-    seats = [Seat(staged.folder, lambda: served.link("control"), time.time(), slot) for slot in range(2)]
+    seats = [RoleContext(staged.folder, lambda: served.link("control"), time.time(), slot) for slot in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        ranks = list(pool.map(lambda seat: Learner(algorithm, seat, 2), seats))
+        ranks = list(pool.map(lambda role_context: Learner(algorithm, role_context, 2), seats))
 
         def step():
             return all(pool.map(lambda rank: rank.step(0.01), ranks))
@@ -127,4 +129,4 @@ def test_a_rank_that_has_gone_is_an_error_and_no_hang(tmp_path):
         assert list(pool.map(Group.gather, groups, [[1], [2]])) == [[[1], [2]]] * 2
     groups.pop()
     with pytest.raises(PeerLostError):
-        groups[0].add_up([torch.ones(3)])
+        groups[0].all_reduce([torch.ones(3)])

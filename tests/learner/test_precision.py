@@ -9,13 +9,13 @@ from harness import Stage, small_algorithm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from learner.context import TrainingContext
-from learner.feed import WriteBack
 from learner.fit import run_epoch
+from learner.prefetcher import WriteBack
 from protocol.algorithm import Add, Outcome, Read, Write
-from protocol.client import read_batch
 from protocol.messages import Sample
 from protocol.settings import LearnerSettings
 from protocol.tables import Chunks, Field, TableSpec
+from protocol.transport.client import read_batch
 from repertory.networks.samplers import BetaBox, PowerSpherical
 
 CPU = torch.device("cpu")

@@ -8,7 +8,7 @@ import pytest
 from harness import ENVIRONMENT, ROOT, command, flags, train_small
 
 import repertory
-from protocol.access import free_address
+from protocol.transport.access import free_address
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import zmq
 from harness import ENVIRONMENT, ROOT, command
 
 from deploy.cluster.spec import ClusterSpec
-from repertory._check import rehearse
-from repertory._config import convert, preset_names, read_settings
+from repertory._commands.check import rehearse
+from repertory._launch.config import convert, preset_names, read_settings
 from repertory.cli import app
 
 

@@ -12,9 +12,9 @@ from harness import ROOT, metrics
 
 import repertory
 from deploy.placement import Placement
-from protocol.checkpoint import Checkpoint
-from repertory._launch import prepare_resume
-from repertory._run import Run
+from protocol.formats.checkpoint import Checkpoint
+from repertory._api.run import Run
+from repertory._launch.launch import prepare_resume
 
 FIXTURES = {
     "dqn-format-1": ([0, 0, 0, 0], ["q"]),

@@ -10,9 +10,9 @@ import pytest
 from harness import Served, exchange, numbered, wait_for
 
 import repertory
-from protocol import wire
 from protocol.messages import AddExperience
 from protocol.tables import Field, TableSpec
+from protocol.transport import wire
 from repertory import InputError
 
 

@@ -11,10 +11,10 @@ import zmq
 from harness import numbered, wait_for
 
 import repertory
-from protocol import peers, wire
-from protocol.access import Access
-from protocol.channel import Channel
 from protocol.messages import GetWeights, PutWeights, Sample, Status
+from protocol.transport import peers, wire
+from protocol.transport.access import Access
+from protocol.transport.channel import Channel
 from replay_server.table import Table
 
 

@@ -11,13 +11,13 @@ from harness import Served, exchange, numbered, wait_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from protocol import wire
-from protocol.access import Keys
-from protocol.channel import Channel
-from protocol.link import DirectLink
 from protocol.messages import AddExperience, Sample, Sequences, ServerStatus, Share, Status
 from protocol.tables import TableSpec
-from replay_server import flow
+from protocol.transport import wire
+from protocol.transport.access import Keys
+from protocol.transport.channel import Channel
+from protocol.transport.link import DirectLink
+from replay_server import rate_limiter
 from replay_server.server import ReplayServer
 
 
@@ -55,7 +55,7 @@ def test_a_queue_past_max_bytes_still_asks_for_its_gate_and_for_a_waiting_batch(
 
 
 def test_a_writer_that_ignores_its_credit_is_refused_in_the_end_and_no_item_is_lost(serve, monkeypatch):
-    monkeypatch.setattr(flow, "QUEUE_SPARE_BYTES", 8000)
+    monkeypatch.setattr(rate_limiter, "QUEUE_SPARE_BYTES", 8000)
     served = serve(10, order="queue")
     channel = Channel(served.link())
     with pytest.raises(TimeoutError, match="holds 220 unread items"):
@@ -105,9 +105,9 @@ def test_an_interrupted_sample_takes_nothing(serve):
 def test_a_killed_client_gives_back_the_batches_that_it_had_not_read(serve, tmp_path):
     served = serve(order="queue")
     program = (
-        "import sys; from pathlib import Path; from protocol.access import Access;"
-        "from protocol.link import SocketLink;"
-        "from protocol.channel import Channel; from protocol.messages import Sample;"
+        "import sys; from pathlib import Path; from protocol.transport.access import Access;"
+        "from protocol.transport.link import SocketLink;"
+        "from protocol.transport.channel import Channel; from protocol.messages import Sample;"
         "access = Access.read(Path(sys.argv[1])); channel = Channel(SocketLink(access.replay, access));"
         "[channel.send(Sample('t', 2)) for _ in range(5)]; sys.stdin.read()"
     )
@@ -133,7 +133,7 @@ def test_a_client_that_asks_for_no_loan_takes_its_items_with_the_reply(serve):
 
 
 def test_a_sampler_that_sits_on_a_batch_cannot_hold_later_items_in_memory(serve, monkeypatch):
-    monkeypatch.setattr(flow, "QUEUE_SPARE_BYTES", 1000)
+    monkeypatch.setattr(rate_limiter, "QUEUE_SPARE_BYTES", 1000)
     served = serve(10, order="queue")
     idle = Channel(served.link())
     with served.connect() as replay:

@@ -8,10 +8,10 @@ from harness import exchange, numbered
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from protocol import wire
 from protocol.messages import Failure
-from protocol.packing import join_lz4
 from protocol.tables import Field
+from protocol.transport import wire
+from protocol.transport.packing import join_lz4
 from repertory import InputError, Window
 
 FIELDS = {"x": Field("float32", (2,)), "frame": Field("uint8", (2048,))}

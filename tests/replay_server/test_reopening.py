@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from harness import Served, numbered
 
-from protocol.channel import Channel
 from protocol.messages import PutWeights, WeightsInfo
 from protocol.tables import TableSpec
+from protocol.transport.channel import Channel
 from repertory import InputError, Window
 
 

@@ -5,13 +5,13 @@ from harness import numbered
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.access import Keys
-from protocol.channel import Channel
-from protocol.link import DirectLink
 from protocol.messages import AddExperience, Sample, Share, Status
 from protocol.tables import TableSpec
+from protocol.transport.access import Keys
+from protocol.transport.channel import Channel
+from protocol.transport.link import DirectLink
 from repertory import InputError
-from repertory.algorithms.estimators import importance_weights
+from repertory.estimators.targets import importance_weights
 from replay_server.server import ReplayServer
 from replay_server.sum_tree import SumTree
 

@@ -2,10 +2,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.packing import split_lz4, unpack
 from protocol.tables import Chunks, Window
-from replay_server.intake import admit
+from protocol.transport.packing import split_lz4, unpack
 from replay_server.storage import Position, Storage
+from replay_server.validation import admit
 
 chunk = st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=7).filter(
     lambda rows: any(item for item, _ in rows)

@@ -1,9 +1,9 @@
 import numpy as np
 from harness import numbered
 
-from protocol.channel import Channel
-from protocol.client import read_batch
 from protocol.messages import Sample, Share
+from protocol.transport.channel import Channel
+from protocol.transport.client import read_batch
 
 
 def rest_of_pass(replay, count):

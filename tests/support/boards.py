@@ -4,13 +4,13 @@ import numpy as np
 from harness import ROOT
 
 import repertory
+from actors.environments.boards import situation_of
 from actors.environments.factory import find_game
-from actors.games.boards import situation_of
 from protocol.settings import EnvSettings
-from repertory._build import build_algorithm
-from repertory._config import read_settings
+from repertory._launch.build import build_algorithm
+from repertory._launch.config import read_settings
+from repertory.search.game_model import GameModel
 from repertory.search.loop import SearchSettings, search
-from repertory.search.true_rules import TrueRules
 
 EXAMPLES = ROOT / "examples"
 TINY = {
@@ -116,12 +116,12 @@ def scrambled(game):
 
 
 def searched(game, states, evaluate=None, rule="puct", simulations=800, temperature=None, review=None, **settings):
-    model, random = TrueRules(game, evaluate or uniform(game)), np.random.default_rng(0)
+    model, random = GameModel(game, evaluate or uniform(game)), np.random.default_rng(0)
     settings = SearchSettings(
         rule=rule, evaluation_rule=rule, simulations=max(1, simulations), evaluation_simulations=simulations, **settings
     )
     roots = game.adopt(states)
-    tree = model.plant(situation_of(game, roots, game.inspect(roots), np.ones(len(roots), bool)), random)
+    tree = model.root(situation_of(game, roots, game.inspect(roots), np.ones(len(roots), bool)), random)
     temperature = None if temperature is None else np.full(len(states), temperature)
     return search(model, tree, settings, game.actions, random, temperature, review and review(model)), tree
 

@@ -17,17 +17,17 @@ from msgspec.structs import replace
 
 import repertory
 from learner.context import TrainingContext
-from protocol import wire
-from protocol.access import Access, Keys, free_address
-from protocol.channel import Channel
-from protocol.checkpoint import on_host
-from protocol.client import ReplayClient, read_batch
-from protocol.link import DirectLink, SocketLink
+from protocol.formats.checkpoint import on_host
+from protocol.formats.run_folder import RunFolder
 from protocol.messages import PutWeights, Sample, ServerStatus, Status, WeightsInfo
-from protocol.role import Seat
-from protocol.run_folder import RunFolder
-from repertory._build import build_algorithm
-from repertory._config import read_settings
+from protocol.role import RoleContext
+from protocol.transport import wire
+from protocol.transport.access import Access, Keys, free_address
+from protocol.transport.channel import Channel
+from protocol.transport.client import ReplayClient, read_batch
+from protocol.transport.link import DirectLink, SocketLink
+from repertory._launch.build import build_algorithm
+from repertory._launch.config import read_settings
 from replay_server.server import ReplayServer
 
 ROOT = Path(__file__).parents[2]
@@ -162,8 +162,8 @@ class Stage:
     def connect(self):
         return DirectLink(lambda peer, frames: self.server.handle(peer, frames))
 
-    def seat(self, **options):
-        return Seat(self.folder, self.connect, time.time(), **options)
+    def role_context(self, **options):
+        return RoleContext(self.folder, self.connect, time.time(), **options)
 
     def status(self):
         return self.client.channel.call(Status()).body(ServerStatus)

@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from deploy import ray_setup
-from deploy.janitor import janitor
-from deploy.ray_crew import RayCrew
+from deploy.ray import setup
+from deploy.ray.backend import RayBackend
+from deploy.ray.reaper import reaper
 
 
 class Noting:
@@ -41,34 +41,36 @@ class Company:
 
     def __init__(self, folder, cluster, head_gpus):
         self.folder, self.cluster, self.head_gpus = folder, cluster, head_gpus
-        self.crew = RayCrew(folder, head_gpus, 0, cluster.address)
+        self.backend = RayBackend(folder, head_gpus, 0, cluster.address)
 
     def start(self, changes, *names):
         from harness import small_algorithm
         from pretend_gpus import Noting  # by a name that workers can import
 
-        from deploy.roles import Cast
+        from deploy.roles import RoleFactory
 
-        cast = Cast(small_algorithm({"learner.device": "auto"} | changes), "", "", self.head_gpus, False, False)
+        factory = RoleFactory(
+            small_algorithm({"learner.device": "auto"} | changes), "", "", self.head_gpus, False, False
+        )
         for name in names:
             (self.folder / name).unlink(missing_ok=True)
-            self.crew.start(cast.role(name, SimpleNamespace())[0], partial(Noting, self.folder / name))
+            self.backend.start(factory.role(name, SimpleNamespace())[0], partial(Noting, self.folder / name))
 
     def until(self, condition):
         deadline = time.monotonic() + 120
-        while not condition(self.crew.tend(0.1)):
-            assert time.monotonic() < deadline, self.crew.pending()
+        while not condition(self.backend.poll(0.1)):
+            assert time.monotonic() < deadline, self.backend.pending()
 
     def note(self, name):
         self.until(lambda _: (self.folder / name).exists())
         return json.loads((self.folder / name).read_text())
 
     def close(self):
-        self.crew.close()
+        self.backend.close()
 
 
 def node(name, gpus, actors=True):
-    labels = {"host": name, ray_setup.ACTORS_LABEL: "yes" if actors else "no"}
+    labels = {"host": name, setup.ACTORS_LABEL: "yes" if actors else "no"}
     return {"num_cpus": 0, "num_gpus": gpus, "labels": labels, "object_store_memory": 80 * 2**20}
 
 
@@ -76,14 +78,14 @@ def node(name, gpus, actors=True):
 def company(folder, head):
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-    ray_setup._import_ray()
+    setup._import_ray()
     from ray.cluster_utils import Cluster
 
-    scratch = ray_setup._scratch()
+    scratch = setup._scratch()
     # Or this cluster is noted in /tmp/ray as the machine's current one.
     os.environ["RAY_TMPDIR"] = str(scratch)
     (scratch / "ray").mkdir()
-    with janitor(scratch) as adopt, ray_setup._home(scratch):
+    with reaper(scratch) as adopt, setup._home(scratch):
         cluster = Cluster(True, head_node_args=head | {"include_dashboard": False, "temp_dir": str(scratch)})
         try:
             adopt()
@@ -101,12 +103,12 @@ def shared_gpus(folder):
         run.start(changes, *kept, "actor-0", "actor-1", "actor-2")
         before = {name: run.note(name)["place"] for name in kept}
         assert before["learner"] != before["learner-1"], before
-        run.until(lambda _: len(run.crew.pending()) == 2)
+        run.until(lambda _: len(run.backend.pending()) == 2)
         for name in kept:
             os.kill(run.note(name)["pid"], signal.SIGKILL)
             run.until(bool)
             if name == "learner-1":  # as the roster does with the ranks that outlive a dead one
-                run.crew.dismiss(name)
+                run.backend.kill(name)
             run.start(changes, name)
             run.note(name)
         return {"before": before, "after": {name: run.note(name)["place"] for name in kept}}
@@ -120,7 +122,7 @@ def unequal_hosts(folder):
         run.start(auto, "learner", "actor-0")
         run.start(cuda, "actor-1")
         seen["auto"] = run.note("actor-0")["place"]
-        seen["waiting"] = run.crew.pending()["actor-1"]
+        seen["waiting"] = run.backend.pending()["actor-1"]
         strong = run.cluster.add_node(**node("strong", 1))
         seen["cuda"] = run.note("actor-1")["place"]
         run.start(auto, "actor-2", "actor-3")

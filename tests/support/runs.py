@@ -6,7 +6,7 @@ from harness import wait_for
 from witness import Witness, faults
 
 import repertory
-from repertory._run import Run
+from repertory._api.run import Run
 
 PROBE = {"env.id": "games:Probe-v0", "learner.log_seconds": 0.5}
 

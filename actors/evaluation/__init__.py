@@ -1,0 +1,1 @@
+"""Scoring weights: the evaluator role, episodes, matches, Elo ratings and videos."""

@@ -1,0 +1,128 @@
+"""One episode or game as a video."""
+
+import io
+import os
+import shutil
+import subprocess
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+from PIL import Image
+
+from actors.environments.registry import renders
+from actors.environments.vector import Environments
+from actors.evaluation import pictures
+from actors.evaluation.episodes import Evaluation
+from actors.evaluation.match import Match, policy_player
+from protocol.algorithm import Algorithm, Policy
+from protocol.errors import InputError, RunError
+from protocol.formats.files import write_atomically
+from protocol.game import Game, State
+from protocol.settings import Section, Settings
+
+T = TypeVar("T")
+MAX_FRAMES = 500
+FRAMES_PER_SECOND, MOVES_PER_SECOND = 25, 1.5
+PILLOW_FORMATS = {".gif": "GIF", ".webp": "WEBP"}
+FFMPEG_FORMATS = (".mp4", ".webm")
+
+
+@dataclass(frozen=True)
+class Recording:
+    frames: list[Image.Image]
+    rate: float  # frames a second
+    caption: str
+
+
+class _Reel(Generic[T]):
+    """Evenly spaced shots of an episode of any length."""
+
+    def __init__(self) -> None:
+        self.shots: list[T] = []
+        self._offered, self._stride = -1, 1
+
+    def wants_next(self) -> bool:
+        if len(self.shots) >= MAX_FRAMES:
+            self.shots, self._stride = self.shots[::2], 2 * self._stride
+        self._offered += 1
+        return self._offered % self._stride == 0
+
+
+def record(
+    algorithm: Algorithm[Section], policy: Policy, seed: np.random.SeedSequence
+) -> Generator[bool, None, Recording]:
+    """Yields False after each step. In a board game the policy plays both sides."""
+    run, task = algorithm.run, algorithm.task
+    if task.game:
+        return (yield from _record_game(task.game, policy, run, np.random.default_rng(seed)))
+    # Most environments draw with pygame, which would greet the user, and look for a sound card and a display.
+    os.environ.update(PYGAME_HIDE_SUPPORT_PROMPT="1", SDL_AUDIODRIVER="dummy", SDL_VIDEODRIVER="dummy")
+    drawing = renders(run.env)
+    settings = replace(run.env, kwargs=run.env.kwargs | {"render_mode": "rgb_array"}) if drawing else run.env
+    reel = _Reel[Image.Image]()
+    with closing(Environments(settings, 1)) as environment:
+        evaluation = Evaluation(environment, policy, run.evaluation, 1, seed)
+        while not evaluation.done:
+            evaluation.step()
+            if reel.wants_next() or evaluation.done:
+                seen = environment.situation.observation[0, -1]
+                shot = pictures.from_pixels(environment.render()) if drawing else pictures.from_frame(seen, task.scale)
+                reel.shots.append(shot)
+            yield False
+    (score,), (length,) = evaluation.scores, evaluation.lengths
+    rate = float(np.clip(length / 5, MOVES_PER_SECOND, FRAMES_PER_SECOND))
+    return Recording(reel.shots, rate, f"{task.name}, return {score:g} in {length:,} steps")
+
+
+def _record_game(
+    game: Game, policy: Policy, run: Settings, random: np.random.Generator
+) -> Generator[bool, None, Recording]:
+    reel, player = _Reel[str](), policy_player(game, policy)
+
+    def watched(states: Sequence[State]) -> Sequence[int]:
+        if reel.wants_next():
+            reel.shots.append(str(states[0]))
+        return player(states)
+
+    opening = run.evaluation.opening_moves * (game.players == 2)
+    match = Match(game, (watched, watched), 1, opening, run.env.max_moves, random)
+    while not match.done:
+        match.step()
+        yield False
+    frames = pictures.from_texts([*reel.shots, str(match.states[0])])
+    return Recording(frames, MOVES_PER_SECOND, f"{game.name}, return {match.returns[0]:g} for the first player")
+
+
+def check_video(path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in (*PILLOW_FORMATS, *FFMPEG_FORMATS):
+        raise InputError(f"{path}: a video's name must end in {', '.join((*PILLOW_FORMATS, *FFMPEG_FORMATS))}")
+    if suffix in FFMPEG_FORMATS and not shutil.which("ffmpeg"):
+        raise InputError(f"{path}: {suffix} needs ffmpeg, which is not installed. A .gif needs nothing")
+    if not path.parent.is_dir():
+        raise InputError(f"{path}: there is no folder {path.parent}")
+
+
+def save_video(recording: Recording, file: io.BytesIO, suffix: str = ".gif") -> None:
+    first, *others = recording.frames
+    durations = [round(1000 / recording.rate)] * len(others) + [1500]
+    first.save(file, PILLOW_FORMATS[suffix], save_all=True, append_images=others, duration=durations, loop=0)
+
+
+def write_video(recording: Recording, path: Path) -> None:
+    if path.suffix.lower() in PILLOW_FORMATS:
+        save_video(recording, file := io.BytesIO(), path.suffix.lower())
+        write_atomically(path, file.getvalue(), durable=False)
+        return
+    size = "{}x{}".format(*recording.frames[0].size)
+    source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", size, "-r", str(recording.rate), "-i", "-"]
+    target = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-y", f"file:{path}"]
+    pixels = b"".join(frame.tobytes() for frame in recording.frames)
+    result = subprocess.run(["ffmpeg", "-loglevel", "error", *source, *target], input=pixels, capture_output=True)
+    if result.returncode:
+        raise RunError(f"ffmpeg could not write {path}: {result.stderr.decode(errors='replace')}")

@@ -1,0 +1,1 @@
+"""Running each role as a Ray actor. Only this folder imports Ray."""

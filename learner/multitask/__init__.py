@@ -1,0 +1,1 @@
+"""Training one set of networks on several tasks."""

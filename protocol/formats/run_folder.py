@@ -1,0 +1,186 @@
+"""The files of a run. None holds the folder's own path, so it can be moved or copied."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import tomli_w
+from msgspec import Struct
+
+from protocol.errors import DamagedFileError, InputError
+from protocol.formats import files
+from protocol.formats.metrics import METRICS_FORMAT, decode_metrics, evaluation_score
+from protocol.messages import Report, ServerStatus
+from protocol.settings import Settings
+
+STATUS_FORMAT = 1
+# A process that should answer twice a second counts as silent after this long.
+SILENT_SECONDS = 5.0
+
+State = Literal["starting", "waiting", "training", "finished", "stopped", "failed"]
+ENDED = ("finished", "stopped", "failed")
+NO_UPDATE_WARNING = "Warning: the run made no update. It needs a larger budget, or a lower replay.min_size"
+
+
+class RunStatus(Struct):
+    """status.json."""
+
+    format: int
+    state: State = "starting"
+    reason: str = ""  # why it ended
+    launch: int = 0  # how often the run has been resumed
+    seconds: float = 0.0  # over all launches
+    progress: float = 0.0
+    env_steps: int = 0
+    updates: int = 0
+    mean_return: float | None = None  # of recent training episodes
+    score: float | None = None  # of the newest evaluation
+    bottleneck: Literal["actors", "replay", "learner"] = "actors"
+    pid: int = 0  # the supervisor's
+    actors_wanted: int = 0
+    actors_needed: int | None = None  # to keep the learner busy
+    pending: dict[str, str] = {}  # each role that is not running, and why
+    silent: dict[str, float] = {}  # each role that has stopped reporting, and for how many seconds
+    restarts: dict[str, int] = {}
+    learners: list[Report] = []
+    actors: list[Report] = []
+    evaluators: list[Report] = []
+    services: list[Report] = []
+    replay: list[ServerStatus] = []
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @staticmethod
+    def open(path: str | Path) -> "RunFolder":
+        folder = RunFolder(Path(path).expanduser())
+        if not folder.config.is_file():
+            raise InputError(f"{path} is not a run folder: it has no config.toml")
+        return folder
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def replay(self) -> Path:
+        return self.path / "replay"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def learner_log(self) -> Path:
+        return self.path / "learner.log"
+
+    def checkpoint(self, which: str | int) -> Path:
+        """`latest`, `best`, or a step."""
+        return self.checkpoints / (f"step-{which}" if str(which).isdecimal() else str(which))
+
+    def kept_steps(self) -> list[int]:
+        steps = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return sorted(int(step) for step in steps if step.isdecimal())
+
+    def lock(self) -> int:
+        return files.lock(self.path / "lock", "a live run. Stop it first")
+
+    @property
+    def live(self) -> bool:
+        return files.is_locked(self.path / "lock")
+
+    def write_config(self, settings: Settings) -> None:
+        files.write_atomically(self.config, tomli_w.dumps(msgspec.to_builtins(settings)).encode())
+
+    def write_status(self, status: RunStatus, durable: bool = False) -> None:
+        files.write_json(self.path / "status.json", status, durable=durable)
+
+    def saved_status(self) -> RunStatus:
+        """Read status.json. It is written without fsync, so one that a power cut has damaged is rebuilt."""
+        try:
+            return files.read_json(self.path / "status.json", RunStatus, STATUS_FORMAT)
+        except DamagedFileError:
+            return self._status_from_metrics()
+
+    def _status_from_metrics(self) -> RunStatus:
+        reason = "status.json is missing or damaged, so these figures are the last in metrics.jsonl"
+        status = RunStatus(STATUS_FORMAT, "stopped", reason)
+        for row in decode_metrics(Tail(self.metrics, 0).lines()):
+            status.seconds = max(status.seconds, row["seconds"])
+            status.env_steps = max(status.env_steps, row["env_steps"])
+            if row["kind"] == "resume":
+                status.launch += 1
+            elif row["kind"] == "learner" and "task" not in row:
+                status.updates = row["step"]
+                status.mean_return = row.get("mean_return")
+            elif row["kind"] == "evaluation" and "task" not in row:
+                status.score = evaluation_score(row)
+        return status
+
+    def status(self) -> RunStatus:
+        """The saved status, corrected for a supervisor that has died or has stopped writing it."""
+        live = self.live  # first: a run that ends in between has by then saved how it ended
+        status = self.saved_status()
+        if status.state in ENDED:
+            return status
+        if not live:
+            status.state, status.reason = "failed", "its supervisor is gone. `repertory resume` continues it"
+        elif status.pid and (age := time.time() - (self.path / "status.json").stat().st_mtime) > SILENT_SECONDS:
+            status.silent = {"supervisor": age}
+        return status
+
+    def log(self, line: str) -> None:
+        """Add to learner.log. One append each, so lines of different processes do not mix."""
+        with self.learner_log.open("ab", buffering=0) as file:
+            file.write(f"{time.strftime('%H:%M:%S')} {line}\n".encode())
+
+    def record(self, kind: str, values: Mapping[str, float | str | None], task: str = "") -> None:
+        """Add to metrics.jsonl."""
+        row: dict[str, object] = {"format": METRICS_FORMAT, "kind": kind, **({"task": task} if task else {})}
+        line = msgspec.json.encode(row | dict(values)) + b"\n"
+        with self.metrics.open("a+b", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":  # a power cut or a full disk cut a row short
+                line = b"\n" + line
+            file.write(line)
+
+    def record_event(self, kind: str, status: RunStatus, **values: float | str) -> None:
+        self.record(kind, {"step": status.updates, "env_steps": status.env_steps, "seconds": status.seconds, **values})
+
+    def recorded(self, kind: str) -> list[dict[str, Any]]:
+        return [row for row in decode_metrics(Tail(self.metrics, 0).lines()) if row["kind"] == kind]
+
+
+class Tail:
+    """Reads the whole lines that a growing file has gained."""
+
+    def __init__(self, path: Path, position: int | None = None) -> None:
+        """From `position`, or from the file's present end."""
+        self._path = path
+        self._position = (path.stat().st_size if path.exists() else 0) if position is None else position
+
+    def lines(self) -> list[str]:
+        if not self._path.exists():
+            return []
+        if self._path.stat().st_size < self._position:  # it was rotated
+            self._position = 0
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            data = file.read()
+        whole = data[: data.rfind(b"\n") + 1]
+        self._position += len(whole)
+        return whole.decode(errors="replace").splitlines()

@@ -1,0 +1,1 @@
+"""How messages travel: their encoding, the sockets, the keys and the replay client."""

@@ -1,0 +1,82 @@
+"""Addresses and CURVE keys. Whoever can read one of these files has the access that it grants."""
+
+import random
+import socket
+from pathlib import Path
+from typing import Literal
+
+import zmq
+from msgspec import Struct
+
+from protocol.errors import InputError
+from protocol.formats.files import read_json, write_json
+
+FORMAT = 1
+LOOPBACK = "127.0.0.1"
+
+
+class Access(Struct, frozen=True, omit_defaults=True):
+    """connection.json or control.json."""
+
+    format: int
+    replay: str
+    server_key: str
+    public_key: str
+    secret_key: str
+    supervisor: str = ""
+    act: str = ""
+
+    @staticmethod
+    def read(path: Path) -> "Access":
+        access = read_json(path, Access, FORMAT)
+        for name in ("server_key", "public_key", "secret_key"):
+            if len(getattr(access, name)) != 40:
+                raise InputError(f"{path}: {name} must be a CURVE key of 40 characters")
+        return access
+
+
+class KeyPair(Struct, frozen=True):
+    public: str
+    secret: str
+
+
+class Keys(Struct, frozen=True):
+    """keys.json, which stays with the servers."""
+
+    format: int
+    server: KeyPair
+    connection: KeyPair
+    control: KeyPair
+
+    @staticmethod
+    def of(folder: Path) -> "Keys":
+        """The folder's keys, made on first use and kept, so that clients outlive a restart."""
+        path = folder / "keys.json"
+        if not path.exists():
+            pairs = [KeyPair(*(key.decode() for key in zmq.curve_keypair())) for _ in range(3)]
+            write_json(path, Keys(FORMAT, *pairs), mode=0o600)
+        return read_json(path, Keys, FORMAT)
+
+    def grant(self, folder: Path, replay: str, supervisor: str = "", act: str = "") -> None:
+        """Write control.json, then connection.json."""
+        for name, pair in (("control", self.control), ("connection", self.connection)):
+            access = Access(FORMAT, replay, self.server.public, pair.public, pair.secret, supervisor, act)
+            write_json(folder / f"{name}.json", access, mode=0o600)
+
+
+def free_address(
+    folder: Path, service: Literal["replay", "act"] = "replay", host: str = LOOPBACK, taken: str = ""
+) -> str:
+    """With the port that the folder's clients already know, if it can be."""
+    # Below the ports that the system lends to outgoing connections, so none takes it during a restart.
+    ports = random.SystemRandom().sample(range(20_000, 32_000), 100)
+    if (folder / "connection.json").exists() and (known := getattr(Access.read(folder / "connection.json"), service)):
+        ports.insert(0, int(known.rpartition(":")[2]))
+    for port in ports:
+        try:
+            socket.create_server((host, port)).close()
+        except OSError:
+            continue
+        if (address := f"tcp://{host}:{port}") != taken:
+            return address
+    raise OSError(f"found no free port on {host} between 20000 and 32000")

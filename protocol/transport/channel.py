@@ -1,0 +1,188 @@
+"""Numbered requests over a link: several in flight, each sent again until it is answered."""
+
+import math
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from protocol.errors import InputError, StorageError
+from protocol.messages import Failure, Request, Sample, Settle, Status
+from protocol.transport import wire
+from protocol.transport.link import Link
+from protocol.transport.packing import Column
+from protocol.transport.wire import Frames, Header, Message
+
+PROBE_SECONDS = 5.0
+_ERRORS = {"invalid": InputError, "timeout": TimeoutError, "forbidden": PermissionError, "storage": StorageError}
+
+
+@dataclass(slots=True)
+class Ticket:
+    number: int
+    frames: Frames
+    on_reply: Callable[[Message], None] | None
+    lends: bool  # it is a SAMPLE, whose queue items will be on loan until its reply is read
+    reply: Message | None = None
+    keep: Callable[["Ticket"], None] | None = None  # set while its reply holds queue items on loan
+
+    def answered(self) -> bool:
+        return self.reply is not None
+
+    def result(self) -> Message:
+        """The reply, which must have arrived. A refusal is raised. Reading it takes its items from their queue."""
+        assert self.reply is not None
+        if self.reply.header.instruction == "ERROR":
+            failure = self.reply.body(Failure)
+            raise _ERRORS[failure.kind](failure.message)
+        if self.keep:
+            self.keep(self)
+        return self.reply
+
+
+class Channel:
+    """For one thread. `patience` is how long the server may be silent while a caller waits."""
+
+    def __init__(self, link: Link, patience: float = math.inf) -> None:
+        self.link = link
+        self.epoch = 0  # of the server that answered last
+        self._patience = patience
+        self._client = secrets.token_hex(12)
+        self._number = 0
+        self._outstanding: dict[int, Ticket] = {}
+        self._refused: deque[Ticket] = deque()
+        self._lent: dict[int, Ticket] = {}  # answered with queue items, and not yet read
+        self._settling: Ticket | None = None
+        self._probe: Ticket | None = None
+
+    def send(
+        self,
+        request: Request,
+        arrays: Mapping[str, Column] | None = None,
+        on_reply: Callable[[Message], None] | None = None,
+    ) -> Ticket:
+        """Send without waiting. With `on_reply`, nobody reads the ticket, so `check` raises a refusal."""
+        if len(self._outstanding) >= wire.MAX_OUTSTANDING:
+            self.wait(lambda: len(self._outstanding) < wire.MAX_OUTSTANDING)
+        lends = isinstance(request, Sample) and on_reply is None
+        if lends:
+            request = replace(request, lend=True)
+        self._number += 1
+        frames = wire.encode(
+            Header(wire.VERSION, self._number, request.instruction, self._client), request, arrays or {}
+        )
+        wire.check_size(sum(map(len, frames)))
+        wire.decode_header(frames)  # the server's refusal of an unreadable header could name no request
+        ticket = self._outstanding[self._number] = Ticket(self._number, frames, on_reply, lends)
+        self.link.send(frames)
+        return ticket
+
+    def call(self, request: Request, arrays: Mapping[str, Column] | None = None, parked: float = 0.0) -> Message:
+        """Send, and wait for the reply, which the server may hold back for `parked` seconds."""
+        ticket = self.send(request, arrays)
+        try:
+            self.wait_for(ticket, parked)
+        except BaseException:
+            if ticket.lends:
+                self.cancel([ticket])
+            self._outstanding.pop(ticket.number, None)
+            raise
+        reply = ticket.result()
+        if reply.header.lent:
+            # Or a caller that ends right away would leave its items to be given out again.
+            with suppress(TimeoutError):
+                self.wait(self.settled)
+        return reply
+
+    def cancel(self, tickets: Iterable[Ticket]) -> None:
+        """Abandon these SAMPLE requests: the server drops those that wait, and a queue gets its items back."""
+        numbers = [
+            one.number for one in tickets if self._outstanding.pop(one.number, None) or self._lent.pop(one.number, None)
+        ]
+        if numbers:
+            self._settling = self.send(Settle(cancel=numbers))
+
+    def cancel_unread(self) -> None:
+        """Abandon every SAMPLE request whose reply has not been read."""
+        self.cancel([ticket for ticket in (self._lent | self._outstanding).values() if ticket.lends])
+
+    def _keep(self, ticket: Ticket) -> None:
+        ticket.keep = None
+        del self._lent[ticket.number]
+        self._settling = self.send(Settle(keep=[ticket.number]))
+
+    def settled(self) -> bool:
+        """Whether the server knows of every batch that was read or cancelled."""
+        return self._settling is None or self._settling.answered()
+
+    def poll(self, wait: float = 0.0) -> bool:
+        """Take the replies that have come, waiting `wait` seconds for the first. True if the server was heard."""
+        answered = False
+        while True:
+            try:
+                frames = self.link.receive(0.0 if answered else wait)
+            except ConnectionResetError:
+                self._send_again()
+                return answered
+            if not frames:
+                return answered or frames is not None
+            answered = True
+            self._deliver(wire.decode(frames))
+
+    def _send_again(self) -> None:
+        # The server takes back what it lent over the broken connection, so those batches are asked for anew.
+        for ticket in self._lent.values():
+            ticket.reply = ticket.keep = None
+        self._outstanding = dict(sorted((self._lent | self._outstanding).items()))
+        self._lent = {}
+        for ticket in list(self._outstanding.values()):
+            self.link.send(ticket.frames)
+
+    def _deliver(self, reply: Message) -> None:
+        self.epoch = reply.header.epoch
+        ticket = self._outstanding.pop(reply.header.id, None)
+        if ticket is None:  # late: its caller has given up
+            return
+        ticket.reply = reply
+        if reply.header.lent:
+            ticket.keep = self._keep
+            self._lent[ticket.number] = ticket
+        if ticket.on_reply is None:
+            return
+        if reply.header.instruction == "ERROR":
+            self._refused.append(ticket)
+        else:
+            ticket.on_reply(reply)
+
+    def wait_for(self, ticket: Ticket, parked: float = 0.0) -> None:
+        """For a reply that the server may hold back for `parked` seconds. If for ever, it must answer health checks."""
+        if parked == math.inf:
+            self.wait(ticket.answered, probe=True)
+        else:
+            self.wait(ticket.answered, self._patience + parked)
+
+    def wait(self, done: Callable[[], bool], patience: float | None = None, probe: bool = False) -> None:
+        """With `probe`, a silent server is asked for its status, and has `patience` to answer."""
+        patience = self._patience if patience is None else patience
+        heard = time.monotonic()
+        while not done():
+            if self.poll(0.1):
+                heard = time.monotonic()
+            elif probe and (self._probe is None or self._probe.answered()):
+                if time.monotonic() - heard > min(patience / 4, PROBE_SECONDS):
+                    self._probe = self.send(Status(brief=True))
+                    heard = time.monotonic()
+            elif time.monotonic() - heard > patience:
+                raise TimeoutError(f"no answer from {self.link.address} in {patience:g} s. Is the server running?")
+
+    def check(self) -> None:
+        """Raise the oldest refusal of a request that was sent with `on_reply`."""
+        if self._refused:
+            self._refused.popleft().result()
+
+    def close(self) -> None:
+        self.link.close()

@@ -1,0 +1,187 @@
+"""The calling end of a connection: it moves frames, and says when it has broken."""
+
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from typing import NoReturn, Protocol
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from protocol.errors import InputError
+from protocol.traffic import Traffic, speaks_zeromq
+from protocol.transport.access import Access
+from protocol.transport.frames import frames_from, send_frames
+from protocol.transport.peers import Peer
+from protocol.transport.wire import Frames
+
+PING_MILLISECONDS = 5_000
+# A connection that carries nothing for this long, not even the answer to a ping, is taken as cut.
+SILENT_SECONDS = 25.0
+RECONNECT_PAUSE = 0.05
+MAX_SOCKETS = 2**14  # each link takes three, and ZeroMQ's default is 1,023
+
+
+class Link(Protocol):
+    address: str
+
+    def send(self, frames: Frames) -> None: ...
+
+    def receive(self, wait: float) -> Frames | None:
+        """The next reply, or None. No frames if there is none yet, but a large message is on its way in or out.
+
+        Raises ConnectionResetError if requests in flight may be lost.
+        """
+
+    def close(self) -> None: ...
+
+
+class DirectLink:
+    """To a server in the same process."""
+
+    address = "this process"
+
+    def __init__(self, serve: Callable[[Peer, Frames], None]) -> None:
+        self._serve = serve
+        self._replies: deque[Frames] = deque()
+        self._peer = Peer(self, True, self._deliver)
+
+    def send(self, frames: Frames) -> None:
+        self._serve(self._peer, frames)
+
+    def _deliver(self, frames: Frames) -> bool:
+        self._replies.append(frames)
+        return self._peer.connected
+
+    def receive(self, wait: float) -> Frames | None:
+        return self._replies.popleft() if self._replies else None
+
+    def close(self) -> None:
+        self._peer.leave()
+
+
+class SocketLink:
+    """A DEALER socket, replaced whenever its connection breaks, so that no old request stays queued."""
+
+    def __init__(self, address: str, access: Access) -> None:
+        self.address = address
+        self._access = access
+        self._failed_handshakes = self._refusals = 0
+        self._silent_seconds = SILENT_SECONDS
+        self._interrupted = False
+        self._connect()
+
+    def _connect(self) -> None:
+        socket: zmq.Socket[bytes] = _context(os.getpid()).socket(zmq.DEALER)
+        self._socket = socket
+        socket.linger = 0
+        # ZeroMQ's own timeout would cut off a frame that takes long, as the ping has to queue behind it.
+        socket.heartbeat_ivl, socket.heartbeat_timeout = PING_MILLISECONDS, 0
+        # A wrong key shows nowhere but in these events.
+        self._monitor = socket.get_monitor_socket(
+            zmq.EVENT_CONNECTED
+            | zmq.EVENT_DISCONNECTED
+            | zmq.EVENT_HANDSHAKE_SUCCEEDED
+            | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+        )
+        self._monitor.linger = 0
+        # Also for a link that is dropped unclosed, whose sockets the collector would close in any order.
+        self._finalizer = weakref.finalize(self, _close, socket, self._monitor, os.getpid())
+        self._finalizer.atexit = False
+        self._greeted = False
+        self._traffic: Traffic | None = None
+        self._poller = zmq.Poller()
+        self._poller.register(socket, zmq.POLLIN)
+        self._poller.register(self._monitor, zmq.POLLIN)
+        try:
+            socket.curve_serverkey = self._access.server_key.encode()
+            socket.curve_publickey = self._access.public_key.encode()
+            socket.curve_secretkey = self._access.secret_key.encode()
+            socket.connect(self.address)
+        except zmq.ZMQError as error:
+            self.close()
+            raise InputError(f"cannot connect to {self.address!r} with these keys: {error}") from None
+
+    def send(self, frames: Frames) -> None:
+        if self._interrupted:  # the next `receive` has every request sent again
+            return
+        try:
+            send_frames(self._socket, frames)
+        except KeyboardInterrupt:
+            self._interrupted = True  # half a message may be in the socket
+            raise
+
+    def receive(self, wait: float) -> Frames | None:
+        if self._interrupted:
+            self._reset()
+        ready = dict(self._poller.poll(round(wait * 1000)))
+        if self._socket in ready:
+            try:
+                return frames_from(self._socket, self._socket.recv(copy=False))
+            except KeyboardInterrupt:
+                self._interrupted = True
+                raise
+        if self._monitor in ready:
+            event = parse_monitor_message(self._monitor.recv_multipart())
+            self._on_event(event["event"], int(event["value"]))
+            return self.receive(0.0)
+        if self._traffic and self._traffic.moving():
+            return []
+        if self._traffic and self._traffic.silent > self._silent_seconds:
+            self._silent_seconds *= 2  # a forwarder may be working through a large buffer, unseen
+            self._reset()
+        return None
+
+    def _on_event(self, event: int, descriptor: int) -> None:
+        if event == zmq.EVENT_CONNECTED:
+            self._traffic = Traffic(descriptor)
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._greeted = True
+            self._failed_handshakes = self._refusals = 0
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            raise PermissionError(f"the server at {self.address} does not accept this client's key")
+        else:
+            if not self._greeted:
+                self._on_failed_handshake()
+            self._reset()
+
+    def _on_failed_handshake(self) -> None:
+        """A server that cannot decrypt our greeting hangs up. So does a forwarder whose server is away."""
+        self._failed_handshakes += 1
+        if self._failed_handshakes > 5:
+            self._refusals = self._refusals + 1 if speaks_zeromq(self.address) else 0
+        if self._refusals >= 10:
+            raise PermissionError(
+                f"the server at {self.address} hangs up on these keys: the connection file is not that server's"
+            )
+        if self._failed_handshakes > 5 and not self._refusals:
+            time.sleep(RECONNECT_PAUSE)
+
+    def _reset(self) -> NoReturn:
+        self.close()
+        self._connect()
+        self._interrupted = False
+        raise ConnectionResetError(self.address)
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+@cache
+def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
+    """One for each process, since a context does not survive a fork."""
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+    return context
+
+
+def _close(socket: "zmq.Socket[bytes]", monitor: "zmq.Socket[bytes]", owner: int) -> None:
+    # An event that finds no monitor blocks ZeroMQ's thread for good, and with it every client of this process.
+    if os.getpid() == owner:
+        socket.disable_monitor()
+    # In a forked child, pyzmq leaves the parent's sockets untouched.
+    monitor.close()
+    socket.close()

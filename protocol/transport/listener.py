@@ -1,0 +1,147 @@
+"""The serving end of a connection: a ROUTER socket that admits only known keys."""
+
+import resource
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from protocol.errors import InputError, unknown
+from protocol.messages import Failure, Request
+from protocol.transport import wire
+from protocol.transport.access import Keys
+from protocol.transport.frames import frames_from
+from protocol.transport.packing import Column
+from protocol.transport.peers import Peer, Peers
+from protocol.transport.wire import Frames, Header, Message
+
+WANTED_FILES = 65_536
+
+
+@dataclass(slots=True)
+class Call:
+    """A request that awaits its reply."""
+
+    peer: Peer
+    message: Message
+    stamp: Callable[[], tuple[int, int]]  # the server's epoch and weights version
+
+    def reply(
+        self, body: object, arrays: Mapping[str, Column] | None = None, instruction: str = "OK", lent: bool = False
+    ) -> bool:
+        header = Header(wire.VERSION, self.message.header.id, instruction, "", *self.stamp(), lent=lent)
+        return self.peer.send(wire.encode(header, body, arrays or {}))
+
+    def refuse(self, failure: Failure) -> None:
+        self.reply(failure, instruction="ERROR")
+
+
+Handlers = Mapping[type[Request], Callable[[Call, Any], None]]
+
+
+class Dispatcher:
+    """Checks each request and passes it to its instruction's handler. A bad one gets an error."""
+
+    def __init__(
+        self,
+        handlers: Handlers,
+        stamp: Callable[[], tuple[int, int]] = lambda: (0, 0),
+    ) -> None:
+        self._handlers = {kind.instruction: (kind, handler) for kind, handler in handlers.items()}
+        self._stamp = stamp
+
+    def __call__(self, peer: Peer, frames: Frames) -> None:
+        call = Call(peer, Message(Header(wire.VERSION), {}), self._stamp)
+        try:
+            header = call.message.header = wire.decode_header(frames)
+            wire.check_size(sum(map(len, frames)))
+            call.message = wire.decode(frames, header)
+            wire.check_size(wire.unpacked_size(call.message.arrays), "the unpacked message")
+            if header.instruction not in self._handlers:
+                raise unknown("instruction", header.instruction, self._handlers)
+            kind, handler = self._handlers[header.instruction]
+            if kind.needs_control and not peer.control:
+                call.refuse(Failure("forbidden", f"{kind.instruction} needs the key in control.json"))
+            else:
+                handler(call, call.message.body(kind))
+        except InputError as error:
+            call.refuse(Failure("invalid", str(error)))
+        except OSError as error:
+            call.refuse(Failure("storage", f"the server cannot write: {error}"))
+
+
+class Listener:
+    def __init__(self, address: str, keys: Keys) -> None:
+        _raise_file_limit()
+        self._users = {
+            z85.decode(keys.connection.public): b"connection",
+            z85.decode(keys.control.public): b"control",
+        }
+        self._context = zmq.Context()
+        self._context.linger = 0
+        # Without an authenticator at this address, CURVE accepts any client's key.
+        self._authenticator = self._context.socket(zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
+        self._socket = socket = self._context.socket(zmq.ROUTER)
+        socket.curve_server = True
+        socket.curve_secretkey = keys.server.secret.encode()
+        socket.router_mandatory = True
+        socket.sndhwm = socket.rcvhwm = 4 * wire.MAX_OUTSTANDING
+        socket.backlog = 1024
+        # A client whose host has vanished counts as gone after a minute.
+        socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 30, 10, 3
+        socket.linger = 200
+        # ZeroMQ drops a larger frame without a word; up to here the sender is told the limit.
+        socket.maxmsgsize = 2 * wire.MAX_MESSAGE_BYTES
+        self._peers = Peers(socket)
+        try:
+            socket.bind(address)
+        except zmq.ZMQError as error:
+            self.close()
+            raise InputError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
+        self.address = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._poller = zmq.Poller()
+        self._poller.register(socket, zmq.POLLIN)
+        self._poller.register(self._authenticator, zmq.POLLIN)
+        self._poller.register(self._peers.monitor, zmq.POLLIN)
+
+    def wait(self, seconds: float) -> bool:
+        """Admit or refuse a new client, see off those that have left, and say whether a request has arrived."""
+        ready = dict(self._poller.poll(0 if self._peers.leaving else round(seconds * 1000)))
+        if self._authenticator in ready:
+            version, request, *_, key = self._authenticator.recv_multipart()
+            user = self._users.get(key)
+            verdict = [b"200", b"OK", user] if user else [b"400", b"unknown key", b""]
+            self._authenticator.send_multipart([version, request, *verdict, b""])
+        if self._peers.monitor in ready:
+            self._peers.read_events()
+        if self._peers.leaving:
+            self._peers.release(all_read=not self._socket.poll(0))
+        return self._socket in ready
+
+    def requests(self, limit: int = 64) -> Iterator[tuple[Peer, Frames]]:
+        """Those that have arrived; `limit` leaves the caller time for its other duties."""
+        for _ in range(limit):
+            try:
+                identity = self._socket.recv(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            first = self._socket.recv(copy=False)
+            frames = frames_from(self._socket, first)
+            yield self._peers.sender(identity, first), frames
+
+    def close(self) -> None:
+        if not self._socket.closed:
+            self._socket.disable_monitor()  # an event that finds no monitor would block ZeroMQ's thread
+        self._context.destroy()
+
+
+def _raise_file_limit() -> None:
+    """Each client takes a file descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = WANTED_FILES if hard == resource.RLIM_INFINITY else min(WANTED_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,144 @@
+"""A message as frames: one msgpack header, then one frame for each array. Nothing is pickled."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, TypeVar, get_args
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Raw, Struct
+
+from protocol.errors import InputError
+from protocol.tables import Dtype, Shape
+from protocol.transport.packing import Column, Encoding, Packed
+
+T = TypeVar("T")
+Frames = Sequence[bytes]
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 256 * 2**20  # as sent, and with every array unpacked
+MAX_HEADER_BYTES = 4 * 2**20
+MAX_ARRAYS = 1024
+MAX_OUTSTANDING = 64  # unanswered requests of one client
+
+_DTYPES: dict[str, np.dtype[np.generic]] = {name: np.dtype(name) for name in get_args(Dtype)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class ArrayHeader(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(max_length=256)]
+    dtype: str
+    shape: Shape
+    encoding: Encoding = "raw"
+    lead: Annotated[int, Meta(ge=1)] = 1
+
+
+class Header(Struct, omit_defaults=True):
+    version: int
+    id: Annotated[int, Meta(ge=0)] = 0
+    instruction: str = ""
+    client: Annotated[str, Meta(max_length=64)] = ""
+    epoch: int = 0
+    weights_version: int = 0
+    lent: bool = False  # the reply holds queue items, which its client must settle
+    body: Raw = Raw(b"\x80")
+    arrays: list[ArrayHeader] = []
+
+
+@dataclass(slots=True)
+class Message:
+    header: Header
+    arrays: dict[str, Column]
+
+    def body(self, kind: type[T]) -> T:
+        try:
+            return msgspec.msgpack.decode(self.header.body, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InputError(f"bad {self.header.instruction} body: {error}") from None
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Header).decode
+
+
+def encode(header: Header, body: object, arrays: Mapping[str, Column]) -> list[bytes]:
+    """Complete `header` and lay out the frames."""
+    header.body = Raw(_encode(body))
+    header.arrays = [_describe(name, column) for name, column in arrays.items()]
+    # Copies, because ZeroMQ sends later, and a retry later still, when the arrays may have changed.
+    data = [(column.data if isinstance(column, Packed) else column).tobytes() for column in arrays.values()]
+    return [_encode(header), *data]
+
+
+def dtype_name(name: str, dtype: np.dtype[np.generic]) -> str:
+    if dtype not in _NAMES:
+        raise InputError(f"{name!r} has dtype {dtype}. Use one of: {', '.join(_DTYPES)}")
+    return _NAMES[dtype]
+
+
+def _describe(name: str, column: Column) -> ArrayHeader:
+    if isinstance(column, Packed):
+        return ArrayHeader(name, dtype_name(name, column.dtype), column.shape, column.encoding, column.lead)
+    return ArrayHeader(name, dtype_name(name, column.dtype), column.shape)
+
+
+def check_size(size: int, what: str = "the message") -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise InputError(f"{what} has {size:,} bytes, past the size limit of {MAX_MESSAGE_BYTES:,}")
+
+
+def decode_header(frames: Frames, max_arrays: int = MAX_ARRAYS) -> Header:
+    if len(frames[0]) > MAX_HEADER_BYTES:
+        raise InputError(f"the header is past the size limit of {MAX_HEADER_BYTES:,} bytes")
+    try:
+        header = _decode(frames[0])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"the first frame is not a msgpack header (pickles are never read): {error}") from None
+    if len(header.arrays) > max_arrays:
+        raise InputError(f"the message has {len(header.arrays):,} arrays, past the limit of {max_arrays:,}")
+    return header
+
+
+def decode(frames: Frames, header: Header | None = None) -> Message:
+    """Check the frames against their header. The arrays are read-only views of them."""
+    header = header or decode_header(frames)
+    if header.version != VERSION:
+        raise InputError(f"protocol version {header.version} is not supported: this side speaks {VERSION}")
+    if len(frames) != 1 + len(header.arrays):
+        raise InputError(
+            f"the message is truncated or padded: its header lists {len(header.arrays)} arrays "
+            f"and {len(frames) - 1} frames follow"
+        )
+    arrays = {array.name: _view(array, frame) for array, frame in zip(header.arrays, frames[1:], strict=True)}
+    if len(arrays) != len(header.arrays):
+        raise InputError("two arrays have the same name")
+    return Message(header, arrays)
+
+
+def unpacked_size(arrays: Mapping[str, Column]) -> int:
+    return sum(math.prod(column.shape) * column.dtype.itemsize for column in arrays.values())
+
+
+def _view(array: ArrayHeader, frame: bytes) -> Column:
+    if array.dtype not in _DTYPES:
+        raise InputError(f"{array.name!r} has dtype {array.dtype!r}. Use one of: {', '.join(_DTYPES)}")
+    dtype = _DTYPES[array.dtype]
+    check_size(math.prod(max(size, 1) for size in array.shape) * dtype.itemsize, repr(array.name))
+    if array.encoding == "raw":
+        _check_length(array, frame, math.prod(array.shape) * dtype.itemsize)
+        return np.frombuffer(frame, dtype).reshape(array.shape)
+    if array.lead > len(array.shape) or 0 in array.shape or (array.encoding == "bits" and dtype != np.bool_):
+        raise InputError(f"{array.name!r}: {array.dtype}{list(array.shape)} cannot be {array.encoding}")
+    packed = Packed(array.encoding, dtype, array.shape, array.lead, np.frombuffer(frame, np.uint8))
+    if array.encoding == "bits":
+        _check_length(array, frame, packed.frames * -(-packed.frame_bytes // 8))
+    return packed
+
+
+def _check_length(array: ArrayHeader, frame: bytes, expected: int) -> None:
+    if len(frame) != expected:
+        raise InputError(
+            f"{array.name!r} is truncated or padded: {array.dtype}{list(array.shape)} takes "
+            f"{expected:,} bytes and its frame has {len(frame):,}"
+        )

@@ -1,0 +1,374 @@
+"""`repertory.connect`: the replay server for programs with a training loop of their own."""
+
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
+
+from protocol.errors import InputError, unknown
+from protocol.messages import (
+    Act,
+    Episode,
+    Report,
+    Sample,
+    Sequences,
+    ServerStatus,
+    Status,
+    Updated,
+    UpdateExperience,
+    WeightsInfo,
+)
+from protocol.meters import Heartbeat
+from protocol.tables import Batch, Chunks, Window
+from protocol.task import Cut
+from protocol.transport.access import Access
+from protocol.transport.channel import Channel, Ticket
+from protocol.transport.client import ReplayClient, read_batch, update_arrays
+from protocol.transport.link import SocketLink
+from protocol.transport.packing import Array, unpack
+from protocol.transport.wire import MAX_OUTSTANDING
+from repertory._api.guard import Guard
+from repertory._api.replay_requests import parked_seconds, per_item, sample_request, update_columns
+from repertory._api.writer import Writer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_PREFETCH = MAX_OUTSTANDING // 4
+# How long a client that leaves with an error waits to hear that the server knows which batches it took.
+SETTLE_SECONDS = 1.0
+
+
+def connect(path: str | os.PathLike[str], *, timeout: float = 30.0) -> "Replay":
+    """Connect with a connection.json. A call raises TimeoutError once the server is silent for `timeout` s."""
+    access = Access.read(Path(path).expanduser())
+    return Replay(access, timeout)
+
+
+class Acted(NamedTuple):
+    action: Array
+    columns: dict[str, Array]
+    weights_version: int
+
+
+def _guarded(method: Callable[Concatenate["Replay", P], T]) -> Callable[Concatenate["Replay", P], T]:
+    """Runs a method in one thread at a time, over a connection of this process's own."""
+
+    @wraps(method)
+    def guarded(self: "Replay", /, *arguments: P.args, **options: P.kwargs) -> T:
+        with self._guard:
+            if self._inherited:
+                self._connect()
+            if self._abandoned:
+                self._cancel_abandoned()
+            return method(self, *arguments, **options)
+
+    return guarded
+
+
+class Replay:
+    """For one thread at a time. It outlives a restart of the server, and a forked child connects anew."""
+
+    def __init__(self, access: Access, timeout: float) -> None:
+        self._access, self._timeout = access, timeout
+        self._guard = Guard()
+        self._acted_version = 0
+        self._closed = False
+        self._connect()
+        self._writers: dict[Writer, None] = {}
+        try:
+            self._per_chunk = {
+                name: {key for key, field in table.fields.items() if field.per_chunk}
+                for name, table in self._status().tables.items()
+            }
+        except BaseException:
+            self._channel.close()
+            raise
+        _clients.add(self)
+
+    def _connect(self) -> None:
+        self._channel = Channel(SocketLink(self._access.replay, self._access), self._timeout)
+        self._client = ReplayClient(self._channel)
+        self._service: Channel | None = None
+        self._heartbeat = Heartbeat(self._channel, Report("actor", outside=True))
+        self._abandoned: deque[Ticket] = deque()  # of streams that were dropped
+        self._inherited = False
+
+    def _after_fork(self) -> None:
+        """In the child. The requests in flight and the writers' steps are the parent's to finish."""
+        self._inherited = True
+        self._guard.reset()
+        for writer in list(self._writers):
+            writer.forget()
+
+    def add(
+        self,
+        table: str,
+        data: Mapping[str, ArrayLike],
+        priority: ArrayLike | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Send one chunk, whose first axis is rows, without waiting for its acknowledgement.
+
+        It waits, up to `timeout` seconds, while the table's ratio or queue holds writers back.
+        If the server refuses the chunk, the next call raises that.
+        """
+        self._check_table(table)
+        rows = {name: np.asarray(column) for name, column in data.items()}
+        per_chunk = {name: rows.pop(name)[None] for name in self._per_chunk[table] & rows.keys()}
+        if not rows or any(column.ndim == 0 for column in rows.values()):
+            raise InputError("a chunk needs fields, each with a first axis that counts its rows")
+        count = len(next(iter(rows.values())))
+        self._send(table, Chunks(rows, priority=per_item(priority, count), per_chunk=per_chunk), timeout)
+
+    def _check_table(self, table: str) -> None:
+        if table not in self._per_chunk:
+            raise unknown("table", table, self._per_chunk)
+
+    @_guarded
+    def _send(self, table: str, chunks: Chunks, timeout: float | None = None) -> None:
+        client, began, pause = self._client, time.monotonic(), 0.001
+        client.poll()
+        if not client.knows_credit:
+            self._channel.wait(client.refresh().answered)
+        self._channel.wait(lambda: client.unacknowledged < MAX_OUTSTANDING // 2)
+        while table in client.without_credit():
+            self._channel.wait(client.refresh().answered)
+            if table in client.without_credit():
+                if timeout is not None and time.monotonic() > began + timeout:
+                    raise TimeoutError(f"table {table!r} takes no more items until some are sampled")
+                time.sleep(pause := min(2 * pause, 0.05))
+                self._heartbeat.waited += pause
+        client.add(table, chunks)
+
+    def writer(self, table: str, *, length: int = 100, before: int = 0, after: int = 0, whole: bool = False) -> Writer:
+        """Takes one step at a time. Windows may reach `before` rows back and `after` rows ahead.
+
+        With `whole`, each episode is one chunk, of at most `length` steps.
+        """
+        if length < 1 or before < 0 or after < 0:
+            raise InputError("length must be at least 1, and before and after at least 0")
+        self._check_table(table)
+        tables = self._status().tables
+        cut = Cut(min(length, tables[table].capacity), before, after, whole)
+        send = partial(self._send, table)
+        return Writer(tables[table].fields, cut, send, self._writers, self._guard, self._weights_version)
+
+    def _weights_version(self) -> int:
+        """Of the weights behind the last `act`, or else the newest that the server has spoken of."""
+        return self._acted_version or self._client.newest_weights
+
+    @_guarded
+    def flush(self) -> None:
+        """Send what the writers can, and return once all is acknowledged, and so journalled."""
+        for writer in self._writers:
+            writer.send_ready()
+        self._client.flush()
+        self._channel.wait(self._channel.settled)
+
+    def sample(
+        self,
+        table: str,
+        count: int,
+        *,
+        timeout: float | None = None,
+        windows: Mapping[str, Window] | None = None,
+        fields: Sequence[str] | None = None,
+    ) -> Batch[Array]:
+        """Waits while the gate or the ratio is closed. After `timeout` s, raises a TimeoutError that says which."""
+        return self._sample(sample_request(table, count, timeout, windows, fields))
+
+    def stream(
+        self,
+        table: str,
+        count: int,
+        *,
+        prefetch: int = 8,
+        timeout: float | None = None,
+        windows: Mapping[str, Window] | None = None,
+        fields: Sequence[str] | None = None,
+    ) -> Iterator[Batch[Array]]:
+        """Batches without end, as `sample` gives them, with `prefetch` of them asked for ahead."""
+        if not 1 <= prefetch <= MAX_PREFETCH:
+            raise InputError(f"prefetch must be from 1 to {MAX_PREFETCH}, not {prefetch}")
+        return self._stream(sample_request(table, count, timeout, windows, fields), prefetch)
+
+    def _stream(self, request: Sample, prefetch: int) -> Iterator[Batch[Array]]:
+        channel, tickets = self._channel, deque[Ticket]()
+
+        @_guarded
+        def next_batch(replay: Replay) -> Batch[Array]:
+            nonlocal channel
+            if channel is not replay._channel:  # a fork has left these requests with the parent
+                channel = replay._channel
+                tickets.clear()
+            while len(tickets) < prefetch:
+                tickets.append(channel.send(request))
+            if tickets[0].keep:
+                channel.poll()  # a batch on loan is void if its connection has broken since
+            channel.wait_for(tickets[0], parked_seconds(request))
+            channel.check()
+            batch = read_batch(tickets[0].result())
+            tickets.popleft()
+            return batch
+
+        try:
+            while True:
+                yield next_batch(self)
+        finally:
+            if channel is self._channel and not self._inherited:
+                self._abandon(tickets)
+
+    def _abandon(self, tickets: deque[Ticket]) -> None:
+        """The collector may drop a stream in any thread, even in the middle of a call. The next call then cancels."""
+        self._abandoned.extend(tickets)
+        with suppress(RuntimeError), self._guard:
+            if self._guard.depth == 1 and not self._closed:
+                self._cancel_abandoned()
+
+    def _cancel_abandoned(self) -> None:
+        self._channel.cancel([self._abandoned.popleft() for _ in range(len(self._abandoned))])
+
+    def sample_sequences(
+        self,
+        table: str,
+        rows: int,
+        *,
+        rank: int = 0,
+        world: int = 1,
+        timeout: float | None = None,
+        windows: Mapping[str, Window] | None = None,
+        fields: Sequence[str] | None = None,
+    ) -> Batch[Array]:
+        """Whole chunks, laid end to end: as many as fit `rows`, and at least one. It waits as `sample` does."""
+        return self._sample(sample_request(table, rows, timeout, windows, fields, Sequences(int(rank), int(world))))
+
+    @_guarded
+    def _sample(self, request: Sample) -> Batch[Array]:
+        self._client.poll()
+        return read_batch(self._channel.call(request, parked=parked_seconds(request)))
+
+    @_guarded
+    def update(
+        self,
+        table: str,
+        ids: ArrayLike,
+        priority: ArrayLike | None = None,
+        data: Mapping[str, ArrayLike] | None = None,
+    ) -> int:
+        """Give sampled items new priorities or field values. Returns how many of them are gone."""
+        self._channel.check()
+        arrays = update_arrays(*update_columns(ids, priority, data))
+        return self._channel.call(UpdateExperience(table), arrays).body(Updated).ignored
+
+    @_guarded
+    def send_update(
+        self,
+        table: str,
+        ids: ArrayLike,
+        priority: ArrayLike | None = None,
+        data: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        """As `update`, without waiting for the answer. A refusal is raised by a later call."""
+        self._client.poll()
+        self._client.update(table, *update_columns(ids, priority, data))
+
+    @_guarded
+    def act(
+        self,
+        observation: ArrayLike | Mapping[str, ArrayLike],
+        legal: ArrayLike | None = None,
+        *,
+        explore: bool = True,
+        task: str = "",
+    ) -> Acted:
+        """The newest policy's actions for a batch of observations, from a run that serves ACT."""
+        if not self._access.act:
+            raise InputError("this connection file has no `act` address. Start the run with actors.serve_act = true")
+        self._service = self._service or Channel(SocketLink(self._access.act, self._access), self._timeout)
+        parts = observation if isinstance(observation, Mapping) else {"observation": observation}
+        arrays = {name: np.asarray(part) for name, part in parts.items()}
+        if legal is not None:
+            arrays["legal"] = np.asarray(legal) != 0
+        reply = self._service.call(Act(bool(explore), task), arrays)
+        columns = {name.removeprefix("column/"): unpack(column).copy() for name, column in reply.arrays.items()}
+        action, info = columns.pop("action"), reply.body(WeightsInfo)
+        self._acted_version = info.version
+        self._heartbeat.work += len(action)
+        self._heartbeat.beat(info)
+        self._client.poll()
+        return Acted(action, columns, info.version)
+
+    @_guarded
+    def add_result(
+        self, score: float, length: int, statistics: Mapping[str, float] | None = None, *, task: str = ""
+    ) -> None:
+        """An episode's return, for `status` and the learner's log. A refusal is raised by a later call, or `flush`."""
+        self._client.poll()
+        numbers = {name: float(value) for name, value in (statistics or {}).items()}
+        self._client.add_results([Episode(float(score), int(length), numbers)], task)
+
+    def status(self) -> dict[str, Any]:
+        status: dict[str, Any] = msgspec.to_builtins(self._status())
+        return status
+
+    @_guarded
+    def _status(self) -> ServerStatus:
+        status = self._channel.call(Status()).body(ServerStatus)
+        self._client.note(status)
+        self._channel.check()
+        return status
+
+    def close(self) -> None:
+        """Flush, then disconnect."""
+        with self._guard:
+            try:
+                if self._inherited and self._writers:
+                    self._connect()
+                if not self._closed and not self._inherited:
+                    self._channel.cancel_unread()
+                    self.flush()
+            finally:
+                self._disconnect()
+
+    def _disconnect(self) -> None:
+        self._closed = True
+        _clients.discard(self)
+        self._channel.close()
+        if self._service:
+            self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:  # a flush could wait for ever, or hide the error behind its own
+            with self._guard:
+                if not self._closed and not self._inherited:
+                    # Or the last batch that a stream gave might be given out again.
+                    with suppress(OSError):
+                        self._channel.wait(self._channel.settled, SETTLE_SECONDS)
+                self._disconnect()
+
+
+_clients: weakref.WeakSet[Replay] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for client in _clients:
+        client._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

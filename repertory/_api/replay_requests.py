@@ -1,0 +1,49 @@
+"""Turns the arguments of `Replay`'s methods, which may be lists, ranges or NumPy numbers, into what the wire takes."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
+
+from protocol.messages import Sample, Sequences
+from protocol.tables import Window
+from protocol.transport.packing import Array
+
+
+def sample_request(
+    table: str,
+    count: int,
+    timeout: float | None,
+    windows: Mapping[str, Window] | None,
+    fields: Sequence[str] | None,
+    sequences: Sequences | None = None,
+) -> Sample:
+    seconds, wanted = None if timeout is None else float(timeout), None if fields is None else list(fields)
+    plain = {name: _plain(window) for name, window in (windows or {}).items()}
+    return Sample(table, int(count), seconds, wanted, plain, sequences=sequences)
+
+
+def parked_seconds(request: Sample) -> float:
+    return math.inf if request.timeout is None else request.timeout
+
+
+def update_columns(
+    ids: ArrayLike, priority: ArrayLike | None, data: Mapping[str, ArrayLike] | None
+) -> tuple[Array, Array | None, dict[str, Array]]:
+    ids = np.atleast_1d(ids)
+    return ids, per_item(priority, len(ids)), {name: np.asarray(column) for name, column in (data or {}).items()}
+
+
+def per_item(priority: ArrayLike | None, count: int) -> Array | None:
+    if priority is None:
+        return None
+    values = np.asarray(priority)
+    return np.full(count, values) if values.ndim == 0 else values
+
+
+def _plain(window: Window) -> Window:
+    """Offsets may be a range or an array."""
+    offsets = None if window.offsets is None else tuple(map(int, window.offsets))
+    return msgspec.structs.replace(window, offsets=offsets)

@@ -1,0 +1,87 @@
+"""A run as other processes see it: by its folder and its control socket. Neither torch nor Ray."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from protocol.errors import InputError, RunError, unknown
+from protocol.formats.run_folder import RunFolder, Tail
+from protocol.messages import MAX_ACTORS, Request, Scale, Stop
+from protocol.transport.access import Access
+from protocol.transport.channel import Channel
+from protocol.transport.link import SocketLink
+
+CONTROL_SECONDS = 60.0
+
+
+class Run:
+    def __init__(self, path: str | Path) -> None:
+        self._folder = RunFolder.open(path)
+        self.path = self._folder.path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def status(self) -> dict[str, Any]:
+        """As `repertory status --json` prints it."""
+        status: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._folder.status()))
+        return status
+
+    def scale(self, actors: int) -> None:
+        if not 0 <= actors <= MAX_ACTORS:
+            raise InputError(f"the number of actors must be from 0 to {MAX_ACTORS:,}, not {actors}")
+        if not self._control(Scale(actors)):
+            raise InputError(f"{self.path} is not running. Resume it with --set actors.count={actors}")
+
+    def stop(self) -> None:
+        """Returns once the run has saved and ended. Does nothing to one that has ended already."""
+        self._control(Stop())
+        self._wait_for_end()
+
+    def wait(self) -> None:
+        """Until the run ends. Raises RunError if it failed."""
+        self._wait_for_end()
+        status = self._folder.status()
+        if status.state == "failed":
+            raise RunError(f"{self.path} failed: {status.reason}")
+
+    def _wait_for_end(self) -> None:
+        while self._folder.live:
+            time.sleep(0.05)
+
+    def _control(self, request: Request) -> bool:
+        """False if the run has ended."""
+        deadline = time.monotonic() + CONTROL_SECONDS
+        # Until the supervisor has given its pid, control.json is missing or that of an earlier launch.
+        while self._folder.live and not self._folder.saved_status().pid:
+            time.sleep(0.05)
+        if not self._folder.live:
+            return False
+        access = Access.read(self.path / "control.json")
+        with closing(Channel(SocketLink(access.supervisor, access))) as channel:
+            ticket = channel.send(request)
+            while ticket.reply is None and self._folder.live:
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"the supervisor of {self.path} has not answered in {CONTROL_SECONDS:g} s")
+                channel.poll(0.1)
+        return ticket.reply is not None and bool(ticket.result())
+
+
+def log_lines(folder: RunFolder, role: str, follow: bool) -> Iterator[str]:
+    """A role's log. With `follow`, until the run has ended."""
+    paths = {path.stem: path for path in folder.logs.glob("*.log")} | {"learner": folder.learner_log}
+    if role not in paths:
+        raise unknown("role", role, paths)
+    tail = Tail(paths[role], 0)
+    with suppress(KeyboardInterrupt):
+        while follow and folder.live:
+            yield from tail.lines()
+            time.sleep(0.1)
+    yield from tail.lines()

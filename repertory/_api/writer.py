@@ -1,0 +1,174 @@
+"""Cuts one environment's steps into chunks, for `Replay.writer`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from protocol.errors import InputError, unknown
+from protocol.tables import Chunks, Field
+from protocol.task import Cut
+from protocol.transport.packing import Array
+from protocol.transport.wire import dtype_name
+from repertory._api.guard import Guard, in_use
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SAFE_TYPES: dict[str, list[type]] = {
+    "b": [bool],
+    "i": [bool, int],
+    "u": [bool, int],
+    "f": [bool, int, float, np.float32, np.float64],
+}
+
+
+class Writer:
+    """A step is sent once its `after` rows have come, or its episode has ended.
+
+    A per-chunk field is given with each step, and a chunk takes the value of its first item.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[str, Field],
+        cut: Cut,
+        send: Callable[[Chunks], None],
+        holding: dict["Writer", None],
+        guard: Guard,
+        weights_version: Callable[[], int],
+    ) -> None:
+        self._cut, self._send, self._guard = cut, send, guard
+        self._per_chunk = [name for name, field in fields.items() if field.per_chunk]
+        # A run's tables have this field, and the writer fills in what a run's own actors would.
+        self._of_run = "weights_version" in self._per_chunk
+        self._marks_last = self._of_run and "last" in fields
+        self._weights_version = weights_version
+        self._holding = holding  # the client's writers that hold steps, which it flushes
+        self._width = cut.before + cut.length + cut.after + 1
+        self._use({name: np.zeros((self._width, *field.shape), field.dtype) for name, field in fields.items()})
+        self._priority: list[float | None] = []  # one for each buffered row
+        self._context = 0  # rows at the front that were items of the chunk before
+
+    def _use(self, columns: dict[str, Array]) -> None:
+        self._columns = columns
+        self._slots = {name: (one, one.dtype, one.shape[1:], _safe_types(one)) for name, one in columns.items()}
+
+    def append(self, step: Mapping[str, Any], priority: float | None = None) -> None:
+        lock = self._guard.lock  # directly, since `with guard` would cost a quarter of a step's time
+        if not lock.acquire(False):
+            raise in_use()
+        try:
+            self._append(self._completed(step, last=False) if self._of_run else step, priority)
+        finally:
+            lock.release()
+
+    def _completed(self, step: Mapping[str, Any], last: bool) -> Mapping[str, Any]:
+        defaults: dict[str, Any] = {"weights_version": self._weights_version()}
+        if self._marks_last:
+            defaults["last"] = last
+        return {**defaults, **step}
+
+    def _append(self, step: Mapping[str, Any], priority: float | None) -> None:
+        if priority is not None and not 0 <= priority <= _FLOAT32_MAX:
+            raise InputError(f"'priority' must be a finite float32 and not negative, but is {priority}")
+        if self._priority and (priority is None) != (self._priority[0] is None):
+            raise InputError("give a priority with every step of an episode, or with none")
+        if not self._columns:
+            self._use({name: self._new_column(name, value) for name, value in step.items()})
+        if len(step) < len(self._columns):
+            raise InputError(f"field {min(self._columns.keys() - step.keys())!r} is missing from this step")
+        held, due = len(self._priority) - self._context, self._cut.length + self._cut.after
+        if self._cut.whole and held == self._cut.length:
+            raise InputError(f"the episode is longer than this writer's length of {self._cut.length:,} steps")
+        if held >= due:  # the last send raised
+            self.send_ready()
+        self._put(step)
+        self._priority.append(priority)
+        self._holding[self] = None
+        if len(self._priority) - self._context >= due:
+            self.send_ready()
+
+    def end_episode(self, final: Mapping[str, Any] | None = None) -> None:
+        """`final` is one more row, for the final observation. It is never drawn; fields left out are zero."""
+        with self._guard:
+            stop = len(self._priority)
+            if final is None and stop and self._marks_last:
+                raise InputError("in a run's table an episode ends with its final observation: give it to end_episode")
+            if final is not None and stop:
+                for column in self._columns.values():
+                    column[stop] = 0
+                self._put(self._completed(final, last=True) if self._of_run else final)
+            self._send_items(stop, rows=stop + (final is not None))
+            self.forget()
+
+    def forget(self) -> None:
+        """Let go of the steps that it holds."""
+        self._priority, self._context = [], 0
+        self._holding.pop(self, None)
+
+    def send_ready(self) -> None:
+        rows = len(self._priority)
+        stop = rows - self._cut.after
+        if stop > self._context and not self._cut.whole:
+            self._send_items(stop, rows)
+            kept = max(0, stop - self._cut.before)
+            for column in self._columns.values():
+                column[: rows - kept] = column[kept:rows]
+            self._priority, self._context = self._priority[kept:], stop - kept
+
+    def _send_items(self, stop: int, rows: int) -> None:
+        while stop > self._context:  # an episode's end frees up to `after` more items than `length`
+            sent = min(stop, self._context + self._cut.length)
+            item = (np.arange(rows) >= self._context) & (np.arange(rows) < sent)
+            priority = None if self._priority[0] is None else np.array([*self._priority, 0.0])[:rows]
+            columns = {name: column[:rows] for name, column in self._columns.items()}
+            per_chunk = {name: columns.pop(name)[self._context : self._context + 1] for name in self._per_chunk}
+            self._send(Chunks(columns, None, item, priority, per_chunk))
+            self._context = sent
+
+    def _new_column(self, name: str, value: Any) -> Array:
+        array = np.asarray(value, np.float32 if type(value) is float else None)
+        return np.zeros((self._width, *array.shape), dtype_name(name, array.dtype))
+
+    def _put(self, step: Mapping[str, Any]) -> None:
+        row, slots = len(self._priority), self._slots
+        for name, value in step.items():
+            try:
+                column, dtype, shape, safe = slots[name]
+            except KeyError:
+                raise unknown("field", name, slots) from None
+            kind = type(value)
+            if kind is np.ndarray:
+                fits = value.dtype is dtype and value.shape == shape
+            else:
+                fits = kind in safe and (kind is not int or 0 <= value < 128)
+            column[row] = value if fits else _checked(name, value, column)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            with self._guard:
+                self.send_ready()
+
+
+def _safe_types(column: Array) -> set[type]:
+    """Single numbers that need no check, which would cost more than all else. An int must also be small."""
+    return {*_SAFE_TYPES[column.dtype.kind], column.dtype.type} if column.ndim == 1 else set()
+
+
+def _checked(name: str, value: Any, column: Array) -> Array:
+    array = np.asarray(value)
+    if array.shape != column.shape[1:]:
+        raise InputError(f"field {name!r} has shape {array.shape}, but {column.shape[1:]} was expected")
+    # Environments give a reward as an int, a float or a float64, from one step to the next.
+    if array.dtype != column.dtype and not _same_number(array, column):
+        raise InputError(f"field {name!r} has dtype {array.dtype}, but the table stores {column.dtype}")
+    return array
+
+
+def _same_number(value: Array, column: Array) -> bool:
+    """Whether a single number keeps its value, but for rounding, in the column's dtype."""
+    if value.ndim or value.dtype.kind not in "biuf":
+        return False
+    return column.dtype.kind == "f" or bool(np.isfinite(value) and value.astype(column.dtype) == value)

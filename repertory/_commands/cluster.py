@@ -1,0 +1,70 @@
+"""The `repertory cluster` commands."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from deploy.cluster.commands import Cluster, Job
+from deploy.cluster.node import run_node
+from deploy.cluster.spec import ClusterSpec
+from protocol.errors import InputError
+from repertory._launch.config import config_path, convert, preset_names, read_toml
+
+app = typer.Typer(help="Bring a cluster of ssh hosts up or down.", no_args_is_help=True, rich_markup_mode=None)
+ClusterPath = Annotated[Path, Argument(metavar="CLUSTER.toml")]
+
+
+def _open(path: Path) -> Cluster:
+    path = path.expanduser()
+    tree = read_toml(path)
+    try:
+        return Cluster(convert(tree, ClusterSpec), path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _show(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line, flush=True)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def up(
+    context: typer.Context,
+    cluster: ClusterPath,
+    config: Annotated[str | None, Argument(metavar="[PRESET|FILE.toml [train flags]]")] = None,
+    out: Annotated[str | None, Option(metavar="RUN", help="A new folder on the head.")] = None,
+) -> None:
+    """Install on each host and start Ray, where that is not done yet. With a config, also start a run."""
+    job = None
+    if config is not None:
+        path = config_path(config)
+        read_toml(path)  # so that a mistake costs no installation
+        job = Job(config, None if config in preset_names() else path.read_text("utf-8-sig"), out, context.args)
+    _show(_open(cluster).up(job))
+
+
+@app.command()
+def status(cluster: ClusterPath) -> None:
+    """Say which hosts are up, and which runs are live."""
+    _show(_open(cluster).status())
+
+
+@app.command()
+def down(cluster: ClusterPath) -> None:
+    """Stop the runs and the Ray that `up` started, and remove what it installed. Run folders stay."""
+    _show(_open(cluster).down())
+
+
+@app.command()
+def node(
+    head: Annotated[str, Argument(metavar="HEAD_IP:PORT")],
+    join_as: Annotated[str | None, Option(metavar="IP", help="This host's address. Without it, be the head.")] = None,
+    no_actors: Annotated[bool, Option("--no-actors", help="Keep actors off this host.")] = False,
+    patience: Annotated[float, Option(metavar="S", min=3, max=86_400, help="Before the head gives a host up.")] = 60,
+) -> None:
+    """Be one Ray node until this process is ended, as under Slurm."""
+    run_node(head, join_as, not no_actors, patience)

@@ -1,0 +1,176 @@
+"""From a preset or a TOML file, and the user's changes to it, to checked settings."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from protocol.errors import InputError, check_format, unknown
+from protocol.settings import FORMAT, Schedule, Settings
+from protocol.tables import TableSpec
+
+T = TypeVar("T")
+Tree = dict[str, Any]
+
+PRESETS = Path(__file__).parents[1] / "presets"
+MAX_FILE_BYTES = 2**20
+MAX_DEPTH = 32
+# Looked for before parsing, which takes time and memory in the square of a key's parts.
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
+_SCHEDULE_KEYS = set(Schedule.__struct_fields__)
+
+
+class TablesFile(msgspec.Struct, forbid_unknown_fields=True):
+    tables: dict[str, Any] = {}
+    format: int = FORMAT
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def preset_path(name: str) -> Path:
+    if name not in preset_names():
+        raise unknown("preset", name, preset_names())
+    return PRESETS / f"{name}.toml"
+
+
+def config_path(source: str | Path) -> Path:
+    path = Path(source).expanduser()
+    if str(source) in preset_names() or not (path.suffix or len(path.parts) > 1 or path.is_file()):
+        return preset_path(str(source))
+    return path
+
+
+def read_settings(source: str | Path, changes: Mapping[str, Any] | None = None) -> Settings:
+    """`source` is a preset's name or a file. `changes` has dotted keys."""
+    path = config_path(source)
+    tree = read_toml(path)
+    if not tree:
+        raise InputError(f"{path}: holds no settings")
+    while "preset" in tree:  # which may start from another
+        tree = _merge(read_toml(preset_path(str(tree.pop("preset")))), tree)
+    for key, value in (changes or {}).items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        tree = _merge(tree, value)
+    try:
+        settings = convert(tree, Settings)
+        settings.check()
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    return settings
+
+
+def read_tables(path: Path) -> dict[str, TableSpec]:
+    tree = read_toml(path)
+    try:
+        declared = convert(tree, TablesFile).tables
+        tables = {name: convert(table, TableSpec, f"tables.{name}") for name, table in declared.items()}
+        if not tables:
+            raise InputError("there is no table. Declare one as [tables.NAME]")
+        for name, spec in tables.items():
+            spec.check(name)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return tables
+
+
+def read_toml(path: Path) -> Tree:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path}: is past the size limit of {MAX_FILE_BYTES:,} bytes")
+        text = path.read_text(encoding="utf-8-sig")
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        tree = tomllib.loads(text)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        # Quoted, so that a no-break space or a curly quote shows.
+        lines = [
+            text.split("\n")[int(number) - 1][:100] for number in re.findall(r"line (\d+), column \d+\)$", str(error))
+        ]
+        raise InputError(f"{path}: is not valid TOML: {error}{''.join(f': {line!a}' for line in lines)}") from None
+    except RecursionError:
+        raise InputError(f"{path}: is nested more than {MAX_DEPTH} deep") from None
+    check_format(path, tree.get("format", FORMAT), FORMAT)
+    return tree
+
+
+def parse_changes(assignments: Iterable[str]) -> Tree:
+    """KEY=VALUE, where the value is TOML, or else text."""
+    changes = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
+        try:
+            changes[key] = tomllib.loads(f"value = {text}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            changes[key] = {"True": True, "False": False}.get(text, text)
+    return changes
+
+
+def convert(tree: Tree, kind: type[T], prefix: str = "") -> T:
+    """Check a tree against a declaration. `1e6` is taken for a count, and a number for a constant schedule."""
+    try:
+        return msgspec.convert(_tidy(tree, inspect.type_info(kind), prefix, 0), kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$")
+        key = (prefix + place.rstrip("`")).lstrip(".")
+        raise InputError(f"{key}: {problem}" if key else problem) from None
+
+
+def _tidy(value: Any, kind: inspect.Type, key: str, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise InputError(f"{key[:80]}...: is nested more than {MAX_DEPTH} deep")
+    if isinstance(kind, inspect.Metadata):
+        kind = kind.type
+    if isinstance(kind, inspect.LiteralType) and value not in kind.values:
+        raise unknown(key, str(value), map(str, kind.values))
+    if isinstance(kind, inspect.StructType) and kind.cls is Schedule and not isinstance(value, Mapping):
+        value = {"start": value, "end": value}
+    if isinstance(value, list | tuple):
+        return [_tidy(item, inspect.AnyType(), key, depth + 1) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    dotted = {name: f"{key}.{name}".lstrip(".") for name in value}
+    if isinstance(kind, inspect.StructType):
+        kinds = {field.encode_name: field.type for field in kind.fields}
+        value = dict(value)
+        for field in kind.fields:  # a schedule may be given in part
+            if isinstance(field.default, Schedule) and isinstance(value.get(field.name), Mapping):
+                value[field.name] = msgspec.to_builtins(field.default) | value[field.name]
+        for name in value:
+            if name not in kinds:
+                raise unknown("setting", dotted[name], _keys(kind, key))
+    else:
+        kinds = dict.fromkeys(value, kind.value_type if isinstance(kind, inspect.DictType) else inspect.AnyType())
+    return {name: _tidy(item, kinds[name], dotted[name], depth + 1) for name, item in value.items()}
+
+
+def _keys(kind: inspect.StructType, prefix: str) -> list[str]:
+    """Those of nested tables too, for a setting that was given without its table."""
+    keys = []
+    for field in kind.fields:
+        keys.append(f"{prefix}.{field.encode_name}".lstrip("."))
+        if isinstance(field.type, inspect.StructType):
+            keys += _keys(field.type, keys[-1])
+    return keys
+
+
+def _merge(base: Tree, changes: Mapping[str, Any]) -> Tree:
+    merged = dict(base)
+    for name, value in changes.items():
+        old = base.get(name)
+        if isinstance(value, Mapping) and isinstance(old, int | float) and value.keys() <= _SCHEDULE_KEYS:
+            old = {"start": old, "end": old}
+        merged[name] = _merge(old, value) if isinstance(value, Mapping) and isinstance(old, dict) else value
+    return merged

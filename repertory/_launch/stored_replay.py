@@ -1,0 +1,78 @@
+"""Checks a run's replay journal before `resume` or `fit` relies on it, and clears it of NaN and infinity."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from protocol.errors import InputError
+from protocol.finite import not_finite
+from protocol.formats.files import read_json, write_atomically
+from protocol.formats.run_folder import RunFolder
+from protocol.transport import wire
+from protocol.transport.packing import Column, unpack
+from replay_server.journal import MAX_RECORD_ARRAYS
+from replay_server.ledger import FORMAT as LEDGER_FORMAT
+from replay_server.records import TornError, encode_record, read_records
+from replay_server.snapshot import Snapshot
+
+
+def check_replay(folder: RunFolder, tables: Iterable[str]) -> list[Path]:
+    """Refuse a journal with a missing or damaged file. Returns the segments to `mend`, relative to `replay/`."""
+    poisoned = []
+    try:
+        for table in (folder.replay / "tables" / name for name in tables):
+            if not table.exists():
+                raise InputError(f"{table} is missing")
+            poisoned += [segment.relative_to(folder.replay) for segment in _check_table(table)]
+        read_json(folder.replay / "server.json", dict, LEDGER_FORMAT)
+    except InputError as error:
+        raise InputError(
+            f"{error}. Restore replay/ from a copy, or start a new run from the weights with --init-from {folder.path}"
+        ) from None
+    return poisoned
+
+
+def _check_table(table: Path) -> list[Path]:
+    """Returns the segments that hold NaN or infinity."""
+    state = Snapshot.read(table / "snapshot").state
+    poisoned, items, torn = set(), 0, False
+    for segment in table.glob("*.segment"):
+        try:
+            for frames in read_records(segment):
+                arrays = _arrays(frames)
+                items += int(np.count_nonzero(unpack(arrays["item"])))
+                if not_finite(arrays):
+                    poisoned.add(segment)
+        except TornError:  # the server knows whether a crash can have done that, and then drops the tail
+            torn = True
+    if items < state.stop.item - state.first.item and not torn:
+        raise InputError(f"{table / 'snapshot'}: lists items that no segment holds: a segment is missing or cut short")
+    return sorted(poisoned)
+
+
+def mend(folder: RunFolder, segments: Iterable[Path]) -> list[str]:
+    """Set each NaN and infinity to 0, so that every item keeps its number. Returns lines for the log."""
+    counts: Counter[str] = Counter()
+    for path in (folder.replay / segment for segment in segments):
+        records = []
+        with suppress(TornError):
+            for frames in read_records(path):
+                arrays, mended = _arrays(frames), list(frames)
+                for name, values in not_finite(arrays).items():
+                    counts[name.partition("/")[2]] += int(np.count_nonzero(~np.isfinite(values)))
+                    mended[1 + list(arrays).index(name)] = np.nan_to_num(values, nan=0, posinf=0, neginf=0).tobytes()
+                records.append(encode_record(mended))
+        whole = b"".join(records)
+        write_atomically(path, whole + path.read_bytes()[len(whole) :])  # a torn tail is the server's to report
+    return [
+        f"Warning: replay held NaN or infinity in {field!r}, which no update survives. Values set to 0: {count:,}"
+        for field, count in counts.items()
+    ]
+
+
+def _arrays(frames: wire.Frames) -> dict[str, Column]:
+    """The arrays of a journal record, which may have a few more than a message may."""
+    return wire.decode(frames, wire.decode_header(frames, MAX_RECORD_ARRAYS)).arrays

@@ -1,0 +1,34 @@
+"""The process that `Launch.spawn` starts."""
+
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+
+from deploy.placement import Placement
+from protocol.errors import InputError
+from protocol.formats.run_folder import RunFolder
+from repertory._launch.build import build_algorithm
+from repertory._launch.config import read_settings
+from repertory._launch.launch import Launch
+from repertory._views.console import print_anything
+
+
+def main(order: str) -> None:
+    path, lock, origin, log_start, placement, import_path = msgspec.json.decode(order)
+    print_anything()
+    os.set_inheritable(lock, False)  # the lock must go with this process, not with its last child
+    sys.path += [entry for entry in import_path if entry not in sys.path]
+    folder = RunFolder(Path(path))
+    try:
+        algorithm = build_algorithm(read_settings(folder.config))
+    except InputError as error:  # the launching script had registered or defined it
+        reason = f"{error}. The run has a process of its own: put yours in a module, and name it as module:Id"
+        folder.write_status(msgspec.structs.replace(folder.saved_status(), state="failed", reason=reason))
+        raise
+    Launch(algorithm, folder, lock, origin, log_start).supervise(Placement(**placement))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,1 @@
+"""Returns, advantages and targets, as pure batched functions."""

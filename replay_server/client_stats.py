@@ -1,0 +1,86 @@
+"""What clients tell the server for others to read: episode results, and reports on themselves."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+from statistics import fmean
+
+from protocol.errors import InputError
+from protocol.messages import MAX_ACTORS, MAX_TASKS, Episode, Report, Results
+from protocol.meters import Rate, mean_statistics
+
+REPORT_SECONDS = 10.0
+
+
+class Scores:
+    def __init__(self) -> None:
+        self._recent: deque[Episode] = deque(maxlen=100)
+        self._episodes = 0
+        self._best = -math.inf
+
+    def add_episodes(self, episodes: list[Episode]) -> None:
+        self._recent.extend(episodes)
+        self._episodes += len(episodes)
+        self._best = max([self._best, *(episode.score for episode in episodes)])
+
+    def results(self) -> Results | None:
+        if not self._recent:
+            return None
+        return Results(
+            episodes=self._episodes,
+            mean_return=fmean(episode.score for episode in self._recent),
+            best_return=self._best,
+            mean_length=fmean(episode.length for episode in self._recent),
+            statistics=mean_statistics(episode.statistics for episode in self._recent),
+        )
+
+
+@dataclass(slots=True)
+class _Client:
+    heard: float
+    report: Report
+    steps: int = 0
+    rate: Rate | None = None  # of one that sends no reports of its own
+
+
+class ClientStats:
+    def __init__(self) -> None:
+        self.scores = Scores()  # of all tasks together
+        self._tasks: dict[str, Scores] = {}
+        self._clients: dict[object, _Client] = {}
+
+    def add_episodes(self, episodes: list[Episode], task: str) -> None:
+        if task:
+            if task not in self._tasks and len(self._tasks) >= MAX_TASKS:
+                raise InputError(f"results are kept for at most {MAX_TASKS} tasks")
+            self._tasks.setdefault(task, Scores()).add_episodes(episodes)
+        self.scores.add_episodes(episodes)
+
+    def task_results(self) -> dict[str, Results]:
+        return {task: results for task, scores in self._tasks.items() if (results := scores.results())}
+
+    def add_report(self, client: object, report: Report) -> None:
+        self._hear(client, _Client(0.0, report))
+
+    def add_steps(self, client: object, host: str, steps: int) -> None:
+        """A writer that says nothing of itself is reported as an outside actor."""
+        known = self._clients.get(client) or _Client(0.0, Report("actor", host=host, outside=True), rate=Rate())
+        if known.rate and steps:
+            known.steps += steps
+            self._hear(client, known)
+
+    def _hear(self, client: object, entry: _Client) -> None:
+        self._clients.pop(client, None)
+        self._clients[client], entry.heard = entry, time.monotonic()
+        if len(self._clients) > 2 * MAX_ACTORS:
+            del self._clients[next(iter(self._clients))]
+
+    def reports(self) -> list[Report]:
+        """Of the clients heard from lately, the newest last."""
+        oldest = time.monotonic() - REPORT_SECONDS
+        self._clients = {client: entry for client, entry in self._clients.items() if entry.heard > oldest}
+        for entry in self._clients.values():
+            if entry.rate:
+                entry.report.rate = entry.rate.measure(entry.steps)
+        return [entry.report for entry in self._clients.values()]

@@ -1,0 +1,128 @@
+import gymnasium
+import numpy as np
+import pyspiel
+import pytest
+import torch
+from harness import command
+
+import repertory
+from actors.environments.registry import find_spec
+from protocol.errors import InputError
+from protocol.formats.checkpoint import Checkpoint, Counters
+from protocol.formats.run_folder import RunFolder
+from protocol.messages import WeightsInfo
+from repertory._commands.export import export
+from repertory._launch.build import build_algorithm
+from repertory._launch.config import read_settings
+from repertory.networks.inference import onnx, onnxruntime
+
+
+def stored(folder, preset, changes=None):
+    """A run with random weights, which unlike fresh ones favour no single action."""
+    algorithm, run = build_algorithm(read_settings(preset, changes)), RunFolder(folder)
+    torch.manual_seed(0)
+    networks = algorithm.networks()
+    for parameter in networks.parameters():
+        parameter.data = torch.randn_like(parameter) * (2 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1)
+    run.write_config(algorithm.run)
+    run.checkpoints.mkdir()
+    Checkpoint(Counters(WeightsInfo()), networks.state_dict()).write(run.checkpoint("latest"))
+    return algorithm, networks.eval()
+
+
+def session(path):
+    model = onnx.load(path)
+    onnx.checker.check_model(model)
+    for value in (*model.graph.input, *model.graph.output):
+        assert value.doc_string and value.type.tensor_type.shape.dim[0].dim_param == "batch"
+    loaded = onnxruntime.InferenceSession(path)
+    names = [output.name for output in loaded.get_outputs()]
+    return lambda **inputs: dict(zip(names, loaded.run(None, inputs), strict=True))
+
+
+RAINBOW = {"algorithm": {"noisy": True, "categorical": True, "muon": 0}, "env.history": 2}
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "task"),
+    [
+        ("rainbow-minatar", RAINBOW, None),
+        ("dqn-cartpole", {"env.id": "Taxi-v4"}, None),
+        ("impala-cartpole", {"algorithm.lstm": 8}, None),
+        ("impala-cartpole", {"env.id": ["CartPole-v1", "Pendulum-v1"]}, "Pendulum-v1"),
+        ("muzero-cartpole", {}, None),
+        ("magic-light-dark", {"env.kwargs.expansions": 2}, None),
+    ],
+)
+def test_onnxruntime_gives_the_actions_of_load(preset, changes, task, tmp_path):
+    algorithm, _ = stored(tmp_path, preset, changes)
+    list(export(tmp_path, "latest", tmp_path / "policy.onnx", task))
+    policy, agent = session(tmp_path / "policy.onnx"), repertory.load(tmp_path, simulations=0, task=task)
+    env = find_spec(task or algorithm.task.name).make()
+    env.action_space.seed(0)
+    state = {"state": np.zeros((1, 16), np.float32)} if "algorithm.lstm" in changes else {}
+    frames, calls, actions = [], [], []
+    for step in range(12):
+        observation, info = env.reset(seed=step) if step % 4 == 0 else env.step(env.action_space.sample())[::4]
+        frames.append(observation if "minatar" in preset else flat(env.observation_space, observation))
+        inputs = {"observation": np.stack([frames[0], *frames][-2:]) if "minatar" in preset else frames[-1]}
+        inputs |= {"legal": info["action_mask"] != 0} if "action_mask" in info else {}
+        calls.append({name: array[None] for name, array in inputs.items()} | state)
+        outputs = policy(**calls[-1])
+        state = state and {"state": outputs["next_state"]}
+        actions.append(agent.act(observation, info.get("action_mask")))
+        assert outputs["action"][0] == pytest.approx(actions[-1], abs=1e-4)
+    together = policy(**{name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
+    assert together["action"] == pytest.approx(np.array(actions), abs=1e-4)
+
+
+def flat(space, observation):
+    return gymnasium.spaces.flatten(space, observation).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        ("alphazero-connect-four", {}),
+        ("mpv-connect-four", {"algorithm.large_prior_weight": 0.5}),
+        ("muzero-connect-four", {}),
+    ],
+)
+def test_a_board_games_policy_gives_the_moves_of_the_bare_network(preset, changes, tmp_path):
+    stored(tmp_path, preset, changes)
+    list(export(tmp_path, "latest", tmp_path / "policy.onnx", None))
+    policy, agent = session(tmp_path / "policy.onnx"), repertory.load(tmp_path, simulations=0)
+    state, moves = pyspiel.load_game("connect_four").new_initial_state(), []
+    while not state.is_terminal():
+        moves.append(agent.act(state))
+        assert policy(**agent.inputs(state))["action"].tolist() == moves[-1:]
+        state.apply_action(moves[-1])
+    assert len(set(moves)) > 1
+
+
+@pytest.mark.parametrize("body", ["mlp", "resnet"])
+def test_muzeros_three_functions_chain_as_its_model_does(body, tmp_path):
+    _, networks = stored(tmp_path, "muzero-tic-tac-toe", {"algorithm.body": body})
+    list(export(tmp_path, "latest", tmp_path / "m.onnx", None))
+    represent, move, predict = (
+        session(tmp_path / f"m.{name}.onnx") for name in ("representation", "dynamics", "prediction")
+    )
+    frames, moves = np.random.default_rng(0).random((5, 3, 3, 8)) < 0.3, np.arange(5)
+    moved = move(**represent(observation=frames), move=moves)
+    found = [moved["next_state"], *predict(state=moved["next_state"]).values(), moved["reward"], moved["sign"]]
+    with torch.no_grad():
+        model = networks["model"]
+        expected = model.recurrent(model.initial(torch.from_numpy(frames)[:, None])[0], torch.from_numpy(moves))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours == pytest.approx(theirs.numpy(), abs=1e-3)
+
+
+def test_the_command_describes_the_file_and_shifts_actions_as_the_environment_numbers_them(tmp_path):
+    stored(tmp_path, "dqn-cartpole", {"env.id": "games:Counting-v0", "env.kwargs.start": -1})
+    result = command("export", tmp_path, "--out", tmp_path / "q.onnx")
+    assert "out action int64[batch]: What `repertory.load` would play" in result.stdout and not result.stderr
+    size = onnx.load(tmp_path / "q.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_value
+    outputs = session(tmp_path / "q.onnx")(observation=np.ones((3, size), np.float32))
+    assert (outputs["action"] == outputs["values"].argmax(1) - 1).all()
+    with pytest.raises(InputError, match=r"ends in \.onnx"):
+        list(export(tmp_path, "latest", tmp_path / "config.toml", None))

@@ -1,0 +1,101 @@
+import pytest
+
+from protocol.settings import Schedule
+from repertory import InputError
+from repertory._launch.config import parse_changes, read_settings, read_tables
+
+CLEAN = 'preset = "dqn-cartpole"\n\n[replay]\ncapacity = 1000000\n\n[env.kwargs]\nname = "é"\n'
+
+
+def written(tmp_path, data):
+    path = tmp_path / "my run.toml"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("1000000", "1e6"),
+        CLEAN.replace("1000000", "1_000_000"),
+        CLEAN.replace("1000000", '"1000000"'),
+    ],
+)
+def test_a_file_as_people_save_it_changes_its_preset(tmp_path, text):
+    settings = read_settings(written(tmp_path, text))
+    assert (settings.replay.capacity, settings.env.kwargs) == (1_000_000, {"name": "é"})
+    assert settings.learner == read_settings("dqn-cartpole").learner
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        ("[replay]\ncapacity = 1,000", "not valid TOML.*line 2"),
+        ("[replay]\ncapacity = 1.5", "replay.capacity: Expected `int`"),
+        ("[replay]\ncapacity = -1", "replay.capacity: Expected `int` >= 1"),
+        (
+            "[learner]\nbach_size = 1",
+            "unknown setting 'learner.bach_size'. Did you mean 'learner.batch_size'",
+        ),
+        ("batch_size = 1", "Did you mean 'learner.batch_size'"),
+        ('[learner]\nprecision = "bfloat"', "Did you mean 'bfloat16'"),
+        ("[learner]\nlearning_rate = nan", "learner.learning_rate"),
+        ("[stop]\nscore = nan", "stop.score"),
+        ('preset = "dqn-cartpol"', "Did you mean 'dqn-cartpole'"),
+        ("", "holds no settings"),
+        ("format = 2", "has format 2"),
+        ("[env.kwargs]\na = " + "[" * 5000 + "]" * 5000, "nested"),
+        ("[env.kwargs]\n" + "a." * 50 + "a = 1", "nested"),
+        ("#" * 2**21, "size limit"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_file_gets_an_error_that_names_the_cause(tmp_path, data, cause):
+    with pytest.raises(InputError, match=cause):
+        read_settings(written(tmp_path, data))
+
+
+def test_set_takes_toml_values_and_plain_text():
+    changes = ["env.id=ALE/Pong-v5", "stop.steps = 2e6", "env.kwargs.on=True", "algorithm.hidden=[8, 8]"]
+    settings = read_settings("dqn-cartpole", parse_changes([*changes, "learner.learning_rate=1e-4"]))
+    assert (settings.env.id, settings.stop.steps, settings.env.kwargs) == (
+        "ALE/Pong-v5",
+        2_000_000,
+        {"on": True},
+    )
+    assert settings.algorithm["hidden"] == [8, 8]
+    assert settings.learner.learning_rate == Schedule(start=1e-4, end=1e-4)
+    with pytest.raises(InputError, match="KEY=VALUE"):
+        parse_changes(["seed"])
+
+
+def test_one_end_of_a_constant_or_default_schedule_can_be_set(tmp_path):
+    constant = read_settings("apex-atari", {"learner.learning_rate.end": 0}).learner.learning_rate
+    assert constant == Schedule(start=1.25e-4, end=0)
+    default = read_settings(written(tmp_path, "seed = 1"), {"learner.learning_rate.end": 0}).learner.learning_rate
+    assert default == Schedule(start=3e-4, end=0)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "no table"),
+        ("[tables.a]\ncapcity = 5", "Did you mean 'tables.a.capacity'"),
+        ("[tables.a]\nmin_size = 5", "tables.a: .*`capacity`"),
+        ('[tables.a]\ncapacity = 5\norder = "priorty"', "Did you mean 'priority'"),
+        ('[tables."../a"]\ncapacity = 5', "table name"),
+        ('[tables.a]\ncapacity = 5\nfields.x = {dtype = "float"}', r"tables\.a\.fields\.x\.dtype"),
+    ],
+)
+def test_a_bad_table_is_named(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_tables(written(tmp_path, text))
+
+
+def test_an_invisible_character_is_shown_in_the_error(tmp_path):
+    (tmp_path / "run.toml").write_text('seed = 1\npreset =\u00a0"dqn-cartpole"', encoding="utf-8")
+    with pytest.raises(InputError, match=r"line 2.*preset =\\xa0"):
+        read_settings(tmp_path / "run.toml")

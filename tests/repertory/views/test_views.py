@@ -1,0 +1,171 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from harness import ROOT, command, metrics, train_small
+from PIL import Image
+from rich.console import Console
+
+from actors.evaluation import video
+from deploy.placement import Placement
+from protocol.errors import InputError
+from protocol.formats.run_folder import RunFolder
+from protocol.messages import Report
+from repertory._api.agent import record_episode
+from repertory._launch.launch import prepare_resume
+from repertory._views.chart import Chart, Curve, to_png, to_svg
+from repertory._views.history import History
+from repertory._views.report import write_report
+from repertory._views.watch import screen, sparkline
+
+HOSTILE = "<script>alert(1)<x> \"é' [bold] {0} &"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    changes = {
+        "evaluation.video_every": 1,
+        "evaluation.share": 1,
+        "learner.log_seconds": 0.01,
+        "evaluation.max_steps": 20,
+    }
+    path = train_small(tmp_path_factory.mktemp("views") / HOSTILE, changes).path
+    launch = prepare_resume(path, {"stop.updates": 80, "evaluation.video_every": 0}, None, time.time())
+    launch.supervise(Placement(serial=True, profile=True))
+    return RunFolder(path)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def test_a_run_leaves_its_scores_its_videos_and_each_roles_profile(run):
+    colours = Image.open(run.path / "scores.png").getcolors(2**20)
+    assert next(count for count, colour in colours if colour == (0x25, 0x63, 0xEB)) > 500, "the curve"
+    steps = {row["step"] for row in metrics(run.path, "evaluation") if row["step"] <= 60}
+    assert (
+        {f"step-{step}.gif" for step in steps} >= {path.name for path in run.path.glob("videos/*")} >= {"step-60.gif"}
+    )
+    assert Image.open(run.path / "videos/step-0.gif").n_frames > 3
+    for role, function in (
+        ("learner", "run_backward"),
+        ("actor-0", "(play)"),
+        ("replay", "(step)"),
+        ("evaluator", "(assess)"),
+    ):
+        assert function in (run.path / f"profiles/{role}.txt").read_text()
+
+
+def test_a_report_overlays_runs_needs_no_network_and_keeps_names_and_settings_text(run, tmp_path):
+    other = RunFolder(shutil.copytree(run.path, tmp_path / "other"))
+    text = other.config.read_text().replace('init_from = ""', f"init_from = {json.dumps(HOSTILE)}")
+    other.config.write_text(text.replace("batch_size = 16", "batch_size = 32"))
+    other.record_event("restart", other.status(), role=HOSTILE)
+    other.record_event("scale", other.status(), actors=3)
+    assert write_report([run.path, other.path]) == run.path / "report.html"
+    page = Page(run.path / "report.html")
+    assert not {"script", "x", "link", "iframe"} & {tag for tag, _ in page.tags}
+    sources = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
+    assert len(sources) == 2 and all(source.startswith("data:image/gif") for source in sources)
+    assert {str(run.path), f"{HOSTILE} restarted", "scaled to 3 actors", "resumed", "loss", "Steps a second"} <= {
+        *page.texts
+    }
+    differing = page.texts[page.texts.index("Settings that differ") : page.texts.index("All settings")]
+    assert [text for text in differing if re.fullmatch(r"\w+\.\w+", text)] == [
+        "learner.batch_size",
+        "learner.init_from",
+    ]
+    assert HOSTILE in differing
+    assert sum(tag == "polygon" for tag, _ in page.tags) == 4, "two runs' spreads, over steps and over time"
+
+
+def test_every_stored_run_has_a_report(tmp_path):
+    runs = [
+        shutil.copytree(fixture, tmp_path / fixture.name) for fixture in sorted((ROOT / "tests/fixtures").iterdir())
+    ]
+    page = Page(write_report(runs))
+    assert sum(tag == "img" for tag, _ in page.tags) == len(runs)
+    assert "Elo, with its 95% interval" in page.texts
+
+
+@pytest.mark.parametrize("points", [[], [[0, 0, 0]], [[5, 1e-12, 0], [9, 1e-12, 0]], [[0, -1e30, 1e29], [1e9, 3, 0]]])
+def test_a_chart_stays_inside_its_frame(points):
+    chart = Chart("title", "axis", [Curve("name", "#000000", np.array(points, float).reshape(-1, 3))])
+    numbers = [
+        float(number) for path in re.findall(r'points="(.*?)"', to_svg(chart)) for number in re.split("[ ,]", path)
+    ]
+    assert all(0 <= number <= 560 for number in numbers) and bool(numbers) == bool(points)
+    assert to_png(chart).startswith(b"\x89PNG")
+
+
+def test_the_live_screen_has_the_gate_or_the_time_left_and_each_actor(run):
+    def shown(status):
+        with (console := Console(width=140)).capture() as capture:
+            console.print(screen(status, History(run), height=21))
+        return re.sub(" +", " ", capture.get())
+
+    status = run.status()
+    table = status.replay[0].tables["steps"]
+    status.state, status.progress, status.seconds, status.updates = "training", 0.25, 60, 500
+    status.actors = [Report("actor", slot, "[bold]", 1, updates=470, rate=1000) for slot in range(9)]
+    status.learners, status.restarts, status.bottleneck, status.actors_needed = [], {"actor-1": 2}, "actors", 12
+    table.size, table.samples_per_second, table.inserts_per_second = table.capacity // 2, 800, 100
+    for part in (
+        "25% of the budget, about 0:03:00 left",
+        "actor-1 [bold] 1,000 steps 0% 30 updates 2",
+        "4 more 4,000 steps",
+        "50% full, 8.0 samples per insert",
+        "bottleneck: actors (the learner waits for data: add actors",
+        "12 would keep the learner busy",
+    ):
+        assert part in shown(status)
+    assert re.search(r"return [▁-█]+ .*\nevaluation [▁-█]+ .*\nloss [▁-█]+", shown(status))
+    status.state, table.inserted = "waiting", 40
+    assert "40 of 100 items" in shown(status)
+    assert sparkline(np.array([[0, 0, 0], [1, 7, 0], [2, 3, 0]])) == "▁█▄"
+    assert "its budget is spent" in command("status", run.path, "--watch").stdout
+
+
+def test_eval_records_a_video_and_starts_neither_ray_nor_a_server(run, tmp_path):
+    script = (
+        "import atexit, sys, psutil, repertory.cli as c; atexit.register(lambda: print("
+        "'ray' in sys.modules, psutil.Process().net_connections(), psutil.Process().children(), "
+        "file=sys.stderr)); c.main()"
+    )
+    arguments = ["eval", run.path, "--episodes", "2", "--json", "--video", tmp_path / "a b.gif"]
+    result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    assert (json.loads(result.stdout)["episodes"], result.stderr) == (2, "False [] []\n")
+    assert Image.open(tmp_path / "a b.gif").size == (400, 267)
+    for name, message in (("a.avi", "must end in"), ("gone/a.gif", "no folder")):
+        with pytest.raises(InputError, match=message):
+            video.check_video(tmp_path / name)
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg is not installed")
+@pytest.mark.parametrize("name", ["-a:b.mp4", "a.webm"])
+def test_ffmpeg_writes_the_other_formats(run, name, tmp_path):
+    episode = record_episode(run.path, "latest", 0)
+    video.write_video(episode, tmp_path / name)
+    count = ["ffprobe", "-v", "error", "-count_frames", "-show_entries", "stream=nb_read_frames", "-of", "csv=p=0"]
+    assert int(subprocess.check_output([*count, f"file:{tmp_path / name}"])) == len(episode.frames)
+
+
+def test_a_long_episode_of_an_environment_that_cannot_draw_is_thinned(tmp_path):
+    changes = {"env.id": "games:Probe-v0", "env.kwargs.endless": True, "evaluation": {"max_steps": 1300, "episodes": 0}}
+    episode = record_episode(train_small(tmp_path, changes | {"stop.updates": 1}).path, "latest", 0)
+    assert 250 < len(episode.frames) <= 501 and "in 1,300 steps" in episode.caption
