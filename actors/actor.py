@@ -6,12 +6,11 @@ import torch
 
 from actors.task_runner import TaskRunner
 from actors.weights import WeightsClient
-from protocol.algorithm import Algorithm
 from protocol.devices import choose_device, prepare_process
+from protocol.experiment import Experiment
 from protocol.messages import Report
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
-from protocol.settings import Section
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 
@@ -21,17 +20,17 @@ FIRST_PAUSE = 0.002
 
 
 class Actor:
-    def __init__(self, algorithm: Algorithm[Section], role_context: RoleContext) -> None:
-        self._settings = settings = algorithm.run.actors
+    def __init__(self, experiment: Experiment, role_context: RoleContext) -> None:
+        self._settings = settings = experiment.run.actors
         prepare_process(settings.threads)
         device = choose_device(settings.device, "actors.device")
-        seed = seeds(algorithm.run.seed, "actor", role_context.slot, *role_context.incarnation)
+        seed = seeds(experiment.run.seed, "actor", role_context.slot, *role_context.incarnation)
         torch.manual_seed(int(seed.generate_state(1)[0]))
         self._replay = ReplayClient(Channel(role_context.connect()))
-        self._weights = WeightsClient(algorithm, self._replay, device)
+        self._weights = WeightsClient(experiment, self._replay, device)
         self._runners = [
-            TaskRunner(task, part, self._weights, self._replay, role_context.slot, seed.spawn(2))
-            for task, part in algorithm.parts().items()
+            TaskRunner(algorithm, experiment.multitask, self._weights, self._replay, role_context.slot, seed.spawn(2))
+            for algorithm in experiment.algorithms.values()
         ]
         self._pause = FIRST_PAUSE
         report = Report("actor", role_context.slot, device=str(device), threads=torch.get_num_threads())

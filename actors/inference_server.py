@@ -14,6 +14,7 @@ from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm, Explore
 from protocol.devices import choose_device, prepare_process
 from protocol.errors import InputError, unknown
+from protocol.experiment import Experiment
 from protocol.messages import MAX_ACTORS, Act, Report
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
@@ -40,15 +41,15 @@ class _Asked:
 class InferenceServer:
     """All requests that came while it computed share the next forward pass, so none waits for a batch to fill."""
 
-    def __init__(self, algorithm: Algorithm[Section], role_context: RoleContext, address: str) -> None:
-        settings = algorithm.run.actors
+    def __init__(self, experiment: Experiment, role_context: RoleContext, address: str) -> None:
+        settings = experiment.run.actors
         prepare_process(settings.threads)
         device = choose_device(settings.device, "actors.device")
-        seed = seeds(algorithm.run.seed, "act", *role_context.incarnation)
+        seed = seeds(experiment.run.seed, "act", *role_context.incarnation)
         torch.manual_seed(int(seed.generate_state(1)[0]))
-        self._random, self._parts = np.random.default_rng(seed), algorithm.parts()
+        self._random, self._experiment = np.random.default_rng(seed), experiment
         self._replay = ReplayClient(Channel(role_context.connect()))
-        self._weights, self._reload_due = WeightsClient(algorithm, self._replay, device), 0.0
+        self._weights, self._reload_due = WeightsClient(experiment, self._replay, device), 0.0
         report = Report("act", device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
         self._asked: dict[tuple[str, bool], list[_Asked]] = defaultdict(list)
@@ -70,19 +71,17 @@ class InferenceServer:
             if self._rows >= MAX_ROWS:
                 break
         for (task, explore), asked in self._asked.items():
-            self._answer(self._parts[task], explore, asked)
+            self._answer(self._experiment.algorithm(task), explore, asked)
         self._heartbeat.work += self._rows
         self._asked.clear()
         self._rows = 0
         return True
 
     def _take(self, call: Call, request: Act) -> None:
-        name = "" if "" in self._parts and request.task == self._parts[""].task.name else request.task
-        if name not in self._parts:
-            raise unknown("task", name, (part.task.name for part in self._parts.values()))
-        observation, legal = _read(self._parts[name].task, call.message.arrays)
+        task = self._experiment.algorithm(request.task or None).task
+        observation, legal = _read(task, call.message.arrays)
         slot = zlib.crc32(call.message.header.client.encode()) % MAX_ACTORS
-        self._asked[name, request.explore].append(_Asked(call, observation, legal, ranks(slot, len(observation))))
+        self._asked[task.name, request.explore].append(_Asked(call, observation, legal, ranks(slot, len(observation))))
         self._rows += len(observation)
 
     def _answer(self, algorithm: Algorithm[Section], exploring: bool, asked: list[_Asked]) -> None:

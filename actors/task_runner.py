@@ -36,12 +36,12 @@ def first_items(chunks: Chunks) -> Array:
 
 
 class TaskRunner:
-    """`task` names it among several, and is otherwise empty."""
+    """Plays one task's environments. `multitask` says whether the run has other tasks too."""
 
     def __init__(
         self,
-        task: str,
         algorithm: Algorithm[Section],
+        multitask: bool,
         weights: WeightsClient,
         replay: ReplayClient,
         slot: int,
@@ -49,7 +49,8 @@ class TaskRunner:
     ) -> None:
         run, (games, exploration) = algorithm.run, seeds
         self.tables: set[str] = set()  # those that it feeds. One that the learner feeds must not hold it up
-        self._task, self._algorithm, self._weights, self._replay = task, algorithm, weights, replay
+        self._algorithm, self._weights, self._replay = algorithm, weights, replay
+        self._task = algorithm.task.name if multitask else ""  # as ADD_TRAJECTORY_RESULT names it
         self._environments = make_environments(
             run, algorithm.task, run.actors.environments, run.actors.opening_moves, algorithm.info_keys
         )
@@ -57,7 +58,7 @@ class TaskRunner:
         explore = Explore(np.random.default_rng(exploration), ranks(slot, run.actors.environments))
         self._policy = algorithm.policy(weights.networks, explore)
         self._reanalysis = algorithm.reanalysis(weights.networks, explore)
-        self.reanalyser = Reanalyser(self._reanalysis, replay) if self._reanalysis and not task else None
+        self.reanalyser = Reanalyser(self._reanalysis, replay) if self._reanalysis and not multitask else None
         self._status: Ticket | None = None
         self._chunker = chunker_for(algorithm.cut)
         self._episodes: list[Episode] = []

@@ -3,18 +3,17 @@
 import safetensors.torch
 import torch
 
-from protocol.algorithm import Algorithm
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import load_into
 from protocol.messages import WeightsInfo
-from protocol.settings import Section
 from protocol.transport.channel import Ticket
 from protocol.transport.client import ReplayClient
 
 
 class WeightsClient:
-    def __init__(self, algorithm: Algorithm[Section], replay: ReplayClient, device: torch.device) -> None:
+    def __init__(self, experiment: Experiment, replay: ReplayClient, device: torch.device) -> None:
         # In evaluation mode, so that acting changes no BatchNorm buffer.
-        self.networks = algorithm.networks().to(device).eval().requires_grad_(False)
+        self.networks = experiment.networks().to(device).eval().requires_grad_(False)
         self.info = WeightsInfo()  # version 0 until the first have come
         self._replay = replay
         self._asked: Ticket | None = None

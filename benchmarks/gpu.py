@@ -30,7 +30,7 @@ from protocol.formats.run_folder import RunFolder
 from protocol.role import RoleContext
 from protocol.transport.access import Access
 from protocol.transport.link import SocketLink
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 
 ROOT = Path(__file__).parents[1]
@@ -126,11 +126,11 @@ def busy_seconds(update, device, updates):
 def learner_speed(preset, filling, learning, device, items, seconds):
     """The real learner, with no rate limiter and no actors, so that only its own loop and replay can hold it up."""
     unlimited = {"replay.samples_per_insert": 0, "replay.min_size": items, "replay.capacity": 10 * items}
-    algorithm = build_algorithm(read_settings(preset, ENDLESS | unlimited | learning | {"learner.device": device}))
+    experiment = build_experiment(read_settings(preset, ENDLESS | unlimited | learning | {"learner.device": device}))
     with tempfile.TemporaryDirectory() as played, tempfile.TemporaryDirectory() as own:
         train(preset, played, SHORT | unlimited | filling | {"actors.device": device, "stop.updates": 1})
-        with served(algorithm.tables(), Path(played)) as connect:
-            learner = Learner(algorithm, RoleContext(RunFolder(Path(own)), connect, time.time()))
+        with served(experiment.tables(), Path(played)) as connect:
+            learner = Learner(experiment, RoleContext(RunFolder(Path(own)), connect, time.time()))
             with closing(learner):
 
                 def update():
@@ -142,7 +142,7 @@ def learner_speed(preset, filling, learning, device, items, seconds):
                 speed = rate(update, seconds)
                 # The profiler slows the loop, so the rate is from the updates before it.
                 busy = busy_seconds(update, device, min(PROFILED_UPDATES, math.ceil(speed * seconds)))
-    batch = algorithm.run.learner.batch_size
+    batch = experiment.run.learner.batch_size
     return f"{speed:,.1f} updates/s of {batch:,} items, {device} idle {max(0.0, 1 - busy * speed):.0%}"
 
 

@@ -13,7 +13,8 @@ from repertory._api.agent import open_checkpoint
 def run_player(run: Path, simulations: int, checkpoint: str = "latest", **settings):
     """Returns the game and the player. `settings` are the algorithm's."""
     prepare_process(1)
-    algorithm, networks, _ = open_checkpoint(run, checkpoint, simulations, {"algorithm": settings})
+    experiment, networks, _ = open_checkpoint(run, checkpoint, simulations, {"algorithm": settings})
+    algorithm = experiment.algorithm()
     return algorithm.task.game, policy_player(algorithm.task.game, algorithm.policy(networks, None))
 
 

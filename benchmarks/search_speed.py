@@ -9,7 +9,7 @@ from actors.chunker import EpisodeChunker
 from actors.environments.factory import make_environments
 from protocol.algorithm import Explore
 from protocol.devices import prepare_process
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory.search.game_model import GameModel
 from repertory.search.policy import SearchPolicy
@@ -17,7 +17,7 @@ from repertory.search.policy import SearchPolicy
 use_one_core()
 prepare_process(1)
 changes = {"algorithm": {"blocks": 4, "width": 32, "simulations": 32, "rule": "gumbel"}}
-algorithm = build_algorithm(read_settings("alphazero-connect-four", changes))
+algorithm = build_experiment(read_settings("alphazero-connect-four", changes)).algorithm()
 game = algorithm.task.game
 
 

@@ -15,7 +15,7 @@ import repertory
 from learner.context import TrainingContext
 from protocol.devices import choose_device, prepare_process
 from protocol.formats.checkpoint import Checkpoint
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 
 ENDLESS = "evaluation.episodes=0 stop.steps=0 stop.score=inf learner.log_seconds=0.25"
@@ -51,12 +51,12 @@ def rate_of(count, seconds):
 
 def bare_update(run, replay):
     """The run's update with its own settings, weights and data, on ready-made batches."""
-    algorithm = build_algorithm(read_settings(run / "config.toml"))
-    settings = algorithm.run.learner
+    experiment = build_experiment(read_settings(run / "config.toml"))
+    settings = experiment.run.learner
     prepare_process(settings.threads)
-    networks, device = algorithm.networks(), choose_device(settings.device, "learner.device")
+    networks, device = experiment.networks(), choose_device(settings.device, "learner.device")
     networks.load_state_dict(Checkpoint.read(run / "checkpoints/latest").networks)
-    (job,), context = algorithm.jobs(networks.to(device)).values(), TrainingContext(settings, device)
+    (job,), context = experiment.jobs(networks.to(device)).values(), TrainingContext(settings, device)
     ((name, read),) = job.reads.items()
     drawn = (replay.sample(read.table, read.count, windows=read.windows, fields=read.fields) for _ in range(20))
     batches = itertools.cycle([{name: context.to_device(batch)} for batch in drawn])

@@ -12,11 +12,11 @@ from deploy.gpus import survey_gpus
 from deploy.placement import Placement
 from deploy.standalone import open_run_server
 from learner.loop import Learner
-from protocol.algorithm import Algorithm
 from protocol.devices import cpu_instead, no_such_gpu
 from protocol.errors import InputError
+from protocol.experiment import Experiment
 from protocol.role import Role, RoleContext
-from protocol.settings import Section, Settings
+from protocol.settings import Settings
 
 # About what a process with torch takes. Actors that the machine has no room for stay pending.
 ACTOR_BYTES = 400 * 10**6
@@ -28,7 +28,7 @@ ANY_GPU = ("auto", "cuda")
 
 @dataclass(frozen=True)
 class RoleFactory:
-    algorithm: Algorithm[Section]
+    experiment: Experiment
     address: str  # the replay server's
     act_address: str
     gpus: int  # usable, on this machine
@@ -40,55 +40,56 @@ class RoleFactory:
         """Ranks that take turns could not meet, so a serial run has one, which takes the whole batch."""
         return [
             "learner",
-            *(f"learner-{rank}" for rank in range(1, 1 if self.serial else self.algorithm.run.learner.count)),
+            *(f"learner-{rank}" for rank in range(1, 1 if self.serial else self.experiment.run.learner.count)),
         ]
 
     def role(self, name: str, role_context: RoleContext, final: bool = False) -> tuple[RoleSpec, Callable[[], Role]]:
-        algorithm, run = self.algorithm, self.algorithm.run
+        experiment, run = self.experiment, self.experiment.run
         if name == "replay":  # from plain specs, so that its process never imports torch
             return RoleSpec(name), partial(
-                open_run_server, algorithm.tables(), role_context.folder, self.address, run.seed
+                open_run_server, experiment.tables(), role_context.folder, self.address, run.seed
             )
         if name == "evaluator":
             return RoleSpec(name, run.actors.threads, background=True, awaited=False), partial(
-                Evaluator, algorithm, role_context, final
+                Evaluator, experiment, role_context, final
             )
         learner_gpus, act_gpus = gpu_requests(run, self.gpus)
         if name == "act":
             return RoleSpec(name, run.actors.threads, act_gpus), partial(
-                InferenceServer, algorithm, role_context, self.act_address
+                InferenceServer, experiment, role_context, self.act_address
             )
         if name in self.learners:
             return RoleSpec(name, run.learner.threads, learner_gpus), partial(
-                Learner, algorithm, role_context, len(self.learners)
+                Learner, experiment, role_context, len(self.learners)
             )
         spec = RoleSpec(
             name,
             run.actors.threads,
             run.actors.gpu_share,
             ACTOR_BYTES,
-            background=_paced(algorithm),
+            background=_paced(experiment),
             roaming=True,
             device=run.actors.device,
         )
-        return spec, partial(Actor, algorithm, role_context)
+        return spec, partial(Actor, experiment, role_context)
 
 
-def _paced(algorithm: Algorithm[Section]) -> bool:
+def _paced(experiment: Experiment) -> bool:
     """Whether the learner waits for the actors at times. One that never does would starve those that gave way to it."""
-    return any(spec.order == "queue" or spec.samples_per_insert for spec in algorithm.tables().values())
+    return any(spec.order == "queue" or spec.samples_per_insert for spec in experiment.tables().values())
 
 
-def serves_act(algorithm: Algorithm[Section]) -> bool:
-    actors, able = algorithm.run.actors, algorithm.stateless and not algorithm.task.game
+def serves_act(experiment: Experiment) -> bool:
+    actors = experiment.run.actors
+    able = all(algorithm.stateless and not algorithm.task.game for algorithm in experiment.algorithms.values())
     if actors.serve_act and not able:
         raise InputError("actors.serve_act needs a policy that neither searches nor remembers, and no board game")
     return able and (actors.serve_act or not actors.count)
 
 
-def check_playable(algorithm: Algorithm[Section], actors: int) -> None:
-    for task in (part.task for part in algorithm.parts().values()):
-        if task.outside and (actors or algorithm.run.evaluation.episodes):
+def check_playable(experiment: Experiment, actors: int) -> None:
+    for task in experiment.tasks:
+        if task.outside and (actors or experiment.run.evaluation.episodes):
             raise InputError(
                 f"only outside actors can play {task.name}: actors.count and evaluation.episodes must be 0"
             )

@@ -16,14 +16,13 @@ from deploy.role_manager import RoleManager
 from deploy.roles import RoleFactory, check_playable, count_gpus, serves_act
 from deploy.serial_backend import SerialBackend
 from deploy.signals import stop_requests
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError, RunError, exit_as_error
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import NO_UPDATE_WARNING, RunFolder, RunStatus, State
 from protocol.messages import Scale, Status, Stop
 from protocol.role import RoleContext
-from protocol.settings import Section
 from protocol.transport.access import Access, Keys, free_address
 from protocol.transport.listener import Call, Dispatcher, Listener
 
@@ -38,15 +37,15 @@ class Supervisor:
 
     def __init__(
         self,
-        algorithm: Algorithm[Section],
+        experiment: Experiment,
         folder: RunFolder,
         origin: float,
         placement: Placement,
         on_status: Callable[[RunStatus], None],
     ) -> None:
-        self._algorithm, self._folder, self._origin = algorithm, folder, origin
+        self._experiment, self._folder, self._origin = experiment, folder, origin
         self._placement, self._serial, self._on_status = placement, placement.serial, on_status
-        self._run = algorithm.run
+        self._run = experiment.run
         self._status = replace(folder.saved_status(), pid=os.getpid(), actors_wanted=self._run.actors.count)
         self._dispatch = Dispatcher({Status: self._answer_status, Scale: self._scale, Stop: self._stop})
         self._status_due = 0.0
@@ -75,7 +74,7 @@ class Supervisor:
         stack.callback(self._backend.close)
         host = self._placement.bind or self._backend.host
         address = free_address(folder.path, "replay", host)
-        act = free_address(folder.path, "act", host, taken=address) if serves_act(self._algorithm) else ""
+        act = free_address(folder.path, "act", host, taken=address) if serves_act(self._experiment) else ""
         self._listener = stack.enter_context(closing(Listener(f"tcp://{host}:*", keys)))
         keys.grant(folder.path, address, self._listener.address, act)
         folder.write_status(self._status)
@@ -86,7 +85,7 @@ class Supervisor:
             incarnation=(self._status.launch, 0),
             clock=self._backend.clock(),
         )
-        factory = RoleFactory(self._algorithm, address, act, gpus, self._serial, self._placement.profile)
+        factory = RoleFactory(self._experiment, address, act, gpus, self._serial, self._placement.profile)
         self._role_manager = RoleManager(self._backend, factory, role_context, self._status)
         self._role_manager.start("replay")
         self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, role_context.connect)))
@@ -219,7 +218,7 @@ class Supervisor:
         call.reply(self._status)
 
     def _scale(self, call: Call, request: Scale) -> None:
-        check_playable(self._algorithm, request.actors)
+        check_playable(self._experiment, request.actors)
         self._folder.write_config(replace(self._run, actors=replace(self._run.actors, count=request.actors)))
         self._folder.log(f"Scaling from {self._status.actors_wanted} to {request.actors} actors")
         self._folder.record_event("scale", self._status, actors=request.actors)

@@ -12,14 +12,13 @@ from learner.context import TrainingContext
 from learner.group import Group
 from learner.prefetcher import Prefetcher, WriteBack
 from learner.publisher import Publisher
-from protocol.algorithm import Algorithm
 from protocol.devices import choose_device, prepare_process
 from protocol.errors import PeerLostError
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Counters
 from protocol.messages import Report, Share, WeightsInfo
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
-from protocol.settings import Section
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 from protocol.transport.wire import MAX_OUTSTANDING
@@ -33,8 +32,8 @@ CHECK_EVERY = 1000  # updates, for a rank that publishes nothing
 class Learner:
     """Rank `seat.slot` of `world`. It ends when the run's budget is spent, or when another rank closes."""
 
-    def __init__(self, algorithm: Algorithm[Section], role_context: RoleContext, world: int = 1) -> None:
-        self._run, self._role_context = algorithm.run, role_context
+    def __init__(self, experiment: Experiment, role_context: RoleContext, world: int = 1) -> None:
+        self._run, self._role_context = experiment.run, role_context
         settings, folder, first = self._run.learner, role_context.folder, role_context.slot == 0
         prepare_process(settings.threads)
         device = choose_device(settings.device, "learner.device")
@@ -52,10 +51,10 @@ class Learner:
         torch.manual_seed(
             int(seeds(self._run.seed, "learner", saved.updates).generate_state(role_context.slot + 1)[-1])
         )
-        self._networks = self._start(algorithm.networks(), warm=first and not latest).to(device)
+        self._networks = self._start(experiment.networks(), warm=first and not latest).to(device)
         if self._group:
             self._group.broadcast(list(self._networks.state_dict().values()))
-        self._jobs = algorithm.jobs(self._networks)
+        self._jobs = experiment.jobs(self._networks)
         checkpoints = Checkpoints(folder, settings, self._networks, self._jobs)
         self._context = context = TrainingContext(settings, device, self._group)
         context.updates, context.env_steps = saved.updates, saved.env_steps

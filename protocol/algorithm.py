@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -132,10 +132,6 @@ class Algorithm(ABC, Generic[S]):
             raise InputError(
                 f"environment {task.name!r} has Box actions, and {run.algorithm['name']} takes only Discrete ones"
             )
-
-    def parts(self) -> Mapping[str, "Algorithm[Section]"]:
-        """What plays each task, by its id. A run's only task has no name."""
-        return {"": cast("Algorithm[Section]", self)}
 
     @property
     @abstractmethod

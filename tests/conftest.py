@@ -4,7 +4,7 @@ import subprocess
 import hypothesis
 import psutil
 import pytest
-from harness import COMMAND, ENVIRONMENT, Served, Stage, alive, small_algorithm
+from harness import COMMAND, ENVIRONMENT, Served, Stage, alive, small_experiment
 
 from protocol.tables import TableSpec
 
@@ -33,7 +33,7 @@ def stage(tmp_path):
     stages = []
 
     def start(changes=None, preset="dqn-cartpole"):
-        stages.append(Stage(tmp_path, small_algorithm(changes, preset)))
+        stages.append(Stage(tmp_path, small_experiment(changes, preset)))
         return stages[-1]
 
     yield start

@@ -13,6 +13,7 @@ from actors.evaluation.video import record, write_video
 from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm
 from protocol.devices import prepare_process
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters, load_into
 from protocol.messages import Report
 from protocol.meters import Heartbeat
@@ -29,18 +30,18 @@ Work = Generator[bool, None, bool]
 class Evaluator:
     """It ends once weights earn `stop.score`. A `final` one scores the checkpoint `latest` and ends."""
 
-    def __init__(self, algorithm: Algorithm[Section], role_context: RoleContext, final: bool = False) -> None:
-        self._run, self._role_context = algorithm.run, role_context
+    def __init__(self, experiment: Experiment, role_context: RoleContext, final: bool = False) -> None:
+        self._run, self._role_context = experiment.run, role_context
         prepare_process(self._run.actors.threads)
         self._replay = ReplayClient(Channel(role_context.connect()))
-        self._weights = WeightsClient(algorithm, self._replay, torch.device("cpu"))
+        self._weights = WeightsClient(experiment, self._replay, torch.device("cpu"))
         self._best_path = role_context.folder.checkpoint("best")
         report = Report("evaluator", device="cpu", threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
         seed = seeds(self._run.seed, "evaluator", *role_context.incarnation)
-        judges = {task: self._judge_for(part, seed) for task, part in algorithm.parts().items()}
-        self._algorithm, self._seed, self._evaluations = algorithm, seed, 0
-        self._judge = judges.get("") or AllTasks(judges)
+        judges = {task: self._judge_for(part, seed) for task, part in experiment.algorithms.items()}
+        self._experiment, self._seed, self._evaluations = experiment, seed, 0
+        self._judge = AllTasks(judges) if experiment.multitask else next(iter(judges.values()))
         self._work: Iterator[bool] = (
             self._score_file(role_context.folder.checkpoint("latest")) if final else self._follow()
         )
@@ -117,9 +118,10 @@ class Evaluator:
     def _record(self, step: int) -> Iterator[bool]:
         videos = self._role_context.folder.path / "videos"
         videos.mkdir(exist_ok=True)
-        for task, part in self._algorithm.parts().items():
+        for task, part in self._experiment.algorithms.items():
             recording = yield from record(part, part.policy(self._weights.networks, None), self._seed.spawn(1)[0])
-            write_video(recording, videos / f"step-{step}{task and '-'}{task_key(task)}.gif")
+            name = f"step-{step}-{task_key(task)}" if self._experiment.multitask else f"step-{step}"
+            write_video(recording, videos / f"{name}.gif")
 
     def close(self) -> None:
         self._replay.channel.close()

@@ -1,5 +1,6 @@
 """Any algorithm on several tasks at once. It is built once for each, and never learns of the others."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import cast
@@ -10,6 +11,7 @@ from learner.multitask.joint import JointJob
 from learner.multitask.sharing import SharedNetworks
 from protocol.algorithm import Algorithm, Explore, Job, Policy, Reanalysis
 from protocol.errors import InputError
+from protocol.experiment import Experiment
 from protocol.graphs import Graph
 from protocol.settings import Section, Settings
 from protocol.tables import Chunks, TableSpec
@@ -17,13 +19,13 @@ from protocol.task import Cut
 from protocol.task_names import table_of, task_key
 
 
-class OneOfMany(Algorithm[Section]):
+class TaskView(Algorithm[Section]):
     """One task's algorithm, on tables of its own and on its view of the shared networks."""
 
     continuous = True  # each task's own algorithm has checked that
 
-    def __init__(self, name: str, algorithms: Mapping[str, Algorithm[Section]]) -> None:
-        self._name, self._own, self._all = name, algorithms[name], algorithms
+    def __init__(self, name: str, algorithm: Algorithm[Section]) -> None:
+        self._name, self._own = name, algorithm
         super().__init__(self._own.settings, self._own.run, self._own.task)
         self.info_keys, self.stateless = self._own.info_keys, self._own.stateless
         self.scored_by, self.recorded_by = self._own.scored_by, self._own.recorded_by
@@ -33,7 +35,8 @@ class OneOfMany(Algorithm[Section]):
         return self._own.cut
 
     def networks(self) -> nn.ModuleDict:
-        return SharedNetworks({task_key(name): algorithm.networks() for name, algorithm in self._all.items()})
+        """This task's own networks, before their layers are shared."""
+        return self._own.networks()
 
     def _view(self, networks: nn.ModuleDict) -> nn.ModuleDict:
         return cast(nn.ModuleDict, networks[task_key(self._name)])
@@ -58,22 +61,21 @@ class OneOfMany(Algorithm[Section]):
         return self._own.graphs(self._view(networks))
 
 
-class ManyTasks(OneOfMany):
-    """The whole run, as the learner and the server see it. Whoever plays asks for its `parts`."""
+class MultitaskExperiment(Experiment):
+    """A run of several tasks, whose networks share every layer that has the same shape in them."""
 
     def __init__(self, run: Settings, algorithms: Mapping[str, Algorithm[Section]]) -> None:
-        super().__init__(next(iter(algorithms)), algorithms)
-        self.run = run
         for name, algorithm in algorithms.items():
             if algorithm.task.game:
                 raise InputError(f"env.id lists the board game {name!r}, and only Gymnasium tasks can share a run")
+        super().__init__(run, {name: TaskView(name, algorithm) for name, algorithm in algorithms.items()})
 
-    def parts(self) -> Mapping[str, Algorithm[Section]]:
-        return {name: OneOfMany(name, self._all) for name in self._all}
-
-    def tables(self) -> dict[str, TableSpec]:
-        return {name: spec for part in self.parts().values() for name, spec in part.tables().items()}
+    def networks(self) -> nn.ModuleDict:
+        return SharedNetworks({task_key(name): algorithm.networks() for name, algorithm in self.algorithms.items()})
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
-        jobs = {task: part.jobs(networks) for task, part in self.parts().items()}
-        return {name: JointJob({task: own[name] for task, own in jobs.items()}) for name in jobs[self._name]}
+        by_name: dict[str, dict[str, Job]] = defaultdict(dict)
+        for task, algorithm in self.algorithms.items():
+            for name, job in algorithm.jobs(networks).items():
+                by_name[name][task] = job
+        return {name: JointJob(jobs) for name, jobs in by_name.items()}

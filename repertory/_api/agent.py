@@ -20,7 +20,8 @@ from actors.evaluation.match import Match, Player, decide, policy_player, rollou
 from actors.evaluation.video import Recording, record
 from protocol.algorithm import Algorithm, Policy
 from protocol.devices import prepare_process
-from protocol.errors import InputError, unknown
+from protocol.errors import InputError
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Counters, load_into
 from protocol.formats.run_folder import RunFolder
 from protocol.game import Game, State
@@ -28,7 +29,7 @@ from protocol.role import seeds
 from protocol.settings import Section
 from protocol.task import Situation
 from protocol.transport.packing import Array
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 
 USUAL_OPPONENT = "mcts:100"
@@ -36,7 +37,7 @@ USUAL_OPPONENT = "mcts:100"
 
 def open_checkpoint(
     run: Path, which: str | int, simulations: int | None = None, changes: Mapping[str, Any] | None = None
-) -> tuple[Algorithm[Section], nn.ModuleDict, Counters]:
+) -> tuple[Experiment, nn.ModuleDict, Counters]:
     folder = RunFolder.open(run)
     names = [name for name in ("latest", "best") if folder.checkpoint(name).exists()]
     names += map(str, folder.kept_steps())
@@ -52,27 +53,18 @@ def open_checkpoint(
     except InputError as error:
         others = ", ".join(name for name in names if folder.checkpoint(name) != path)
         raise InputError(f"{error}. The run's other checkpoints, for --checkpoint: {others or 'none'}") from None
-    algorithm = build_algorithm(settings)
-    networks = algorithm.networks().eval().requires_grad_(False)
+    experiment = build_experiment(settings)
+    networks = experiment.networks().eval().requires_grad_(False)
     load_into(networks, checkpoint.networks, path)
-    return algorithm, networks, checkpoint.counters
-
-
-def choose_part(algorithm: Algorithm[Section], task: str | None) -> Algorithm[Section]:
-    parts = {part.task.name: part for part in algorithm.parts().values()}
-    if task is None and len(parts) > 1:
-        raise InputError(f"the run learned several tasks. Choose one as `task`: {', '.join(parts)}")
-    if task is not None and task not in parts:
-        raise unknown("task", task, parts)
-    return parts[task or algorithm.task.name]
+    return experiment, networks, checkpoint.counters
 
 
 def open_policy(
     run: Path, which: str | int, simulations: int | None = None, task: str | None = None
 ) -> tuple[Algorithm[Section], Policy, Counters]:
-    algorithm, networks, counters = open_checkpoint(run, which, simulations)
-    part = choose_part(algorithm, task)
-    return part, part.policy(networks, None), counters
+    experiment, networks, counters = open_checkpoint(run, which, simulations)
+    algorithm = experiment.algorithm(task)
+    return algorithm, algorithm.policy(networks, None), counters
 
 
 class Agent:
@@ -131,13 +123,15 @@ def evaluate(
     task: str | None = None,
 ) -> dict[str, Any]:
     """On episodes that neither the actors nor the run's evaluator have played."""
-    algorithm, networks, counters = open_checkpoint(run, checkpoint, simulations)
-    prepare_process(algorithm.run.actors.threads)
+    experiment, networks, counters = open_checkpoint(run, checkpoint, simulations)
+    prepare_process(experiment.run.actors.threads)
     where = {"step": counters.weights.updates, "env_steps": counters.weights.env_steps}
-    parts = algorithm.parts() if task is None else {"": choose_part(algorithm, task)}
-    results = {name: _score(part, networks, episodes, seed, against, simulations) for name, part in parts.items()}
-    if "" in results:
-        return where | results[""]
+    if task is not None or not experiment.multitask:
+        return where | _score(experiment.algorithm(task), networks, episodes, seed, against, simulations)
+    results = {
+        name: _score(algorithm, networks, episodes, seed, against, simulations)
+        for name, algorithm in experiment.algorithms.items()
+    }
     return where | {"mean_return": fmean(result["mean_return"] for result in results.values()), "tasks": results}
 
 
@@ -145,10 +139,10 @@ def record_episode(
     run: Path, checkpoint: str | int, seed: int, simulations: int | None = None, task: str | None = None
 ) -> Recording:
     """Of the first task, unless another is named."""
-    algorithm, networks, _ = open_checkpoint(run, checkpoint, simulations)
-    prepare_process(algorithm.run.actors.threads)
-    part = choose_part(algorithm, task or algorithm.task.name)
-    steps = record(part, part.policy(networks, None), seeds(seed, "eval"))
+    experiment, networks, _ = open_checkpoint(run, checkpoint, simulations)
+    prepare_process(experiment.run.actors.threads)
+    algorithm = experiment.algorithm(task or experiment.tasks[0].name)
+    steps = record(algorithm, algorithm.policy(networks, None), seeds(seed, "eval"))
     while True:
         try:
             next(steps)

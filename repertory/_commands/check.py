@@ -12,7 +12,7 @@ from typing import Any
 from actors.games.rules_check import check_rules
 from deploy.placement import Placement
 from repertory._api.agent import evaluate
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory._launch.launch import check_runnable, prepare_new
 
@@ -23,17 +23,17 @@ MOVES = 20
 
 def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
     """Yields a line for each stage that passes."""
-    algorithm = build_algorithm(read_settings(source, changes))
-    run = algorithm.run
-    for task in (part.task for part in algorithm.parts().values()):
+    experiment = build_experiment(read_settings(source, changes))
+    run = experiment.run
+    for task in experiment.tasks:
         actions = f"{task.actions} {'continuous ' * task.continuous}actions"
         yield f"{task.name}: observations of {task.frame.dtype} {list(task.frame.shape)}, {actions}"
         if task.game:
             yield check_rules(task.game, run.env.max_moves)
-    yield from check_runnable(algorithm, Path())
-    for name, network in algorithm.networks().items():
+    yield from check_runnable(experiment, Path())
+    for name, network in experiment.networks().items():
         yield f"{name}: {sum(parameter.numel() for parameter in network.parameters()):,} parameters"
-    if any(part.task.outside for part in algorithm.parts().values()):
+    if any(task.outside for task in experiment.tasks):
         return
     smaller = {
         "env.max_moves": min(run.env.max_moves, MOVES),

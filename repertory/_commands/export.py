@@ -14,7 +14,7 @@ from actors.environments.vector import Environments
 from protocol.errors import InputError
 from protocol.formats.files import write_atomically
 from protocol.graphs import Graph
-from repertory._api.agent import choose_part, open_checkpoint
+from repertory._api.agent import open_checkpoint
 from repertory.networks.inference import dtype_of, trace
 
 ACTION = "What `repertory.load` would play, without a search, as the environment takes it."
@@ -44,11 +44,11 @@ def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[
     """Yields each file's name and description."""
     if out.suffix != ".onnx" or not out.parent.is_dir():
         raise InputError(f"--out takes a name that ends in .onnx, in a folder that exists, not {out}")
-    whole, networks, counters = open_checkpoint(run, checkpoint)
-    algorithm, actions = choose_part(whole, task), None
+    experiment, networks, counters = open_checkpoint(run, checkpoint)
+    algorithm, actions = experiment.algorithm(task), None
     graphs, stacked = algorithm.graphs(networks), algorithm.task.history > 1
     if not graphs:
-        raise InputError(f"{whole.run.algorithm['name']} cannot be exported, as it has no `graphs`")
+        raise InputError(f"{experiment.run.algorithm['name']} cannot be exported, as it has no `graphs`")
     if not algorithm.task.game:
         with closing(Environments(algorithm.run.env, 1)) as environments:
             actions = environments.actions
@@ -58,7 +58,7 @@ def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[
             examples["observation"] = examples["observation"][:, 0]
         model = trace(_Traced(graph, stacked, actions).eval(), examples, list(graph.outputs))
         model.doc_string = (
-            f"{whole.run.algorithm['name']} on {algorithm.task.name}, after {counters.weights.updates:,} updates"
+            f"{experiment.run.algorithm['name']} on {algorithm.task.name}, after {counters.weights.updates:,} updates"
         )
         path = out.with_suffix(f".{name}.onnx") if name else out
         lines = [f"{path}: {model.doc_string}"]

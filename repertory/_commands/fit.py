@@ -20,15 +20,14 @@ from learner.checkpoints import Checkpoints
 from learner.context import DivergedError, TrainingContext
 from learner.fit import run_epoch, skip_to_next_pass
 from learner.log import describe_metrics
-from protocol.algorithm import Algorithm
 from protocol.devices import choose_device, prepare_process
 from protocol.errors import InputError, RunError
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Counters, Tensors, under
 from protocol.formats.metrics import prefix_collisions
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.messages import ServerStatus, Status, WeightsInfo
 from protocol.role import seeds
-from protocol.settings import Section
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 from protocol.transport.link import DirectLink
@@ -46,25 +45,25 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
         with ExitStack() as copying:
             copying.callback(os.close, source.lock())
             check_unused(out)
-            old, algorithm = rebuild(source, {"learner.init_from": "", **changes})
-            _check_changes(old, algorithm)
-            check_runnable(algorithm, out, Placement(serial=True))
+            old, experiment = rebuild(source, {"learner.init_from": "", **changes})
+            _check_changes(old, experiment)
+            check_runnable(experiment, out, Placement(serial=True))
             if not any(source.replay.glob("tables/*/*.segment")):
                 raise InputError(f"{run} has no stored replay to learn from")
-            poisoned = check_replay(source, algorithm.tables())
+            poisoned = check_replay(source, experiment.tables())
             latest = read_trained(source, source.saved_status())
             weights = latest.networks if latest else {}
             # A network that lacks some of its tensors starts fresh, and so takes the new setting.
-            undone = {name for names in overwritten(old.run, algorithm, weights).values() for name in names}
+            undone = {name for names in overwritten(old.run, experiment, weights).values() for name in names}
             weights = {name: tensor for name, tensor in weights.items() if name not in undone}
             folder, lock = claim(out)
             stack.callback(os.close, lock)
             shutil.copytree(source.replay, folder.replay)
         status = RunStatus(STATUS_FORMAT, "training")
         folder.write_status(status)
-        folder.write_config(algorithm.run)
+        folder.write_config(experiment.run)
         try:
-            for line in chain(mend(folder, poisoned), _learn(algorithm, folder, status, epochs, weights)):
+            for line in chain(mend(folder, poisoned), _learn(experiment, folder, status, epochs, weights)):
                 folder.log(line)
                 print(line, flush=True)
             status.state, status.reason = "finished", f"{epochs} epochs are done"
@@ -78,35 +77,35 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
         write_scores(folder)
 
 
-def _check_changes(old: Algorithm[Section], new: Algorithm[Section]) -> None:
+def _check_changes(old: Experiment, new: Experiment) -> None:
     if new.run.learner.init_from:
         raise InputError("learner.init_from has no effect on fit, which starts from the run's own latest")
     for key in changed_settings(old.run, new.run):
-        if key in (f"algorithm.{name}" for name in new.recorded_by):
+        if key in (f"algorithm.{name}" for algorithm in new.algorithms.values() for name in algorithm.recorded_by):
             raise InputError(f"{key} has no effect on fit, as replay holds finished targets. Change it on resume")
 
 
 def _learn(
-    algorithm: Algorithm[Section], folder: RunFolder, status: RunStatus, epochs: int, weights: Tensors
+    experiment: Experiment, folder: RunFolder, status: RunStatus, epochs: int, weights: Tensors
 ) -> Iterator[str]:
-    settings, began = algorithm.run.learner, time.time()
+    settings, began = experiment.run.learner, time.time()
     prepare_process(settings.threads)
-    torch.manual_seed(int(seeds(algorithm.run.seed, "learner").generate_state(1)[0]))
-    networks = algorithm.networks()
+    torch.manual_seed(int(seeds(experiment.run.seed, "learner").generate_state(1)[0]))
+    networks = experiment.networks()
     for name, network in networks.items():
         kept = _take_weights(network, under(f"{name}.", weights))
         yield f"{name}: {'starts from the weights of latest' if kept else 'is another network, and starts fresh'}"
     context = TrainingContext(settings, choose_device(settings.device, "learner.device"))
-    jobs = algorithm.jobs(networks.to(context.device))
+    jobs = experiment.jobs(networks.to(context.device))
     checkpoints = Checkpoints(folder, settings, networks, jobs)
     checkpoints.save(Counters(WeightsInfo()))
 
     swept = {
         name: replace(spec, order="sweep", min_size=1, samples_per_insert=0)
-        for name, spec in algorithm.tables().items()
+        for name, spec in experiment.tables().items()
     }
     with (
-        closing(open_server(swept, folder.path, "tcp://127.0.0.1:*", algorithm.run.seed)) as server,
+        closing(open_server(swept, folder.path, "tcp://127.0.0.1:*", experiment.run.seed)) as server,
         closing(Monitor(folder, status, began, lambda: DirectLink(server.handle))) as monitor,
     ):
         replay = ReplayClient(Channel(DirectLink(server.handle)))

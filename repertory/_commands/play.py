@@ -14,13 +14,15 @@ SHOWN_MOVES = 5
 
 
 def play(run: Path, checkpoint: str, simulations: int | None, second: bool) -> None:
-    algorithm, networks, _ = open_checkpoint(run, checkpoint, simulations)
-    game = algorithm.task.game
+    experiment, networks, _ = open_checkpoint(run, checkpoint, simulations)
+    game = experiment.tasks[0].game
     if game is None:
-        raise InputError(f"{run} learned {algorithm.task.name}, and only board games can be played in the terminal")
-    policy = algorithm.policy(networks, None)
+        raise InputError(
+            f"{run} learned {experiment.tasks[0].name}, and only board games can be played in the terminal"
+        )
+    policy = experiment.algorithm().policy(networks, None)
     state, random, person = game.new_state(), np.random.default_rng(), int(second)
-    for _ in range(algorithm.run.env.max_moves):
+    for _ in range(experiment.run.env.max_moves):
         for outcome in play_chance(state, random):
             print(f"Chance: {outcome}")
         print(f"\n{str(state).rstrip()}\n")

@@ -1,4 +1,4 @@
-"""From settings to the algorithm object that every role is given."""
+"""From settings to the experiment that every role is given."""
 
 import sys
 from pathlib import Path
@@ -8,10 +8,11 @@ import msgspec
 from msgspec.structs import replace
 
 from actors.environments.factory import describe
-from learner.multitask.experiment import ManyTasks
+from learner.multitask.experiment import MultitaskExperiment
 from protocol.algorithm import Algorithm
 from protocol.errors import unknown
-from protocol.settings import Section, Settings
+from protocol.experiment import Experiment
+from protocol.settings import Settings
 from repertory._launch.config import convert
 from repertory._launch.plugins import find_class
 
@@ -25,7 +26,7 @@ ALGORITHMS = {
 }
 
 
-def build_algorithm(settings: Settings, like: Algorithm[Section] | None = None) -> Algorithm[Section]:
+def build_experiment(settings: Settings, like: Experiment | None = None) -> Experiment:
     """Its `run` has every setting resolved, the algorithm's own too. Environments of `like` are not tried again."""
     given = dict(settings.algorithm)
     name = str(given.pop("name", "dqn"))
@@ -34,12 +35,12 @@ def build_algorithm(settings: Settings, like: Algorithm[Section] | None = None) 
     kind = _find(name)
     own = convert(given, kind.settings_type, "algorithm")
     resolved = replace(settings, algorithm={"name": name, **msgspec.to_builtins(own)})
-    tried = [(part.run.env, part.task) for part in like.parts().values()] if like else []
+    tried = [(algorithm.run.env, algorithm.task) for algorithm in like.algorithms.values()] if like else []
     algorithms = {}
     for env in settings.env.each():
         task = next((task for other, task in tried if other == env), None) or describe(env)
         algorithms[env.name] = kind(own, replace(resolved, env=env), task)
-    return ManyTasks(resolved, algorithms) if len(algorithms) > 1 else algorithms.popitem()[1]
+    return MultitaskExperiment(resolved, algorithms) if len(algorithms) > 1 else Experiment(resolved, algorithms)
 
 
 def _find(name: str) -> type[Algorithm[Any]]:

@@ -9,12 +9,12 @@ import torch
 from msgspec.structs import replace
 
 from learner.checkpoints import holds, settings_buffers, warm_start
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Tensors
 from protocol.formats.run_folder import RunFolder
-from protocol.settings import Section, Settings
-from repertory._launch.build import build_algorithm
+from protocol.settings import Settings
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 
 # What stored replay and checkpoints were made for.
@@ -30,11 +30,11 @@ SCORED_BY = (
 )
 
 
-def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> tuple[Algorithm[Section], Algorithm[Section]]:
-    """A run's algorithm as it is and with changed settings, as long as its stored replay still suits them."""
-    old = build_algorithm(read_settings(folder.config))
+def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> tuple[Experiment, Experiment]:
+    """A run's experiment as it is and with changed settings, as long as its stored replay still suits them."""
+    old = build_experiment(read_settings(folder.config))
     settings = read_settings(folder.config, changes)
-    new = build_algorithm(settings, like=old)
+    new = build_experiment(settings, like=old)
     changed = changed_settings(old.run, new.run)
     advice = f"Start a new run with --init-from {folder.path}"
     for key in FIXED_BY_REPLAY:
@@ -45,17 +45,19 @@ def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> tuple[Algorithm[Se
     return old, new
 
 
-def _misfit(old: Algorithm[Section], new: Algorithm[Section]) -> str:
+def _misfit(old: Experiment, new: Experiment) -> str:
     """Why the replay of `old` does not suit `new`, or nothing."""
     stored, needed = old.tables(), new.tables()
     if stored.keys() != needed.keys():
         return "these settings need other tables than replay holds"
     if any(spec.fields != needed[name].fields for name, spec in stored.items()):
         return "these settings give rows of another shape than replay holds"
-    if new.cut.unroll and new.cut != old.cut:
-        return f"replay holds unrolls of {old.cut.length} steps, not {new.cut.length}"
-    if new.cut.after > old.cut.after:
-        return f"these settings read {new.cut.after} steps ahead, and replay holds {old.cut.after}"
+    for task, algorithm in new.algorithms.items():
+        held, read = old.algorithm(task).cut, algorithm.cut
+        if read.unroll and read != held:
+            return f"replay holds unrolls of {held.length} steps, not {read.length}"
+        if read.after > held.after:
+            return f"these settings read {read.after} steps ahead, and replay holds {held.after}"
     return ""
 
 
@@ -76,13 +78,13 @@ def _dotted(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def rescoring(old: Settings, new: Algorithm[Section]) -> list[str]:
+def rescoring(old: Settings, new: Experiment) -> list[str]:
     """The changed settings that give scores another meaning."""
-    keys = {*SCORED_BY, *(f"algorithm.{name}" for name in new.scored_by)}
+    keys = {*SCORED_BY, *(f"algorithm.{name}" for algorithm in new.algorithms.values() for name in algorithm.scored_by)}
     return [key for key in changed_settings(old, new.run) if key in keys]
 
 
-def overwritten(old: Settings, new: Algorithm[Section], saved: Tensors) -> dict[str, list[str]]:
+def overwritten(old: Settings, new: Experiment, saved: Tensors) -> dict[str, list[str]]:
     """The changed settings that loading `saved` would undo, each with the tensors whose first values it sets."""
     found = {}
     for key in changed_settings(old, new.run):
@@ -91,7 +93,7 @@ def overwritten(old: Settings, new: Algorithm[Section], saved: Tensors) -> dict[
             continue
         try:
             reverted = replace(new.run, algorithm=new.run.algorithm | {name: old.algorithm[name]})
-            tensors = _other_first_values(new, build_algorithm(reverted, like=new))
+            tensors = _other_first_values(new, build_experiment(reverted, like=new))
         except InputError:  # the old value does not go with the other new ones
             continue
         if not tensors:
@@ -103,7 +105,7 @@ def overwritten(old: Settings, new: Algorithm[Section], saved: Tensors) -> dict[
     return found
 
 
-def _other_first_values(one: Algorithm[Section], other: Algorithm[Section]) -> list[str]:
+def _other_first_values(one: Experiment, other: Experiment) -> list[str]:
     """Of networks with the same shapes, the tensors that start differently although the seed is the same."""
     ours, theirs = _first_values(one), _first_values(other)
     if shapes(ours) != shapes(theirs):
@@ -113,27 +115,27 @@ def _other_first_values(one: Algorithm[Section], other: Algorithm[Section]) -> l
     return [name for name in different if ours[name].equal(again[name])]
 
 
-def _first_values(algorithm: Algorithm[Section]) -> Tensors:
+def _first_values(experiment: Experiment) -> Tensors:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return algorithm.networks().state_dict()
+        return experiment.networks().state_dict()
 
 
 def shapes(tensors: Tensors) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
-def check_warm_start(algorithm: Algorithm[Section]) -> None:
+def check_warm_start(experiment: Experiment) -> None:
     """Refuse `learner.init_from` if nothing in it fits, or if its layers would undo a setting."""
-    source, networks = Path(algorithm.run.learner.init_from), algorithm.networks()
+    source, networks = Path(experiment.run.learner.init_from), experiment.networks()
     taken, _ = warm_start(networks, source)
     try:
         theirs = read_settings(RunFolder(source.parent.parent).config)
     except InputError:  # a checkpoint outside its run says nothing of its settings
         return
-    if theirs.algorithm.get("name") != algorithm.run.algorithm["name"]:
+    if theirs.algorithm.get("name") != experiment.run.algorithm["name"]:
         return
-    for key, tensors in overwritten(theirs, algorithm, networks.state_dict()).items():
+    for key, tensors in overwritten(theirs, experiment, networks.state_dict()).items():
         if all(name.rpartition(".")[0] in taken for name in tensors):
             raise InputError(
                 f"{key} only sets the first values of {tensors[0]}, which --init-from replaces. "

@@ -18,13 +18,13 @@ from deploy.placement import LOCAL, Placement
 from deploy.roles import check_devices, check_playable, serves_act
 from deploy.supervisor import Supervisor
 from learner.checkpoints import read_latest
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Counters
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.messages import WeightsInfo
-from protocol.settings import Section, Settings
-from repertory._launch.build import build_algorithm
+from protocol.settings import Settings
+from repertory._launch.build import build_experiment
 from repertory._launch.changes import check_warm_start, rebuild, rescoring
 from repertory._launch.config import read_settings
 from repertory._launch.limits import check_message_sizes
@@ -47,7 +47,7 @@ from repertory._views.history import write_scores
 class Launch:
     """A run that is ready to go, and whose folder this process has locked."""
 
-    algorithm: Algorithm[Section]
+    experiment: Experiment
     folder: RunFolder
     lock: int
     origin: float
@@ -57,7 +57,7 @@ class Launch:
         """In this process, until the run ends."""
         try:
             with RunConsole(self.folder, self.log_start) as console:
-                Supervisor(self.algorithm, self.folder, self.origin, placement, console.show).run()
+                Supervisor(self.experiment, self.folder, self.origin, placement, console.show).run()
             write_scores(self.folder)
         finally:
             os.close(self.lock)
@@ -86,13 +86,13 @@ def prepare_new(
     settings = read_settings(source, changes)
     path = _free_name(Path(source).stem) if out is None else Path(out).expanduser()
     check_unused(path)
-    algorithm = build_algorithm(with_start_file(settings))
-    notices = check_runnable(algorithm, path, placement)
+    experiment = build_experiment(with_start_file(settings))
+    notices = check_runnable(experiment, path, placement)
     if settings.learner.init_from:
-        check_warm_start(algorithm)
+        check_warm_start(experiment)
     folder, lock = claim(path)
     try:
-        return _commit(algorithm, folder, lock, RunStatus(STATUS_FORMAT), began, [f"Training in {path}", *notices])
+        return _commit(experiment, folder, lock, RunStatus(STATUS_FORMAT), began, [f"Training in {path}", *notices])
     except BaseException:
         os.close(lock)
         raise
@@ -139,24 +139,24 @@ def prepare_resume(
     try:
         status = folder.saved_status()
         more = {} if minutes is None else {"stop.minutes": status.seconds / 60 + minutes}
-        old, algorithm = rebuild(folder, {**changes, **more})
+        old, experiment = rebuild(folder, {**changes, **more})
         saved = read_trained(folder, status) if checkpoint == "latest" else read_kept(folder, checkpoint)
         lines = [f"Resuming {run} at {status.env_steps:,} env steps"]
         if saved:
-            lines += check_restorable(folder, old, algorithm, saved)
-        elif algorithm.run.learner.init_from:
-            algorithm = build_algorithm(with_start_file(algorithm.run), like=algorithm)
-            check_warm_start(algorithm)
+            lines += check_restorable(folder, old, experiment, saved)
+        elif experiment.run.learner.init_from:
+            experiment = build_experiment(with_start_file(experiment.run), like=experiment)
+            check_warm_start(experiment)
         counters = saved.counters if saved else Counters(WeightsInfo())
-        if causes := rescoring(old.run, algorithm):
+        if causes := rescoring(old.run, experiment):
             counters = replace(counters, score=None, best_return=None)
             status = replace(status, score=None, mean_return=None)
-        elif algorithm.run.evaluation.episodes:
+        elif experiment.run.evaluation.episodes:
             check_best(folder)
-        algorithm = with_budget(algorithm, status, counters, minutes)
-        lines += check_runnable(algorithm, folder.path, placement)
+        experiment = with_budget(experiment, status, counters, minutes)
+        lines += check_runnable(experiment, folder.path, placement)
         check_access_files(folder)
-        poisoned = check_replay(folder, algorithm.tables()) if status.env_steps else []
+        poisoned = check_replay(folder, experiment.tables()) if status.env_steps else []
 
         # Nothing is refused from here on.
         aside = SetAside(folder, status.launch + 1)
@@ -168,7 +168,7 @@ def prepare_resume(
             lines += aside.reset_best(causes)
         lines += mend(folder, poisoned)
         folder.record_event("resume", status, **({"scores_reset": 1} if causes else {}))
-        return _commit(algorithm, folder, lock, _restarted(status), began - status.seconds, lines)
+        return _commit(experiment, folder, lock, _restarted(status), began - status.seconds, lines)
     except BaseException:
         os.close(lock)
         raise
@@ -200,25 +200,25 @@ def check_unused(path: Path) -> None:
         )
 
 
-def check_runnable(algorithm: Algorithm[Section], path: Path, placement: Placement = LOCAL) -> list[str]:
+def check_runnable(experiment: Experiment, path: Path, placement: Placement = LOCAL) -> list[str]:
     """Refuse what could not run. Returns lines for the log."""
-    run = algorithm.run
+    run = experiment.run
     notices = check_devices(run, placement)
-    check_playable(algorithm, run.actors.count)
-    serves_act(algorithm)
-    for name, spec in algorithm.tables().items():
+    check_playable(experiment, run.actors.count)
+    serves_act(experiment)
+    for name, spec in experiment.tables().items():
         spec.check(name)
-    if not run.learner.publish_every and all(spec.order != "sweep" for spec in algorithm.tables().values()):
+    if not run.learner.publish_every and all(spec.order != "sweep" for spec in experiment.tables().values()):
         raise InputError("learner.publish_every is 0, which waits for a sweep's end, but replay is not read in sweeps")
     try:
         tomli_w.dumps({"kwargs": run.env.kwargs, **run.env.task_kwargs})
     except TypeError as error:
         raise InputError(f"env.kwargs must be values that TOML can hold: {error}") from None
-    return [*notices, *check_message_sizes(algorithm), check_room(algorithm, path)]
+    return [*notices, *check_message_sizes(experiment), check_room(experiment, path)]
 
 
 def _commit(
-    algorithm: Algorithm[Section],
+    experiment: Experiment,
     folder: RunFolder,
     lock: int,
     status: RunStatus,
@@ -227,7 +227,7 @@ def _commit(
 ) -> Launch:
     log_start = folder.learner_log.stat().st_size if folder.learner_log.exists() else 0
     folder.write_status(replace(status, seconds=time.time() - origin), durable=True)
-    folder.write_config(algorithm.run)
+    folder.write_config(experiment.run)
     for line in lines:
         folder.log(line)
-    return Launch(algorithm, folder, lock, origin, log_start)
+    return Launch(experiment, folder, lock, origin, log_start)

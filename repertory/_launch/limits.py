@@ -6,6 +6,7 @@ import numpy as np
 
 from protocol.algorithm import Algorithm, Explore, Read
 from protocol.errors import InputError
+from protocol.experiment import Experiment
 from protocol.settings import Section
 from protocol.tables import TableSpec, Window
 from protocol.transport import wire
@@ -16,12 +17,12 @@ HEADER_ROOM = 2**16
 TENSOR_HEADER_BYTES = 256
 
 
-def check_message_sizes(algorithm: Algorithm[Section]) -> list[str]:
+def check_message_sizes(experiment: Experiment) -> list[str]:
     """Returns lines for the log."""
-    networks, tables, run = algorithm.networks(), algorithm.tables(), algorithm.run
+    networks, tables, run = experiment.networks(), experiment.tables(), experiment.run
     weights = sum(tensor.nbytes + TENSOR_HEADER_BYTES for tensor in networks.state_dict().values())
     _check(weights, "the networks' weights", "Make the network smaller, by algorithm.hidden, width or blocks")
-    for job in algorithm.jobs(networks).values():
+    for job in experiment.jobs(networks).values():
         for read in job.reads.values():
             # Learners share one draw of items, but each reads its own sequences.
             count = -(-read.count // run.learner.count) if read.sequences else read.count
@@ -29,7 +30,7 @@ def check_message_sizes(algorithm: Algorithm[Section]) -> list[str]:
                 count * _item_bytes(read, tables), "a batch", f"Lower learner.batch_size ({run.learner.batch_size:,})"
             )
     notices = []
-    for part in algorithm.parts().values():
+    for part in experiment.algorithms.values():
         explore = Explore(np.random.default_rng(0), np.zeros(run.actors.environments))
         if reanalysis := part.reanalysis(networks, explore):
             size = reanalysis.read.count * _item_bytes(reanalysis.read, tables)

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError
+from protocol.experiment import Experiment
 from protocol.settings import Section
 from protocol.tables import ITEM_OVERHEAD
 
@@ -34,9 +35,9 @@ def replay_bytes(algorithm: Algorithm[Section]) -> int:
     return total
 
 
-def check_room(algorithm: Algorithm[Section], folder: Path) -> str:
+def check_room(experiment: Experiment, folder: Path) -> str:
     """Returns a line for the log."""
-    needed, memory = sum(map(replay_bytes, algorithm.parts().values())), psutil.virtual_memory().available
+    needed, memory = sum(map(replay_bytes, experiment.algorithms.values())), psutil.virtual_memory().available
     if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdecimal():
         memory = min(memory, int(limit))
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

@@ -7,13 +7,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from learner.checkpoints import Checkpoints, holds, read_latest, settings_buffers
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters
 from protocol.formats.run_folder import RunFolder, RunStatus
-from protocol.settings import Section, StopSettings
+from protocol.settings import StopSettings
 from protocol.transport.access import Access, Keys
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.changes import changed_settings, overwritten
 
 
@@ -38,9 +38,7 @@ def read_kept(folder: RunFolder, which: str) -> Checkpoint:
     return Checkpoint.read(folder.checkpoint(step))
 
 
-def check_restorable(
-    folder: RunFolder, old: Algorithm[Section], new: Algorithm[Section], saved: Checkpoint
-) -> list[str]:
+def check_restorable(folder: RunFolder, old: Experiment, new: Experiment, saved: Checkpoint) -> list[str]:
     """Refuse settings that the checkpoint does not fit, or that it would undo. Returns lines for the log."""
     changed, advice = changed_settings(old.run, new.run), f"Start a new run with --init-from {folder.path}"
     if "learner.init_from" in changed and new.run.learner.init_from:
@@ -87,11 +85,9 @@ def check_access_files(folder: RunFolder) -> None:
         raise InputError(f"{error}. Delete it and resume. Outside actors then need the new connection.json") from None
 
 
-def with_budget(
-    algorithm: Algorithm[Section], status: RunStatus, latest: Counters, minutes: float | None
-) -> Algorithm[Section]:
+def with_budget(experiment: Experiment, status: RunStatus, latest: Counters, minutes: float | None) -> Experiment:
     """More minutes lift the other limits that are reached. Without them, such a limit refuses the resume."""
-    stop = algorithm.run.stop
+    stop = experiment.run.stop
     score = -math.inf if latest.score is None else latest.score
     used = {"minutes": status.seconds / 60, "steps": status.env_steps, "updates": latest.updates}
     reached = [name for name, amount in used.items() if 0 < getattr(stop, name) <= amount]
@@ -99,7 +95,7 @@ def with_budget(
     if reached and not minutes:
         raise InputError(f"the run has reached stop.{reached[0]}. Raise that with --set, or give it more --minutes")
     lifted = replace(stop, **{name: getattr(StopSettings(), name) for name in reached})
-    return build_algorithm(replace(algorithm.run, stop=lifted), like=algorithm) if reached else algorithm
+    return build_experiment(replace(experiment.run, stop=lifted), like=experiment) if reached else experiment
 
 
 @dataclass(frozen=True)

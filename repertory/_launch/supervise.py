@@ -9,7 +9,7 @@ import msgspec
 from deploy.placement import Placement
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory._launch.launch import Launch
 from repertory._views.console import print_anything
@@ -22,12 +22,12 @@ def main(order: str) -> None:
     sys.path += [entry for entry in import_path if entry not in sys.path]
     folder = RunFolder(Path(path))
     try:
-        algorithm = build_algorithm(read_settings(folder.config))
+        experiment = build_experiment(read_settings(folder.config))
     except InputError as error:  # the launching script had registered or defined it
         reason = f"{error}. The run has a process of its own: put yours in a module, and name it as module:Id"
         folder.write_status(msgspec.structs.replace(folder.saved_status(), state="failed", reason=reason))
         raise
-    Launch(algorithm, folder, lock, origin, log_start).supervise(Placement(**placement))
+    Launch(experiment, folder, lock, origin, log_start).supervise(Placement(**placement))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def forcing(algorithm, action):
 
 def test_every_actor_switches_to_new_weights_new_and_restarted_ones_too(stage):
     staged = stage(GREEDY | {"replay.capacity": 100})
-    old = Actor(staged.algorithm, staged.role_context())
+    old = Actor(staged.experiment, staged.role_context())
     turns(20, old)
     assert staged.status().env_steps == 0, "no actor plays weights of its own"
     staged.publish(forcing(staged.algorithm, 0))
@@ -40,8 +40,8 @@ def test_every_actor_switches_to_new_weights_new_and_restarted_ones_too(stage):
     staged.publish(forcing(staged.algorithm, 1))
     for actor in (
         old,
-        Actor(staged.algorithm, staged.role_context(slot=1)),
-        Actor(staged.algorithm, staged.role_context(incarnation=(0, 1))),
+        Actor(staged.experiment, staged.role_context(slot=1)),
+        Actor(staged.experiment, staged.role_context(incarnation=(0, 1))),
     ):
         before = staged.status().env_steps
         turns(80, actor)
@@ -53,7 +53,7 @@ def test_every_actor_switches_to_new_weights_new_and_restarted_ones_too(stage):
 def test_an_actor_plays_on_while_acknowledgements_are_in_flight_and_waits_when_too_many_are(stage):
     staged = stage(GREEDY)
     staged.publish(staged.algorithm.networks())
-    actor = Actor(staged.algorithm, staged.role_context())
+    actor = Actor(staged.experiment, staged.role_context())
     turns(5, actor)
     serve, held = staged.server.handle, []
     staged.server.handle = lambda *request: held.append(request)
@@ -73,7 +73,7 @@ def test_an_actor_plays_on_while_acknowledgements_are_in_flight_and_waits_when_t
 def test_a_closing_actor_sends_its_finished_steps(stage):
     staged = stage(GREEDY | {"algorithm.chunk_length": 100})
     staged.publish(staged.algorithm.networks())
-    actor = Actor(staged.algorithm, staged.role_context())
+    actor = Actor(staged.experiment, staged.role_context())
     while actor._lanes[0]._steps < 12:  # two episodes of five steps and a last row
         actor.step(0.0)
     actor.close()
@@ -90,15 +90,15 @@ def test_a_place_on_the_epsilon_ladder_is_shared_by_no_two_environments():
 @pytest.mark.parametrize("count", [1, 4])
 def test_the_measured_ratio_stays_within_a_tenth(stage, count):
     staged = stage({"replay.samples_per_insert": 4})
-    actors = [Actor(staged.algorithm, staged.role_context(slot=slot)) for slot in range(count)]
-    turns(800, Learner(staged.algorithm, staged.role_context()), *actors)
+    actors = [Actor(staged.experiment, staged.role_context(slot=slot)) for slot in range(count)]
+    turns(800, Learner(staged.experiment, staged.role_context()), *actors)
     table = staged.status().tables["steps"]
     assert table.sampled / table.inserted == pytest.approx(4, rel=0.1)
 
 
 def test_acting_changes_no_batch_norm_buffer_and_publishing_and_target_sync_copy_them(stage):
     staged = stage({"algorithm.name": "plugins:Normalised", "algorithm.target_period": 10})
-    learner, actor = Learner(staged.algorithm, staged.role_context()), Actor(staged.algorithm, staged.role_context())
+    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     while learner._context.updates < 20:
         turns(1, actor, learner)
     published = learner._networks["q"].body.batch_norm.running_mean.clone()
@@ -117,7 +117,7 @@ def test_a_thousand_publish_and_reload_cycles_keep_memory_and_disk_bounded(stage
         "replay.samples_per_insert": 0,
     }
     staged = stage(changes | {"replay.capacity": 200, "learner.log_seconds": 0.1, "learner.checkpoint_seconds": 0.05})
-    learner, actor = Learner(staged.algorithm, staged.role_context()), Actor(staged.algorithm, staged.role_context())
+    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     turns(200, actor, learner)
     tracemalloc.start()
     turns(1050, actor, learner)
@@ -156,11 +156,11 @@ def test_an_evaluation_has_a_step_limit_and_a_soft_epsilon(stage, epsilon, score
 
 def test_the_evaluator_keeps_to_its_share_and_a_restarted_one_keeps_best(stage):
     staged, now = stage(GREEDY | {"evaluation.share": 0.1}), [0]
-    Learner(staged.algorithm, staged.role_context())
+    Learner(staged.experiment, staged.role_context())
 
     def evaluate(action, first_update):
         evaluator, networks = (
-            Evaluator(staged.algorithm, staged.role_context(clock=lambda: now[0])),
+            Evaluator(staged.experiment, staged.role_context(clock=lambda: now[0])),
             forcing(staged.algorithm, action),
         )
         for now[0] in range(500):

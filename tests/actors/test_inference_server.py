@@ -4,7 +4,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from harness import small_algorithm, wait_for
+from harness import small_experiment, wait_for
 
 import repertory
 from actors.inference_server import InferenceServer
@@ -27,7 +27,7 @@ def served(stage):
     path = stage.folder.path
     address = free_address(path, "act")
     Keys.of(path).grant(path, stage.server.address, act=address)
-    with closing(InferenceServer(stage.algorithm, stage.role_context(), address)) as service:
+    with closing(InferenceServer(stage.experiment, stage.role_context(), address)) as service:
         yield stage, service, lambda: Channel(SocketLink(address, Access.read(path / "connection.json")))
 
 
@@ -113,6 +113,6 @@ def test_a_bad_request_is_refused_and_the_next_is_served(served, arrays, message
 
 
 def test_a_policy_that_remembers_is_not_served():
-    assert not serves_act(small_algorithm({"actors.count": 0}, "impala-memory"))
+    assert not serves_act(small_experiment({"actors.count": 0}, "impala-memory"))
     with pytest.raises(InputError, match="neither searches nor remembers"):
-        serves_act(small_algorithm({"actors.serve_act": True}, "impala-memory"))
+        serves_act(small_experiment({"actors.serve_act": True}, "impala-memory"))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from boards import tiny_algorithm
-from harness import Served, Stage, small_algorithm, turns, wait_for
+from harness import Served, Stage, experiment_of, small_experiment, turns, wait_for
 
 from actors.actor import Actor
 from learner.group import Group
@@ -25,27 +25,27 @@ PLAIN = USUAL | {"algorithm.adam_epsilon": 1, "learner.learning_rate": 0.5, "lea
 MANCALA = USUAL | {"env.id": "openspiel:mancala", "learner.max_grad_norm": 0.1}
 
 
-def stored_run(path, algorithm):
+def stored_run(path, experiment):
     """Untrained weights, and replay that they have played."""
     path.mkdir()
-    staged = Stage(path, algorithm)
-    Learner(algorithm, staged.role_context())
+    staged = Stage(path, experiment)
+    Learner(experiment, staged.role_context())
     staged.server.close()
     staged.open()  # without that learner's requests
-    staged.publish(algorithm.networks())
-    turns(150, Actor(algorithm, staged.role_context()))
+    staged.publish(experiment.networks())
+    turns(150, Actor(experiment, staged.role_context()))
     staged.server.close()
     staged.folder.logs.mkdir()
     return path
 
 
-def train_copy(source, algorithm, world):
+def train_copy(source, experiment, world):
     path = shutil.copytree(source, source.with_name(f"world-{world}"))
-    served = Served(path, algorithm.tables())
+    served = Served(path, experiment.tables())
 
     def rank(slot):
         learner = Learner(
-            algorithm, RoleContext(RunFolder(path), lambda: served.link("control"), time.time(), slot), world
+            experiment, RoleContext(RunFolder(path), lambda: served.link("control"), time.time(), slot), world
         )
         while learner.step(0.01):
             pass
@@ -62,18 +62,18 @@ def train_copy(source, algorithm, world):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: small_algorithm(PLAIN | {"algorithm.prioritized": True, "algorithm.actor_priorities": True}),
-        lambda: small_algorithm(PLAIN | {"algorithm.queue_batches": 20, "algorithm.lstm": 4}, "impala-cartpole"),
-        lambda: small_algorithm(PLAIN | {"env.id": ["games:Masked-v0", "games:Noise-v0"]}),
-        lambda: tiny_algorithm(MANCALA),
+        lambda: small_experiment(PLAIN | {"algorithm.prioritized": True, "algorithm.actor_priorities": True}),
+        lambda: small_experiment(PLAIN | {"algorithm.queue_batches": 20, "algorithm.lstm": 4}, "impala-cartpole"),
+        lambda: small_experiment(PLAIN | {"env.id": ["games:Masked-v0", "games:Noise-v0"]}),
+        lambda: experiment_of(tiny_algorithm(MANCALA)),
     ],
     ids=["dqn", "impala", "two tasks", "alphazero"],
 )
 def test_two_ranks_with_half_a_batch_each_end_on_the_weights_of_one(tmp_path, monkeypatch, build):
     monkeypatch.setattr("learner.prefetcher.WriteBack.send", lambda _: None)  # new priorities would race the next draws
-    algorithm = build()
-    source = stored_run(tmp_path / "source", algorithm)
-    ([one], _), ([first, second], saved) = (train_copy(source, algorithm, world) for world in (1, 2))
+    experiment = build()
+    source = stored_run(tmp_path / "source", experiment)
+    ([one], _), ([first, second], saved) = (train_copy(source, experiment, world) for world in (1, 2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, one, rtol=1e-3, atol=1e-4)
     untrained = Checkpoint.read(source / "checkpoints/latest").networks
@@ -85,32 +85,36 @@ def test_two_ranks_with_half_a_batch_each_end_on_the_weights_of_one(tmp_path, mo
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: small_algorithm(USUAL | {"algorithm.whole_episodes": True, "replay.min_size": 9}, "impala-cartpole"),
-        lambda: tiny_algorithm(MANCALA | {"algorithm.sweep": True, "replay.capacity": 501, "stop.updates": 80}),
-        lambda: tiny_algorithm(USUAL | {"algorithm.large_body": "mlp", "stop.updates": 40}, "mpv-connect-four"),
-        lambda: tiny_algorithm(USUAL, "muzero-tic-tac-toe"),
+        lambda: small_experiment(USUAL | {"algorithm.whole_episodes": True, "replay.min_size": 9}, "impala-cartpole"),
+        lambda: experiment_of(
+            tiny_algorithm(MANCALA | {"algorithm.sweep": True, "replay.capacity": 501, "stop.updates": 80})
+        ),
+        lambda: experiment_of(
+            tiny_algorithm(USUAL | {"algorithm.large_body": "mlp", "stop.updates": 40}, "mpv-connect-four")
+        ),
+        lambda: experiment_of(tiny_algorithm(USUAL, "muzero-tic-tac-toe")),
     ],
     ids=["whole episodes", "sweeps", "two jobs", "muzero"],
 )
 def test_ranks_stay_equal_on_uneven_batches_and_for_every_kind_of_job(tmp_path, build):
-    algorithm = build()
-    (first, second), saved = train_copy(stored_run(tmp_path / "source", algorithm), algorithm, 2)
+    experiment = build()
+    (first, second), saved = train_copy(stored_run(tmp_path / "source", experiment), experiment, 2)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert saved.counters.updates >= algorithm.run.stop.updates
+    assert saved.counters.updates >= experiment.run.stop.updates
 
 
 def test_a_rank_with_a_batch_still_gives_a_restarted_server_its_weights_while_it_waits_for_one_without(tmp_path):
     changes = {"algorithm.whole_episodes": True, "replay.min_size": 1, "actors.environments": 1}
-    algorithm = small_algorithm(changes | {"env.id": "games:Probe-v0"}, "impala-cartpole")
-    staged = Stage(tmp_path, algorithm)
-    staged.publish(algorithm.networks())
-    turns(10, Actor(algorithm, staged.role_context()))
+    experiment = small_experiment(changes | {"env.id": "games:Probe-v0"}, "impala-cartpole")
+    staged = Stage(tmp_path, experiment)
+    staged.publish(experiment.networks())
+    turns(10, Actor(experiment, staged.role_context()))
     staged.server.close()
     staged.folder.logs.mkdir()
-    served = Served(tmp_path, algorithm.tables())
+    served = Served(tmp_path, experiment.tables())
     seats = [RoleContext(staged.folder, lambda: served.link("control"), time.time(), slot) for slot in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        ranks = list(pool.map(lambda role_context: Learner(algorithm, role_context, 2), seats))
+        ranks = list(pool.map(lambda role_context: Learner(experiment, role_context, 2), seats))
 
         def step():
             return all(pool.map(lambda rank: rank.step(0.01), ranks))

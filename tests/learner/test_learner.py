@@ -23,7 +23,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 
 def trained(staged, updates):
-    learner, actor = Learner(staged.algorithm, staged.role_context()), Actor(staged.algorithm, staged.role_context())
+    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     while learner._context.updates < updates:
         turns(1, actor, learner)
     return learner
@@ -38,7 +38,7 @@ def test_a_restored_learner_takes_the_same_next_step(stage):
     staged = stage(IMAGES | {"algorithm.muon": 1, "algorithm.target_period": 7, "stop.updates": 100})
     first = trained(staged, 25)
     first.close()
-    second = Learner(staged.algorithm, staged.role_context())
+    second = Learner(staged.experiment, staged.role_context())
     assert (second._context.updates, second._context.progress) == (25, 0.25)
     first._agree(ending=False)
     batches = batches_for(staged, first._jobs["q"], first._context)
@@ -51,14 +51,14 @@ def test_a_restarted_learner_never_publishes_untrained_weights(stage):
     staged = stage({"learner.checkpoint_seconds": 1e6})
     trained(staged, 25)  # and dies without closing
     before = staged.status().weights_version
-    Learner(staged.algorithm, staged.role_context())
+    Learner(staged.experiment, staged.role_context())
     info = staged.client.channel.call(GetWeights()).body(WeightsInfo)
     assert (info.updates, info.version) == (10, before + 1)
 
 
 def test_a_gated_learner_says_what_it_waits_for_and_gives_a_restarted_server_its_weights(stage):
     staged = stage()
-    learner = Learner(staged.algorithm, staged.role_context())
+    learner = Learner(staged.experiment, staged.role_context())
     turns(3, learner)
     assert "Waiting for minimum buffer size ... 0/100" in staged.folder.learner_log.read_text()
     assert staged.status().weights_version == 1
@@ -125,7 +125,7 @@ def test_a_checkpoint_that_cannot_be_read_is_an_error_not_a_fresh_start(stage, d
     trained(staged, 5).close()
     damage(staged.folder.checkpoint("latest"))
     with pytest.raises(InputError, match="checkpoints/latest"):
-        Learner(staged.algorithm, staged.role_context())
+        Learner(staged.experiment, staged.role_context())
 
 
 def test_a_warm_start_takes_the_matching_layers_and_lists_them(tmp_path):
@@ -195,7 +195,7 @@ def test_a_step_on_the_gpu_does_not_synchronise_and_a_restart_restores_it(stage)
     staged = stage(IMAGES | RAINBOW | {"learner.device": "cuda", "learner.publish_every": 1000})
     trained(staged, 5).close()
     learner = trained(staged, 10)
-    turns(100, Actor(staged.algorithm, staged.role_context(slot=1)))
+    turns(100, Actor(staged.experiment, staged.role_context(slot=1)))
     learner._exchange(0.0)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -64,8 +64,8 @@ def actions(agent, task):
 def agent_outputs(run):
     outputs = {}
     for checkpoint in CHECKPOINTS:
-        whole, networks, _ = open_checkpoint(run, checkpoint)
-        for part in whole.parts().values():
+        experiment, networks, _ = open_checkpoint(run, checkpoint)
+        for part in experiment.algorithms.values():
             own = network_outputs(part, networks)
             own["act"] = actions(repertory.load(run, checkpoint, task=part.task.name), part.task)
             outputs |= {f"{checkpoint} {part.task.name} {name}": values for name, values in own.items()}

@@ -1,13 +1,12 @@
 """Board games that can be worked out by hand, and helpers to search them. Their ids start with `boards:`."""
 
 import numpy as np
-from harness import ROOT
+from harness import ROOT, build_algorithm
 
 import repertory
 from actors.environments.boards import situation_of
 from actors.environments.factory import find_game
 from protocol.settings import EnvSettings
-from repertory._launch.build import build_algorithm
 from repertory._launch.config import read_settings
 from repertory.search.game_model import GameModel
 from repertory.search.loop import SearchSettings, search

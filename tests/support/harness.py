@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 import repertory
 from learner.context import TrainingContext
+from protocol.experiment import Experiment
 from protocol.formats.checkpoint import on_host
 from protocol.formats.run_folder import RunFolder
 from protocol.messages import PutWeights, Sample, ServerStatus, Status, WeightsInfo
@@ -26,7 +27,7 @@ from protocol.transport.access import Access, Keys, free_address
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient, read_batch
 from protocol.transport.link import DirectLink, SocketLink
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from replay_server.server import ReplayServer
 
@@ -59,8 +60,21 @@ SMALL_IMPALA = {key: value for key, value in SMALL.items() if not key.startswith
 }
 
 
+def build_algorithm(settings):
+    """The algorithm of a run of one task."""
+    return build_experiment(settings).algorithm()
+
+
+def experiment_of(algorithm):
+    return Experiment(algorithm.run, {algorithm.task.name: algorithm})
+
+
+def small_experiment(changes=None, preset="dqn-cartpole"):
+    return build_experiment(read_settings(preset, (SMALL_IMPALA if "impala" in preset else SMALL) | (changes or {})))
+
+
 def small_algorithm(changes=None, preset="dqn-cartpole"):
-    return build_algorithm(read_settings(preset, (SMALL_IMPALA if "impala" in preset else SMALL) | (changes or {})))
+    return small_experiment(changes, preset).algorithm()
 
 
 def train_small(out, changes=None, **options):
@@ -150,13 +164,17 @@ def exchange(link, frames):
 class Stage:
     """A server and a run folder, for roles that a test steps by hand."""
 
-    def __init__(self, path, algorithm):
-        self.algorithm, self.folder = algorithm, RunFolder(path)
+    def __init__(self, path, experiment):
+        self.experiment, self.folder = experiment, RunFolder(path)
         self.open()
+
+    @property
+    def algorithm(self):
+        return self.experiment.algorithm()
 
     def open(self):
         path = self.folder.path
-        self.server = ReplayServer(self.algorithm.tables(), path / "replay", "tcp://127.0.0.1:*", Keys.of(path), 0)
+        self.server = ReplayServer(self.experiment.tables(), path / "replay", "tcp://127.0.0.1:*", Keys.of(path), 0)
         self.client = ReplayClient(Channel(self.connect()))
 
     def connect(self):
@@ -174,7 +192,7 @@ class Stage:
 
     def batches(self, job):
         """What it would get from the learner."""
-        context = TrainingContext(self.algorithm.run.learner, torch.device("cpu"))
+        context = TrainingContext(self.experiment.run.learner, torch.device("cpu"))
         requests = {key: replace(read.request(), timeout=0) for key, read in job.reads.items()}
         return {key: context.to_device(read_batch(self.client.channel.call(one))) for key, one in requests.items()}
 

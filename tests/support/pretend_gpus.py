@@ -44,13 +44,13 @@ class Company:
         self.backend = RayBackend(folder, head_gpus, 0, cluster.address)
 
     def start(self, changes, *names):
-        from harness import small_algorithm
+        from harness import small_experiment
         from pretend_gpus import Noting  # by a name that workers can import
 
         from deploy.roles import RoleFactory
 
         factory = RoleFactory(
-            small_algorithm({"learner.device": "auto"} | changes), "", "", self.head_gpus, False, False
+            small_experiment({"learner.device": "auto"} | changes), "", "", self.head_gpus, False, False
         )
         for name in names:
             (self.folder / name).unlink(missing_ok=True)

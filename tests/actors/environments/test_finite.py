@@ -34,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:.
 def test_a_value_that_is_no_finite_float32_is_named_and_never_stored(stage, part, value, named):
     staged = stage({"env.id": "faulty:Glitch-v0", "env.kwargs": {"part": part, "value": value}})
     staged.publish(staged.algorithm.networks())
-    actor = Actor(staged.algorithm, staged.role_context())
+    actor = Actor(staged.experiment, staged.role_context())
     with pytest.raises(ValueError, match=f"'faulty:Glitch-v0' gave {named}") as raised:
         turns(100, actor)
     assert not isinstance(raised.value, InputError), "which would end a run on Ray, in place of restarting the actor"

@@ -23,7 +23,7 @@ from protocol.messages import Scale, Stop
 from protocol.transport.access import Access
 from protocol.transport.channel import Channel
 from protocol.transport.link import SocketLink
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 
 
@@ -228,7 +228,9 @@ def test_roles_ask_ray_for_the_gpus_that_they_use(learner, actors, gpus, request
     ],
 )
 def test_actors_give_way_only_to_a_learner_that_waits_for_them(preset, changes, gives_way):
-    factory = RoleFactory(build_algorithm(read_settings(preset, changes)), "", "", gpus=0, serial=False, profiled=False)
+    factory = RoleFactory(
+        build_experiment(read_settings(preset, changes)), "", "", gpus=0, serial=False, profiled=False
+    )
     spec, _ = factory.role("actor-0", role_context=None)
     assert spec.background == gives_way
 

@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from harness import SMALL_IMPALA, command, metrics, small_algorithm, train_small, turns
+from harness import SMALL_IMPALA, command, metrics, small_experiment, train_small, turns
 
 import repertory
 from actors.actor import Actor
@@ -24,14 +24,14 @@ CATEGORICAL = {"algorithm.categorical": True, "algorithm.prioritized": True, "al
 
 
 def test_tasks_share_every_layer_that_their_spaces_allow_and_it_is_stored_once():
-    algorithm = small_algorithm({"env.id": [PROBE, MASKED, AIM], "algorithm.hidden": [8, 8]}, "impala-cartpole")
-    networks = algorithm.networks()
+    experiment = small_experiment({"env.id": [PROBE, MASKED, AIM], "algorithm.hidden": [8, 8]}, "impala-cartpole")
+    networks = experiment.networks()
     probe, masked, aim = (task["network"] for task in networks.values())
     assert probe.body.dense2 is masked.body.dense2 is aim.body.dense2
     assert probe.body.dense1 is aim.body.dense1 is not masked.body.dense1
     assert probe.logits is not masked.logits and aim.logits is None
     assert len(networks.state_dict()) == len(list(networks.parameters()))
-    other = algorithm.networks()
+    other = experiment.networks()
     other.load_state_dict(networks.state_dict())
     torch.testing.assert_close(list(other.parameters()), list(networks.parameters()))
 
@@ -43,13 +43,13 @@ def test_the_summed_gradients_of_tasks_equal_those_of_the_joined_batch(stage, pr
     """Of unequal batches, so that a mean of the tasks' means would not do."""
     changes = changes | {"learner.max_grad_norm": 0}
     staged = stage(changes | {"env.id": ["CartPole-v1", "games:Noise-v0"], "env.task_kwargs": NOISE}, preset)
-    networks = staged.algorithm.networks()
+    networks = staged.experiment.networks()
     staged.publish(networks)
-    turns(60, Actor(staged.algorithm, staged.role_context()))
+    turns(60, Actor(staged.experiment, staged.role_context()))
     alone = copy.deepcopy(networks["CartPole-v1"])
     (joint,), (single,) = (
-        staged.algorithm.jobs(networks).values(),
-        small_algorithm(changes, preset).jobs(alone).values(),
+        staged.experiment.jobs(networks).values(),
+        small_experiment(changes, preset).jobs(alone).values(),
     )
     batches = staged.batches(joint)
     first, second = batches.values()
@@ -57,7 +57,7 @@ def test_the_summed_gradients_of_tasks_equal_those_of_the_joined_batch(stage, pr
     data = {name: torch.cat([first.data[name], second.data[name]]) for name in first.data}
     joined = Batch(data, {}, None, np.append(first.ids, second.ids), 0)
     for job, given in ((joint, batches), (single, dict.fromkeys(single.reads, joined))):
-        TrainingContext(staged.algorithm.run.learner, torch.device("cpu")).run(job, given)
+        TrainingContext(staged.experiment.run.learner, torch.device("cpu")).run(job, given)
     gradients = [[parameter.grad for parameter in module.parameters()] for module in (networks, alone)]
     assert all(gradient.any() for gradient in gradients[1])
     torch.testing.assert_close(*gradients)
@@ -66,7 +66,7 @@ def test_the_summed_gradients_of_tasks_equal_those_of_the_joined_batch(stage, pr
 
 def test_a_task_whose_gate_is_closed_holds_the_learner_and_only_the_other_task_pauses(stage):
     staged = stage({"env.id": [PROBE, MASKED]})
-    learner, actor = Learner(staged.algorithm, staged.role_context()), Actor(staged.algorithm, staged.role_context())
+    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     late = actor._lanes.pop()
     turns(300, actor, learner)
     ahead, behind = staged.status().tables.values()

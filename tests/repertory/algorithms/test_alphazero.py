@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from boards import EXAMPLES, after, game_of, tiny_algorithm, train_tiny
-from harness import Stage, command, metrics, train_small, turns
+from harness import Stage, command, experiment_of, metrics, train_small, turns
 
 import repertory
 from actors.actor import Actor
@@ -132,7 +132,7 @@ def test_the_evaluator_plays_mcts_and_earlier_weights_and_logs_an_elo(run):
 
 def test_the_ladder_climbs_while_the_agent_wins_and_remembers_its_place(tmp_path):
     algorithm = tiny_algorithm({"env.id": "openspiel:connect_four"})
-    game, stage = algorithm.game, Stage(tmp_path, algorithm)
+    game, stage = algorithm.game, Stage(tmp_path, experiment_of(algorithm))
 
     def assess(step, simulations):
         ladder = Ladder(
@@ -141,7 +141,7 @@ def test_the_ladder_climbs_while_the_agent_wins_and_remembers_its_place(tmp_path
             None,
             stage.role_context(),
             np.random.SeedSequence(0),
-            Actor(algorithm, stage.role_context())._heartbeat,
+            Actor(stage.experiment, stage.role_context())._heartbeat,
         )
         bot = game.rollout_search(simulations, 0)
         ladder._player = lambda states: [bot(state) for state in states]
@@ -194,8 +194,8 @@ def test_a_serial_run_repeats_exactly_and_resumes(tmp_path):
 
 
 def test_a_game_is_stored_under_the_weights_of_its_first_move(tmp_path):
-    stage = Stage(tmp_path, tiny_algorithm({"replay.min_size": 1}))
-    actor = Actor(stage.algorithm, stage.role_context())
+    stage = Stage(tmp_path, experiment_of(tiny_algorithm({"replay.min_size": 1})))
+    actor = Actor(stage.experiment, stage.role_context())
     stage.publish(stage.algorithm.networks())
     while not actor._heartbeat.work:
         actor.step(0.0)
@@ -209,8 +209,8 @@ def test_a_game_is_stored_under_the_weights_of_its_first_move(tmp_path):
 
 def test_a_sweeping_learner_publishes_once_for_each_pass(tmp_path):
     changes = {"algorithm.sweep": True, "learner.publish_every": 0, "replay.samples_per_insert": 0}
-    stage = Stage(tmp_path, tiny_algorithm(changes))
-    learner, actor = Learner(stage.algorithm, stage.role_context()), Actor(stage.algorithm, stage.role_context())
+    stage = Stage(tmp_path, experiment_of(tiny_algorithm(changes)))
+    learner, actor = Learner(stage.experiment, stage.role_context()), Actor(stage.experiment, stage.role_context())
     turns(15, actor)
     status = stage.status()
     batches = -(-status.tables["positions"].size // 16)

@@ -36,7 +36,7 @@ def played(stage, changes, steps=60):
     networks = staged.algorithm.networks()
     networks.load_state_dict({name: 0.3 * torch.randn_like(value) for name, value in networks.state_dict().items()})
     staged.publish(networks)
-    turns(steps, Actor(staged.algorithm, staged.role_context()))
+    turns(steps, Actor(staged.experiment, staged.role_context()))
     return staged, staged.algorithm.jobs(networks)["network"]
 
 
@@ -116,7 +116,7 @@ def test_lanes_hold_every_episode_in_one_piece_with_bounded_padding(lengths):
 
 def test_fresh_unrolls_are_read_once_beside_their_share_of_replayed_ones(stage):
     staged = stage({"algorithm.replay_share": 0.75, "stop.updates": 20}, PRESET)
-    learner, actor = Learner(staged.algorithm, staged.role_context()), Actor(staged.algorithm, staged.role_context())
+    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     while learner.step(0.0):
         actor.step(0.0)
     status = staged.status()

@@ -15,7 +15,7 @@ from protocol.messages import Sample
 from protocol.task import Situation
 from protocol.transport.client import read_batch
 from repertory._api.agent import evaluate
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory.networks.samplers import BetaBox, PowerSpherical
 
@@ -84,9 +84,9 @@ def test_the_generator_finds_a_black_boxs_best_params_and_its_entropy_meets_the_
 
 @pytest.fixture
 def light_dark(tmp_path):
-    stage = Stage(tmp_path, build_algorithm(read_settings("magic-light-dark", TINY)))
+    stage = Stage(tmp_path, build_experiment(read_settings("magic-light-dark", TINY)))
     stage.publish(stage.algorithm.networks())
-    turns(40, Actor(stage.algorithm, stage.role_context()))
+    turns(40, Actor(stage.experiment, stage.role_context()))
     yield stage
     stage.server.close()
 

@@ -19,7 +19,7 @@ from protocol.tables import Window
 from protocol.task import Situation
 from repertory._api.agent import evaluate, open_policy
 from repertory._commands.play import play
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory._launch.launch import prepare_resume
 from repertory.algorithms.symmetry import Reflect
@@ -45,7 +45,7 @@ def stage(tmp_path):
     stages = []
 
     def start(changes=None, preset="muzero-cartpole"):
-        stages.append(Stage(tmp_path, build_algorithm(read_settings(preset, TINY | (changes or {})))))
+        stages.append(Stage(tmp_path, build_experiment(read_settings(preset, TINY | (changes or {})))))
         stages[-1].publish(stages[-1].algorithm.networks())
         return stages[-1]
 
@@ -55,7 +55,7 @@ def stage(tmp_path):
 
 
 def batch_for(staged, job, device="cpu"):
-    turns(30, Actor(staged.algorithm, staged.role_context()))
+    turns(30, Actor(staged.experiment, staged.role_context()))
     read, context = job.reads["steps"], TrainingContext(staged.algorithm.run.learner, torch.device(device))
     return context, context.to_device(staged.sample(read.count, read.windows, read.fields))
 
@@ -194,7 +194,7 @@ def test_a_step_stays_on_its_device_and_gives_float32_losses(stage, body, device
 
 def test_an_endless_episode_reaches_replay_while_it_is_played(stage):
     staged = stage({"env.id": "games:Probe-v0", "env.kwargs.endless": True, "algorithm.reanalyse": 0})
-    turns(40, Actor(staged.algorithm, staged.role_context()))
+    turns(40, Actor(staged.experiment, staged.role_context()))
     assert staged.status().results is None
     assert staged.sample(500, {"value": Window(tuple(range(7)))}).mask["value"].all()
     assert staged.status().tables["steps"].size == 8 * 30
@@ -211,7 +211,7 @@ def test_reanalyse_takes_its_share_and_rewrites_policies_and_values_with_the_lat
             "algorithm.prioritized": False,
         }
     )
-    actor, revised = Actor(staged.algorithm, staged.role_context()), []
+    actor, revised = Actor(staged.experiment, staged.role_context()), []
     update = actor._replay.update
     monkeypatch.setattr(actor._replay, "update", lambda *given: revised.append(given[1]) or update(*given))
     turns(20, actor)
@@ -234,7 +234,7 @@ def test_reanalyse_takes_its_share_and_rewrites_policies_and_values_with_the_lat
 
 def test_the_learner_writes_priorities(stage):
     staged = stage()
-    learner, actor = Learner(staged.algorithm, staged.role_context()), Actor(staged.algorithm, staged.role_context())
+    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     turns(20, actor)
     before = staged.sample(2000)
     turns(12, learner)
@@ -296,7 +296,7 @@ def test_what_it_lacks_is_refused_by_name(tmp_path, changes, cause):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 def test_it_searches_reanalyses_and_learns_on_a_gpu(stage):
     staged = stage(IMAGES | EVERYTHING | {"learner.device": "cuda", "actors.device": "cuda"})
-    learner, actor = Learner(staged.algorithm, staged.role_context()), Actor(staged.algorithm, staged.role_context())
+    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     turns(100, actor, learner)
     learner.close()
     assert actor._lanes[0]._policy._model.hidden.is_cuda

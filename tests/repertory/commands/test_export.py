@@ -12,22 +12,22 @@ from protocol.formats.checkpoint import Checkpoint, Counters
 from protocol.formats.run_folder import RunFolder
 from protocol.messages import WeightsInfo
 from repertory._commands.export import export
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory.networks.inference import onnx, onnxruntime
 
 
 def stored(folder, preset, changes=None):
     """A run with random weights, which unlike fresh ones favour no single action."""
-    algorithm, run = build_algorithm(read_settings(preset, changes)), RunFolder(folder)
+    experiment, run = build_experiment(read_settings(preset, changes)), RunFolder(folder)
     torch.manual_seed(0)
-    networks = algorithm.networks()
+    networks = experiment.networks()
     for parameter in networks.parameters():
         parameter.data = torch.randn_like(parameter) * (2 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1)
-    run.write_config(algorithm.run)
+    run.write_config(experiment.run)
     run.checkpoints.mkdir()
     Checkpoint(Counters(WeightsInfo()), networks.state_dict()).write(run.checkpoint("latest"))
-    return algorithm, networks.eval()
+    return experiment, networks.eval()
 
 
 def session(path):
@@ -55,10 +55,10 @@ RAINBOW = {"algorithm": {"noisy": True, "categorical": True, "muon": 0}, "env.hi
     ],
 )
 def test_onnxruntime_gives_the_actions_of_load(preset, changes, task, tmp_path):
-    algorithm, _ = stored(tmp_path, preset, changes)
+    experiment, _ = stored(tmp_path, preset, changes)
     list(export(tmp_path, "latest", tmp_path / "policy.onnx", task))
     policy, agent = session(tmp_path / "policy.onnx"), repertory.load(tmp_path, simulations=0, task=task)
-    env = find_spec(task or algorithm.task.name).make()
+    env = find_spec(task or experiment.tasks[0].name).make()
     env.action_space.seed(0)
     state = {"state": np.zeros((1, 16), np.float32)} if "algorithm.lstm" in changes else {}
     frames, calls, actions = [], [], []

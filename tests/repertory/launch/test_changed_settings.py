@@ -19,7 +19,7 @@ from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import Schedule, Settings
 from repertory._commands.fit import fit
-from repertory._launch.build import ALGORITHMS, build_algorithm
+from repertory._launch.build import ALGORITHMS, build_experiment
 from repertory._launch.config import read_settings
 from repertory._launch.launch import prepare_new, prepare_resume
 
@@ -60,13 +60,13 @@ def names(error, key, value):
     return words in str(error).lower().replace("_", " ") or (isinstance(value, str) and value in str(error).lower())
 
 
-def first_values(algorithm):
+def first_values(experiment):
     torch.manual_seed(0)
-    return algorithm.networks().state_dict()
+    return experiment.networks().state_dict()
 
 
-def assert_ranges_follow_the_settings(algorithm, networks):
-    for name, buffer in algorithm.networks().named_buffers():
+def assert_ranges_follow_the_settings(experiment, networks):
+    for name, buffer in experiment.networks().named_buffers():
         if buffer.is_floating_point():
             torch.testing.assert_close(buffer, networks.state_dict()[name], msg=name)
 
@@ -84,8 +84,8 @@ def stored(request, tmp_path):
 
 
 def test_every_setting_changed_on_resume_takes_effect_or_is_refused_by_name(stored):
-    old, config = build_algorithm(read_settings(stored.config)), stored.config.read_bytes()
-    cases = list(changes_of("algorithm", type(old.settings), old.run.algorithm))
+    old, config = build_experiment(read_settings(stored.config)), stored.config.read_bytes()
+    cases = list(changes_of("algorithm", type(old.algorithm(old.tasks[0].name).settings), old.run.algorithm))
     if old.run.algorithm["name"] == "dqn":
         for section in ("actors", "replay", "learner", "evaluation"):
             values = getattr(Settings(), section)
@@ -100,7 +100,7 @@ def test_every_setting_changed_on_resume_takes_effect_or_is_refused_by_name(stor
             continue
         os.close(launch.lock)
         accepted.add(key)
-        new = launch.algorithm
+        new = launch.experiment
         assert read_settings(stored.config) != read_settings(stored.config, {key: old_value(old, key)}), key
         # Whatever the setting did to untrained networks, the checkpoint would undo.
         torch.testing.assert_close(first_values(new), untrained, msg=key)
@@ -117,14 +117,16 @@ def test_every_setting_changed_on_resume_takes_effect_or_is_refused_by_name(stor
     assert "learner.init_from" not in accepted
 
 
-def old_value(algorithm, key):
+def old_value(experiment, key):
     section, name = key.split(".")
-    return msgspec.to_builtins(algorithm.run)[section][name]
+    return msgspec.to_builtins(experiment.run)[section][name]
 
 
 def test_every_setting_changed_on_a_warm_start_takes_effect_or_is_refused_by_name(stored, tmp_path):
-    old, accepted = build_algorithm(read_settings(stored.config)), 0
-    for number, (key, value) in enumerate(changes_of("algorithm", type(old.settings), old.run.algorithm)):
+    old, accepted = build_experiment(read_settings(stored.config)), 0
+    for number, (key, value) in enumerate(
+        changes_of("algorithm", type(old.algorithm(old.tasks[0].name).settings), old.run.algorithm)
+    ):
         changes = {key: value, "learner.init_from": str(stored.path)}
         try:
             launch = prepare_new(stored.config, changes, tmp_path / str(number), time.time())
@@ -133,9 +135,9 @@ def test_every_setting_changed_on_a_warm_start_takes_effect_or_is_refused_by_nam
             continue
         os.close(launch.lock)
         accepted += 1
-        networks = launch.algorithm.networks()
+        networks = launch.experiment.networks()
         warm_start(networks, stored.checkpoint("latest"))
-        assert_ranges_follow_the_settings(launch.algorithm, networks)
+        assert_ranges_follow_the_settings(launch.experiment, networks)
         assert key != "algorithm.noise_sigma"
     assert accepted > 10
 

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import Stage, metrics, small_algorithm, train_small
+from harness import Stage, metrics, small_experiment, train_small
 from typer.testing import CliRunner
 
 import repertory
@@ -119,12 +119,14 @@ def test_a_damaged_journal_is_refused_at_launch_with_a_way_on(run, pattern, spoi
 
 
 def test_a_run_whose_replay_holds_nan_goes_on_with_all_its_items(run, tmp_path):
-    algorithm = small_algorithm()
+    experiment = small_experiment()
     # Without declared fields, the table takes whatever an earlier release stored.
-    tables = {"steps": TableSpec(algorithm.run.replay.capacity)}
-    algorithm.tables = lambda: tables
-    stage = Stage(run, algorithm)
-    rows = {name: np.zeros((200, *field.shape), field.dtype) for name, field in algorithm.task.row_fields().items()}
+    tables = {"steps": TableSpec(experiment.run.replay.capacity)}
+    experiment.tables = lambda: tables
+    stage = Stage(run, experiment)
+    rows = {
+        name: np.zeros((200, *field.shape), field.dtype) for name, field in experiment.tasks[0].row_fields().items()
+    }
     rows["observation"][:, 0], rows["reward"][:7] = np.nan, np.inf
     stage.client.add("steps", Chunks(rows, per_chunk={"weights_version": np.zeros(1, np.int64)}))
     stage.client.flush()

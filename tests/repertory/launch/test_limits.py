@@ -14,7 +14,7 @@ from learner.loop import Learner
 from protocol.errors import InputError
 from protocol.tables import Chunks
 from protocol.transport import wire
-from repertory._launch.build import build_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 
 FRAMES = {"env.id": "games:Noise-v0", "env.kwargs.shape": [256, 256], "replay.max_bytes": 2**29}
@@ -38,8 +38,8 @@ def test_a_block_above_the_limit_goes_in_several_messages(stage, monkeypatch):
     staged = stage({"env.id": "games:Noise-v0", "actors.environments": 40, "algorithm.convolutions": [[1, 8, 8]]})
     monkeypatch.setattr(wire, "MAX_MESSAGE_BYTES", 400_000)
     monkeypatch.setattr("actors.chunker.BLOCK_BYTES", 200_000, raising=False)
-    staged.publish(staged.algorithm.networks())
-    turns(20, Actor(staged.algorithm, staged.role_context()))
+    staged.publish(staged.experiment.networks())
+    turns(20, Actor(staged.experiment, staged.role_context()))
     status = staged.status()
     assert status.tables["steps"].inserted == status.env_steps > 300  # of 2,304 bytes each
 
@@ -82,8 +82,8 @@ def test_the_most_tasks_that_a_run_may_list_train(tmp_path, never_waits):
 def test_many_tasks_are_all_reanalysed(tmp_path, never_waits):
     search = {"width": 2, "simulations": 1, "td_steps": 1, "unroll_steps": 1, "chunk_length": 2, "reanalyse": 0.01}
     settings = {"env.id": TASKS[:65], "algorithm": search, "actors.environments": 1, "learner.batch_size": 2}
-    staged = Stage(tmp_path, build_algorithm(read_settings("muzero-cartpole", settings | {"replay.min_size": 2})))
-    learner, actor = Learner(staged.algorithm, staged.role_context()), Actor(staged.algorithm, staged.role_context())
+    staged = Stage(tmp_path, build_experiment(read_settings("muzero-cartpole", settings | {"replay.min_size": 2})))
+    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     for _ in range(100):
         if all(lane.reanalyser for lane in actor._lanes):
             break
