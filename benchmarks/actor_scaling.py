@@ -1,4 +1,4 @@
-"""Steps a second with one actor and with eight, on an environment that sleeps, with the ratio off."""
+"""Environment steps per second with one actor and with eight, on an environment that sleeps, with no rate limiter."""
 
 import argparse
 import time
@@ -22,7 +22,9 @@ try:
         while sum(actor["rate"] > 0 for actor in run.status()["actors"]) != count:
             time.sleep(0.5)
         time.sleep(3)
-        before, _, after = run.status(), time.sleep(SECONDS), run.status()
+        before = run.status()
+        time.sleep(SECONDS)
+        after = run.status()
         rates[count] = (after["env_steps"] - before["env_steps"]) / (after["seconds"] - before["seconds"])
         print(f"{count} actors: {rates[count]:.0f} steps/s", flush=True)
     print(f"ratio: {rates[8] / rates[1]:.2f}")

@@ -14,7 +14,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the run")
 arguments, flags = parser.parse_known_args()
 
-run, began = arguments.out / "Pong", time.monotonic()
+run = arguments.out / "Pong"
+began = time.monotonic()
 training = start_training("apex-atari", run, "--env", "ALE/Pong-v5", "--minutes", "5", *flags)
 marks = []  # the table's size and the server's resident memory, once the server has loaded all its code
 for moment in (60, 290):

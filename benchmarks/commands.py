@@ -15,7 +15,7 @@ def start_training(preset: str, out: Path, *flags: str) -> "subprocess.Popen[byt
 
 
 def train(preset: str, out: Path, *flags: str) -> float:
-    """Returns the command's wall time."""
+    """Train until the run ends. Returns the command's wall time in seconds."""
     began = time.monotonic()
     if start_training(preset, out, *flags).wait():
         sys.exit(f"the run in {out} failed")
@@ -23,7 +23,7 @@ def train(preset: str, out: Path, *flags: str) -> float:
 
 
 def ask(command: str, run: Path) -> Any:
-    """`status` or `eval`."""
+    """The parsed output of `repertory COMMAND RUN --json`, for `status` or `eval`."""
     return json.loads(subprocess.check_output([*REPERTORY, command, str(run), "--json"]))
 
 
@@ -38,6 +38,7 @@ def cost_line(run: Path, seconds: float) -> str:
 
 
 def score_line(run: Path, seconds: float) -> str:
+    """Evaluate `latest`, and describe each task's score and what the run cost."""
     result = ask("eval", run)
     scores = [
         f"{task} {own['mean_return']:.2f} ± {own['std_return']:.2f} over {own['episodes']} episodes".lstrip()

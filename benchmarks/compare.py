@@ -1,6 +1,6 @@
-"""Installs each peer in a venv of its own, runs it and Repertory on the same work in turn, and writes the table.
+"""Compares Repertory with other libraries (peers) on the same work, and writes the table of docs/performance.md.
 
-Every contestant runs in a network namespace that has only loopback, so that none can reach the outside.
+Each peer is installed in a venv of its own. Every benchmark runs in a network namespace that has only loopback.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from repertory.networks.policy_value import ResNet
 
 HERE = Path(__file__).absolute().parent
 TORCH = f"torch=={torch.__version__.partition('+')[0]}"
-# Each peer's rounds of `pip install`. The first package of the last is the peer itself.
+# The `pip install` calls for each peer. The first package of the last call is the peer itself.
 PEERS = {
     "reverb": [["dm-reverb[tensorflow]", "psutil"]],
     "mctx": [["mctx", "jax", "pgx"]],
@@ -64,6 +64,7 @@ RATIOS = [
     ("Memory for each of 10 million steps (B)", "memory 10M", "memory 1M", "≤ 1"),
     ("Recovery of 10 million steps (s)", "recovery 10M", "recovery 1M", "≤ 10"),
 ]
+# Figures that are reported without a ratio: the work, our figure's name, and its aim.
 FIGURES = [
     ("Memory for a step of 25 B (B)", "memory 25", "≤ 73"),
     ("For one of 158 B", "memory 158", "≤ 206"),
@@ -79,7 +80,7 @@ Round = dict[str, dict[str, float]]
 
 
 def install(folder: Path, peer: str) -> str:
-    """Returns its version."""
+    """Install a peer in its venv, unless that is done. Returns its name and version."""
     python, stamp = folder / peer / "bin/python", folder / peer / "version"
     if not stamp.exists():
         subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
@@ -92,6 +93,7 @@ def install(folder: Path, peer: str) -> str:
 
 
 def prepare_inputs(folder: Path) -> None:
+    """Write the Pong frames and the frozen network that the benchmarks share."""
     np.savez(folder / "pong.npz", **pong_steps(5000))
     with warnings.catch_warnings(action="ignore"):
         network = torch.jit.trace(ResNet(Field("float32", (6, 7, 3)), 7, 4, 32).eval(), torch.zeros(1, 6, 7, 3))
@@ -99,6 +101,7 @@ def prepare_inputs(folder: Path) -> None:
 
 
 def contest(folder: Path, name: str) -> dict[str, float]:
+    """Run one peer's script, or one of ours, without network access. Returns its figures."""
     script = (
         [folder / name / "bin/python", HERE / f"peers/with_{name}.py"]
         if name in PEERS
@@ -124,7 +127,8 @@ def number(value: float) -> str:
     return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def judged(values: list[float], aim: str) -> str:
+def against_aim(values: list[float], aim: str) -> str:
+    """Two table cells: the median with its range, and the aim, marked if the median misses it."""
     middle = statistics.median(values)
     met = not aim or {"≥": operator.ge, "≤": operator.le}[aim[0]](middle, float(aim[1:]))
     return f"{number(middle)} ({number(min(values))} to {number(max(values))}) | {aim}{'' if met else ', **missed**'}"
@@ -135,11 +139,11 @@ def table(rounds: list[Round]) -> str:
     for work, key, other, aim in RATIOS:
         pairs = [(one["ours"][key], one[other][key] if other in PEERS else one["ours"][other]) for one in rounds]
         ours, theirs = (number(statistics.median(side)) for side in zip(*pairs, strict=True))
-        lines.append(f"| {work} | {ours} | {NAMES[other]} | {theirs} | {judged([a / b for a, b in pairs], aim)} |")
+        lines.append(f"| {work} | {ours} | {NAMES[other]} | {theirs} | {against_aim([a / b for a, b in pairs], aim)} |")
     lines += ["", "| Work | Reverb | Repertory (range) | Aim |", "|---|---|---|---|"]
     for work, key, aim in FIGURES:
         theirs = number(statistics.median(one["reverb"][key] for one in rounds)) if key in rounds[0]["reverb"] else ""
-        lines.append(f"| {work} | {theirs} | {judged([one['ours'][key] for one in rounds], aim)} |")
+        lines.append(f"| {work} | {theirs} | {against_aim([one['ours'][key] for one in rounds], aim)} |")
     return "\n".join(lines)
 
 
@@ -154,8 +158,9 @@ def main() -> None:
     versions = [install(folder, peer) for peer in PEERS if peer in (arguments.only or ROUND)]
     prepare_inputs(folder)
     rounds: list[Round] = [{"ours": {}} for _ in range(arguments.rounds)]
-    for name in ("training_speed", "rllib") if rounds and not arguments.only else ():
-        contest(folder, name)  # not counted: it fills the caches that the time to the first update depends on
+    if rounds and not arguments.only:
+        for name in ("training_speed", "rllib"):
+            contest(folder, name)  # not counted: it warms the caches that start-up time depends on
     for one in rounds:
         for name in arguments.only or ROUND:
             one.setdefault(name if name in PEERS else "ours", {}).update(contest(folder, name))

@@ -1,4 +1,4 @@
-"""How often a Connect Four run keeps the result of a solved position. A run that is not there yet is trained first.
+"""How often a Connect Four agent picks an optimal move in solved positions. RUN is trained first, unless it exists.
 
 The positions are a CSV file with `moves`, the columns played as digits from 1 to 7, and `s1` to `s7`, each column's
 score under perfect play. Flags that are not listed here go to `repertory train`.

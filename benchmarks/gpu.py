@@ -66,7 +66,7 @@ def train(preset, folder, changes):
 
 
 def short_run(preset, device, updates):
-    """Both the actor and the learner are on the device."""
+    """Train briefly with the actor and the learner on `device`, and describe the last losses."""
     changes = SHORT | ALGORITHMS[preset] | {"learner.device": device, "actors.device": device, "stop.updates": updates}
     with tempfile.TemporaryDirectory() as folder:
         run = train(preset, folder, changes)
@@ -83,8 +83,9 @@ def serve(tables, folder, address, ready, done):
 
 @contextmanager
 def served(tables, folder):
-    """A finished run's replay, in a process of its own and over a socket, as in a run. Yields a way to connect."""
-    access, spawn = Access.read(folder / "control.json"), multiprocessing.get_context("spawn")
+    """Serve a finished run's replay from another process, as in a real run. Yields a function that connects to it."""
+    access = Access.read(folder / "control.json")
+    spawn = multiprocessing.get_context("spawn")
     ready, done = spawn.Event(), spawn.Event()
     server = spawn.Process(target=serve, args=(tables, folder, access.replay, ready, done))
     server.start()
@@ -108,7 +109,7 @@ def covered(intervals):
 
 
 def busy_seconds(update, device, updates):
-    """For which the device runs a kernel or a copy, in each update. On the CPU, for which it is in a torch operator."""
+    """Seconds per update in which the GPU runs a kernel or a copy, or the CPU is inside a torch operator."""
     activity, kind = (ProfilerActivity.CPU, DeviceType.CPU)
     if device == "cuda":
         activity, kind = (ProfilerActivity.CUDA, DeviceType.CUDA)
@@ -147,6 +148,7 @@ def learner_speed(preset, filling, learning, device, items, seconds):
 
 
 def stages(device, brief):
+    """The benchmark's stages by name. Each is a function that returns a line of results."""
     small = brief or device == "cpu"
     speed = partial(learner_speed, device=device, items=200 if small else 4000, seconds=1 if brief else 15)
     resnet = LARGE_RESNET | {"learner.batch_size": 8 if small else 1024}
@@ -162,7 +164,8 @@ def stages(device, brief):
 
 
 def work(brief, only):
-    device, failed = choose_device("auto", "learner.device").type, False
+    device = choose_device("auto", "learner.device").type
+    failed = False
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}", flush=True)
     for name, stage in stages(device, brief).items():
         if only not in name:

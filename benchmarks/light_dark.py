@@ -22,14 +22,17 @@ DRAWN = 6
 
 
 def lines(first: float) -> Array:
-    """Eight straight lines, evenly spread from that heading."""
+    """Eight straight macro-actions as [8, 6] control points, evenly spread from the heading `first`, in radians."""
     headings = first + np.arange(8) * np.pi / 4
     ends = np.stack([np.cos(headings), np.sin(headings)], axis=1)
     return np.concatenate([ends, 2 * ends, 3 * ends], axis=1)
 
 
 def play(env: LightDark, propose: Proposer, seed: int) -> float:
-    (observation, _), score, ended = env.reset(seed=seed), 0.0, False
+    """Play one episode with the macro-actions that `propose` gives. Returns the undiscounted return."""
+    observation, _ = env.reset(seed=seed)
+    score = 0.0
+    ended = False
     while not ended:
         observation, reward, ended, _, _ = env.step(propose(observation))
         score += reward

@@ -29,6 +29,6 @@ if arguments.every_switch:
     flags += [f"--set=algorithm.{switch}" for switch in EVERY_SWITCH]
 
 for game in arguments.games:
-    run = arguments.out / f"{game}{'-every-switch' * arguments.every_switch}"
+    run = arguments.out / (f"{game}-every-switch" if arguments.every_switch else game)
     seconds = train(arguments.preset, run, "--env", f"MinAtar/{game}-v1", "--minutes", arguments.minutes, *flags)
     print(f"{run.name}: {score_line(run, seconds)}", flush=True)

@@ -1,4 +1,4 @@
-"""What presets score as they are. Flags that are not listed here go to `repertory train`."""
+"""Trains and scores presets with their own settings. Flags that are not listed here go to `repertory train`."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Replay where no peer is compared: a table ten times the size, latency under writers, and the feed of a GPU."""
+"""Replay benchmarks without a peer: a table of ten million steps, latency beside writers, and the prefetcher's rate."""
 
 import multiprocessing
 import sys
@@ -27,6 +27,7 @@ WRITERS, WRITER_STEPS_PER_SECOND = 4, 25_000
 
 
 def growth(millions):
+    """Sampling rate, memory per step and recovery time of a table with this many million steps."""
     table = {"capacity": millions * 10**6, "order": "priority"}
     with tempfile.TemporaryDirectory() as scratch:
         with (
@@ -43,6 +44,7 @@ def growth(millions):
 
 
 def write(folder):
+    """Insert steps at a fixed rate until killed."""
     steps, began = small_steps(100, 25), time.monotonic()
     with repertory.connect(folder / "connection.json") as replay:
         for sent in range(0, 10**9, 100):
@@ -51,6 +53,7 @@ def write(folder):
 
 
 def latency():
+    """Latency of SAMPLE in milliseconds, while other processes insert steps."""
     with served(capacity=10**6, order="priority") as (folder, _):
         writers = [multiprocessing.Process(target=write, args=[folder], daemon=True) for _ in range(WRITERS)]
         for writer in writers:
@@ -68,8 +71,8 @@ def latency():
     return {"latency median": median, "latency p99": tail, "latency inserts": inserts}
 
 
-def feed(pong):
-    """The learner's own feed, with no job to wait for: two stacks of four frames for each item."""
+def prefetching(pong):
+    """Items per second from the learner's prefetcher, with no updates. An item is two stacks of four frames."""
     prepare_process(1)
     with served(capacity=10**6, order="priority") as (folder, server):
         with repertory.connect(folder / "connection.json") as replay:
@@ -89,4 +92,4 @@ def feed(pong):
         return {"feed": rate(take)}
 
 
-report(latency() | growth(1) | growth(10) | feed(dict(np.load(f"{sys.argv[1]}/pong.npz"))))
+report(latency() | growth(1) | growth(10) | prefetching(dict(np.load(f"{sys.argv[1]}/pong.npz"))))

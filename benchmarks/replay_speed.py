@@ -1,4 +1,4 @@
-"""Our side of the replay contests, through the public client, with the journal and the keys on."""
+"""Repertory's side of the comparison with Reverb, through the public client, with the journal and encryption on."""
 
 import itertools
 import sys
@@ -18,7 +18,7 @@ def sampling(replay, count, **options):
 
 
 def updating(replay):
-    """Without waiting for each answer, and with."""
+    """Priority updates per second, both without and with waiting for each answer."""
     ids, priorities = itertools.cycle([replay.sample("steps", 256).ids for _ in range(50)]), np.full(256, 2.0)
 
     def stream():
@@ -34,7 +34,7 @@ def updating(replay):
 
 
 def inserting(replay, steps):
-    """A step at a time, as an environment gives it: an array and three plain numbers."""
+    """Steps per second through a writer, appended one at a time as an array and three Python numbers."""
     others = (steps[name].tolist() for name in ("action", "reward", "done"))
     rows, writer = list(zip(steps["observation"], *others, strict=True)), replay.writer("steps", length=1000)
 

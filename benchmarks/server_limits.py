@@ -1,4 +1,4 @@
-"""What one replay server carries: many connections, inserts of small and of large steps, and weights."""
+"""The throughput of one replay server: with many connections, for inserts of small and large steps, and for weights."""
 
 import statistics
 import time
@@ -25,7 +25,7 @@ SECONDS, REPEATS = 2.0, 5
 def load(
     folder: Path, server: psutil.Process, clients: int, request: Request, arrays: Mapping[str, Column]
 ) -> tuple[float, float]:
-    """Each client keeps one request out. Returns replies a second, and the server's processor seconds for each."""
+    """Keep one request in flight from each client. Returns replies per second, and server CPU seconds per reply."""
     access, poller = Access.read(folder / "connection.json"), zmq.Poller()
     # Without a client id nothing is taken for a retry, so that one message can be sent again and again.
     frames = wire.encode(wire.Header(wire.VERSION, 1, request.instruction), request, arrays)

@@ -1,4 +1,4 @@
-"""A replay server in a process of its own, with the journal and the keys on, and steps to put in it."""
+"""Starts a replay server in a process of its own, with the journal and encryption on, and fills it."""
 
 import subprocess
 import tempfile
@@ -15,7 +15,7 @@ from steps import Steps
 
 @contextmanager
 def served(folder: Path | None = None, **table: Any) -> Iterator[tuple[Path, psutil.Process]]:
-    """With one table, `steps`. Yields its folder and its process."""
+    """Serve one table, `steps`, with these settings. Yields the server's folder and its process."""
     with tempfile.TemporaryDirectory() as scratch:
         tables, folder = Path(scratch, "tables.toml"), folder or Path(scratch)
         tables.write_text(tomli_w.dumps({"tables": {"steps": table}}))
@@ -29,7 +29,7 @@ def served(folder: Path | None = None, **table: Any) -> Iterator[tuple[Path, psu
 
 
 def fill(replay: Any, server: psutil.Process, steps: Steps, count: int, chunk: int = 100) -> float:
-    """With these steps, again and again. Returns the growth of the server's resident memory for each."""
+    """Insert `steps` repeatedly, up to `count` in all. Returns the growth of the server's resident bytes per step."""
     length = len(steps["action"])
 
     def insert() -> int:

@@ -23,6 +23,7 @@ PERIOD = 30
 
 
 def journalled_versions(folder: RunFolder) -> Iterator[int]:
+    """The `weights_version` of each chunk in the journal, which is where the witness puts its chunks' numbers."""
     for segment in sorted(folder.replay.glob("tables/steps/*.segment")):
         with suppress(TornError, FileNotFoundError):  # it is being written, or has just been evicted
             for frames in read_records(segment):
@@ -30,18 +31,20 @@ def journalled_versions(folder: RunFolder) -> Iterator[int]:
 
 
 def footprint(supervisor: int, folder: RunFolder) -> tuple[float, float, int]:
-    """Megabytes of memory and of disk, and open files."""
+    """Megabytes of memory and of disk that the run uses, and its number of open files."""
     memory = files = disk = 0
     for process in (psutil.Process(supervisor), *psutil.Process(supervisor).children(recursive=True)):
         with suppress(psutil.Error):
-            memory, files = memory + process.memory_info().rss, files + process.num_fds()
+            memory += process.memory_info().rss
+            files += process.num_fds()
     for path in folder.path.rglob("*"):
         with suppress(FileNotFoundError):
             disk += path.stat().st_size
     return memory / 1e6, disk / 1e6, files
 
 
-def whole(folder: RunFolder) -> RunStatus:
+def wait_until_training(folder: RunFolder) -> RunStatus:
+    """Wait until the run is training, with its actors and its evaluator up."""
     while True:
         status = folder.status() if (folder.path / "status.json").exists() else None
         if status and status.state == "training" and status.actors and status.evaluators:
@@ -55,19 +58,30 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path)
 parser.add_argument("--minutes", type=float, default=20)
 arguments = parser.parse_args()
-folder, began, dice = RunFolder(arguments.run), time.monotonic(), random.Random(0)
+folder = RunFolder(arguments.run)
+began = time.monotonic()
+dice = random.Random(0)
 process = start_training("rainbow-minatar", folder.path, "--minutes", str(arguments.minutes))
-whole(folder)
-witness, kills, audited, inserted, lost = Witness(folder.path, pause=0.1), Counter[str](), 0, 0, {}
+wait_until_training(folder)
+witness = Witness(folder.path, pause=0.1)
+kills = Counter[str]()
+audited = 0
+inserted = 0
+lost = {}
 for turn in range(1, int(60 * arguments.minutes / PERIOD)):
     time.sleep(max(0.0, began + turn * PERIOD - time.monotonic()))
-    status = whole(folder)
-    # Those of the last period, which spans a kill. A table holds far more than a period's steps.
-    numbers = range(audited + 1, (audited := witness.acknowledged) + 1)
+    status = wait_until_training(folder)
+    # Audit the chunks acknowledged since before the last kill. The table is too large to have evicted them yet.
+    acknowledged = witness.acknowledged
+    numbers = range(audited + 1, acknowledged + 1)
+    audited = acknowledged
     lost |= faults(journalled_versions(folder), numbers)
-    if inserted > (inserted := status.replay[0].tables["steps"].inserted):
+    inserted_before = inserted
+    inserted = status.replay[0].tables["steps"].inserted
+    if inserted < inserted_before:
         raise SystemExit("the server has forgotten inserts")
-    role, (memory, disk, files) = dice.choice(ROLES), footprint(status.pid, folder)
+    role = dice.choice(ROLES)
+    memory, disk, files = footprint(status.pid, folder)
     print(f"{turn * PERIOD:5} s: {memory:.0f} MB memory, {disk:.0f} MB disk, {files} files. Kill {role}", flush=True)
     kills[role] += 1
     psutil.Process(status.pid if role == "supervisor" else getattr(status, role)[0].pid).kill()

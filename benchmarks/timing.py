@@ -1,4 +1,4 @@
-"""How every contestant is timed. It needs only the standard library, so that peers can import it."""
+"""Timing that all compared libraries share. It needs only the standard library, so that peers can import it."""
 
 import json
 import os
@@ -10,7 +10,10 @@ MARK = "figures:"
 
 
 def rate(work: Callable[[], float], seconds: float = SECONDS) -> float:
-    """`work` returns how much it did. A first call, and a quarter as long again, warm up."""
+    """Units of work per second, where each call of `work` returns the units that it did.
+
+    One call, and then a quarter of `seconds`, are an untimed warm-up.
+    """
     work()
     for duration in (seconds / 4, seconds):
         began, done = time.monotonic(), 0.0
@@ -24,4 +27,5 @@ def use_one_core() -> None:
 
 
 def report(figures: dict[str, float]) -> None:
+    """Print the figures in the form that compare.py reads."""
     print(f"\n{MARK}{json.dumps(figures)}", flush=True)

@@ -1,4 +1,4 @@
-"""Our side of the training contests: real runs of the command, with the peers' networks, batches and ratios."""
+"""Repertory's side of the training comparisons: real runs, with the peers' networks, batches and replay ratios."""
 
 import itertools
 import statistics
@@ -50,7 +50,7 @@ def rate_of(count, seconds):
 
 
 def bare_update(run, replay):
-    """The run's update with its own settings, weights and data, on ready-made batches."""
+    """A function that takes one update with the run's settings and weights, on batches sampled in advance."""
     experiment = build_experiment(read_settings(run / "config.toml"))
     settings = experiment.run.learner
     prepare_process(settings.threads)
@@ -70,7 +70,7 @@ def impala():
 
 
 def dqn():
-    """The run and the bare update take turns, and the run is frozen meanwhile."""
+    """Steps per second of a DQN run and of its bare update. They take turns, and the run is suspended in between."""
     with training("rainbow-minatar", DQN) as (run, process, _), repertory.connect(run / "connection.json") as replay:
         bare, family, pairs = bare_update(run, replay), [process, *process.children(recursive=True)], []
         for _ in range(4):

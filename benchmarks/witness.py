@@ -11,7 +11,7 @@ import repertory
 
 
 class Witness:
-    """Each chunk is one blank row of priority 0, whose `weights_version` is minus its number."""
+    """Adds chunks from a thread. Each is one blank row of priority 0, whose `weights_version` is minus its number."""
 
     def __init__(self, run: Path, pause: float) -> None:
         self.acknowledged = 0
@@ -35,6 +35,6 @@ class Witness:
 
 
 def faults(versions: Iterable[int], numbers: range) -> dict[int, int]:
-    """Those of these chunks that a table does not hold exactly once, and how often it does."""
+    """Map each of the chunk `numbers` that is not among the stored `versions` exactly once to how often it is."""
     found = Counter(-version for version in versions)
     return {number: found[number] for number in numbers if found[number] != 1}

@@ -45,7 +45,7 @@ class SoftQ(Algorithm):
         def loss(data, context):
             if context.updates % settings.target_period == 0:
                 target.load_state_dict(online.state_dict())
-            now, following = data["observation"].unbind(1)
+            now, following = data["observation"].unbind(1)  # the window's offsets 0 and 1
             soft_value = settings.temperature * (target(following) / settings.temperature).logsumexp(1)
             taken = online(now).gather(1, data["action"].long()[:, None]).squeeze(1)
             return (data["reward"] + settings.gamma * data["discount"] * soft_value - taken).square().mean()
@@ -62,6 +62,8 @@ class SoftQ(Algorithm):
 
 
 class Boltzmann:
+    """Samples from softmax(Q / temperature) by adding Gumbel noise, and is greedy in evaluation."""
+
     def __init__(self, network, temperature, explore):
         self.network, self.temperature, self.explore = network, temperature, explore
 

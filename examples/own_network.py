@@ -10,7 +10,7 @@ from torch.nn import functional
 
 
 class Gated(nn.Module):
-    """From float frames, [batch, *shape], to [batch, features]. `shape` is the history, then one frame's."""
+    """Maps float frames [batch, *shape] to features [batch, 128]. `shape` is (history, *frame shape)."""
 
     def __init__(self, shape):
         super().__init__()

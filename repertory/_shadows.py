@@ -1,4 +1,4 @@
-"""Repertory's inner packages have common names, and a user's module may hide one."""
+"""Detects a user's module, such as `learner.py`, that shadows one of Repertory's top-level packages."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,6 +7,7 @@ PACKAGES = ("protocol", "replay_server", "actors", "learner", "deploy")
 
 
 def check() -> None:
+    """Raise an ImportError that names the shadowing file, before an import fails in a more confusing way."""
     home = Path(__file__).resolve().parent.parent
     for name in PACKAGES:
         spec = find_spec(name)

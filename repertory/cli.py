@@ -27,11 +27,13 @@ from repertory._views.console import describe_status, print_anything
 if TYPE_CHECKING:
     from repertory._launch.launch import Launch
 
-# Until here the process has only imported, so its processor time is about its age.
+# The process has only imported modules so far, so its CPU time is close to the time since it started.
 COMMAND_START = time.time() - time.thread_time()
 
 
 class _Commands(TyperGroup):
+    """Runs each command so that a `sys.exit` in a user's module is reported as an error."""
+
     def invoke(self, context: Any) -> Any:
         with exit_as_error():
             return super().invoke(context)
@@ -48,19 +50,26 @@ app = typer.Typer(
 app.add_typer(cluster.app, name="cluster")
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
-Changes = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
+Changes = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a setting, such as learner.batch_size=64. Repeatable."),
+]
 Serial = Annotated[bool, Option("--serial", help="Step all roles in turn in this process, without Ray.")]
-Detach = Annotated[bool, Option("--detach", help="Return at once, and leave the run going.")]
+Detach = Annotated[bool, Option("--detach", help="Return at once, and train in the background.")]
 Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray cluster that this machine is in.")]
 Bind = Annotated[str | None, Option(metavar="HOST", help="Listen at this address, for outside actors on other hosts.")]
-Profile = Annotated[bool, Option("--profile", help="Leave a profile of each role in RUN/profiles.")]
+Profile = Annotated[bool, Option("--profile", help="Write a CPU profile of each role in RUN/profiles.")]
 Config = Annotated[str, Argument(metavar="PRESET|FILE.toml")]
 Env = Annotated[
     list[str] | None,
     Option(metavar="ID", help="A Gymnasium id, openspiel:GAME, or module:Name for your own. Repeat it for many tasks."),
 ]
-Which = Annotated[str, Option(metavar="WHICH", help="latest, best or a kept step.")]
-Simulations = Annotated[int | None, Option(metavar="N", min=0, help="For each move of a search. 0: the bare network.")]
+Which = Annotated[
+    str, Option(metavar="WHICH", help="The checkpoint to use: latest, best, or N for checkpoints/step-N.")
+]
+Simulations = Annotated[
+    int | None, Option(metavar="N", min=0, help="Search simulations per move. 0 uses the network without search.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -68,12 +77,16 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 def train(
     config: Config,
     env: Env = None,
-    actors: Annotated[int | None, Option(metavar="N", help="Actor processes.")] = None,
-    seed: Annotated[int | None, Option(metavar="S", help="Every other seed derives from it.")] = None,
+    actors: Annotated[int | None, Option(metavar="N", help="Number of actor processes.")] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="The run's seed, from which all others derive.")] = None,
     minutes: Annotated[float | None, Option(metavar="M", help="End after this much wall time.")] = None,
-    out: Annotated[Path | None, Option(metavar="RUN", help="A new folder. By default runs/PRESET-N.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="A new folder for the run. By default runs/PRESET-N.")
+    ] = None,
     changes: Changes = None,
-    init_from: Annotated[Path | None, Option(metavar="RUN", help="Start from that run's matching layers.")] = None,
+    init_from: Annotated[
+        Path | None, Option(metavar="RUN", help="Warm-start from the layers of that run that match in name and shape.")
+    ] = None,
     serial: Serial = False,
     detach: Detach = False,
     address: Address = None,
@@ -85,7 +98,7 @@ def train(
 
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from)
-    _go(prepare_new(config, settings, out, COMMAND_START, placement), placement, detach)
+    _start(prepare_new(config, settings, out, COMMAND_START, placement), placement, detach)
 
 
 @app.command()
@@ -93,7 +106,7 @@ def resume(
     run: RunPath,
     minutes: Annotated[float | None, Option(metavar="M", help="Train for this much more wall time.")] = None,
     changes: Changes = None,
-    checkpoint: Annotated[str, Option(metavar="STEP", help="Go back to this kept step.")] = "latest",
+    checkpoint: Annotated[str, Option(metavar="STEP", help="Roll back to the kept checkpoint step-STEP.")] = "latest",
     serial: Serial = False,
     detach: Detach = False,
     address: Address = None,
@@ -101,15 +114,16 @@ def resume(
     profile: Profile = False,
 ) -> None:
     """Continue a run, with its weights, optimizer, counters and replay."""
-    from repertory._launch.launch import prepare_resume
+    from repertory._launch.resume import prepare_resume
 
     check_minutes(minutes)
     placement = Placement(serial, address, bind, profile).checked()
     launch = prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START, placement, checkpoint)
-    _go(launch, placement, detach)
+    _start(launch, placement, detach)
 
 
-def _go(launch: "Launch", placement: Placement, detach: bool) -> None:
+def _start(launch: "Launch", placement: Placement, detach: bool) -> None:
+    """Supervise the run in this process, or with `detach` in the background."""
     if not detach:
         launch.supervise(placement)
         return
@@ -133,14 +147,19 @@ def status(
 
         screen.watch(RunFolder.open(run))
         return
-    print(json.dumps(Run(run).status(), indent=2) if as_json else describe_status(RunFolder.open(run).status()))
+    if as_json:
+        print(json.dumps(Run(run).status(), indent=2))
+    else:
+        print(describe_status(RunFolder.open(run).status()))
 
 
 @app.command()
 def logs(
     run: RunPath,
     follow: Annotated[bool, Option("--follow", help="Keep printing until the run ends.")] = False,
-    role: Annotated[str, Option("--role", metavar="ROLE", help="learner, replay, actor-0 and so on.")] = "learner",
+    role: Annotated[
+        str, Option("--role", metavar="ROLE", help="Whose log to print: learner, replay, actor-0 and so on.")
+    ] = "learner",
 ) -> None:
     """Print the learner's log, or another role's."""
     for line in log_lines(RunFolder.open(run), role, follow):
@@ -164,20 +183,23 @@ def stop(run: RunPath) -> None:
 @app.command("eval")
 def evaluate(
     run: RunPath,
-    episodes: Annotated[int, Option(metavar="N", min=1, help="Fresh episodes to play.")] = 100,
+    episodes: Annotated[int, Option(metavar="N", min=1, help="Number of episodes to play.")] = 100,
     checkpoint: Which = "latest",
-    seed: Annotated[int, Option(metavar="S", min=0, help="Chooses the episodes.")] = 0,
+    seed: Annotated[int, Option(metavar="S", min=0, help="Seed of the evaluation episodes.")] = 0,
     against: Annotated[
-        str | None, Option(metavar="OTHER", help="In a game of two: another run, or mcts:N. By default mcts:100.")
+        str | None,
+        Option(metavar="OTHER", help="Opponent in a two-player game: another run, or mcts:N. By default mcts:100."),
     ] = None,
     simulations: Simulations = None,
-    task: Annotated[str | None, Option(metavar="ID", help="One of the run's tasks. By default, each.")] = None,
+    task: Annotated[
+        str | None, Option(metavar="ID", help="The task to score in a multi-task run. By default, all.")
+    ] = None,
     video: Annotated[Path | None, Option(metavar="FILE", help="Record an episode: .gif, .webp, .mp4 or .webm.")] = None,
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint."""
     from actors.evaluation.video import check_video, write_video
-    from repertory._api import agent
+    from repertory._commands import eval as agent
 
     if video:
         check_video(video.expanduser())
@@ -186,8 +208,8 @@ def evaluate(
     if as_json:
         print(json.dumps(result, indent=2))
     elif "tasks" in result:
-        for name, own in result["tasks"].items():
-            print(f"{name}, {_describe_evaluation(result | own)}")
+        for name, task_result in result["tasks"].items():
+            print(f"{name}: {_describe_evaluation(result | task_result)}")
     else:
         print(_describe_evaluation(result))
 
@@ -195,11 +217,11 @@ def evaluate(
 def _describe_evaluation(result: dict[str, Any]) -> str:
     if "against" in result:
         return (
-            "step {step:,} against {against}: {wins} won, {draws} drawn ({cut_off} cut off), {losses} lost; "
+            "After {step:,} updates, against {against}: {wins} won, {draws} drawn ({cut_off} cut off), {losses} lost; "
             "{elo:+.0f} ± {elo_interval:.0f} Elo"
         ).format(**result)
     return (
-        "step {step:,}: mean return {mean} ± {spread} (from {min_return:g} to {max_return:g}) "
+        "After {step:,} updates: mean return {mean} ± {spread} (from {min_return:g} to {max_return:g}) "
         "over {episodes} episodes, {cut_off} of them cut off"
     ).format_map(result | {"mean": format_score(result["mean_return"]), "spread": format_score(result["std_return"])})
 
@@ -215,9 +237,9 @@ def report(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
 @app.command()
 def export(
     run: RunPath,
-    out: Annotated[Path, Option(metavar="FILE.onnx", help="Further networks go beside it.")],
+    out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write. Any further networks go beside it.")],
     checkpoint: Which = "latest",
-    task: Annotated[str | None, Option(metavar="ID", help="One of the run's tasks.")] = None,
+    task: Annotated[str | None, Option(metavar="ID", help="The task to export from a multi-task run.")] = None,
 ) -> None:
     """Write a checkpoint's policy as ONNX, and describe its inputs and outputs."""
     from repertory._commands import export
@@ -241,8 +263,8 @@ def play(
 @app.command()
 def fit(
     run: RunPath,
-    epochs: Annotated[int, Option(metavar="N", min=1, help="Passes over the replay.")],
-    out: Annotated[Path, Option(metavar="RUN2", help="A new folder.")],
+    epochs: Annotated[int, Option(metavar="N", min=1, help="Number of passes over the stored replay.")],
+    out: Annotated[Path, Option(metavar="RUN2", help="A new folder for the resulting run.")],
     changes: Changes = None,
 ) -> None:
     """Train on a run's stored replay, with no actors and a fresh optimizer."""
@@ -253,7 +275,7 @@ def fit(
 
 @app.command()
 def check(config: Config, env: Env = None, changes: Changes = None) -> None:
-    """Rehearse a config: test its game, play, learn, save and load."""
+    """Try a config in seconds: test its environment, act, learn, save and load."""
     from repertory._commands.check import rehearse
 
     for line in rehearse(config, parse_changes(changes or []) | flag_changes(env, None, None, None, None)):
@@ -267,14 +289,15 @@ def presets(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> N
         print(preset_path(name).read_text(encoding="utf-8"), end="")
         return
     for preset in preset_names():
-        print(f"{preset:<27}{preset_path(preset).read_text(encoding='utf-8').splitlines()[0].lstrip('# ')}")
+        first_line = preset_path(preset).read_text(encoding="utf-8").splitlines()[0]
+        print(f"{preset:<27}{first_line.lstrip('# ')}")
 
 
 @app.command()
 def serve(
     tables: Annotated[Path, Argument(metavar="TABLES.toml")],
-    folder: Annotated[Path, Option("--dir", metavar="DIR", help="For the journal and the keys.")],
-    bind: Annotated[str | None, Option(metavar="ADDRESS", help="HOST:PORT. By default, loopback.")] = None,
+    folder: Annotated[Path, Option("--dir", metavar="DIR", help="Folder for the replay journal and the access keys.")],
+    bind: Annotated[str | None, Option(metavar="ADDRESS", help="HOST:PORT to listen at. By default, loopback.")] = None,
 ) -> None:
     """Run the replay server alone."""
     from deploy import standalone
@@ -283,6 +306,7 @@ def serve(
 
 
 def main() -> None:
+    """Run the command. The exit code is 2 for refused input, and 1 for a failed run."""
     gc.set_threshold(YOUNG_OBJECTS)
     print_anything()
     try:

@@ -1,4 +1,4 @@
-"""The names from which an algorithm of your own is made. docs/extending.md explains them."""
+"""The public names for writing your own algorithm. docs/extending.md explains them."""
 
 from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read, Write
 from protocol.graphs import Graph, Port, seen_ports

@@ -31,9 +31,10 @@ def train(
     address: str | None = None,
     bind: str | None = None,
 ) -> Run:
-    """Train a preset or a TOML file, and return once the run has ended, or at once with `detach`.
+    """Train a preset or a TOML file. Returns once the run has ended, or at once with `detach`.
 
-    `settings` has dotted keys, as `--set` does.
+    `settings` overrides settings by dotted key, as in {"learner.batch_size": 64}. The other arguments are the flags of
+    `repertory train`, which docs/commands.md describes.
     """
     began = time.time()
     from deploy.placement import Placement
@@ -46,7 +47,7 @@ def train(
     if serial and not detach:
         launch.supervise(placement)
         return run
-    # Ray changes its process's variables and signals, and the caller may have a Ray of their own.
+    # Use a child process: Ray changes environment variables and signal handlers, and the caller may use Ray too.
     process = launch.spawn(placement, detach)
     if not detach:
         try:
@@ -66,7 +67,7 @@ def flag_changes(
     minutes: float | None,
     init_from: StrPath | None,
 ) -> dict[str, Any]:
-    """The settings that `train`'s own arguments stand for."""
+    """Translate the shorthand arguments of `train` to dotted settings, leaving out those that are None."""
     check_minutes(minutes)
     start = None if init_from is None else os.fspath(init_from)
     flags = {
@@ -87,10 +88,10 @@ def check_minutes(minutes: float | None) -> None:
 def load(
     run: StrPath, checkpoint: str | int = "latest", *, simulations: int | None = None, task: str | None = None
 ) -> "Agent | BoardAgent":
-    """A run's trained policy. `checkpoint` is "latest", "best" or a kept step.
+    """Load a run's trained policy as an agent. `checkpoint` is "latest", "best", or N for checkpoints/step-N.
 
-    `simulations` is for each move of an agent that searches; 0 gives its bare network.
-    `task` is the id of one of the environments that the run learned.
+    `simulations` is the number of search simulations per move; 0 uses the network without search.
+    `task` is the id of one environment of a multi-task run.
     """
     from repertory._api.agent import Agent, BoardAgent, open_policy
 

@@ -1,4 +1,4 @@
-"""A run as other processes see it: by its folder and its control socket. Neither torch nor Ray."""
+"""Watches and controls a run from another process, by its folder and control socket. Imports neither torch nor Ray."""
 
 import time
 from collections.abc import Iterator
@@ -15,10 +15,12 @@ from protocol.transport.access import Access
 from protocol.transport.channel import Channel
 from protocol.transport.link import SocketLink
 
-CONTROL_SECONDS = 60.0
+CONTROL_SECONDS = 60.0  # how long to wait for the supervisor's answer
 
 
 class Run:
+    """A handle on a live or ended run. It can be used wherever a path can."""
+
     def __init__(self, path: str | Path) -> None:
         self._folder = RunFolder.open(path)
         self.path = self._folder.path
@@ -30,23 +32,24 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     def status(self) -> dict[str, Any]:
-        """As `repertory status --json` prints it."""
+        """The dict that `repertory status --json` prints."""
         status: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._folder.status()))
         return status
 
     def scale(self, actors: int) -> None:
+        """Change the number of actors of a live run."""
         if not 0 <= actors <= MAX_ACTORS:
             raise InputError(f"the number of actors must be from 0 to {MAX_ACTORS:,}, not {actors}")
         if not self._control(Scale(actors)):
             raise InputError(f"{self.path} is not running. Resume it with --set actors.count={actors}")
 
     def stop(self) -> None:
-        """Returns once the run has saved and ended. Does nothing to one that has ended already."""
+        """Ask the run to save and end, and wait until it has. Does nothing if it has already ended."""
         self._control(Stop())
         self._wait_for_end()
 
     def wait(self) -> None:
-        """Until the run ends. Raises RunError if it failed."""
+        """Wait until the run ends. Raises RunError if it failed."""
         self._wait_for_end()
         status = self._folder.status()
         if status.state == "failed":
@@ -57,9 +60,9 @@ class Run:
             time.sleep(0.05)
 
     def _control(self, request: Request) -> bool:
-        """False if the run has ended."""
+        """Send a request to the supervisor and wait for its answer. Returns False if the run has ended."""
         deadline = time.monotonic() + CONTROL_SECONDS
-        # Until the supervisor has given its pid, control.json is missing or that of an earlier launch.
+        # Until the supervisor has recorded its pid, control.json is missing or left from an earlier launch.
         while self._folder.live and not self._folder.saved_status().pid:
             time.sleep(0.05)
         if not self._folder.live:
@@ -75,7 +78,7 @@ class Run:
 
 
 def log_lines(folder: RunFolder, role: str, follow: bool) -> Iterator[str]:
-    """A role's log. With `follow`, until the run has ended."""
+    """Yield the lines of a role's log. With `follow`, keep yielding new ones until the run ends."""
     paths = {path.stem: path for path in folder.logs.glob("*.log")} | {"learner": folder.learner_log}
     if role not in paths:
         raise unknown("role", role, paths)

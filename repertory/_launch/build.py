@@ -1,4 +1,4 @@
-"""From settings to the experiment that every role is given."""
+"""Builds the experiment, one algorithm for each task, that every role is given."""
 
 import sys
 from pathlib import Path
@@ -27,23 +27,29 @@ ALGORITHMS = {
 
 
 def build_experiment(settings: Settings, like: Experiment | None = None) -> Experiment:
-    """Its `run` has every setting resolved, the algorithm's own too. Environments of `like` are not tried again."""
+    """Build the algorithm for each environment. The result's `run` has all defaults filled in, the algorithm's too.
+
+    Learning an environment's spaces means starting it, so those that the experiment `like` already knows are reused.
+    """
     given = dict(settings.algorithm)
     name = str(given.pop("name", "dqn"))
-    if ":" in f"{list(settings.algorithm.values())}{settings.env.id}" and str(Path.cwd()) not in sys.path:
+    names_a_module = any(":" in str(value) for value in (*settings.algorithm.values(), settings.env.id))
+    if names_a_module and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # for the user's modules; last, so that they hide none of ours
-    kind = _find(name)
-    own = convert(given, kind.settings_type, "algorithm")
-    resolved = replace(settings, algorithm={"name": name, **msgspec.to_builtins(own)})
-    tried = [(algorithm.run.env, algorithm.task) for algorithm in like.algorithms.values()] if like else []
+    algorithm_class = _find_algorithm(name)
+    algorithm_settings = convert(given, algorithm_class.settings_type, "algorithm")
+    resolved = replace(settings, algorithm={"name": name, **msgspec.to_builtins(algorithm_settings)})
+    known_tasks = [(algorithm.run.env, algorithm.task) for algorithm in like.algorithms.values()] if like else []
     algorithms = {}
     for env in settings.env.each():
-        task = next((task for other, task in tried if other == env), None) or describe(env)
-        algorithms[env.name] = kind(own, replace(resolved, env=env), task)
+        task = next((task for other, task in known_tasks if other == env), None) or describe(env)
+        algorithms[env.name] = algorithm_class(algorithm_settings, replace(resolved, env=env), task)
     return MultitaskExperiment(resolved, algorithms) if len(algorithms) > 1 else Experiment(resolved, algorithms)
 
 
-def _find(name: str) -> type[Algorithm[Any]]:
-    if ":" not in (path := ALGORITHMS.get(name, name)):
+def _find_algorithm(name: str) -> type[Algorithm[Any]]:
+    """`name` is a built-in algorithm's name, or `module:Class`."""
+    path = ALGORITHMS.get(name, name)
+    if ":" not in path:
         raise unknown("algorithm", name, ALGORITHMS)
     return find_class(path, Algorithm, "algorithm")  # type: ignore[type-abstract]

@@ -1,4 +1,4 @@
-"""Which settings may change when a run's replay or weights are used again. A change takes effect, or is refused."""
+"""Checks settings that change on `resume`, `fit` or `--init-from`: each change takes effect, or is refused."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ from protocol.settings import Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 
-# What stored replay and checkpoints were made for.
+# Stored replay and checkpoints are only valid for the values that these settings had.
 FIXED_BY_REPLAY = ("env.id", "env.history", "env.channels", "algorithm.name")
 # Scores from before a change of one of these cannot be compared with those after it.
 SCORED_BY = (
@@ -31,7 +31,7 @@ SCORED_BY = (
 
 
 def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> tuple[Experiment, Experiment]:
-    """A run's experiment as it is and with changed settings, as long as its stored replay still suits them."""
+    """Returns a run's experiment before and after `changes`. Refuses changes that its stored replay does not suit."""
     old = build_experiment(read_settings(folder.config))
     settings = read_settings(folder.config, changes)
     new = build_experiment(settings, like=old)
@@ -40,20 +40,21 @@ def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> tuple[Experiment, 
     for key in FIXED_BY_REPLAY:
         if key in changed:
             raise InputError(f"{key} cannot change on resume or fit. {advice}")
-    if problem := _misfit(old, new):
+    if problem := _replay_mismatch(old, new):
         raise InputError(f"with the change of {', '.join(changed)}, {problem}. {advice}")
     return old, new
 
 
-def _misfit(old: Experiment, new: Experiment) -> str:
-    """Why the replay of `old` does not suit `new`, or nothing."""
+def _replay_mismatch(old: Experiment, new: Experiment) -> str:
+    """The reason why `new` cannot train on the replay that `old` stored, or "" if it can."""
     stored, needed = old.tables(), new.tables()
     if stored.keys() != needed.keys():
         return "these settings need other tables than replay holds"
     if any(spec.fields != needed[name].fields for name, spec in stored.items()):
         return "these settings give rows of another shape than replay holds"
     for task, algorithm in new.algorithms.items():
-        held, read = old.algorithm(task).cut, algorithm.cut
+        held = old.algorithm(task).cut
+        read = algorithm.cut
         if read.unroll and read != held:
             return f"replay holds unrolls of {held.length} steps, not {read.length}"
         if read.after > held.after:
@@ -62,12 +63,13 @@ def _misfit(old: Experiment, new: Experiment) -> str:
 
 
 def changed_settings(old: Settings, new: Settings) -> list[str]:
-    """The dotted keys that both have, with different values."""
+    """The dotted keys that are in both `old` and `new` and whose values differ."""
     before, after = _dotted(old), _dotted(new)
     return [key for key, value in after.items() if before.get(key, value) != value]
 
 
 def _dotted(settings: Settings) -> dict[str, Any]:
+    """The settings as a flat dict with keys such as "learner.batch_size"."""
     values: dict[str, Any] = {}
     # Through JSON, so that a list from a file equals the tuple that it becomes.
     for name, section in msgspec.json.decode(msgspec.json.encode(settings)).items():
@@ -79,13 +81,18 @@ def _dotted(settings: Settings) -> dict[str, Any]:
 
 
 def rescoring(old: Settings, new: Experiment) -> list[str]:
-    """The changed settings that give scores another meaning."""
-    keys = {*SCORED_BY, *(f"algorithm.{name}" for algorithm in new.algorithms.values() for name in algorithm.scored_by)}
+    """The changed settings that make new evaluation scores incomparable with old ones."""
+    keys = set(SCORED_BY)
+    for algorithm in new.algorithms.values():
+        keys.update(f"algorithm.{name}" for name in algorithm.scored_by)
     return [key for key in changed_settings(old, new.run) if key in keys]
 
 
 def overwritten(old: Settings, new: Experiment, saved: Tensors) -> dict[str, list[str]]:
-    """The changed settings that loading `saved` would undo, each with the tensors whose first values it sets."""
+    """Find the changed settings that loading the tensors `saved` would undo.
+
+    Such a setting, like `noise_sigma` or `value_max`, only initializes tensors. Returns their names for each setting.
+    """
     found = {}
     for key in changed_settings(old, new.run):
         section, _, name = key.partition(".")
@@ -93,29 +100,31 @@ def overwritten(old: Settings, new: Experiment, saved: Tensors) -> dict[str, lis
             continue
         try:
             reverted = replace(new.run, algorithm=new.run.algorithm | {name: old.algorithm[name]})
-            tensors = _other_first_values(new, build_experiment(reverted, like=new))
-        except InputError:  # the old value does not go with the other new ones
+            tensors = _differently_initialized(new, build_experiment(reverted, like=new))
+        except InputError:  # the old value is invalid beside the other changes
             continue
         if not tensors:
             continue
-        # A run may hold another value range than its config names. Naming the range that it holds undoes nothing.
+        # A checkpoint's value range may differ from its config's. A change to the checkpoint's own range is harmless.
         fixed = {name: buffer for name, buffer in settings_buffers(new.networks()).items() if name in tensors}
         if not (fixed and all(holds(saved, name, buffer) for name, buffer in fixed.items())):
             found[key] = tensors
     return found
 
 
-def _other_first_values(one: Experiment, other: Experiment) -> list[str]:
-    """Of networks with the same shapes, the tensors that start differently although the seed is the same."""
-    ours, theirs = _first_values(one), _first_values(other)
+def _differently_initialized(one: Experiment, other: Experiment) -> list[str]:
+    """Names of the tensors that two experiments initialize differently from one seed. Empty if any shape differs."""
+    ours, theirs = _initial_state(one), _initial_state(other)
     if shapes(ours) != shapes(theirs):
         return []
     different = [name for name in ours if not ours[name].equal(theirs[name])]
-    again = _first_values(one) if different else {}  # a user's network may draw from a generator of its own
+    # A user's network may use a random generator of its own. Leave out tensors that differ on every build.
+    again = _initial_state(one) if different else {}
     return [name for name in different if ours[name].equal(again[name])]
 
 
-def _first_values(experiment: Experiment) -> Tensors:
+def _initial_state(experiment: Experiment) -> Tensors:
+    """The state dict of untrained networks, built from a fixed seed without disturbing torch's generator."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return experiment.networks().state_dict()
@@ -126,18 +135,19 @@ def shapes(tensors: Tensors) -> dict[str, torch.Size]:
 
 
 def check_warm_start(experiment: Experiment) -> None:
-    """Refuse `learner.init_from` if nothing in it fits, or if its layers would undo a setting."""
-    source, networks = Path(experiment.run.learner.init_from), experiment.networks()
-    taken, _ = warm_start(networks, source)
+    """Refuse `learner.init_from` if none of its layers fits, or if copying them would undo a setting."""
+    source = Path(experiment.run.learner.init_from)
+    networks = experiment.networks()
+    copied_layers, _ = warm_start(networks, source)
     try:
-        theirs = read_settings(RunFolder(source.parent.parent).config)
+        source_settings = read_settings(RunFolder(source.parent.parent).config)
     except InputError:  # a checkpoint outside its run says nothing of its settings
         return
-    if theirs.algorithm.get("name") != experiment.run.algorithm["name"]:
+    if source_settings.algorithm.get("name") != experiment.run.algorithm["name"]:
         return
-    for key, tensors in overwritten(theirs, experiment, networks.state_dict()).items():
-        if all(name.rpartition(".")[0] in taken for name in tensors):
+    for key, tensors in overwritten(source_settings, experiment, networks.state_dict()).items():
+        if all(name.rpartition(".")[0] in copied_layers for name in tensors):
             raise InputError(
                 f"{key} only sets the first values of {tensors[0]}, which --init-from replaces. "
-                f"Keep it at {theirs.algorithm[key.partition('.')[2]]}, as in the run that you start from"
+                f"Keep it at {source_settings.algorithm[key.partition('.')[2]]}, as in the run that you start from"
             )

@@ -1,4 +1,4 @@
-"""From a preset or a TOML file, and the user's changes to it, to checked settings."""
+"""Reads a preset or a TOML file, applies the user's overrides, and validates the result."""
 
 import re
 import tomllib
@@ -19,12 +19,14 @@ Tree = dict[str, Any]
 PRESETS = Path(__file__).parents[1] / "presets"
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 32
-# Looked for before parsing, which takes time and memory in the square of a key's parts.
+# Matches a dotted key of too many parts. It is checked before parsing, as tomllib's cost is quadratic in the parts.
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
 _SCHEDULE_KEYS = set(Schedule.__struct_fields__)
 
 
 class TablesFile(msgspec.Struct, forbid_unknown_fields=True):
+    """The file of table specs that `repertory serve` takes."""
+
     tables: dict[str, Any] = {}
     format: int = FORMAT
 
@@ -40,6 +42,7 @@ def preset_path(name: str) -> Path:
 
 
 def config_path(source: str | Path) -> Path:
+    """The file that `source` names. A bare word that is not a file is taken for a preset, to get a suggestion."""
     path = Path(source).expanduser()
     if str(source) in preset_names() or not (path.suffix or len(path.parts) > 1 or path.is_file()):
         return preset_path(str(source))
@@ -47,12 +50,12 @@ def config_path(source: str | Path) -> Path:
 
 
 def read_settings(source: str | Path, changes: Mapping[str, Any] | None = None) -> Settings:
-    """`source` is a preset's name or a file. `changes` has dotted keys."""
+    """Read and validate the preset or TOML file `source`, with `changes` overriding settings by dotted key."""
     path = config_path(source)
     tree = read_toml(path)
     if not tree:
         raise InputError(f"{path}: holds no settings")
-    while "preset" in tree:  # which may start from another
+    while "preset" in tree:  # a preset may itself name a preset
         tree = _merge(read_toml(preset_path(str(tree.pop("preset")))), tree)
     for key, value in (changes or {}).items():
         for name in reversed(key.split(".")):
@@ -67,6 +70,7 @@ def read_settings(source: str | Path, changes: Mapping[str, Any] | None = None) 
 
 
 def read_tables(path: Path) -> dict[str, TableSpec]:
+    """Read and validate the table specs of `repertory serve`."""
     tree = read_toml(path)
     try:
         declared = convert(tree, TablesFile).tables
@@ -81,6 +85,7 @@ def read_tables(path: Path) -> dict[str, TableSpec]:
 
 
 def read_toml(path: Path) -> Tree:
+    """Parse a TOML file. One that is unreadable, too large, too deep or of a later format raises InputError."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path}: is past the size limit of {MAX_FILE_BYTES:,} bytes")
@@ -93,19 +98,24 @@ def read_toml(path: Path) -> Tree:
     except UnicodeDecodeError:
         raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        # Quoted, so that a no-break space or a curly quote shows.
-        lines = [
-            text.split("\n")[int(number) - 1][:100] for number in re.findall(r"line (\d+), column \d+\)$", str(error))
-        ]
-        raise InputError(f"{path}: is not valid TOML: {error}{''.join(f': {line!a}' for line in lines)}") from None
+        raise InputError(f"{path}: is not valid TOML: {error}{_offending_line(text, error)}") from None
     except RecursionError:
         raise InputError(f"{path}: is nested more than {MAX_DEPTH} deep") from None
     check_format(path, tree.get("format", FORMAT), FORMAT)
     return tree
 
 
+def _offending_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """The line that `error` names, escaped to ASCII so that a no-break space or a curly quote shows."""
+    position = re.search(r"line (\d+), column \d+\)$", str(error))
+    if not position:
+        return ""
+    line = text.split("\n")[int(position[1]) - 1]
+    return f": {line[:100]!a}"
+
+
 def parse_changes(assignments: Iterable[str]) -> Tree:
-    """KEY=VALUE, where the value is TOML, or else text."""
+    """Parse the KEY=VALUE arguments of `--set`. A value that is not valid TOML is taken as a string."""
     changes = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -119,16 +129,23 @@ def parse_changes(assignments: Iterable[str]) -> Tree:
 
 
 def convert(tree: Tree, kind: type[T], prefix: str = "") -> T:
-    """Check a tree against a declaration. `1e6` is taken for a count, and a number for a constant schedule."""
+    """Validate parsed TOML as the struct `kind`. `prefix` is the tree's dotted key, for error messages.
+
+    A float such as `1e6` is accepted for an integer, and a plain number for a constant schedule.
+    """
     try:
-        return msgspec.convert(_tidy(tree, inspect.type_info(kind), prefix, 0), kind, strict=False)
+        return msgspec.convert(_normalize(tree, inspect.type_info(kind), prefix, 0), kind, strict=False)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$")
         key = (prefix + place.rstrip("`")).lstrip(".")
         raise InputError(f"{key}: {problem}" if key else problem) from None
 
 
-def _tidy(value: Any, kind: inspect.Type, key: str, depth: int) -> Any:
+def _normalize(value: Any, kind: inspect.Type, key: str, depth: int) -> Any:
+    """Expand shorthand schedules in `value`, and refuse unknown keys and choices with a suggestion.
+
+    `kind` is the value's declared type, and `key` its dotted name.
+    """
     if depth > MAX_DEPTH:
         raise InputError(f"{key[:80]}...: is nested more than {MAX_DEPTH} deep")
     if isinstance(kind, inspect.Metadata):
@@ -138,7 +155,7 @@ def _tidy(value: Any, kind: inspect.Type, key: str, depth: int) -> Any:
     if isinstance(kind, inspect.StructType) and kind.cls is Schedule and not isinstance(value, Mapping):
         value = {"start": value, "end": value}
     if isinstance(value, list | tuple):
-        return [_tidy(item, inspect.AnyType(), key, depth + 1) for item in value]
+        return [_normalize(item, inspect.AnyType(), key, depth + 1) for item in value]
     if not isinstance(value, Mapping):
         return value
     dotted = {name: f"{key}.{name}".lstrip(".") for name in value}
@@ -153,11 +170,11 @@ def _tidy(value: Any, kind: inspect.Type, key: str, depth: int) -> Any:
                 raise unknown("setting", dotted[name], _keys(kind, key))
     else:
         kinds = dict.fromkeys(value, kind.value_type if isinstance(kind, inspect.DictType) else inspect.AnyType())
-    return {name: _tidy(item, kinds[name], dotted[name], depth + 1) for name, item in value.items()}
+    return {name: _normalize(item, kinds[name], dotted[name], depth + 1) for name, item in value.items()}
 
 
 def _keys(kind: inspect.StructType, prefix: str) -> list[str]:
-    """Those of nested tables too, for a setting that was given without its table."""
+    """All dotted keys under `kind`, nested ones too, so that `batch_size` can suggest `learner.batch_size`."""
     keys = []
     for field in kind.fields:
         keys.append(f"{prefix}.{field.encode_name}".lstrip("."))
@@ -167,6 +184,7 @@ def _keys(kind: inspect.StructType, prefix: str) -> list[str]:
 
 
 def _merge(base: Tree, changes: Mapping[str, Any]) -> Tree:
+    """Override `base` with `changes`, recursively. Setting one end of a constant turns it into a schedule."""
     merged = dict(base)
     for name, value in changes.items():
         old = base.get(name)

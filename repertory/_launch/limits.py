@@ -1,5 +1,6 @@
 """Refuses settings under which one message of a run would pass the protocol's size limit."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,35 +13,37 @@ from protocol.tables import TableSpec, Window
 from protocol.transport import wire
 
 INDEX_BYTES = 8  # the server counts at least this for each value that it reads
-ITEM_BYTES = 16  # of an id and a probability
-HEADER_ROOM = 2**16
+ITEM_BYTES = 16  # a sampled item's id and probability
+HEADER_ROOM = 2**16  # bytes allowed for a message's header
 TENSOR_HEADER_BYTES = 256
 
 
 def check_message_sizes(experiment: Experiment) -> list[str]:
-    """Returns lines for the log."""
-    networks, tables, run = experiment.networks(), experiment.tables(), experiment.run
+    """Refuse weights, a batch or a chunk too large for one message. Returns warnings for the log."""
+    networks = experiment.networks()
+    tables = experiment.tables()
+    run = experiment.run
     weights = sum(tensor.nbytes + TENSOR_HEADER_BYTES for tensor in networks.state_dict().values())
-    _check(weights, "the networks' weights", "Make the network smaller, by algorithm.hidden, width or blocks")
+    _check_size(weights, "the networks' weights", "Make the network smaller, by algorithm.hidden, width or blocks")
     for job in experiment.jobs(networks).values():
         for read in job.reads.values():
             # Learners share one draw of items, but each reads its own sequences.
-            count = -(-read.count // run.learner.count) if read.sequences else read.count
-            _check(
+            count = math.ceil(read.count / run.learner.count) if read.sequences else read.count
+            _check_size(
                 count * _item_bytes(read, tables), "a batch", f"Lower learner.batch_size ({run.learner.batch_size:,})"
             )
     notices = []
-    for part in experiment.algorithms.values():
+    for algorithm in experiment.algorithms.values():
         explore = Explore(np.random.default_rng(0), np.zeros(run.actors.environments))
-        if reanalysis := part.reanalysis(networks, explore):
+        if reanalysis := algorithm.reanalysis(networks, explore):
             size = reanalysis.read.count * _item_bytes(reanalysis.read, tables)
-            _check(size, "a batch to reanalyse", "Lower actors.environments or env.history, or do not reanalyse")
-        notices += _check_chunk(part)
+            _check_size(size, "a batch to reanalyse", "Lower actors.environments or env.history, or do not reanalyse")
+        notices += _check_chunk(algorithm)
     return notices
 
 
 def _check_chunk(algorithm: Algorithm[Section]) -> list[str]:
-    """An actor divides its block among messages, but never a chunk."""
+    """Refuse a chunk too large for one message, since actors never split one. Returns warnings for the log."""
     cut = algorithm.cut
     row = max(
         sum(field.nbytes for field in spec.fields.values() if not field.per_chunk) + INDEX_BYTES
@@ -49,15 +52,15 @@ def _check_chunk(algorithm: Algorithm[Section]) -> list[str]:
     size = row * (cut.before + cut.length + cut.after)
     if not cut.whole:
         setting = "algorithm.unroll_length" if cut.unroll else "algorithm.chunk_length"
-        _check(size, f"one chunk of {algorithm.task.name}", f"Lower {setting} ({cut.length:,})")
-    elif size > wire.MAX_MESSAGE_BYTES:  # no episode need be as long as the settings allow
+        _check_size(size, f"one chunk of {algorithm.task.name}", f"Lower {setting} ({cut.length:,})")
+    elif size > wire.MAX_MESSAGE_BYTES:  # only a warning, as episodes may never reach the length that is allowed
         steps = wire.MAX_MESSAGE_BYTES // row - 1
         return [f"Warning: an episode of {algorithm.task.name} above {steps:,} steps fits no message, and ends the run"]
     return []
 
 
 def _item_bytes(read: Read, tables: Mapping[str, TableSpec]) -> int:
-    """What one item adds to a batch, with its frames unpacked."""
+    """Bytes that one item adds to a sampled batch, with its frames uncompressed."""
     fields = tables[read.table].fields if read.table in tables else {}
     windows = dict.fromkeys(fields if read.fields is None else read.fields, Window()) | read.windows
     values = {
@@ -66,7 +69,7 @@ def _item_bytes(read: Read, tables: Mapping[str, TableSpec]) -> int:
     return ITEM_BYTES + sum(count * max(fields[name].nbytes, INDEX_BYTES) for name, count in values.items())
 
 
-def _check(size: int, what: str, cure: str) -> None:
+def _check_size(size: int, what: str, cure: str) -> None:
     if size + HEADER_ROOM > wire.MAX_MESSAGE_BYTES:
         raise InputError(
             f"{what} would take {size:,} bytes, and one message holds at most {wire.MAX_MESSAGE_BYTES:,}. {cure}"

@@ -1,7 +1,6 @@
-"""How much memory and disk replay will need, and whether the machine has it."""
+"""Estimates the memory and disk that replay will need, and refuses a run that would not fit."""
 
 import shutil
-import sys
 from pathlib import Path
 
 import psutil
@@ -13,13 +12,18 @@ from protocol.experiment import Experiment
 from protocol.settings import Section
 from protocol.tables import ITEM_OVERHEAD
 
-# A container's limit, where the machine's memory would mislead.
+# A container's memory limit, which may be far below the machine's free memory.
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def replay_bytes(algorithm: Algorithm[Section]) -> int:
-    """When full. Frames are taken to compress as the environment's first few did."""
-    task, cut, steps = algorithm.task, algorithm.cut, algorithm.run.stop.steps
+    """Estimate the bytes of one task's tables when full, and refuse a table too small for one chunk.
+
+    Frames are assumed to compress as well as the environment's first few did.
+    """
+    task = algorithm.task
+    cut = algorithm.cut
+    step_limit = algorithm.run.stop.steps
     total = 0
     for spec in algorithm.tables().values():
         fields = [field for field in spec.fields.values() if not field.per_chunk]
@@ -30,17 +34,23 @@ def replay_bytes(algorithm: Algorithm[Section]) -> int:
             raise InputError(f"replay.capacity ({spec.capacity:,}) is below one chunk ({least:,})")
         if 0 < spec.max_bytes < chunk:
             raise InputError(f"replay.max_bytes ({spec.max_bytes:,}) is below one chunk ({chunk:,} bytes)")
-        needed = min(spec.capacity * chunk // cut.items, steps * chunk // cut.length if steps else sys.maxsize)
-        total += min(needed, spec.max_bytes or needed)
+        needed = spec.capacity * chunk // cut.items
+        if step_limit:  # the run may end before the table is full
+            needed = min(needed, step_limit * chunk // cut.length)
+        if spec.max_bytes:
+            needed = min(needed, spec.max_bytes)
+        total += needed
     return total
 
 
 def check_room(experiment: Experiment, folder: Path) -> str:
-    """Returns a line for the log."""
-    needed, memory = sum(map(replay_bytes, experiment.algorithms.values())), psutil.virtual_memory().available
+    """Refuse replay that would exceed free memory, or the free disk at `folder`. Returns a line for the log."""
+    needed = sum(map(replay_bytes, experiment.algorithms.values()))
+    memory = psutil.virtual_memory().available
     if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdecimal():
         memory = min(memory, int(limit))
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    # On resume, the journal that is already on disk is part of what is needed.
     disk = shutil.disk_usage(existing).free + sum(path.stat().st_size for path in folder.glob("replay/tables/*/*"))
     for room, what in ((memory, "memory"), (disk, "disk")):
         if needed > room:

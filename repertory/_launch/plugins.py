@@ -1,4 +1,4 @@
-"""Classes that settings name as `module:Name`."""
+"""Imports the classes that settings name as `module:Name`."""
 
 import importlib
 from typing import TypeVar
@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 
 def find_class(path: str, base: type[T], what: str) -> type[T]:
+    """Import the subclass of `base` that `path` names. `what` is its noun in errors, such as "algorithm"."""
     module, _, attribute = path.partition(":")
     if not (all(map(str.isidentifier, module.split("."))) and attribute):
         raise InputError(f"{what} {path!r} must be named as module:Name")

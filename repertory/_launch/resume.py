@@ -1,24 +1,102 @@
-"""What a resume checks in a run's checkpoints, and what it changes there."""
+"""Resumes a run: checks its checkpoints, keys and replay against any changed settings, then prepares the launch."""
 
 import math
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
+from deploy.placement import LOCAL, Placement
 from learner.checkpoints import Checkpoints, holds, read_latest, settings_buffers
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters
 from protocol.formats.run_folder import RunFolder, RunStatus
+from protocol.messages import WeightsInfo
 from protocol.settings import StopSettings
 from protocol.transport.access import Access, Keys
 from repertory._launch.build import build_experiment
-from repertory._launch.changes import changed_settings, overwritten
+from repertory._launch.changes import changed_settings, check_warm_start, overwritten, rebuild, rescoring
+from repertory._launch.launch import Launch, check_runnable, record_launch, with_start_file
+from repertory._launch.stored_replay import check_replay, mend
+
+
+def prepare_resume(
+    run: str | Path,
+    changes: Mapping[str, Any],
+    minutes: float | None,
+    began: float,
+    placement: Placement = LOCAL,
+    checkpoint: str = "latest",
+) -> Launch:
+    """Check that an ended run can continue with `changes`, and only then update its folder.
+
+    `minutes` is further training time, counted from the Unix time `began`. `checkpoint` is "latest", or the update
+    count of a kept checkpoint to roll back to.
+    """
+    folder = RunFolder(RunFolder.open(run).path.absolute())
+    lock = folder.lock()
+    try:
+        status = folder.saved_status()
+        time_limit = {} if minutes is None else {"stop.minutes": status.seconds / 60 + minutes}
+        old, experiment = rebuild(folder, {**changes, **time_limit})
+        saved = read_trained(folder, status) if checkpoint == "latest" else read_kept(folder, checkpoint)
+        lines = [f"Resuming {run} at {status.env_steps:,} env steps"]
+        if saved:
+            lines += check_restorable(folder, old, experiment, saved)
+        elif experiment.run.learner.init_from:
+            experiment = build_experiment(with_start_file(experiment.run), like=experiment)
+            check_warm_start(experiment)
+        counters = saved.counters if saved else Counters(WeightsInfo())
+        scoring_changes = rescoring(old.run, experiment)
+        if scoring_changes:
+            counters = replace(counters, score=None, best_return=None)
+            status = replace(status, score=None, mean_return=None)
+        elif experiment.run.evaluation.episodes:
+            check_best(folder)
+        experiment = with_budget(experiment, status, counters, minutes)
+        lines += check_runnable(experiment, folder.path, placement)
+        check_access_files(folder)
+        non_finite_segments = check_replay(folder, experiment.tables()) if status.env_steps else []
+
+        # Every check has passed, so the folder may change from here on.
+        aside = SetAside(folder, status.launch + 1)
+        if saved and checkpoint != "latest":
+            lines += aside.go_back_to(saved)
+            status = replace(status, updates=counters.updates)
+        if saved and scoring_changes:
+            Checkpoint(counters, saved.networks, saved.state).write(folder.checkpoint("latest"))
+            lines += aside.reset_best(scoring_changes)
+        lines += mend(folder, non_finite_segments)
+        details = {"scores_reset": 1} if scoring_changes else {}
+        folder.record_event("resume", status, **details)
+        return record_launch(experiment, folder, lock, _starting_status(status), began - status.seconds, lines)
+    except BaseException:
+        os.close(lock)
+        raise
+
+
+def _starting_status(status: RunStatus) -> RunStatus:
+    """The status of the next launch: the run's counters, without the previous launch's processes."""
+    return replace(
+        status,
+        state="starting",
+        reason="",
+        pid=0,
+        launch=status.launch + 1,
+        learners=[],
+        actors=[],
+        evaluators=[],
+        services=[],
+        replay=[],
+    )
 
 
 def read_trained(folder: RunFolder, status: RunStatus) -> Checkpoint | None:
-    """`latest`. None only for a run that has learned nothing."""
+    """Read the `latest` checkpoint. Returns None only for a run that has taken no update."""
     latest = read_latest(folder)
     if latest is None and status.updates:
         raise InputError(
@@ -29,7 +107,9 @@ def read_trained(folder: RunFolder, status: RunStatus) -> Checkpoint | None:
 
 
 def read_kept(folder: RunFolder, which: str) -> Checkpoint:
-    step, kept = which.removeprefix("step-"), [str(step) for step in folder.kept_steps()]
+    """Read the kept checkpoint that `which` names, as "N" or "step-N"."""
+    step = which.removeprefix("step-")
+    kept = [str(step) for step in folder.kept_steps()]
     if step not in kept:
         raise InputError(
             f"--checkpoint takes latest or a kept step ({', '.join(kept) or 'there is none'}), not {which!r}. "
@@ -40,7 +120,8 @@ def read_kept(folder: RunFolder, which: str) -> Checkpoint:
 
 def check_restorable(folder: RunFolder, old: Experiment, new: Experiment, saved: Checkpoint) -> list[str]:
     """Refuse settings that the checkpoint does not fit, or that it would undo. Returns lines for the log."""
-    changed, advice = changed_settings(old.run, new.run), f"Start a new run with --init-from {folder.path}"
+    changed = changed_settings(old.run, new.run)
+    advice = f"Start a new run with --init-from {folder.path}"
     if "learner.init_from" in changed and new.run.learner.init_from:
         raise InputError("learner.init_from cannot change on resume, which continues the run's own weights")
     for key, tensors in overwritten(old.run, new, saved.networks).items():
@@ -50,9 +131,10 @@ def check_restorable(folder: RunFolder, old: Experiment, new: Experiment, saved:
     jobs = new.jobs(networks)
     try:
         Checkpoints(folder, new.run.learner, networks, jobs).restore(saved)
-        for name, job in old.jobs(old.networks()).items() if changed and saved.counters.updates else ():
-            if name in jobs and (added := jobs[name].state.keys() - job.state.keys()):
-                raise InputError(f"the checkpoint has no state for {name}/{min(added)}")
+        if changed and saved.counters.updates:
+            for name, job in old.jobs(old.networks()).items():
+                if name in jobs and (added := jobs[name].state.keys() - job.state.keys()):
+                    raise InputError(f"the checkpoint has no state for {name}/{min(added)}")
     except InputError as error:
         suspects = [key for key in changed if key.startswith(("algorithm.", "env."))]
         cause = f"the change of {', '.join(suspects)} is refused on resume: " if suspects else ""
@@ -65,7 +147,7 @@ def check_restorable(folder: RunFolder, old: Experiment, new: Experiment, saved:
 
 
 def check_best(folder: RunFolder) -> None:
-    """The evaluator reads it, and would end the run."""
+    """Refuse a damaged `best` checkpoint, which would otherwise fail the run when the evaluator reads it."""
     path = folder.checkpoint("best")
     try:
         if path.exists():
@@ -75,7 +157,7 @@ def check_best(folder: RunFolder) -> None:
 
 
 def check_access_files(folder: RunFolder) -> None:
-    """The supervisor reads them, to keep the run's keys and ports."""
+    """Refuse damaged key or connection files. The supervisor reads them to keep the run's keys and ports."""
     try:
         if (folder.path / "keys.json").exists():
             Keys.of(folder.path)
@@ -86,21 +168,27 @@ def check_access_files(folder: RunFolder) -> None:
 
 
 def with_budget(experiment: Experiment, status: RunStatus, latest: Counters, minutes: float | None) -> Experiment:
-    """More minutes lift the other limits that are reached. Without them, such a limit refuses the resume."""
+    """Lift the `stop` limits that the run has reached if `minutes` is given. Otherwise such a limit is refused."""
     stop = experiment.run.stop
     score = -math.inf if latest.score is None else latest.score
     used = {"minutes": status.seconds / 60, "steps": status.env_steps, "updates": latest.updates}
     reached = [name for name, amount in used.items() if 0 < getattr(stop, name) <= amount]
-    reached += ["score"] if score >= stop.score else []
-    if reached and not minutes:
+    if score >= stop.score:
+        reached.append("score")
+    if not reached:
+        return experiment
+    if not minutes:
         raise InputError(f"the run has reached stop.{reached[0]}. Raise that with --set, or give it more --minutes")
     lifted = replace(stop, **{name: getattr(StopSettings(), name) for name in reached})
-    return build_experiment(replace(experiment.run, stop=lifted), like=experiment) if reached else experiment
+    return build_experiment(replace(experiment.run, stop=lifted), like=experiment)
 
 
 @dataclass(frozen=True)
 class SetAside:
-    """The folder for checkpoints that resume number `launch` stops using. Its methods return lines for the log."""
+    """Moves checkpoints that a resume stops using to checkpoints/before-resume-N, where N is `launch`.
+
+    The public methods return lines for the log.
+    """
 
     folder: RunFolder
     launch: int
@@ -110,21 +198,26 @@ class SetAside:
         return self.folder.checkpoints / f"{SET_ASIDE}{self.launch}"
 
     def go_back_to(self, kept: Checkpoint) -> list[str]:
-        """Later steps go too, or they would outlast the checkpoints that the run is about to keep."""
+        """Make `kept` the `latest` checkpoint.
+
+        Later kept checkpoints are moved too, or they would outlast those that the resumed run is about to write.
+        """
         step = kept.counters.updates
-        self._take(self.folder.checkpoint("latest"))
+        self._move_aside(self.folder.checkpoint("latest"))
         for later in self.folder.kept_steps():
             if later > step:
-                self._take(self.folder.checkpoint(later))
+                self._move_aside(self.folder.checkpoint(later))
         kept.write(self.folder.checkpoint("latest"))
-        return [f"Going back to step {step:,}. Later checkpoints are in checkpoints/{self.path.name}"]
+        return [f"Going back to update {step:,}. Later checkpoints are in checkpoints/{self.path.name}"]
 
     def reset_best(self, causes: list[str]) -> list[str]:
-        if not self._take(self.folder.checkpoint("best")):
+        """Move `best` aside, as its score is not comparable after the settings in `causes` changed."""
+        if not self._move_aside(self.folder.checkpoint("best")):
             return []
         return [f"Scores start anew, as {', '.join(causes)} changed. The old best is in checkpoints/{self.path.name}"]
 
-    def _take(self, checkpoint: Path) -> bool:
+    def _move_aside(self, checkpoint: Path) -> bool:
+        """Returns False if there is no such checkpoint."""
         if not checkpoint.exists():
             return False
         self.path.mkdir(exist_ok=True)

@@ -20,47 +20,56 @@ from replay_server.snapshot import Snapshot
 
 
 def check_replay(folder: RunFolder, tables: Iterable[str]) -> list[Path]:
-    """Refuse a journal with a missing or damaged file. Returns the segments to `mend`, relative to `replay/`."""
-    poisoned = []
+    """Refuse a journal with a missing or damaged file.
+
+    Returns the segments that hold NaN or infinity, relative to `replay/`, for `mend`.
+    """
+    non_finite = []
     try:
         for table in (folder.replay / "tables" / name for name in tables):
             if not table.exists():
                 raise InputError(f"{table} is missing")
-            poisoned += [segment.relative_to(folder.replay) for segment in _check_table(table)]
+            non_finite += [segment.relative_to(folder.replay) for segment in _check_table(table)]
         read_json(folder.replay / "server.json", dict, LEDGER_FORMAT)
     except InputError as error:
         raise InputError(
             f"{error}. Restore replay/ from a copy, or start a new run from the weights with --init-from {folder.path}"
         ) from None
-    return poisoned
+    return non_finite
 
 
 def _check_table(table: Path) -> list[Path]:
-    """Returns the segments that hold NaN or infinity."""
+    """Check that a table's segments hold all the items in its snapshot. Returns those with NaN or infinity."""
     state = Snapshot.read(table / "snapshot").state
-    poisoned, items, torn = set(), 0, False
+    non_finite = set()
+    items = 0
+    torn = False
     for segment in table.glob("*.segment"):
         try:
             for frames in read_records(segment):
                 arrays = _arrays(frames)
                 items += int(np.count_nonzero(unpack(arrays["item"])))
                 if not_finite(arrays):
-                    poisoned.add(segment)
-        except TornError:  # the server knows whether a crash can have done that, and then drops the tail
+                    non_finite.add(segment)
+        except TornError:  # a half-written last record: the server drops it if a crash explains it
             torn = True
     if items < state.stop.item - state.first.item and not torn:
         raise InputError(f"{table / 'snapshot'}: lists items that no segment holds: a segment is missing or cut short")
-    return sorted(poisoned)
+    return sorted(non_finite)
 
 
 def mend(folder: RunFolder, segments: Iterable[Path]) -> list[str]:
-    """Set each NaN and infinity to 0, so that every item keeps its number. Returns lines for the log."""
+    """Set each NaN and infinity in these segments to 0. Returns lines for the log.
+
+    The items are not removed, because that would change the ids of later ones.
+    """
     counts: Counter[str] = Counter()
     for path in (folder.replay / segment for segment in segments):
         records = []
         with suppress(TornError):
             for frames in read_records(path):
-                arrays, mended = _arrays(frames), list(frames)
+                arrays = _arrays(frames)
+                mended = list(frames)  # the header, then one frame for each array
                 for name, values in not_finite(arrays).items():
                     counts[name.partition("/")[2]] += int(np.count_nonzero(~np.isfinite(values)))
                     mended[1 + list(arrays).index(name)] = np.nan_to_num(values, nan=0, posinf=0, neginf=0).tobytes()
@@ -74,5 +83,5 @@ def mend(folder: RunFolder, segments: Iterable[Path]) -> list[str]:
 
 
 def _arrays(frames: wire.Frames) -> dict[str, Column]:
-    """The arrays of a journal record, which may have a few more than a message may."""
+    """Decode a journal record, which may hold a few more arrays than a message may."""
     return wire.decode(frames, wire.decode_header(frames, MAX_RECORD_ARRAYS)).arrays

@@ -1,4 +1,4 @@
-"""The process that `Launch.spawn` starts."""
+"""Entry point of the supervisor process that `Launch.spawn` starts."""
 
 import os
 import sys
@@ -15,15 +15,16 @@ from repertory._launch.launch import Launch
 from repertory._views.console import print_anything
 
 
-def main(order: str) -> None:
-    path, lock, origin, log_start, placement, import_path = msgspec.json.decode(order)
+def main(arguments: str) -> None:
+    """`arguments` is the JSON list that `Launch.spawn` encodes."""
+    path, lock, origin, log_start, placement, import_path = msgspec.json.decode(arguments)
     print_anything()
-    os.set_inheritable(lock, False)  # the lock must go with this process, not with its last child
+    os.set_inheritable(lock, False)  # or a surviving child would keep the run locked after this process ends
     sys.path += [entry for entry in import_path if entry not in sys.path]
     folder = RunFolder(Path(path))
     try:
         experiment = build_experiment(read_settings(folder.config))
-    except InputError as error:  # the launching script had registered or defined it
+    except InputError as error:  # the environment or class exists only in the launching script
         reason = f"{error}. The run has a process of its own: put yours in a module, and name it as module:Id"
         folder.write_status(msgspec.structs.replace(folder.saved_status(), state="failed", reason=reason))
         raise

@@ -1,4 +1,4 @@
-"""What a person sees of a run: its log as it grows, a progress bar on a terminal, and `status`."""
+"""Console output: a run's growing log, its progress bar, and the text of `repertory status`."""
 
 import io
 import sys
@@ -21,12 +21,14 @@ _ADVICE = {
 
 
 def print_anything() -> None:
-    """In an ASCII locale, a name or a ± would otherwise end the process."""
+    """Make stdout escape characters that it cannot encode. In an ASCII locale, a ± would otherwise raise."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 class RunConsole:
+    """Prints learner.log from the byte offset `log_start` as it grows, with a progress bar if stdout is a terminal."""
+
     def __init__(self, folder: RunFolder, log_start: int) -> None:
         self._tail = Tail(folder.learner_log, log_start)
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -41,7 +43,7 @@ class RunConsole:
         return self
 
     def show(self, status: RunStatus) -> None:
-        # The run goes on if its reader has gone.
+        # A closed pipe or terminal must not end the run.
         with suppress(OSError):
             for line in self._tail.lines():
                 print(line, flush=True)
@@ -55,6 +57,7 @@ class RunConsole:
 
 
 def headline(status: RunStatus) -> str:
+    """One line with the run's state, elapsed time, counters and scores."""
     parts = [status.state, str(timedelta(seconds=round(status.seconds)))]
     parts += [f"{status.env_steps:,} env steps", f"{status.updates:,} updates"]
     scores = {"return": status.mean_return, "evaluation": status.score}
@@ -67,8 +70,8 @@ def has_live_rates(status: RunStatus) -> bool:
     return status.state not in ENDED and not {"replay", "supervisor"}.intersection(status.silent)
 
 
-def verdict(status: RunStatus) -> list[str]:
-    """Why the run ended, or what holds it back and what would help."""
+def diagnosis(status: RunStatus) -> list[str]:
+    """Lines that say why the run ended, or what its bottleneck is and what would help."""
     if status.state in ENDED:
         untrained = not status.updates and status.state != "failed"
         return [status.reason, NO_UPDATE_WARNING] if untrained else [status.reason]
@@ -83,8 +86,9 @@ def verdict(status: RunStatus) -> list[str]:
 
 
 def describe_status(status: RunStatus) -> str:
+    """The text of `repertory status`: the headline and diagnosis, then a line for each table and role."""
     live = has_live_rates(status)
-    lines = [headline(status), *verdict(status)]
+    lines = [headline(status), *diagnosis(status)]
     for server in status.replay:
         busy = f", busy {server.busy:.0%}" if live else ""
         lines.append(f"{'replay':<10} {server.host} pid {server.pid}{busy}")

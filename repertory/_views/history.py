@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl as curves."""
+"""Reads a run's metrics.jsonl as curves, and draws scores.png."""
 
 import itertools
 from collections import defaultdict
@@ -11,7 +11,7 @@ from protocol.formats.run_folder import RunFolder, Tail
 from protocol.transport.packing import Array
 from repertory._views.chart import COLOURS, Chart, Curve, to_png
 
-# A title, the kind of row, and the names of the value and its spread. The first that a run has is its score.
+# Candidates for a run's score curve, in order of preference: title, kind of row, key of the value, key of its spread.
 SCORES = (
     ("Elo, with its 95% interval", "evaluation", "elo", "elo_interval"),
     ("Evaluation return, with its standard deviation", "evaluation", "mean_return", "std_return"),
@@ -20,45 +20,56 @@ SCORES = (
 
 
 class History:
+    """The rows of a run's metrics.jsonl, read incrementally as the file grows."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._tail = Tail(folder.metrics, 0)
         self.rows: dict[tuple[str, str], list[Row]] = defaultdict(list)  # by kind and task
-        self._losses: dict[str, dict[str, None]] = defaultdict(dict)  # each task's names, in order
+        self._losses: dict[str, dict[str, None]] = defaultdict(dict)  # each task's loss names, as an ordered set
         # Each curve that was asked for, and how many rows it covers, so that a live screen reads only new rows.
         self._curves: dict[tuple[str, ...], tuple[Array, int]] = {}
-        self.read_on()
+        self.read_new_rows()
 
-    def read_on(self) -> None:
+    def read_new_rows(self) -> None:
         for row in decode_metrics(self._tail.lines()):
-            kind, task = row["kind"], row.get("task", "")
+            kind = row["kind"]
+            task = row.get("task", "")
             self.rows[kind, task].append(row)
             if kind == "learner":
                 self._losses[task].update((name, None) for name in row if name.endswith("loss"))
 
     def tasks(self) -> list[str]:
-        """Only the empty name, for a run of one task."""
+        """The names of the run's tasks, or [""] for a single-task run."""
         return list(dict.fromkeys(task for _, task in self.rows if task)) or [""]
 
     def points(self, kind: str, task: str, x: str, y: str, spread: str = "") -> Array:
-        """[points, 3]. `x` may be `minutes`."""
+        """One curve as [points, 3]: the values under the keys `x`, `y` and `spread` in the rows of this kind and task.
+
+        `x` may also be "minutes". A missing spread is 0.
+        """
         key, unit = ("seconds", 60) if x == "minutes" else (x, 1)
         rows = self.rows.get((kind, task), [])
         points, covered = self._curves.get((kind, task, x, y, spread), (np.zeros((0, 3)), 0))
-        if new := [(row[key] / unit, row[y], row.get(spread) or 0) for row in rows[covered:] if row.get(y) is not None]:
+        new = [(row[key] / unit, row[y], row.get(spread) or 0) for row in rows[covered:] if row.get(y) is not None]
+        if new:
             points = np.concatenate([points, new])
         self._curves[kind, task, x, y, spread] = (points, len(rows))
         return points
 
     def scores(self, task: str, x: str) -> tuple[str, Array]:
-        """What the points are, and the points: the evaluations, or without any the actors' own returns."""
-        found = [(title, self.points(kind, task, x, y, spread)) for title, kind, y, spread in SCORES]
-        return next((one for one in found if len(one[1])), found[-1])
+        """The title and points of a task's score curve: Elo, else evaluation return, else the actors' return."""
+        for title, kind, y, spread in SCORES:
+            points = self.points(kind, task, x, y, spread)
+            if len(points):
+                return title, points
+        return title, points  # an empty curve, under the last title
 
     def losses(self, task: str) -> list[str]:
         return list(self._losses[task])
 
 
 def write_scores(folder: RunFolder) -> None:
+    """Draw each task's score against environment steps in the run's scores.png."""
     history = History(folder)
     scores = {task: history.scores(task, "env_steps") for task in history.tasks()}
     curves = [Curve(task, colour, scores[task][1]) for task, colour in zip(scores, itertools.cycle(COLOURS))]

@@ -17,7 +17,7 @@ from protocol.errors import InputError
 from protocol.formats.files import write_atomically
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import RunFolder, RunStatus
-from repertory._api.agent import record_episode
+from repertory._commands.eval import record_episode
 from repertory._launch.config import read_toml
 from repertory._views.chart import COLOURS, Chart, Curve, Mark, to_svg
 from repertory._views.history import History
@@ -40,6 +40,8 @@ figure { margin: 0 } img { max-width: 100%; border: 1px solid #e5e7eb } summary 
 
 @dataclass(frozen=True)
 class _Run:
+    """What the report shows of one run. `settings` maps dotted keys to their values as text."""
+
     name: str
     colour: str
     folder: RunFolder
@@ -52,14 +54,19 @@ class _Run:
         return f'<span style="color: {self.colour}">■</span> {escape(self.name)}'
 
     def events(self) -> list[Mark]:
-        rows = ((row, text) for kind, text in EVENTS.items() for row in self.history.rows.get((kind, ""), ()))
-        return sorted(Mark(row["seconds"] / 60, text.format(**row), self.colour) for row, text in rows)[-MAX_EVENTS:]
+        """The run's most recent restarts, scalings and resumes, in order of time."""
+        marks = []
+        for kind, template in EVENTS.items():
+            for row in self.history.rows.get((kind, ""), ()):
+                marks.append(Mark(row["seconds"] / 60, template.format(**row), self.colour))
+        return sorted(marks)[-MAX_EVENTS:]
 
 
 def write_report(paths: Sequence[Path]) -> Path:
+    """Write report.html in the first run's folder, with the curves of all runs overlaid. Returns its path."""
     folders = [RunFolder.open(path) for path in paths]
     runs = [
-        _Run(str(path), colour, folder, folder.status(), History(folder), dict(_flat(read_toml(folder.config))))
+        _Run(str(path), colour, folder, folder.status(), History(folder), dict(_flatten(read_toml(folder.config))))
         for path, folder, colour in zip(paths, folders, itertools.cycle(COLOURS))
     ]
     title = escape(", ".join(run.name for run in runs))
@@ -72,10 +79,11 @@ def write_report(paths: Sequence[Path]) -> Path:
     return page
 
 
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each setting of a nested config as its dotted key and its value as text."""
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, str(value) if isinstance(value, str | float) else msgspec.json.encode(value).decode()
 
@@ -85,17 +93,18 @@ def _panels(panels: Sequence[str]) -> str:
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """The cells are HTML already."""
-    lines = [
-        "".join(f"<{tag}>{cell}</{tag}>" for cell in row) for tag, row in [("th", head), *(("td", row) for row in rows)]
-    ]
+    """An HTML table. The caller must have escaped the cells."""
+    lines = ["".join(f"<th>{cell}</th>" for cell in head)]
+    for row in rows:
+        lines.append("".join(f"<td>{cell}</td>" for cell in row))
     return f'<div class="wide"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
 
 def _summary(runs: Sequence[_Run]) -> str:
     rows = []
     for run in runs:
-        status, settings = run.status, run.settings
+        status = run.status
+        settings = run.settings
         cells = [settings.get("algorithm.name", ""), settings.get("env.id", ""), status.state]
         cells.append("" if status.score is None else format_score(status.score))
         cells.append(str(timedelta(seconds=round(status.seconds))))
@@ -104,6 +113,7 @@ def _summary(runs: Sequence[_Run]) -> str:
 
 
 def _charts(runs: Sequence[_Run]) -> Iterator[tuple[str, list[Chart]]]:
+    """Yield each section's heading and charts: scores, losses and throughput."""
     tasks = list(dict.fromkeys(task for run in runs for task in run.history.tasks()))
     marks = [mark for run in runs for mark in run.events()]
 
@@ -114,7 +124,9 @@ def _charts(runs: Sequence[_Run]) -> Iterator[tuple[str, list[Chart]]]:
     scores = []
     for task, (x, axis) in itertools.product(tasks, (("env_steps", "environment steps"), ("minutes", "minutes"))):
         by_title: dict[str, list[Curve]] = {}  # an Elo and a return share no axis
-        for run in (run for run in runs if task in run.history.tasks()):
+        for run in runs:
+            if task not in run.history.tasks():
+                continue
             title, points = run.history.scores(task, x)
             by_title.setdefault(f"{task} {title}".strip(), []).append(Curve(run.name, run.colour, points))
         scores += [Chart(title, axis, curves, marks if x == "minutes" else ()) for title, curves in by_title.items()]
@@ -131,16 +143,19 @@ def _events(runs: Sequence[_Run]) -> Iterator[str]:
 
 
 def _episode(run: _Run) -> str:
+    """A figure with one episode of the latest weights, as an embedded GIF."""
     try:
         recording = record_episode(run.folder.path, "latest", seed=0)
     except InputError as error:
         return f"<figure>{run.label}: nothing could be recorded: {escape(str(error))}</figure>"
-    save_video(recording, file := io.BytesIO())
+    file = io.BytesIO()
+    save_video(recording, file)
     image = f'<img alt="A recorded episode" src="data:image/gif;base64,{base64.b64encode(file.getvalue()).decode()}">'
     return f"<figure>{image}<figcaption>{run.label}: {escape(recording.caption)}</figcaption></figure>"
 
 
 def _settings(runs: Sequence[_Run]) -> Iterator[str]:
+    """Yield a table of the settings that differ between the runs, and a collapsed table of all settings."""
     keys = sorted({key for run in runs for key in run.settings})
     rows = [[escape(key), *(escape(run.settings.get(key, "")) for run in runs)] for key in keys]
     head = ["Setting", *(run.label for run in runs)]

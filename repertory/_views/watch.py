@@ -16,21 +16,22 @@ from protocol.formats.run_folder import ENDED, RunFolder, RunStatus
 from protocol.messages import TableStatus
 from protocol.transport.packing import Array
 from repertory._views.chart import short, thinned
-from repertory._views.console import has_live_rates, headline, verdict
+from repertory._views.console import diagnosis, has_live_rates, headline
 from repertory._views.history import History
 
 BLOCKS = "▁▂▃▄▅▆▇█"
-SPAN = 36  # characters of a bar or a sparkline
-OTHER_LINES = 16  # of the screen, beside the actors'
+SPAN = 36  # width of a bar or a sparkline, in characters
+OTHER_LINES = 16  # screen lines reserved for everything but the table of roles
 
 
 def watch(folder: RunFolder) -> None:
-    """Until the run ends, or Ctrl-C."""
-    console, history = Console(markup=False, highlight=False, emoji=False), History(folder)
+    """Redraw the screen twice a second, until the run ends or Ctrl-C is pressed."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    history = History(folder)
     with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
         while True:
             status = folder.status()
-            history.read_on()
+            history.read_new_rows()
             live.update(screen(status, history, console.height), refresh=True)
             if status.state in ENDED:
                 return
@@ -38,20 +39,24 @@ def watch(folder: RunFolder) -> None:
 
 
 def sparkline(points: Array) -> str:
+    """Draw the y column of [points, 3] as one line of block characters."""
     values = thinned(points, SPAN)[:, 1]
-    levels = np.interp(values, (values.min(), values.max()), (0, len(BLOCKS) - 1)) if np.ptp(values) else 0 * values
+    if not np.ptp(values):
+        return BLOCKS[0] * len(values)
+    levels = np.interp(values, (values.min(), values.max()), (0, len(BLOCKS) - 1))
     return "".join(BLOCKS[round(level)] for level in levels.tolist())
 
 
 def screen(status: RunStatus, history: History, height: int) -> RenderableType:
+    """Lay out the screen for a terminal of `height` lines."""
     gauges = Table.grid(padding=(0, 2))
     for name, picture, remark in (*_progress(status), *_curves(history), *_replay(status)):
         gauges.add_row(Text(name, "bold"), picture, Text(remark))
-    actors = _actors(status, max(3, height - OTHER_LINES)) if has_live_rates(status) else ""
-    return Group(Text(headline(status), "bold"), "", gauges, "", actors, "", *map(Text, verdict(status)))
+    roles = _roles_table(status, max(3, height - OTHER_LINES)) if has_live_rates(status) else ""
+    return Group(Text(headline(status), "bold"), "", gauges, "", roles, "", *map(Text, diagnosis(status)))
 
 
-Gauge = tuple[str, RenderableType, str]
+Gauge = tuple[str, RenderableType, str]  # a label, a bar or sparkline, and a remark
 
 
 def _tables(status: RunStatus) -> dict[str, TableStatus]:
@@ -59,10 +64,11 @@ def _tables(status: RunStatus) -> dict[str, TableStatus]:
 
 
 def _progress(status: RunStatus) -> Iterator[Gauge]:
+    """Progress towards replay's minimum size before learning starts, and through the run's budget after that."""
     if status.state == "waiting":
-        have, need = map(
-            sum, zip(*((min(t.inserted, t.min_size), t.min_size) for t in _tables(status).values()), strict=True)
-        )
+        tables = _tables(status).values()
+        have = sum(min(table.inserted, table.min_size) for table in tables)
+        need = sum(table.min_size for table in tables)
         yield "gate", ProgressBar(need, have, SPAN), f"{have:,} of {need:,} items"
     elif status.progress:
         left = timedelta(seconds=round(status.seconds * (1 / status.progress - 1)))
@@ -71,42 +77,42 @@ def _progress(status: RunStatus) -> Iterator[Gauge]:
 
 
 def _curves(history: History) -> Iterator[Gauge]:
+    """Sparklines of the return, the evaluation score and the losses, for up to eight tasks."""
     for task in history.tasks()[:8]:
-        losses = {name: ("learner", name) for name in history.losses(task)[: 1 if task else 3]}
-        rated = "elo" if len(history.points("evaluation", task, "step", "elo_interval")) else "mean_return"
-        sources = {"return": ("learner", "mean_return")} | ({} if task else {"evaluation": ("evaluation", rated)})
-        for label, (kind, name) in (sources | losses).items():
-            if len(points := history.points(kind, task, "step", name)):
+        sources = {"return": ("learner", "mean_return")}  # each label's kind of row, and its key there
+        if not task:
+            has_elo = len(history.points("evaluation", task, "step", "elo_interval"))
+            sources["evaluation"] = ("evaluation", "elo" if has_elo else "mean_return")
+        max_losses = 1 if task else 3
+        for name in history.losses(task)[:max_losses]:
+            sources[name] = ("learner", name)
+        for label, (kind, name) in sources.items():
+            points = history.points(kind, task, "step", name)
+            if len(points):
                 yield f"{task} {label}".strip(), Text(sparkline(points), "cyan"), short(points[-1, 1])
 
 
 def _replay(status: RunStatus) -> Iterator[Gauge]:
+    """Fill level and measured replay ratio, for up to eight tables."""
     for name, table in list(_tables(status).items())[:8]:
-        ratio = (
-            f", {table.samples_per_second / table.inserts_per_second:.1f} samples per insert"
-            if table.inserts_per_second and has_live_rates(status)
-            else ""
-        )
-        yield (
-            f"replay {name}",
-            ProgressBar(table.capacity, table.size, SPAN),
-            f"{table.size / table.capacity:.0%} full{ratio}",
-        )
+        remark = f"{table.size / table.capacity:.0%} full"
+        if table.inserts_per_second and has_live_rates(status):
+            remark += f", {table.samples_per_second / table.inserts_per_second:.1f} samples per insert"
+        yield f"replay {name}", ProgressBar(table.capacity, table.size, SPAN), remark
 
 
-def _actors(status: RunStatus, most: int) -> Table:
+def _roles_table(status: RunStatus, max_rows: int) -> Table:
+    """A row for each learner, service and actor. Those beyond `max_rows` are summed in one row."""
     table = Table("role", "host", "per second", "waiting", "weight lag", "restarts", box=None, pad_edge=False)
     roles = [*status.learners, *status.services, *status.actors]
-    for report in roles[:most]:
+    for report in roles[:max_rows]:
         lag = f"{max(0, status.updates - report.updates):,} updates" if report.pid and report.role != "learner" else ""
         rate = f"{report.rate:,.0f} {'updates' if report.role == 'learner' else 'steps'}"
         cells = (report.name, report.host, rate, f"{report.waiting:.0%}", lag, str(status.restarts.get(report.name, 0)))
         table.add_row(*map(Text, cells))
-    if rest := roles[most:]:
+    if rest := roles[max_rows:]:
         table.add_row(f"{len(rest)} more", "", f"{sum(report.rate for report in rest):,.0f} steps")
     if status.pending:
-        table.caption, table.caption_justify = (
-            Text(f"{len(status.pending)} pending: {next(iter(status.pending.values()))}"),
-            "left",
-        )
+        table.caption = Text(f"{len(status.pending)} pending: {next(iter(status.pending.values()))}")
+        table.caption_justify = "left"
     return table

@@ -1,3 +1,5 @@
+"""The `repertory` command as a process: what it imports, its errors and exit codes, and its output."""
+
 import os
 import pty
 import subprocess
@@ -17,6 +19,7 @@ def run(tmp_path_factory):
 
 
 def imported(*arguments):
+    """The names of the modules that the command imports."""
     result = command(*arguments, env=ENVIRONMENT | {"PYTHONPROFILEIMPORTTIME": "1"})
     return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
@@ -30,6 +33,7 @@ def test_light_commands_import_neither_torch_nor_ray(run, arguments):
     assert not modules & {"torch", "ray"}
 
 
+@pytest.mark.slow
 def test_eval_imports_no_ray(run):
     assert imported("eval", run, "--episodes", 1) & {"torch", "ray"} == {"torch"}
 
@@ -37,8 +41,8 @@ def test_eval_imports_no_ray(run):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("train dqn-cartpol", "Did you mean 'dqn-cartpole'"),
-        ("train dqn-cartpole --env Pendulum-v1", "only Discrete"),
+        pytest.param("train dqn-cartpol", "Did you mean 'dqn-cartpole'", marks=pytest.mark.slow),
+        pytest.param("train dqn-cartpole --env Pendulum-v1", "only Discrete", marks=pytest.mark.slow),
         ("status nowhere", "not a run folder"),
         ("scale RUN 3", "is not running"),
         ("logs RUN --role lerner", "Did you mean 'learner'"),
@@ -53,6 +57,7 @@ def test_a_users_mistake_is_one_line_and_exit_code_2(run, tmp_path, arguments, c
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_plain_lines(spawn, tmp_path):
     arguments = ["train", "dqn-cartpole", "--serial", *flags({"stop.updates": 300}), "--out"]
     ours, theirs = pty.openpty()
@@ -68,6 +73,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_plain_lines(spawn, tmp_p
     assert command(*arguments, tmp_path / "b").stdout == (tmp_path / "b/learner.log").read_text()
 
 
+@pytest.mark.slow
 def test_serve_binds_where_it_is_told_and_refuses_what_is_no_address(spawn, tmp_path):
     (tmp_path / "t.toml").write_text("[tables.t]\ncapacity = 5")
     arguments = ["serve", tmp_path / "t.toml", "--dir", tmp_path / "d", "--bind"]
@@ -79,6 +85,7 @@ def test_serve_binds_where_it_is_told_and_refuses_what_is_no_address(spawn, tmp_
         assert replay.status()["pid"] == server.pid
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_all_that_training_needs(tmp_path):
     pip = [
         sys.executable,

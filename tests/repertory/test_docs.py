@@ -1,3 +1,5 @@
+"""The manual's examples run, and its generated page, names and links are current."""
+
 import re
 import runpy
 import subprocess
@@ -5,6 +7,7 @@ import sys
 import tomllib
 
 import msgspec
+import pytest
 import typer
 import zmq
 from harness import ENVIRONMENT, ROOT, command
@@ -16,6 +19,7 @@ from repertory.cli import app
 
 
 def example(page, language):
+    """The first code block in this language on a page of docs/."""
     return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
 
 
@@ -31,17 +35,20 @@ def test_the_settings_page_is_current_and_its_example_is_valid(tmp_path):
     assert read_settings(tmp_path / "run.toml").learner.learning_rate.at(0.25) == 5e-4
 
 
+@pytest.mark.slow
 def test_the_example_of_many_tasks_passes_its_rehearsal(tmp_path):
     (tmp_path / "run.toml").write_text(example("scaling.md", "toml"))
     assert list(rehearse(str(tmp_path / "run.toml"), {}))[2].endswith("1 continuous actions")
 
 
-def test_the_python_example_runs(tmp_path):
+@pytest.mark.slow
+def test_the_python_example_trains_an_agent_that_beats_random_play(tmp_path):
     state, score = output_of(example("python.md", "python"), tmp_path).split()[-2:]
     assert state == "finished"
-    assert float(score) >= 8
+    assert float(score) > 60, "random play scores about 22, and a constant action 9"
 
 
+@pytest.mark.slow
 def test_the_replay_example_runs(spawn, tmp_path):
     (tmp_path / "tables.toml").write_text(example("replay.md", "toml"))
     server = spawn("serve", "tables.toml", "--dir", "replay", cwd=tmp_path, stdout=subprocess.PIPE)
@@ -88,6 +95,7 @@ def test_a_client_written_from_the_protocol_page_is_served(serve, tmp_path):
         assert (results["mean_return"], results["statistics"]) == (2, {"depth": 4})
 
 
+@pytest.mark.slow
 def test_the_commands_of_getting_started_run(tmp_path):
     (tmp_path / "mine.toml").write_text(example("getting-started.md", "toml"))
     script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/getting-started.md").read_text(), re.DOTALL))
@@ -109,7 +117,8 @@ def test_the_example_of_a_cluster_is_valid():
 
 def test_the_docs_name_every_command_flag_and_preset_and_their_links_lead_somewhere():
     pages = {path: path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
-    manual, program = "".join(pages.values()), typer.main.get_command(app)
+    manual = "".join(pages.values())
+    program = typer.main.get_command(app)
     for name, one in (program.commands | program.commands["cluster"].commands).items():
         assert re.search(rf"(repertory|cluster) {name}\b", manual)
         assert [flag for option in one.params for flag in option.opts if flag[0] == "-" and flag not in manual] == []

@@ -22,12 +22,14 @@ def examples(tmp_path):
 
 
 def commands(examples, name):
+    """The arguments of each command that an example's docstring gives."""
     return [
         shlex.split(line)
         for line in re.findall(r"^(?:repertory|python) (.*?)(?: &)?$", (examples / name).read_text(), re.M)
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "updates", "score"),
     [("own_environment.py", 300, 0.9), ("own_network.py", 900, 100), ("own_algorithm.py", 1500, 100)],
@@ -44,7 +46,8 @@ def test_an_example_learns(examples, name, updates, score):
 
 
 def test_the_own_algorithm_is_short_and_made_of_public_names():
-    text, page = (ROOT / "examples/own_algorithm.py").read_text(), (ROOT / "docs/extending.md").read_text()
+    text = (ROOT / "examples/own_algorithm.py").read_text()
+    page = (ROOT / "docs/extending.md").read_text()
     assert len(text.splitlines()) < 100
     assert {node.module for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom)} == {
         "torch",
@@ -53,6 +56,7 @@ def test_the_own_algorithm_is_short_and_made_of_public_names():
     assert [name for name in repertory.extend.__all__ if f"`{name}" not in page] == []
 
 
+@pytest.mark.slow
 def test_the_replay_server_alone_serves_a_single_file_dqn(examples, spawn):
     serve, script = commands(examples, "replay_alone.py")
     assert spawn(*serve, cwd=examples, stdout=subprocess.PIPE).stdout.readline().startswith(b"Serving")

@@ -14,8 +14,9 @@ import repertory
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
 from repertory._api.run import Run
-from repertory._launch.launch import prepare_resume
+from repertory._launch.resume import prepare_resume
 
+# For each stored run: an observation that its agent takes, and the names of its jobs.
 FIXTURES = {
     "dqn-format-1": ([0, 0, 0, 0], ["q"]),
     "mpv-format-1": (pyspiel.load_game("connect_four").new_initial_state(), ["small", "large"]),
@@ -32,28 +33,32 @@ each_fixture = pytest.mark.parametrize(
 
 @each_fixture
 def test_a_stored_agent_gives_the_actions_and_values_that_its_release_gave(fixture):
-    recorded, outputs = json.loads((ROOT / f"tests/recorded/{fixture.name}.json").read_text()), agent_outputs(fixture)
+    recorded = json.loads((ROOT / f"tests/recorded/{fixture.name}.json").read_text())
+    outputs = agent_outputs(fixture)
     for name, values in recorded.items():
         assert outputs[name] == pytest.approx(values, rel=1e-4, abs=2e-5), name
 
 
 @each_fixture
 def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
-    run, (observation, jobs) = shutil.copytree(fixture, tmp_path / "run"), FIXTURES[fixture.name]
-    before, logged = Run(run).status(), metrics(run, "learner")
+    run = shutil.copytree(fixture, tmp_path / "run")
+    observation, jobs = FIXTURES[fixture.name]
+    before = Run(run).status()
+    logged = metrics(run, "learner")
     for checkpoint in ("latest", "best", 0):
         legal = observation.legal_actions() if isinstance(observation, pyspiel.State) else (0, 1)
         action = repertory.load(run, checkpoint, task=TASKS.get(fixture.name)).act(observation)
-        assert np.linalg.norm(action, axis=1) == pytest.approx(1) if np.ndim(action) else action in legal
+        if np.ndim(action):
+            assert np.linalg.norm(action, axis=1) == pytest.approx(1)
+        else:
+            assert action in legal
 
     changes = {"stop.updates": before["updates"] + 2, "actors.count": 0, "replay.samples_per_insert": 0}
     prepare_resume(run, changes, None, time.time()).supervise(Placement(serial=True))
-    after, state = Run(run).status(), Checkpoint.read(run / "checkpoints/latest").state
-    assert (
-        sum(state[f"{job}/{'critic-' * (job == 'magic')}adam/0/step"] for job in jobs)
-        == after["updates"]
-        >= before["updates"] + 2
-    )
+    after = Run(run).status()
+    state = Checkpoint.read(run / "checkpoints/latest").state
+    optimizers = ["magic/critic-adam" if job == "magic" else f"{job}/adam" for job in jobs]
+    assert sum(state[f"{optimizer}/0/step"] for optimizer in optimizers) == after["updates"] >= before["updates"] + 2
     for name, table in before["replay"][0]["tables"].items():
         now = after["replay"][0]["tables"][name]
         assert (now["inserted"], now["fields"]) == (table["inserted"], table["fields"])

@@ -21,7 +21,8 @@ from protocol.settings import Schedule, Settings
 from repertory._commands.fit import fit
 from repertory._launch.build import ALGORITHMS, build_experiment
 from repertory._launch.config import read_settings
-from repertory._launch.launch import prepare_new, prepare_resume
+from repertory._launch.launch import prepare_new
+from repertory._launch.resume import prepare_resume
 
 RAINBOW = {"algorithm.categorical": True, "algorithm.noisy": True, "algorithm.value_max": 10, "stop.updates": 3}
 
@@ -49,18 +50,19 @@ def other_values(kind, value):
 
 
 def changes_of(section, kind, values):
+    """Yield (dotted key, another value) for each setting that the struct `kind` declares."""
     for field in inspect.type_info(kind).fields:
         for other in other_values(field.type, values[field.name]):
             yield f"{section}.{field.name}", other
 
 
-def names(error, key, value):
-    """The setting, in any spelling, or the text that it was given."""
+def mentions(error, key, value):
+    """Whether an error names the setting, in any spelling, or quotes the text that it was given."""
     words = key.partition(".")[2].replace("_", " ")
     return words in str(error).lower().replace("_", " ") or (isinstance(value, str) and value in str(error).lower())
 
 
-def first_values(experiment):
+def initial_state(experiment):
     torch.manual_seed(0)
     return experiment.networks().state_dict()
 
@@ -78,32 +80,36 @@ def rainbow(tmp_path_factory):
 
 @pytest.fixture(params=ALGORITHMS)
 def stored(request, tmp_path):
+    """A copy of a trained run of each algorithm."""
     if request.param == "dqn":
         return RunFolder(shutil.copytree(request.getfixturevalue("rainbow"), tmp_path / "run"))
     return RunFolder(shutil.copytree(ROOT / f"tests/fixtures/{request.param}-format-1", tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_every_setting_changed_on_resume_takes_effect_or_is_refused_by_name(stored):
-    old, config = build_experiment(read_settings(stored.config)), stored.config.read_bytes()
+    old = build_experiment(read_settings(stored.config))
+    config = stored.config.read_bytes()
     cases = list(changes_of("algorithm", type(old.algorithm(old.tasks[0].name).settings), old.run.algorithm))
     if old.run.algorithm["name"] == "dqn":
         for section in ("actors", "replay", "learner", "evaluation"):
             values = getattr(Settings(), section)
             cases += changes_of(section, type(values), msgspec.to_builtins(getattr(old.run, section)))
-    accepted, untrained = set(), first_values(old)
+    accepted = set()
+    untrained = initial_state(old)
     for key, value in cases:
         stored.config.write_bytes(config)
         try:
             launch = prepare_resume(stored.path, {key: value}, 1, time.time())
         except InputError as error:
-            assert names(error, key, value), (key, value)
+            assert mentions(error, key, value), (key, value)
             continue
         os.close(launch.lock)
         accepted.add(key)
         new = launch.experiment
         assert read_settings(stored.config) != read_settings(stored.config, {key: old_value(old, key)}), key
         # Whatever the setting did to untrained networks, the checkpoint would undo.
-        torch.testing.assert_close(first_values(new), untrained, msg=key)
+        torch.testing.assert_close(initial_state(new), untrained, msg=key)
         networks = new.networks()
         jobs = new.jobs(networks)
         Checkpoints(stored, new.run.learner, networks, jobs).restore(read_latest(stored))
@@ -122,8 +128,10 @@ def old_value(experiment, key):
     return msgspec.to_builtins(experiment.run)[section][name]
 
 
+@pytest.mark.slow
 def test_every_setting_changed_on_a_warm_start_takes_effect_or_is_refused_by_name(stored, tmp_path):
-    old, accepted = build_experiment(read_settings(stored.config)), 0
+    old = build_experiment(read_settings(stored.config))
+    accepted = 0
     for number, (key, value) in enumerate(
         changes_of("algorithm", type(old.algorithm(old.tasks[0].name).settings), old.run.algorithm)
     ):
@@ -131,7 +139,7 @@ def test_every_setting_changed_on_a_warm_start_takes_effect_or_is_refused_by_nam
         try:
             launch = prepare_new(stored.config, changes, tmp_path / str(number), time.time())
         except InputError as error:
-            assert names(error, key, value) or "layers fits" in str(error), (key, value)
+            assert mentions(error, key, value) or "layers fits" in str(error), (key, value)
             continue
         os.close(launch.lock)
         accepted += 1

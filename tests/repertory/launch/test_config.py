@@ -1,3 +1,5 @@
+"""Reading config files, `--set` overrides and table specs, and the errors for bad ones."""
+
 import pytest
 
 from protocol.settings import Schedule

@@ -1,4 +1,4 @@
-"""A run folder with a part missing, damaged or poisoned says what can be done, and that works."""
+"""A run folder with a missing or damaged file, or NaN in its replay, gets an error or a repair that lets it go on."""
 
 import re
 import shlex
@@ -17,7 +17,7 @@ from protocol.formats.checkpoint import Checkpoint
 from protocol.tables import Chunks, TableSpec
 from repertory._api.run import Run
 from repertory._commands.fit import fit
-from repertory._launch.launch import prepare_resume
+from repertory._launch.resume import prepare_resume
 from repertory.cli import app
 
 KEEPING = {"learner.checkpoint_seconds": 1e-9, "learner.keep_every": 5, "stop.updates": 12}
@@ -39,6 +39,7 @@ def resume(path, changes=None, **options):
 
 
 def damage(path):
+    """Flip the bits of the file's middle byte."""
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 0xFF
     path.write_bytes(data)
@@ -61,7 +62,8 @@ def test_a_lost_latest_names_the_readable_checkpoints_and_a_command_that_works(r
     words = shlex.split(re.search("`repertory (.*)`", str(refusal.value))[1])
     result = CliRunner().invoke(app, [*words, "--serial"])
     assert result.exit_code == 0, result.exception
-    assert "Restored step 5 " in (run / "learner.log").read_text()
+    assert "Going back to update 5. " in (run / "learner.log").read_text()
+    assert re.search(r"Restored \D*5 ", (run / "learner.log").read_text())
     assert Checkpoint.read(run / "checkpoints/latest").state["q/adam/0/step"] == 12
     assert (run / "checkpoints/before-resume-1/step-10").exists()
 
@@ -111,7 +113,7 @@ def test_damaged_keys_are_refused_at_launch_and_deleting_them_is_enough(run, nam
         ("server.json", lambda path: path.write_text("")),
     ],
 )
-def test_a_damaged_journal_is_refused_at_launch_with_a_way_on(run, pattern, spoil):
+def test_a_damaged_journal_is_refused_at_launch_with_advice(run, pattern, spoil):
     spoil(path := min((run / "replay").glob(pattern)))
     with pytest.raises(InputError, match=f"{path.parent.name}/.*--init-from"):
         resume(run)

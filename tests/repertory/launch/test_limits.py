@@ -1,4 +1,4 @@
-"""What would pass a limit later works, or is refused at launch by its setting."""
+"""Settings near a size limit either work, or are refused at launch with the name of the setting to change."""
 
 import numpy as np
 import pytest
@@ -64,7 +64,7 @@ def test_a_block_that_becomes_one_chunk_may_exceed_the_capacity(tmp_path):
 
 @pytest.fixture
 def never_waits(monkeypatch):
-    """In one thread, a channel that waits for room waits for ever."""
+    """Fail instead of hanging: with all roles in one thread, a channel that waits for room would wait for ever."""
 
     def wait(channel, done, patience=None):
         channel.poll()
@@ -85,8 +85,8 @@ def test_many_tasks_are_all_reanalysed(tmp_path, never_waits):
     staged = Stage(tmp_path, build_experiment(read_settings("muzero-cartpole", settings | {"replay.min_size": 2})))
     learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     for _ in range(100):
-        if all(lane.reanalyser for lane in actor._lanes):
+        if all(runner.reanalyser for runner in actor._runners):
             break
         turns(1, learner, actor)
-    assert all(lane.reanalyser for lane in actor._lanes)
+    assert all(runner.reanalyser for runner in actor._runners)
     staged.server.close()

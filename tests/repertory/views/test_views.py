@@ -1,3 +1,5 @@
+"""Charts, the HTML report, the live screen, videos and profiles."""
+
 import json
 import re
 import shutil
@@ -5,6 +7,7 @@ import subprocess
 import sys
 import time
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -17,8 +20,8 @@ from deploy.placement import Placement
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.messages import Report
-from repertory._api.agent import record_episode
-from repertory._launch.launch import prepare_resume
+from repertory._commands.eval import record_episode
+from repertory._launch.resume import prepare_resume
 from repertory._views.chart import Chart, Curve, to_png, to_svg
 from repertory._views.history import History
 from repertory._views.report import write_report
@@ -42,6 +45,8 @@ def run(tmp_path_factory):
 
 
 class Page(HTMLParser):
+    """The tags and the texts of an HTML file."""
+
     def __init__(self, path):
         super().__init__()
         self.tags, self.texts = [], []
@@ -94,6 +99,7 @@ def test_a_report_overlays_runs_needs_no_network_and_keeps_names_and_settings_te
     assert sum(tag == "polygon" for tag, _ in page.tags) == 4, "two runs' spreads, over steps and over time"
 
 
+@pytest.mark.slow
 def test_every_stored_run_has_a_report(tmp_path):
     runs = [
         shutil.copytree(fixture, tmp_path / fixture.name) for fixture in sorted((ROOT / "tests/fixtures").iterdir())
@@ -103,17 +109,44 @@ def test_every_stored_run_has_a_report(tmp_path):
     assert "Elo, with its 95% interval" in page.texts
 
 
-@pytest.mark.parametrize("points", [[], [[0, 0, 0]], [[5, 1e-12, 0], [9, 1e-12, 0]], [[0, -1e30, 1e29], [1e9, 3, 0]]])
-def test_a_chart_stays_inside_its_frame(points):
-    chart = Chart("title", "axis", [Curve("name", "#000000", np.array(points, float).reshape(-1, 3))])
-    numbers = [
-        float(number) for path in re.findall(r'points="(.*?)"', to_svg(chart)) for number in re.split("[ ,]", path)
-    ]
-    assert all(0 <= number <= 560 for number in numbers) and bool(numbers) == bool(points)
+def pixels(svg, tag):
+    """The [x, y] of each point that the black shapes with this tag have."""
+    points = []
+    for shape in ElementTree.fromstring(svg).iter(tag):
+        if "#000000" in (shape.get("stroke"), shape.get("fill")):
+            path = shape.get("points") or f"{shape.get('cx')},{shape.get('cy')}"
+            points += [[float(number) for number in pair.split(",")] for pair in path.split()]
+    return points
+
+
+def black_chart(points):
+    return Chart("title", "axis", [Curve("name", "#000000", np.array(points, float).reshape(-1, 3))])
+
+
+# The plot area runs from column 58 to 540, and from row 256 up to row 32. Axes end at round numbers.
+@pytest.mark.parametrize(
+    ("points", "expected"),
+    [
+        ([], []),
+        ([[0, 0, 0]], [[58, 144]]),  # a constant is centred
+        ([[5, 1e-12, 0], [9, 1e-12, 0]], [[299, 144], [491.8, 144]]),  # x to 10
+        ([[10, 15, 0], [35, 52, 0], [45, 35, 0]], [[154.4, 233.6], [395.4, 67.8], [491.8, 144]]),  # x to 50, y 10 to 60
+        ([[0, -1e30, 1e29], [1e9, 3, 0]], [[58, 224], [540, 64]]),  # y from -12e29 to 2e29
+    ],
+)
+def test_a_charts_points_land_where_its_axes_put_them(points, expected):
+    chart = black_chart(points)
+    assert pixels(to_svg(chart), "circle" if len(points) == 1 else "polyline") == expected
     assert to_png(chart).startswith(b"\x89PNG")
 
 
-def test_the_live_screen_has_the_gate_or_the_time_left_and_each_actor(run):
+def test_a_charts_axes_make_room_for_the_spread():
+    svg = to_svg(black_chart([[0, 20, 15], [10, 30, 5]]))  # the band spans 5 to 35, and so does the y axis
+    assert pixels(svg, "polyline") == [[58, 144], [540, 69.3]]
+    assert pixels(svg, "polygon") == [[58, 32], [540, 32], [540, 106.7], [58, 256]]
+
+
+def test_the_live_screen_shows_the_wait_for_min_size_or_the_time_left_and_each_actor(run):
     def shown(status):
         with (console := Console(width=140)).capture() as capture:
             console.print(screen(status, History(run), height=21))
@@ -121,10 +154,18 @@ def test_the_live_screen_has_the_gate_or_the_time_left_and_each_actor(run):
 
     status = run.status()
     table = status.replay[0].tables["steps"]
-    status.state, status.progress, status.seconds, status.updates = "training", 0.25, 60, 500
+    status.state = "training"
+    status.progress = 0.25
+    status.seconds = 60
+    status.updates = 500
     status.actors = [Report("actor", slot, "[bold]", 1, updates=470, rate=1000) for slot in range(9)]
-    status.learners, status.restarts, status.bottleneck, status.actors_needed = [], {"actor-1": 2}, "actors", 12
-    table.size, table.samples_per_second, table.inserts_per_second = table.capacity // 2, 800, 100
+    status.learners = []
+    status.restarts = {"actor-1": 2}
+    status.bottleneck = "actors"
+    status.actors_needed = 12
+    table.size = table.capacity // 2
+    table.samples_per_second = 800
+    table.inserts_per_second = 100
     for part in (
         "25% of the budget, about 0:03:00 left",
         "actor-1 [bold] 1,000 steps 0% 30 updates 2",
@@ -135,12 +176,14 @@ def test_the_live_screen_has_the_gate_or_the_time_left_and_each_actor(run):
     ):
         assert part in shown(status)
     assert re.search(r"return [▁-█]+ .*\nevaluation [▁-█]+ .*\nloss [▁-█]+", shown(status))
-    status.state, table.inserted = "waiting", 40
+    status.state = "waiting"
+    table.inserted = 40
     assert "40 of 100 items" in shown(status)
     assert sparkline(np.array([[0, 0, 0], [1, 7, 0], [2, 3, 0]])) == "▁█▄"
     assert "its budget is spent" in command("status", run.path, "--watch").stdout
 
 
+@pytest.mark.slow
 def test_eval_records_a_video_and_starts_neither_ray_nor_a_server(run, tmp_path):
     script = (
         "import atexit, sys, psutil, repertory.cli as c; atexit.register(lambda: print("
