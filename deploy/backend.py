@@ -1,9 +1,10 @@
-"""What the supervisor asks of whatever runs its roles."""
+"""The interface between the supervisor and a backend, which runs the roles: on Ray, or in turn in one process."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from deploy.role_kinds import RoleId
 from protocol.role import Role
 from protocol.transport.access import Access
 from protocol.transport.link import Link
@@ -11,28 +12,30 @@ from protocol.transport.link import Link
 
 @dataclass(frozen=True)
 class RoleSpec:
-    """One role's place in a run."""
+    """The resources and the scheduling that one role needs."""
 
-    name: str  # replay, learner, learner-N, evaluator or actor-N
+    role: RoleId
     threads: int = 1
     gpus: float = 0.0
     memory: int = 0  # bytes
-    background: bool = False  # gives way to the learner and the server when cores are short
-    awaited: bool = True  # others wait for its start, so it gives way only after that
-    roaming: bool = False  # needs no run folder, so that any host will do
+    low_priority: bool = False  # runs at a higher niceness, so the learner and the server get the CPU first
+    awaited: bool = True  # other roles wait for it to start, so its priority drops only once it is built
+    any_host: bool = False  # needs no run folder, so it may run on any host of a cluster
     profiled: bool = False
-    device: str = "cpu"  # of a roaming role. Its host's GPUs decide whether it asks for `gpus`.
+    device: str = "cpu"  # with `any_host`: this and the hosts' GPUs decide whether `gpus` is requested
 
 
 @dataclass(frozen=True)
 class Ended:
-    name: str
+    """A backend's report that a role has finished, stopped or failed."""
+
+    role: RoleId
     error: str = ""  # empty if the role finished, or was told to stop
-    seconds: float = 0.0  # that it had worked
-    # It `died` if its process did, or hung. After refused input or a failed write, another try cannot help.
+    seconds: float = 0.0  # how long it had worked
+    # "died": its process ended or hung. "refused" (bad input) and "cannot write" are not cured by a restart.
     how: Literal["raised", "died", "refused", "cannot write"] = "raised"
     host: str = ""
-    profile: dict[str, bytes] = field(default_factory=dict)
+    profile: dict[str, bytes] = field(default_factory=dict)  # file contents by suffix, with `--profile`
 
     @property
     def died(self) -> bool:
@@ -40,25 +43,29 @@ class Ended:
 
 
 class Backend(Protocol):
+    """Runs roles and reports when they end. Whether to restart one is the `RoleManager`'s decision."""
+
     host: str  # this machine's address, as the roles reach it
 
     def connector(self, access: Access) -> Callable[[], Link]:
-        """How roles reach the replay server."""
+        """Return the function with which a role opens a link to the replay server."""
 
-    def clock(self) -> Callable[[], float]: ...
+    def clock(self) -> Callable[[], float]:
+        """Return the clock by which roles pace themselves."""
 
-    def start(self, spec: RoleSpec, make: Callable[[], Role]) -> None: ...
+    def start(self, spec: RoleSpec, make: Callable[[], Role]) -> None:
+        """Build a role with `make`, in the process that will run it, and step it until it ends."""
 
-    def stop(self, name: str) -> None:
-        """Ask a role to close. `tend` reports when it has."""
+    def stop(self, role: RoleId) -> None:
+        """Ask a role to close. `poll` reports when it has."""
 
-    def kill(self, name: str) -> None:
-        """End a role's process, whatever it is doing. `tend` says no more of it."""
+    def kill(self, role: RoleId) -> None:
+        """End a role's process, whatever it is doing. `poll` does not report that."""
 
     def poll(self, seconds: float) -> list[Ended]:
-        """Let the roles work for up to that long."""
+        """Let the roles work for up to `seconds`, and return those that have ended."""
 
-    def pending(self) -> dict[str, str]:
-        """The roles that have no process yet, and why."""
+    def pending(self) -> dict[RoleId, str]:
+        """Return the roles that have no process yet, each with the reason."""
 
     def close(self) -> None: ...

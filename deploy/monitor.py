@@ -1,18 +1,16 @@
 """The supervisor's view of a run: status.json, and metrics.jsonl mirrored to TensorBoard."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from statistics import fmean
 from typing import Literal
 
 import msgspec
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 
+from deploy.role_kinds import FIRST_LEARNER, REPLAY, RoleId
+from deploy.tensorboard_log import tensorboard_writer
 from protocol.formats.metrics import decode_metrics, evaluation_score
 from protocol.formats.run_folder import SILENT_SECONDS, RunFolder, RunStatus, Tail
 from protocol.messages import UNLIMITED, Report, ServerStatus, Status
@@ -25,20 +23,23 @@ Bottleneck = Literal["actors", "replay", "learner"]
 
 
 def bottleneck(busy: float, learners: list[Report], actors: list[Report]) -> Bottleneck:
-    """Whoever the others wait for. `busy` is the share of its time that the server works."""
+    """Name the part of the run that the others wait for. `busy` is the fraction of its time that the server works."""
     if not learners:
         return "learner"
     learner_waits = fmean(report.waiting for report in learners)
     actors_wait = fmean(report.waiting for report in actors) if actors else 0.0
-    if learner_waits > 0.1 and (busy > 0.8 or (min(learner_waits, actors_wait) > 0.5 and busy > 0.3)):
+    both_sides_wait = min(learner_waits, actors_wait) > 0.5
+    server_is_slow = busy > 0.8 or (both_sides_wait and busy > 0.3)
+    if learner_waits > 0.1 and server_is_slow:
         return "replay"
     return "actors" if learner_waits > max(actors_wait, 0.1) else "learner"
 
 
 def actors_needed(learners: list[Report], actors: list[Report]) -> int | None:
-    """The steps a second that the learner could take, over those that an actor could give, if neither ever waited.
+    """Estimate how many actors would keep the learner busy. None until both have reported work.
 
-    Where a ratio or a queue ties the two rates together, their common rate cancels out.
+    That is the steps a second that the learner could consume, over those that one actor could produce, if neither ever
+    waited. A rate limiter makes their actual rates equal, so only the fractions of their time that they work remain.
     """
     if not (learners and actors and learners[0].rate > 0):
         return None
@@ -47,11 +48,14 @@ def actors_needed(learners: list[Report], actors: list[Report]) -> int | None:
 
 
 def advice(busy: float, learners: list[Report], actors: list[Report]) -> tuple[Bottleneck, int | None]:
-    """The bottleneck, and a number of actors that agrees with it: more than now only if actors are the bottleneck."""
-    slowest, needed = bottleneck(busy, learners, actors), actors_needed(learners, actors)
+    """Return the bottleneck and a number of actors to advise: an increase only if actors are the bottleneck."""
+    slowest = bottleneck(busy, learners, actors)
+    needed = actors_needed(learners, actors)
     if needed is None:
         return slowest, None
-    return slowest, max(needed, len(actors) + 1) if slowest == "actors" else min(needed, len(actors))
+    if slowest == "actors":
+        return slowest, max(needed, len(actors) + 1)
+    return slowest, min(needed, len(actors))
 
 
 class Silence:
@@ -61,7 +65,7 @@ class Silence:
         self._last: dict[str, tuple[Report, float]] = {}  # each role's newest report, and when it was first seen
 
     def forget(self, name: str) -> None:
-        """For a role that has started again, whose new process has not reported yet."""
+        """Drop the record of a restarted role, so that its new process does not count as silent."""
         self._last.pop(name, None)
 
     def measure(self, reports: Mapping[str, Report], running: Collection[str], now: float) -> dict[str, float]:
@@ -76,38 +80,40 @@ class Silence:
 
 
 class Monitor:
+    """Keeps `status` up to date from the replay server's answers, and copies new metrics to TensorBoard."""
+
     def __init__(self, folder: RunFolder, status: RunStatus, origin: float, connect: Callable[[], Link]) -> None:
-        self._status, self._origin = status, origin
-        self._channel = Channel(connect())
-        self._asked: Ticket | None = None
+        self._status = status
+        self._origin = origin
+        self._request: Ticket | None = None  # the newest STATUS request
         self._answered_at: float | None = None
-        self._running: Collection[str] = ()
+        self._running: set[str] = set()  # by name, as in the roles' reports
         self._silence = Silence()
         self._restarts = dict(status.restarts)
         self._metrics = Tail(folder.metrics)
-        events = folder.path / "tensorboard" / f"events.out.tfevents.{status.launch:06}.{os.getpid()}"
-        events.parent.mkdir(exist_ok=True)
-        self._events = RecordWriter(events.open("wb"))
-        self._events.write(Event(wall_time=origin, file_version="brain.Event:2").SerializeToString())
+        self._cleanup = ExitStack()
+        self._channel = self._cleanup.enter_context(closing(Channel(connect())))
+        self._tensorboard = self._cleanup.enter_context(tensorboard_writer(folder.path / "tensorboard"))
 
-    def update(self, running: Collection[str], wait: float = 0.0) -> None:
-        """With `wait`, from a fresh answer of the server if it gives one in time."""
-        self._running = running
-        if wait or self._asked is None or self._asked.reply is not None:
-            self._asked = self._channel.send(Status(), on_reply=self._on_status)
+    def update(self, running: Collection[RoleId], wait: float = 0.0) -> None:
+        """Take in the server's newest answer. With `wait`, ask again, and wait up to that many seconds for it."""
+        self._running = {role.name for role in running}
+        if wait or self._request is None or self._request.reply is not None:
+            self._request = self._channel.send(Status(), on_reply=self._on_status)
         self._channel.poll()
         if wait:
             with suppress(TimeoutError):
-                self._channel.wait(self._asked.answered, wait)
-        if self._answered_at and self._asked.reply is None:
+                self._channel.wait(self._request.answered, wait)
+        if self._answered_at and self._request.reply is None:
             age = time.monotonic() - self._answered_at
             if age > SILENT_SECONDS:
-                self._status.silent = {"replay": age}
+                self._status.silent = {REPLAY.name: age}
         self.mirror_metrics()
 
     def _on_status(self, reply: Message) -> None:
-        server, status = reply.body(ServerStatus), self._status
-        # By name, so that a restarted role's report replaces that of its last life.
+        server = reply.body(ServerStatus)
+        status = self._status
+        # By name, so that a restarted role's report replaces that of its previous incarnation.
         own = {report.name: report for report in server.reports if report.name in self._running}
         self._answered_at = time.monotonic()
         for name, count in status.restarts.items():
@@ -115,20 +121,8 @@ class Monitor:
                 self._silence.forget(name)
         self._restarts = dict(status.restarts)
         status.silent = self._silence.measure(own, self._running, self._answered_at)
-        if "learner" in self._running:  # an ended run keeps the roles that it last had
-            live = sorted(own.values(), key=lambda report: report.slot)
-            live += sorted((one for one in server.reports if one.outside), key=lambda one: (one.host, one.pid))
-            status.learners, status.actors, status.evaluators, status.services = (
-                [report for report in live if report.role == role and (role == "actor" or not report.outside)]
-                for role in ("learner", "actor", "evaluator", "act")
-            )
-            status.bottleneck, needed = advice(server.busy, status.learners, status.actors)
-            tied = any(table.credit < UNLIMITED for table in server.tables.values())
-            status.actors_needed = needed if tied else None
-        if status.learners and "learner" in self._running:
-            status.updates = status.learners[0].updates
-            gated = all(table.inserted < table.min_size for table in server.tables.values())
-            status.state = "waiting" if gated else "training"
+        if FIRST_LEARNER.name in self._running:  # an ended run keeps the roles that it last had
+            self._update_roles(server, own.values())
         status.env_steps = server.env_steps
         if server.task_results:
             status.mean_return = fmean(results.mean_return for results in server.task_results.values())
@@ -136,23 +130,37 @@ class Monitor:
             status.mean_return = server.results.mean_return
         status.replay = [msgspec.structs.replace(server, reports=[])]
 
+    def _update_roles(self, server: ServerStatus, own_reports: Collection[Report]) -> None:
+        """List the run's own roles and its outside actors, and work out the bottleneck and the run's state."""
+        status = self._status
+        own = sorted(own_reports, key=lambda report: report.slot)
+        outside = sorted((one for one in server.reports if one.outside), key=lambda one: (one.host, one.pid))
+        inside = [report for report in own if not report.outside]
+        status.actors = [report for report in own + outside if report.role == "actor"]
+        status.learners = [report for report in inside if report.role == "learner"]
+        status.evaluators = [report for report in inside if report.role == "evaluator"]
+        status.services = [report for report in inside if report.role == "act"]
+        status.bottleneck, needed = advice(server.busy, status.learners, status.actors)
+        rate_limited = any(table.credit < UNLIMITED for table in server.tables.values())
+        status.actors_needed = needed if rate_limited else None
+        if status.learners:
+            status.updates = status.learners[0].updates
+            below_min_size = all(table.inserted < table.min_size for table in server.tables.values())
+            status.state = "waiting" if below_min_size else "training"
+
     def mirror_metrics(self) -> None:
+        """Copy the new rows of metrics.jsonl to TensorBoard, and note the newest evaluation's score."""
         for values in decode_metrics(self._metrics.lines()):
             _, kind, step, seconds = (values.pop(key) for key in ("format", "kind", "step", "seconds"))
             if task := values.pop("task", ""):
                 kind = f"{kind}/{task}"
             elif kind == "evaluation":
                 self._status.score = evaluation_score(values)
-            scalars = [
-                Summary.Value(tag=f"{kind}/{name}", simple_value=value)
-                for name, value in values.items()
-                if isinstance(value, int | float)
-            ]
-            event = Event(wall_time=self._origin + seconds, step=step, summary=Summary(value=scalars))
-            self._events.write(event.SerializeToString())
-        self._events.flush()
+            for name, value in values.items():
+                if isinstance(value, int | float):
+                    self._tensorboard.add_scalar(f"{kind}/{name}", float(value), step, self._origin + seconds)
+        self._tensorboard.flush()
 
     def close(self) -> None:
-        self.mirror_metrics()
-        self._events.close()
-        self._channel.close()
+        with self._cleanup:
+            self.mirror_metrics()

@@ -1,113 +1,150 @@
-"""Keeps a run's roles going: starts them, starts again those that fail, and knows when to give up."""
+"""Starts and stops a run's roles, restarts those that fail, and decides when to give up."""
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from deploy.backend import Backend, Ended
 from deploy.profiling import save_profile
+from deploy.role_kinds import RoleId
 from deploy.roles import RoleFactory
 from protocol.errors import InputError, RunError
 from protocol.formats.run_folder import RunStatus
 from protocol.role import RoleContext
 
-# A run fails when one role fails this often in a row, each time before it has worked this long.
-# A learner that raises gets longer, as it goes back to a checkpoint and may meet the same fault each time.
-MAX_ERRORS, MAX_DEATHS = 3, 8
-HEALTHY_SECONDS, HEALTHY_LEARNER_SECONDS = 10.0, 120.0
-# An actor that has once been healthy gets this many times the tries, since its environment fails only now and then.
-PROVEN_ACTOR_TRIES = 4
-# What a role gets for closing, before its process is ended.
-CLOSING_SECONDS = {"learner": 60.0, "replay": 5.0, "evaluator": 3.0, "actor": 5.0, "act": 3.0}
-# An actor that leaves a live run may have to wait out a restart of the server with its last chunks.
-LEAVING_SECONDS = 120.0
+# The run fails when one role raises, or its process dies, this many times in a row. The two are counted apart.
+MAX_ERRORS = 3
+MAX_DEATHS = 8
+# A death after this much work resets the count of deaths. For errors, that time is in the rules of the role's kind.
+HEALTHY_SECONDS_BEFORE_DEATH = 10.0
+# Time to close for an actor that is scaled away. It may have to wait out a server restart to send its last chunks.
+SCALE_DOWN_SECONDS = 120.0
 
 
 class RoleManager:
-    def __init__(self, backend: Backend, factory: RoleFactory, role_context: RoleContext, status: RunStatus) -> None:
-        self.running: set[str] = set()
-        self.closing: dict[str, float] = {}  # each one's deadline
-        self._backend, self._factory, self._role_context, self._status = backend, factory, role_context, status
-        self._incarnations: Counter[str] = Counter()
-        self._strikes: Counter[tuple[str, bool]] = Counter()
-        self._final: set[str] = set()
-        self._proven: set[str] = set()
+    """Applies the rules of `role_kinds.py` to the roles on one backend. `clock` times the deadlines for closing."""
 
-    def start(self, name: str, final: bool = False) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        factory: RoleFactory,
+        role_context: RoleContext,
+        status: RunStatus,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.running: set[RoleId] = set()
+        self.closing: dict[RoleId, float] = {}  # roles that were asked to stop, with their deadlines
+        self._backend = backend
+        self._factory = factory
+        self._role_context = role_context
+        self._status = status
+        self._clock = clock
+        self._incarnations: Counter[RoleId] = Counter()  # how often each role has started
+        self._failures_in_a_row: Counter[tuple[RoleId, bool]] = Counter()  # by role, and whether it died
+        self._final: set[RoleId] = set()
+        self._once_healthy: set[RoleId] = set()
+
+    def start(self, role: RoleId, final: bool = False) -> None:
+        """Start a role. With `final`, the evaluator scores the last checkpoint and finishes, also after a restart."""
         if final:
-            self._final.add(name)
-        slot = int(name.partition("-")[2] or 0)
-        role_context = replace(
-            self._role_context, slot=slot, incarnation=(self._role_context.incarnation[0], self._incarnations[name])
-        )
-        self._incarnations[name] += 1
-        spec, make = self._factory.role(name, role_context, name in self._final)
+            self._final.add(role)
+        launch, _ = self._role_context.incarnation
+        role_context = replace(self._role_context, slot=role.slot, incarnation=(launch, self._incarnations[role]))
+        self._incarnations[role] += 1
+        spec, make = self._factory.role(role, role_context, role in self._final)
         self._backend.start(replace(spec, profiled=self._factory.profiled), make)
-        self.running.add(name)
+        self.running.add(role)
 
-    def stop(self, name: str, seconds: float | None = None) -> None:
-        """For one that is closing already, it can only bring the deadline forward."""
-        deadline = time.monotonic() + (seconds or CLOSING_SECONDS[name.partition("-")[0]])
-        if name in self.running:
-            self.running.remove(name)
-            self.closing[name] = deadline
-            self._backend.stop(name)
-        elif name in self.closing:
-            self.closing[name] = min(self.closing[name], deadline)
+    def stop(self, role: RoleId, seconds: float | None = None) -> None:
+        """Ask a role to close within `seconds`. A second call can only bring its deadline forward."""
+        deadline = self._clock() + (seconds or role.rules.closing_seconds)
+        if role in self.running:
+            self.running.remove(role)
+            self.closing[role] = deadline
+            self._backend.stop(role)
+        elif role in self.closing:
+            self.closing[role] = min(self.closing[role], deadline)
 
     def scale(self, actors: int) -> None:
-        """A slot that is still closing starts on a later call."""
-        wanted = [f"actor-{slot}" for slot in range(actors)]
-        for name in sorted(self.running.difference(wanted)):
-            if name.startswith("actor"):
-                self.stop(name, LEAVING_SECONDS)
-        for name in wanted:
-            if name not in self.running and name not in self.closing:
-                self.start(name)
+        """Start or stop actors until there are `actors`. A slot that is still closing starts on a later call."""
+        wanted = [RoleId("actor", slot) for slot in range(actors)]
+        for role in sorted(self.running.difference(wanted), key=lambda role: role.name):
+            if role.rules.scalable:
+                self.stop(role, SCALE_DOWN_SECONDS)
+        for role in wanted:
+            if role not in self.running and role not in self.closing:
+                self.start(role)
 
-    def poll(self, seconds: float) -> set[str]:
-        """Returns the roles that finished by themselves. Raises if the run cannot go on."""
-        finished, failures = set(), []
+    def poll(self, seconds: float) -> set[RoleId]:
+        """Let the roles work for up to `seconds`, and restart those that failed.
+
+        Returns the roles, other than actors, that ended without an error. Raises if the run cannot go on.
+        """
+        finished = set()
+        failures = []
         for ended in self._backend.poll(seconds):
-            name, asked = ended.name, self.closing.pop(ended.name, None) is not None
-            self.running.discard(name)
-            save_profile(self._role_context.folder.path, name, ended.profile)
-            if ended.error and (not asked or (name in self._factory.learners and not ended.died)):
-                failures.append((ended, asked))
-            elif name.startswith("actor"):
-                self._backend.kill(name)
+            role = ended.role
+            was_closing = self.closing.pop(role, None) is not None
+            self.running.discard(role)
+            save_profile(self._role_context.folder.path, role.name, ended.profile)
+            error_matters = not was_closing or (role.rules.must_close_cleanly and not ended.died)
+            if ended.error and error_matters:
+                failures.append((ended, was_closing))
+            elif role.rules.scalable:
+                self._backend.kill(role)
             elif not ended.error:
-                finished.add(name)
-        for name in [name for name, deadline in self.closing.items() if time.monotonic() > deadline]:
-            self._backend.kill(name)
-            del self.closing[name]
+                finished.add(role)
+        self._kill_overdue()
         incarnations = self._incarnations.copy()
-        for ended, asked in sorted(failures, key=lambda failure: failure[0].died):  # a cause before its effects
-            if self._incarnations[ended.name] == incarnations[ended.name]:
-                self._restart(ended, hopeless=asked)
+        # Errors come before deaths: when one learner raises, the others lose their peer and are reported as dead.
+        for ended, was_closing in sorted(failures, key=lambda failure: failure[0].died):
+            restarted_with_its_group = self._incarnations[ended.role] != incarnations[ended.role]
+            if not restarted_with_its_group:
+                self._restart_or_give_up(ended, was_closing)
         return finished
 
-    def _restart(self, ended: Ended, hopeless: bool) -> None:
-        name = ended.name
-        # Learners keep step with each other, so they fail and start again as one.
-        group = self._factory.learners if name in self._factory.learners else [name]
-        kind = (group[0], ended.died)
+    def _kill_overdue(self) -> None:
+        for role, deadline in list(self.closing.items()):
+            if self._clock() > deadline:
+                self._backend.kill(role)
+                del self.closing[role]
+
+    def _restart_or_give_up(self, ended: Ended, was_closing: bool) -> None:
+        role = ended.role
         if ended.how == "refused":
-            raise InputError(f"{name}: {ended.error}")
+            raise InputError(f"{role.name}: {ended.error}")
         if ended.how == "cannot write":
             raise RunError(f"{ended.error}. What was saved is whole: make room, then `repertory resume` the run")
-        enough = HEALTHY_LEARNER_SECONDS if group[0] == "learner" and not ended.died else HEALTHY_SECONDS
-        self._strikes[kind] = self._strikes[kind] + 1 if ended.seconds < enough else 0
-        if name.startswith("actor") and ended.seconds >= enough:
-            self._proven.add(name)
-        tries = (MAX_DEATHS if ended.died else MAX_ERRORS) * (PROVEN_ACTOR_TRIES if name in self._proven else 1)
-        if hopeless or self._strikes[kind] >= tries:
-            raise RunError(f"{name}{ended.host and ' on '}{ended.host} cannot go on:\n{ended.error}")
+        group = self._factory.learners if role.rules.restart_together else [role]
+        leader = group[0]
+        if self._count_failure(leader, ended) >= self._failure_limit(ended) or was_closing:
+            where = f" on {ended.host}" if ended.host else ""
+            raise RunError(f"{role.name}{where} cannot go on:\n{ended.error}")
+
         lines = ended.error.splitlines()
-        self._role_context.folder.log(f"Restarting {name}: {lines[0] if ended.died else lines[-1]}")
-        self._role_context.folder.record_event("restart", self._status, role=name)
-        self._status.restarts[group[0]] = self._status.restarts.get(group[0], 0) + 1
+        cause = lines[0] if ended.died else lines[-1]  # a traceback ends with its exception
+        self._role_context.folder.log(f"Restarting {role.name}: {cause}")
+        self._role_context.folder.record_event("restart", self._status, role=role.name)
+        self._status.restarts[leader.name] = self._status.restarts.get(leader.name, 0) + 1
         for member in group:
-            if member != name:
+            if member != role:
                 self._backend.kill(member)
             self.start(member)
+
+    def _count_failure(self, leader: RoleId, ended: Ended) -> int:
+        """Count a failure against `leader`, the first role of its group. Returns the number in a row."""
+        healthy_seconds = HEALTHY_SECONDS_BEFORE_DEATH if ended.died else ended.role.rules.healthy_seconds
+        key = (leader, ended.died)
+        if ended.seconds < healthy_seconds:
+            self._failures_in_a_row[key] += 1
+        else:
+            self._failures_in_a_row[key] = 0
+            self._once_healthy.add(ended.role)
+        return self._failures_in_a_row[key]
+
+    def _failure_limit(self, ended: Ended) -> int:
+        limit = MAX_DEATHS if ended.died else MAX_ERRORS
+        if ended.role in self._once_healthy:
+            limit *= ended.role.rules.retry_factor_once_healthy
+        return limit

@@ -1,4 +1,4 @@
-"""Which roles a run has, and how each is built."""
+"""Which roles a run has, how each is built, and which GPUs they ask for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from actors.inference_server import InferenceServer
 from deploy.backend import RoleSpec
 from deploy.gpus import survey_gpus
 from deploy.placement import Placement
+from deploy.role_kinds import RoleId
 from deploy.standalone import open_run_server
 from learner.loop import Learner
 from protocol.devices import cpu_instead, no_such_gpu
@@ -18,68 +19,72 @@ from protocol.experiment import Experiment
 from protocol.role import Role, RoleContext
 from protocol.settings import Settings
 
-# About what a process with torch takes. Actors that the machine has no room for stay pending.
+# Memory reserved for an actor: about what a process with torch takes. Actors that do not fit stay pending.
 ACTOR_BYTES = 400 * 10**6
-# Of a GPU that actors use too. Each of several learners asks for over half, or Ray would put two on one GPU.
-LEARNER_SHARE, RANK_SHARE = 0.5, 0.51
+# The learner's share of a GPU that actors use too.
+LEARNER_SHARE = 0.5
+# The same for each of several learners. It is over half, or Ray would put two of them on one GPU.
+RANK_SHARE = 0.51
 # With these settings Ray chooses the GPU. A role that names its own, as `cuda:N`, asks Ray for none.
 ANY_GPU = ("auto", "cuda")
 
 
 @dataclass(frozen=True)
 class RoleFactory:
+    """Gives each role of one run its resources, and the function that builds it."""
+
     experiment: Experiment
-    address: str  # the replay server's
-    act_address: str
-    gpus: int  # usable, on this machine
+    address: str  # where the replay server listens
+    act_address: str  # where the inference server listens, if the run has one
+    gpus: int  # usable GPUs on this machine
     serial: bool
     profiled: bool
 
     @property
-    def learners(self) -> list[str]:
-        """Ranks that take turns could not meet, so a serial run has one, which takes the whole batch."""
-        return [
-            "learner",
-            *(f"learner-{rank}" for rank in range(1, 1 if self.serial else self.experiment.run.learner.count)),
-        ]
+    def learners(self) -> list[RoleId]:
+        """All ranks. All-reduce needs concurrent ranks, so a serial run has one learner, with the whole batch."""
+        count = 1 if self.serial else self.experiment.run.learner.count
+        return [RoleId("learner", rank) for rank in range(count)]
 
-    def role(self, name: str, role_context: RoleContext, final: bool = False) -> tuple[RoleSpec, Callable[[], Role]]:
-        experiment, run = self.experiment, self.experiment.run
-        if name == "replay":  # from plain specs, so that its process never imports torch
-            return RoleSpec(name), partial(
-                open_run_server, experiment.tables(), role_context.folder, self.address, run.seed
-            )
-        if name == "evaluator":
-            return RoleSpec(name, run.actors.threads, background=True, awaited=False), partial(
-                Evaluator, experiment, role_context, final
-            )
+    def role(self, role: RoleId, role_context: RoleContext, final: bool = False) -> tuple[RoleSpec, Callable[[], Role]]:
+        """Return the role's spec, and a picklable function that builds the role in its own process."""
+        experiment = self.experiment
+        run = experiment.run
         learner_gpus, act_gpus = gpu_requests(run, self.gpus)
-        if name == "act":
-            return RoleSpec(name, run.actors.threads, act_gpus), partial(
-                InferenceServer, experiment, role_context, self.act_address
-            )
-        if name in self.learners:
-            return RoleSpec(name, run.learner.threads, learner_gpus), partial(
-                Learner, experiment, role_context, len(self.learners)
-            )
-        spec = RoleSpec(
-            name,
-            run.actors.threads,
-            run.actors.gpu_share,
-            ACTOR_BYTES,
-            background=_paced(experiment),
-            roaming=True,
-            device=run.actors.device,
-        )
-        return spec, partial(Actor, experiment, role_context)
+        match role.kind:
+            case "replay":
+                # It gets table specs and not the experiment, so that its process never imports torch.
+                spec = RoleSpec(role)
+                return spec, partial(open_run_server, experiment.tables(), role_context.folder, self.address, run.seed)
+            case "evaluator":
+                spec = RoleSpec(role, run.actors.threads, low_priority=True, awaited=False)
+                return spec, partial(Evaluator, experiment, role_context, final)
+            case "act":
+                spec = RoleSpec(role, run.actors.threads, act_gpus)
+                return spec, partial(InferenceServer, experiment, role_context, self.act_address)
+            case "learner":
+                spec = RoleSpec(role, run.learner.threads, learner_gpus)
+                return spec, partial(Learner, experiment, role_context, len(self.learners))
+            case "actor":
+                spec = RoleSpec(
+                    role,
+                    run.actors.threads,
+                    run.actors.gpu_share,
+                    ACTOR_BYTES,
+                    low_priority=_rate_limited(experiment),
+                    any_host=True,
+                    device=run.actors.device,
+                )
+                return spec, partial(Actor, experiment, role_context)
 
 
-def _paced(experiment: Experiment) -> bool:
-    """Whether the learner waits for the actors at times. One that never does would starve those that gave way to it."""
+def _rate_limited(experiment: Experiment) -> bool:
+    """Whether a rate limiter makes the learner wait for actors. Without one, it would starve low-priority actors."""
     return any(spec.order == "queue" or spec.samples_per_insert for spec in experiment.tables().values())
 
 
 def serves_act(experiment: Experiment) -> bool:
+    """Whether the run has an inference server: on request, or when it has no actors of its own and can have one."""
     actors = experiment.run.actors
     able = all(algorithm.stateless and not algorithm.task.game for algorithm in experiment.algorithms.values())
     if actors.serve_act and not able:
@@ -88,6 +93,7 @@ def serves_act(experiment: Experiment) -> bool:
 
 
 def check_playable(experiment: Experiment, actors: int) -> None:
+    """Refuse actors and evaluation for a task whose environment exists only in outside actors."""
     for task in experiment.tasks:
         if task.outside and (actors or experiment.run.evaluation.episodes):
             raise InputError(
@@ -107,8 +113,10 @@ def check_devices(run: Settings, placement: Placement) -> list[str]:
     for setting, name in devices.items():
         if name != "auto" and int(name.partition(":")[2] or 0) >= gpus:
             raise no_such_gpu(name, setting, gpus, fault)
+    if not gpus and not fault:
+        return []
     if not gpus:
-        return [cpu_instead(setting, fault) for setting in devices] if fault else []
+        return [cpu_instead(setting, fault) for setting in devices]
     notices = [f"Warning: only the GPUs before number {gpus} are used, because {fault}"] if fault else []
     if placement.serial:
         return [*notices, "GPU kernels are not deterministic, so this seed may not give the same weights twice"]
@@ -117,8 +125,10 @@ def check_devices(run: Settings, placement: Placement) -> list[str]:
 
 
 def _check_shares(run: Settings, gpus: int, actors_here: bool) -> None:
+    """Refuse GPU shares that Ray could never grant. `actors_here` says that actors use this machine's GPUs."""
     learners = run.learner.count
-    if run.learner.device != "cpu" and learners > (gpus if run.learner.device in ANY_GPU else 1):
+    learner_gpus = gpus if run.learner.device in ANY_GPU else 1
+    if run.learner.device != "cpu" and learners > learner_gpus:
         raise InputError(
             f"{learners} learners need a GPU each, from learner.device 'auto' or 'cuda', and there are {gpus}"
         )
@@ -135,7 +145,7 @@ def count_gpus() -> int:
 
 
 def gpu_requests(run: Settings, gpus: int) -> tuple[float, float]:
-    """What a learner, and a role that acts on this machine, ask Ray for."""
+    """Return the GPU shares of a learner, and of an actor or inference server, on a machine with `gpus` GPUs."""
     actor = run.actors.gpu_share if gpus and run.actors.device in ANY_GPU else 0.0
     if not gpus or run.learner.device not in ANY_GPU:
         return 0.0, actor

@@ -1,4 +1,4 @@
-"""All roles in turn, in this process. Nothing that they learn from depends on the time."""
+"""The `--serial` backend: steps all roles in turn in this process, so that a seeded run repeats exactly."""
 
 import time
 from collections.abc import Callable
@@ -7,67 +7,70 @@ import torch
 
 from deploy.backend import Ended, RoleSpec
 from deploy.profiling import Profiled
+from deploy.role_kinds import REPLAY, RoleId
 from protocol.role import Role
 from protocol.transport.access import LOOPBACK, Access
 from protocol.transport.link import DirectLink, Link
 from replay_server.server import ReplayServer
 
-# The server's socket is for outsiders, and polling it on every turn would slow the run.
+# Turns between two polls of the server's socket. Only outside clients use it, and polling slows the run.
 SOCKET_EVERY = 8
 
 
 class SerialBackend:
-    """A role's exception reaches the caller as it is, for a debugger to catch."""
+    """Nothing is restarted: a role's exception reaches the caller as it is, for a debugger to catch."""
 
     host = LOOPBACK
 
     def __init__(self) -> None:
-        self._roles: dict[str, Profiled] = {}
+        self._roles: dict[RoleId, Profiled] = {}
         self._ended: list[Ended] = []
         self._turns = 0
-        self._threads: dict[str, int] = {}
+        self._threads: dict[RoleId, int] = {}
         self._callers_threads = torch.get_num_threads()
 
     def connector(self, access: Access) -> Callable[[], Link]:
         return self._connect
 
     def _connect(self) -> Link:
-        server = self._roles["replay"].role
+        server = self._roles[REPLAY].role
         assert isinstance(server, ReplayServer)
         return DirectLink(server.handle)
 
     def clock(self) -> Callable[[], float]:
+        """Count turns instead of seconds, so that nothing a role does depends on the machine's speed."""
         return lambda: self._turns
 
     def start(self, spec: RoleSpec, make: Callable[[], Role]) -> None:
-        self._roles[spec.name], self._threads[spec.name] = Profiled(make(), spec.profiled), spec.threads
+        self._roles[spec.role] = Profiled(make(), spec.profiled)
+        self._threads[spec.role] = spec.threads
 
-    def stop(self, name: str) -> None:
-        if role := self._roles.pop(name, None):
-            self._ended.append(Ended(name, profile=role.close()))
+    def stop(self, role: RoleId) -> None:
+        if instance := self._roles.pop(role, None):
+            self._ended.append(Ended(role, profile=instance.close()))
 
-    def kill(self, name: str) -> None:
-        self._roles.pop(name, None)
+    def kill(self, role: RoleId) -> None:
+        self._roles.pop(role, None)
 
     def poll(self, seconds: float) -> list[Ended]:
         deadline = time.monotonic() + seconds
         while not self._ended and time.monotonic() < deadline:
             self._turns += 1
-            for name, role in list(self._roles.items()):
-                if name == "replay" and self._turns % SOCKET_EVERY:
+            for role, instance in list(self._roles.items()):
+                if role == REPLAY and self._turns % SOCKET_EVERY:
                     continue
-                if torch.get_num_threads() != self._threads[name]:
-                    torch.set_num_threads(self._threads[name])
-                if not role.step(0.0):
-                    self.stop(name)
+                if torch.get_num_threads() != self._threads[role]:
+                    torch.set_num_threads(self._threads[role])
+                if not instance.step(0.0):
+                    self.stop(role)
         ended, self._ended = self._ended, []
         return ended
 
-    def pending(self) -> dict[str, str]:
+    def pending(self) -> dict[RoleId, str]:
         return {}
 
     def close(self) -> None:
-        # Only after an exception is a role left. The server holds a port and a lock.
-        self.stop("replay")
+        # Roles are left only after an exception. The server must still release its port and its lock.
+        self.stop(REPLAY)
         self._roles.clear()
         torch.set_num_threads(self._callers_threads)

@@ -12,6 +12,7 @@ from deploy.monitor import Monitor
 from deploy.placement import Placement
 from deploy.ray.backend import RayBackend
 from deploy.reserve import reserve
+from deploy.role_kinds import EVALUATOR, INFERENCE_SERVER, REPLAY, RoleId
 from deploy.role_manager import RoleManager
 from deploy.roles import RoleFactory, check_playable, count_gpus, serves_act
 from deploy.serial_backend import SerialBackend
@@ -28,12 +29,15 @@ from protocol.transport.listener import Call, Dispatcher, Listener
 
 TICK_SECONDS = 0.1
 STATUS_SECONDS = 0.5
-# The learner ends the run on time. This much later the supervisor does, should there be no learner.
+# The learner ends the run at `stop.minutes`. If no learner is up to do so, the supervisor does, this much later.
 OVERTIME_SECONDS = 2.0
 
 
 class Supervisor:
-    """The caller holds the folder's lock. `on_status` is called twice a second."""
+    """Runs one launch of a run to its end. The caller holds the run folder's lock.
+
+    `origin` is as in `RoleContext`. `on_status` is called with the run's status twice a second.
+    """
 
     def __init__(
         self,
@@ -43,14 +47,19 @@ class Supervisor:
         placement: Placement,
         on_status: Callable[[RunStatus], None],
     ) -> None:
-        self._experiment, self._folder, self._origin = experiment, folder, origin
-        self._placement, self._serial, self._on_status = placement, placement.serial, on_status
+        self._experiment = experiment
+        self._folder = folder
+        self._origin = origin
+        self._placement = placement
+        self._serial = placement.serial
+        self._on_status = on_status
         self._run = experiment.run
         self._status = replace(folder.saved_status(), pid=os.getpid(), actors_wanted=self._run.actors.count)
         self._dispatch = Dispatcher({Status: self._answer_status, Scale: self._scale, Stop: self._stop})
         self._status_due = 0.0
 
     def run(self) -> None:
+        """Train until the run ends, and record how it ended. A failure is recorded and then raised."""
         with stop_requests() as self._stop_requests:
             try:
                 with ExitStack() as stack, exit_as_error():
@@ -63,7 +72,10 @@ class Supervisor:
             self._end(state, reason)
 
     def _start(self, stack: ExitStack) -> None:
-        folder, keys, gpus = self._folder, Keys.of(self._folder.path), count_gpus()
+        """Start the backend, the control socket, and every role but the actors. `stack` gets their clean-up."""
+        folder = self._folder
+        keys = Keys.of(folder.path)
+        gpus = count_gpus()
         folder.logs.mkdir(exist_ok=True)
         stack.enter_context(reserve(folder.logs))
         self._on_status(self._status)
@@ -87,26 +99,27 @@ class Supervisor:
         )
         factory = RoleFactory(self._experiment, address, act, gpus, self._serial, self._placement.profile)
         self._role_manager = RoleManager(self._backend, factory, role_context, self._status)
-        self._role_manager.start("replay")
+        self._role_manager.start(REPLAY)
         self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, role_context.connect)))
-        for name in factory.learners:
-            self._role_manager.start(name)
+        for learner in factory.learners:
+            self._role_manager.start(learner)
         if self._run.evaluation.episodes:
-            self._role_manager.start("evaluator")
+            self._role_manager.start(EVALUATOR)
         if act:
-            self._role_manager.start("act")
+            self._role_manager.start(INFERENCE_SERVER)
 
     def _train(self) -> tuple[State, str]:
-        finished: set[str] = set()
+        """Supervise the roles until training ends, then close them. Returns the run's final state and the reason."""
+        finished: set[RoleId] = set()
         try:
             while not (finished or self._stop_requests or self._overtime()):
                 self._role_manager.scale(self._status.actors_wanted)
                 finished = self._tick()
             requested = bool(self._stop_requests) and not finished
-            earned = "evaluator" in finished
+            score_reached = EVALUATOR in finished
             seconds = time.time() - self._origin
             self._close_roles()
-            if not (earned or requested) and self._run.evaluation.episodes:
+            if not (score_reached or requested) and self._run.evaluation.episodes:
                 self._evaluate_final_weights()
         except (InputError, RunError):
             if not self._serial:
@@ -115,14 +128,14 @@ class Supervisor:
                     self._close_server()
             raise
         self._close_server()
-        if earned:
+        if score_reached:
             return "finished", self._promote_best()
         if requested:
             return "stopped", f"on request ({self._stop_requests[0]})"
         return "finished", f"its budget is spent: it reached {self._limit_reached(seconds)}"
 
     def _limit_reached(self, seconds: float) -> str:
-        """The setting that ended training after `seconds`. Steps come last, as actors send more while they close."""
+        """Name the limit that ended training. `stop.steps` is the last resort, as closing actors may overshoot it."""
         stop = self._run.stop
         if 0 < stop.updates <= self._saved_updates():
             return f"stop.updates = {stop.updates:,}"
@@ -137,9 +150,10 @@ class Supervisor:
     def _overtime(self) -> bool:
         return 0 < 60 * self._run.stop.minutes < time.time() - self._origin - OVERTIME_SECONDS
 
-    def _tick(self) -> set[str]:
+    def _tick(self) -> set[RoleId]:
+        """Poll the roles, answer control requests, and refresh the status. Returns the roles that finished."""
         finished = self._role_manager.poll(TICK_SECONDS)
-        for _ in range(3):  # a new client's handshake, then its request
+        for _ in range(3):  # a new client's handshake and its request take several polls
             if self._listener.wait(0.0):
                 for peer, frames in self._listener.requests():
                     self._dispatch(peer, frames)
@@ -149,46 +163,52 @@ class Supervisor:
         return finished
 
     def _close_roles(self) -> None:
-        """All but the server, which takes the actors' last chunks."""
-        for name in sorted(self._role_manager.running.union(self._role_manager.closing) - {"replay"}):
-            self._role_manager.stop(name)
+        """Close every role but the replay server, which must still take the actors' last chunks."""
+        roles = self._role_manager.running.union(self._role_manager.closing) - {REPLAY}
+        for role in sorted(roles, key=lambda role: role.name):
+            self._role_manager.stop(role)
         while self._role_manager.closing and not self._hurried:
             self._tick()
 
     @property
     def _hurried(self) -> bool:
-        """By a second Ctrl-C."""
+        """Whether a second Ctrl-C has asked not to wait for the roles to close."""
         return len(self._stop_requests) > 1
 
     def _evaluate_final_weights(self) -> None:
         if self._folder.checkpoint("latest").exists():
             self._folder.log("Evaluating the final weights")
-            self._role_manager.start("evaluator", final=True)
-            while "evaluator" in self._role_manager.running and not self._stop_requests:
+            self._role_manager.start(EVALUATOR, final=True)
+            while EVALUATOR in self._role_manager.running and not self._stop_requests:
                 self._tick()
             self._close_roles()
 
     def _close_server(self) -> None:
         self._monitor.update(self._role_manager.running, wait=1.0)
-        self._role_manager.stop("replay")
-        while "replay" in self._role_manager.closing and not self._hurried:
+        self._role_manager.stop(REPLAY)
+        while REPLAY in self._role_manager.closing and not self._hurried:
             self._role_manager.poll(TICK_SECONDS)
 
     def _promote_best(self) -> str:
-        """The learner went on while those weights were evaluated. Its other state stays, for a resume."""
+        """Copy the weights that reached `stop.score` into the latest checkpoint. Returns the reason for the log.
+
+        The learner trained on while they were evaluated. Its optimizer state and update count stay, for a resume.
+        """
         path = self._folder.checkpoint("latest")
-        best, latest = Checkpoint.read(self._folder.checkpoint("best")), Checkpoint.read(path)
+        best = Checkpoint.read(self._folder.checkpoint("best"))
+        latest = Checkpoint.read(path)
         counters = replace(latest.counters, weights=best.counters.weights, score=best.counters.score)
         Checkpoint(counters, best.networks, latest.state).write(path)
         assert counters.score is not None
         return (
-            f"it reached stop.score = {self._run.stop.score:g}: the weights of step {best.counters.updates:,} "
+            f"it reached stop.score = {self._run.stop.score:g}: the weights of update {best.counters.updates:,} "
             f"scored {format_score(counters.score)} and are now latest"
         )
 
     def _end(self, state: State, reason: str) -> None:
         status = self._status
-        status.state, status.reason = state, reason
+        status.state = state
+        status.reason = reason
         status.silent = {}
         if state != "failed":
             status.updates = self._saved_updates()
@@ -208,11 +228,13 @@ class Supervisor:
         self._status_due = time.monotonic() + STATUS_SECONDS
 
     def _pending(self) -> dict[str, str]:
-        heard = {report.name for report in self._status.actors}
-        new = sorted(
-            name for name in self._role_manager.running - heard - {*self._status.silent} if name.startswith("actor")
-        )
-        return dict.fromkeys(new, "it has not reported yet") | self._backend.pending()
+        """Return the names of the roles that are not at work yet, each with the reason."""
+        actors = {role.name for role in self._role_manager.running if role.kind == "actor"}
+        reported = {report.name for report in self._status.actors}.union(self._status.silent)
+        pending = dict.fromkeys(sorted(actors - reported), "it has not reported yet")
+        for role, reason in self._backend.pending().items():
+            pending[role.name] = reason
+        return pending
 
     def _answer_status(self, call: Call, request: Status) -> None:
         call.reply(self._status)

@@ -1,4 +1,8 @@
-"""Each role in a Ray actor of its own. Ray places the processes and brings back those that die."""
+"""The backend that runs each role in a Ray actor of its own. Ray places the processes and replaces those that die.
+
+The supervisor has up to two calls outstanding on each `Worker`: `run`, which returns when the role ends, and a health
+check. The first health check that is answered shows that the process exists, and only then is `run` sent.
+"""
 
 import contextlib
 import time
@@ -12,49 +16,56 @@ import psutil
 
 from deploy.backend import Ended, RoleSpec
 from deploy.ray import role_log
-from deploy.ray.places import Places, Request
+from deploy.ray.places import Request, Scheduler
 from deploy.ray.setup import joined_ray, local_ray
-from deploy.ray.worker import HealthReport, Surroundings, Worker
+from deploy.ray.worker import HealthReport, ProcessEnvironment, Worker
+from deploy.role_kinds import RoleId
 from protocol.role import Role
 from protocol.transport.access import Access
 from protocol.transport.link import Link, SocketLink
 
 HEALTH_CHECK_SECONDS = 0.5
-HEALTH_CHECKS_PER_SECOND = 100  # at most, of all roles together
-# Building a role may compile, or read a long journal.
-BUILDING_PATIENCE = 10
+MAX_HEALTH_CHECKS_PER_SECOND = 100  # over all roles
+# Multiplies `patience` until a role's first step, because building it may compile kernels or read a long journal.
+BUILDING_PATIENCE_FACTOR = 10
 
 
 @dataclass
-class _Member:
+class _WorkerState:
+    """What the supervisor knows of the Ray actor that hosts one role."""
+
     spec: RoleSpec
     handle: Any = None  # None until Ray is asked for a process
-    request: Request | None = None
+    request: Request | None = None  # what Ray was asked for
     incarnation: int = 0
-    make: Callable[[], Role] | None = None  # until its process has answered
-    run: Any = None
-    health_check: Any = None
+    make: Callable[[], Role] | None = None  # set while the role waits for its process to answer
+    run: Any = None  # the outstanding call of `Worker.run`
+    health_check: Any = None  # the outstanding call of `Worker.health_check`
     process: psutil.Process | None = None  # if it is on this machine
-    since: float = 0.0
+    started_at: float = 0.0
     steps: int = 0
-    stalled: float = 0.0  # seconds since its last step
-    silent: float = 0.0  # seconds since its last answer
+    seconds_since_step: float = 0.0
+    seconds_since_answer: float = 0.0
 
 
 class RayBackend:
-    """A role that makes no step for `patience` seconds is ended, as if it had died. 0 waits for ever."""
+    """Runs roles on a private Ray, or on the cluster whose head is at `cluster`.
+
+    A role that makes no step for `patience` seconds is killed and reported as dead. A `patience` of 0 waits for ever.
+    """
 
     def __init__(self, logs: Path, gpus: int, patience: float, cluster: str | None) -> None:
-        self._logs, self._patience = logs, patience
-        self._members: dict[str, _Member] = {}
+        self._logs = logs
+        self._patience = patience
+        self._workers: dict[RoleId, _WorkerState] = {}
         self._ended: list[Ended] = []
         self._cleanup = contextlib.ExitStack()
         self._ray = self._cleanup.enter_context(joined_ray(cluster) if cluster else local_ray(gpus))
         self.host: str = self._ray.util.get_node_ip_address()
-        self._surroundings = Surroundings.here(self._ray.get_runtime_context().get_node_id())
-        self._places = Places(self._ray, self._surroundings.node)
+        self._environment = ProcessEnvironment.capture(self._ray.get_runtime_context().get_node_id())
+        self._scheduler = Scheduler(self._ray, self._environment.node)
         # No CPUs are reserved, since a request for more than there are would wait for ever.
-        self._worker = self._ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=2)(Worker)
+        self._worker_class = self._ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=2)(Worker)
         self._checked_at = time.monotonic()
 
     def connector(self, access: Access) -> Callable[[], Link]:
@@ -64,134 +75,170 @@ class RayBackend:
         return time.monotonic
 
     def start(self, spec: RoleSpec, make: Callable[[], Role]) -> None:
-        member = self._members.setdefault(spec.name, _Member(spec))
-        member.incarnation, member.make, member.since = member.incarnation + 1, make, time.monotonic()
-        member.steps, member.stalled, member.silent, member.process = 0, 0.0, 0.0, None
+        worker = self._workers.setdefault(spec.role, _WorkerState(spec))
+        worker.incarnation += 1
+        worker.make = make
+        worker.process = None
+        worker.started_at = time.monotonic()
+        worker.steps = 0
+        worker.seconds_since_step = 0.0
+        worker.seconds_since_answer = 0.0
         if spec.device != "cpu":  # its request depends on which hosts there are
-            self._places.refresh()
-        if member.handle:
-            self._await_process(member)
+            self._scheduler.refresh()
+        if worker.handle:
+            self._await_process(worker)
         else:
-            self._place(member)
+            self._place(worker)
 
-    def _place(self, member: _Member) -> None:
-        """Ask Ray for a process, or ask anew if hosts have come or gone and another request suits them."""
-        spec, request = member.spec, self._places.request(member.spec)
-        if request == member.request:
+    def _place(self, worker: _WorkerState) -> None:
+        """Ask Ray for a process, or ask again if hosts have come or gone and another request suits them."""
+        spec = worker.spec
+        request = self._scheduler.request(spec)
+        if request == worker.request:
             return
-        if member.handle:
-            self._ray.kill(member.handle)
-        member.request, member.handle, member.health_check = request, None, None
+        if worker.handle:
+            self._ray.kill(worker.handle)
+        worker.request = request
+        worker.handle = None
+        worker.health_check = None
         if request:
-            placed = self._worker.options(**self._places.options(spec, request))
-            member.handle = placed.remote(spec, self._surroundings, self._log(spec.name))
-            self._await_process(member)
+            placed = self._worker_class.options(**self._scheduler.options(spec, request))
+            worker.handle = placed.remote(spec, self._environment, self._log(spec.role))
+            self._await_process(worker)
 
-    def _await_process(self, member: _Member) -> None:
-        # Ray may send this call again, and not `run`: each life of a role needs seeds of its own.
-        member.health_check = member.handle.health_check.options(max_task_retries=-1).remote()
+    def _await_process(self, worker: _WorkerState) -> None:
+        # Ray may retry this call on a new process. It must not retry `run`, as each incarnation needs its own seeds.
+        worker.health_check = worker.handle.health_check.options(max_task_retries=-1).remote()
 
-    def _log(self, name: str) -> Path:
-        return self._logs / f"{name}.log"
+    def _log(self, role: RoleId) -> Path:
+        return self._logs / f"{role.name}.log"
 
-    def stop(self, name: str) -> None:
-        member = self._members[name]
-        if member.make:
-            self.kill(name)
-            self._ended.append(Ended(name))
+    def stop(self, role: RoleId) -> None:
+        worker = self._workers[role]
+        if worker.make:  # it never started, so it has nothing to close
+            self.kill(role)
+            self._ended.append(Ended(role))
         else:
-            member.handle.stop.remote(member.incarnation)
+            worker.handle.stop.remote(worker.incarnation)
 
-    def kill(self, name: str) -> None:
-        member = self._members.pop(name, None)
-        if member and member.handle:
-            self._ray.kill(member.handle)
-            if member.process:  # at once, since a frozen one holds its port and its locks
+    def kill(self, role: RoleId) -> None:
+        worker = self._workers.pop(role, None)
+        if worker and worker.handle:
+            self._ray.kill(worker.handle)
+            if worker.process:  # Ray is slow to end a frozen process, which meanwhile holds its port and its locks
                 with contextlib.suppress(psutil.Error):
-                    member.process.kill()
+                    worker.process.kill()
 
     def poll(self, seconds: float) -> list[Ended]:
-        calls = {
-            call: member for member in self._members.values() for call in (member.run, member.health_check) if call
-        }
+        workers = self._workers.values()
+        calls = {call: worker for worker in workers for call in (worker.run, worker.health_check) if call}
         if not calls:
             time.sleep(seconds)
-        elif not self._ended and self._ray.wait(list(calls), timeout=seconds)[0]:
-            for call in self._ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
-                member = calls[call]
-                if self._members.get(member.spec.name) is member:
-                    self._on_return(member, call)
+        elif not self._ended:
+            for call in self._returned(list(calls), seconds):
+                worker = calls[call]
+                if self._workers.get(worker.spec.role) is worker:  # or an earlier result has had it killed
+                    self._on_return(worker, call)
         self._check_health()
         ended, self._ended = self._ended, []
         return ended
 
-    def _on_return(self, member: _Member, call: Any) -> None:
-        name, ran = member.spec.name, call == member.run
-        member.run, member.health_check = (None, member.health_check) if ran else (member.run, None)
+    def _returned(self, calls: list[Any], seconds: float) -> list[Any]:
+        """Wait up to `seconds` for one of the calls to return, and give all that have."""
+        ready: list[Any]
+        ready, _ = self._ray.wait(calls, timeout=seconds)
+        if ready:
+            ready, _ = self._ray.wait(calls, num_returns=len(calls), timeout=0)
+        return ready
+
+    def _on_return(self, worker: _WorkerState, call: Any) -> None:
+        role = worker.spec.role
+        is_run = call == worker.run
+        if is_run:
+            worker.run = None
+        else:
+            worker.health_check = None
         try:
             result = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
-            if ran or member.make:
-                member.make = None
-                self._on_failure(member, error)
+            # A running role's death fails both of its calls, and is reported once.
+            if is_run or worker.make:
+                worker.make = None
+                self._on_failure(worker, error)
             return
-        if not ran:
-            self._on_health_report(member, result)
+        if not is_run:
+            self._on_health_report(worker, result)
             return
-        if result.error:  # a fresh process, free of whatever the failed role still holds
-            self.kill(name)
-            if not member.process:
-                role_log.append(self._log(name), f"{result.error}\n".encode())
+        if result.error:
+            self.kill(role)  # the restart gets a fresh process, free of whatever the failed role still holds
+            if not worker.process:  # on another host, whose last output no health check will fetch
+                role_log.append(self._log(role), f"{result.error}\n".encode())
         self._ended.append(result)
 
-    def _on_failure(self, member: _Member, error: Exception) -> None:
-        name, exceptions = member.spec.name, self._ray.exceptions
+    def _on_failure(self, worker: _WorkerState, error: Exception) -> None:
+        role = worker.spec.role
+        exceptions = self._ray.exceptions
         if isinstance(error, exceptions.RayActorError | exceptions.OutOfMemoryError):
-            cause = f"its process died. See logs/{name}.log\n{error}"
-            self._ended.append(Ended(name, cause, time.monotonic() - member.since, "died"))
+            cause = f"its process died. See logs/{role.name}.log\n{error}"
+            self._ended.append(Ended(role, cause, time.monotonic() - worker.started_at, "died"))
         else:
-            self._ended.append(Ended(name, str(error)))
+            self._ended.append(Ended(role, str(error)))
 
-    def _on_health_report(self, member: _Member, health_check: HealthReport) -> None:
-        role_log.append(self._log(member.spec.name), health_check.printed)
-        member.silent = 0.0
-        if member.make:
-            member.run, member.since = member.handle.run.remote(member.make, member.incarnation), time.monotonic()
-            member.make = None
+    def _on_health_report(self, worker: _WorkerState, report: HealthReport) -> None:
+        role_log.append(self._log(worker.spec.role), report.printed)
+        worker.seconds_since_answer = 0.0
+        if worker.make:
+            worker.run = worker.handle.run.remote(worker.make, worker.incarnation)
+            worker.started_at = time.monotonic()
+            worker.make = None
             with contextlib.suppress(psutil.Error):
-                member.process = psutil.Process(health_check.pid) if health_check.pid else None
-        elif health_check.steps != member.steps:
-            member.steps, member.stalled = health_check.steps, 0.0
+                worker.process = psutil.Process(report.pid) if report.pid else None
+        elif report.steps != worker.steps:
+            worker.steps = report.steps
+            worker.seconds_since_step = 0.0
 
     def _check_health(self) -> None:
-        now, interval = time.monotonic(), max(HEALTH_CHECK_SECONDS, len(self._members) / HEALTH_CHECKS_PER_SECOND)
+        """When a round is due, kill the roles that hang, and send the others their next health check."""
+        now = time.monotonic()
+        interval = max(HEALTH_CHECK_SECONDS, len(self._workers) / MAX_HEALTH_CHECKS_PER_SECOND)
         if now < self._checked_at + interval:
             return
         # Time in which the supervisor itself stood still counts against no role.
-        passed, self._checked_at = min(now - self._checked_at, 2 * interval), now
+        elapsed = min(now - self._checked_at, 2 * interval)
+        self._checked_at = now
         self._place_waiting()
-        for name, member in [(name, member) for name, member in self._members.items() if member.run]:
-            limit = self._patience * (1 if member.steps else BUILDING_PATIENCE)
-            if self._patience and (member.stalled > limit or member.silent > self._patience + interval):
-                self.kill(name)
-                cause = f"it made no step in {member.stalled:.0f} s. If that is normal, raise the setting `patience`"
-                self._ended.append(Ended(name, cause, now - member.since - member.stalled, "died"))
+        for role, worker in list(self._workers.items()):
+            if not worker.run:
                 continue
-            member.stalled, member.silent = member.stalled + passed, member.silent + passed
-            member.health_check = member.health_check or member.handle.health_check.remote()
+            if self._hangs(worker, interval):
+                self.kill(role)
+                stalled = worker.seconds_since_step
+                cause = f"it made no step in {stalled:.0f} s. If that is normal, raise the setting `patience`"
+                self._ended.append(Ended(role, cause, now - worker.started_at - stalled, "died"))
+                continue
+            worker.seconds_since_step += elapsed
+            worker.seconds_since_answer += elapsed
+            if not worker.health_check:
+                worker.health_check = worker.handle.health_check.remote()
+
+    def _hangs(self, worker: _WorkerState, interval: float) -> bool:
+        if not self._patience:
+            return False
+        step_limit = self._patience if worker.steps else self._patience * BUILDING_PATIENCE_FACTOR
+        return worker.seconds_since_step > step_limit or worker.seconds_since_answer > self._patience + interval
 
     def _place_waiting(self) -> None:
-        if waiting := [member for member in self._members.values() if member.make]:
-            self._places.refresh()
-            for member in waiting:
-                self._place(member)
+        if waiting := [worker for worker in self._workers.values() if worker.make]:
+            self._scheduler.refresh()
+            for worker in waiting:
+                self._place(worker)
 
-    def pending(self) -> dict[str, str]:
-        members = self._members.values()
-        placed = [(member.spec, member.request) for member in members if member.request and not member.make]
-        return {member.spec.name: self._places.why_waiting(member.spec, placed) for member in members if member.make}
+    def pending(self) -> dict[RoleId, str]:
+        workers = self._workers.values()
+        placed = [(worker.spec, worker.request) for worker in workers if worker.request and not worker.make]
+        return {worker.spec.role: self._scheduler.why_waiting(worker.spec, placed) for worker in workers if worker.make}
 
     def close(self) -> None:
-        for name in list(self._members):  # a cluster outlives the run
-            self.kill(name)
+        for role in list(self._workers):  # a cluster outlives the run, and would keep their processes
+            self.kill(role)
         self._cleanup.close()

@@ -1,6 +1,6 @@
-"""A process that clears up after a private Ray, however the supervisor ends.
+"""The reaper: a small process that kills Ray's processes and removes its folder, however the supervisor ends.
 
-When its driver is killed, Ray's agents go on for a minute, and its folder stays for good.
+Without it, Ray's agents outlive a killed driver by a minute, and Ray's temporary folder stays for good.
 """
 
 import shutil
@@ -16,7 +16,7 @@ import psutil
 
 @contextmanager
 def reaper(folder: Path) -> Iterator[Callable[[], None]]:
-    """Yields a function that hands it the processes that this one has started since."""
+    """Start a reaper for `folder`. Yields `adopt`, which hands it every process that the caller has started since."""
     command = [sys.executable, "-P", __file__, str(folder)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as process:
         earlier = set(psutil.Process().children(recursive=True))

@@ -1,7 +1,7 @@
 """Starts or joins Ray so that it contacts no address that the user did not name.
 
-All that Repertory knows of Ray's insides is here. Ray reads some of these variables as it is imported, so nothing may
-import it earlier.
+Every use of Ray's private API is in this file. Ray reads some of the environment variables below as it is imported,
+so nothing may import it earlier.
 """
 
 import contextlib
@@ -13,19 +13,20 @@ import signal
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from deploy.ray.reaper import reaper
-from protocol.errors import InputError
+from protocol.errors import InputError, RunError
 
 # A node that carries this label with the value "no" gets no actors.
 ACTORS_LABEL = "repertory-actors"
-PORTS = 1000  # that a node may use, from its first
+PORTS = 1000  # consecutive ports that a node may use, starting at the head's
 
 _VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Or Ray looks for its own address by routing to a public DNS server, and listens on that.
+    # Otherwise Ray looks for its own address by routing to a public DNS server, and listens on that.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",
     # Workers get nice 15 by default, the learner too. Ours choose for themselves.
@@ -44,21 +45,40 @@ def _import_ray() -> Any:
     os.environ.update(_VARIABLES)
     import ray
 
+    patch_ray(ray)
+    return ray
+
+
+def patch_ray(ray: Any) -> None:
+    """Turn off the parts of Ray for which it has no setting."""
     # The supervisor reports a worker's death in one line. Ray would add a paragraph, whatever it is told.
-    ray._private.worker._worker_logs_enabled = False
+    _replace_attribute(ray, "_private.worker._worker_logs_enabled", False)
 
     # Ray has no setting that leaves out its dashboard, autoscaler and log forwarder. A run uses none of the three, and
     # each costs as much to start as an actor's own process.
     for helper in ("start_api_server", "start_monitor", "start_log_monitor"):
-        setattr(ray._private.node.Node, helper, lambda *_, **__: None)
-    return ray
+        _replace_attribute(ray, f"_private.node.Node.{helper}", lambda *_, **__: None)
+
+
+def _replace_attribute(ray: Any, path: str, value: object) -> None:
+    """Replace `ray.<path>`, which must exist: setting a name that Ray has renamed would silently do nothing."""
+    owner_path, _, name = path.rpartition(".")
+    try:
+        attrgetter(path)(ray)
+    except AttributeError:
+        raise RunError(
+            f"Ray {ray.__version__} has no ray.{path}, which Repertory replaces to turn off parts of Ray that a run "
+            "does not use. Install an older Ray or a newer Repertory, or train with --serial"
+        ) from None
+    setattr(attrgetter(owner_path)(ray), name, value)
 
 
 @contextlib.contextmanager
 def local_ray(gpus: int) -> Iterator[Any]:
-    """A private Ray on loopback. Yields the module."""
+    """Start a private Ray that listens on loopback only. Yields the `ray` module."""
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-    ray, scratch = _import_ray(), _scratch()
+    ray = _import_ray()
+    scratch = _scratch()
     with reaper(scratch) as adopt:
         try:
             # Ray puts the current folder first on its workers' import path.
@@ -73,7 +93,7 @@ def local_ray(gpus: int) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[Any]:
-    """A cluster of which this machine is a node. Its token comes from Ray's own variables. Yields the module."""
+    """Join a cluster of which this machine is a node, with the token in Ray's own variables. Yields `ray`."""
     ray = _import_ray()
     try:
         with contextlib.chdir("/"), _own_signals():
@@ -87,6 +107,7 @@ def joined_ray(address: str) -> Iterator[Any]:
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Split HOST:PORT, and check that the port leaves room for a node's other ports."""
     host, _, port = address.rpartition(":")
     if not (host and port.isascii() and port.isdecimal() and 0 < int(port[:6]) < 2**16 - PORTS):
         raise InputError(f"Ray's address is its head's HOST:PORT, not {address!r}")
@@ -94,7 +115,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def check_head(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Refuse an address at which nothing listens. Ray itself would keep trying for many minutes."""
     host_and_port = split_address(address)
     try:
         socket.create_connection(host_and_port, timeout=5).close()
@@ -104,7 +125,7 @@ def check_head(address: str) -> None:
 
 @contextlib.contextmanager
 def ray_node(head: str, own_ip: str | None, actors: bool, patience: float, gpus: int) -> Iterator[Callable[[], bool]]:
-    """The head itself, or with `own_ip` a node that joins it. Yields a function that says whether it still lives.
+    """Run the head, or with `own_ip` a node that joins it. Yields a function that says whether the node is alive.
 
     The head gives a node up after `patience` seconds of silence.
     """
@@ -112,7 +133,8 @@ def ray_node(head: str, own_ip: str | None, actors: bool, patience: float, gpus:
     os.environ["RAY_AUTH_MODE"] = "token"
     if own_ip:
         check_head(head)
-        role: dict[str, Any] = {"gcs_address": head}
+        first_port = port + 1  # only the head listens on `port` itself
+        options: dict[str, Any] = {"gcs_address": head}
     else:
         health = {
             "health_check_period_ms": 1000 * _HEALTH_CHECK_SECONDS,
@@ -120,9 +142,11 @@ def ray_node(head: str, own_ip: str | None, actors: bool, patience: float, gpus:
             "health_check_failure_threshold": math.ceil(patience / _HEALTH_CHECK_SECONDS),
             "gcs_rpc_server_reconnect_timeout_s": math.ceil(2 * patience),
         }
-        role = {"gcs_server_port": port, "_system_config": health}
-    _check_free(own_ip or head_ip, range(port + bool(own_ip), port + 3))
-    ray, scratch = _import_ray(), _scratch()
+        first_port = port
+        options = {"gcs_server_port": port, "_system_config": health}
+    _check_free(own_ip or head_ip, range(first_port, port + 3))
+    ray = _import_ray()
+    scratch = _scratch()
     with reaper(scratch) as adopt:
         parameters = ray._private.parameter.RayParams(
             node_ip_address=own_ip or head_ip,
@@ -135,9 +159,10 @@ def ray_node(head: str, own_ip: str | None, actors: bool, patience: float, gpus:
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             temp_dir=str(scratch),
-            **role,
+            **options,
         )
-        with contextlib.nullcontext() if own_ip else _home(scratch), _own_signals():
+        home = contextlib.nullcontext() if own_ip else _home(scratch)
+        with home, _own_signals():
             node = ray._private.node.Node(parameters, head=not own_ip)
         adopt()
         try:
@@ -156,6 +181,7 @@ def _check_free(ip: str, ports: range) -> None:
 
 
 def _scratch() -> Path:
+    """Make Ray's temporary folder, which is also the head's home while it starts."""
     # Not TMPDIR, which is often too long for the Unix sockets that Ray puts below it.
     scratch = Path(tempfile.mkdtemp(prefix="repertory", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
     # Without this file in its home, Ray's head asks cloud metadata services which cloud it is in.
@@ -165,6 +191,7 @@ def _scratch() -> Path:
 
 @contextlib.contextmanager
 def _home(folder: Path) -> Iterator[None]:
+    """Set HOME to `folder` for the processes that start meanwhile."""
     real = os.environ.get("HOME")
     os.environ["HOME"] = str(folder)
     try:

@@ -18,26 +18,27 @@ import psutil
 from deploy.backend import Ended, RoleSpec
 from deploy.profiling import Profiled
 from deploy.ray import role_log
+from deploy.role_kinds import RoleId
 from protocol.errors import InputError, PeerLostError, StorageError, exit_as_error
 from protocol.role import YOUNG_OBJECTS, Role
 
 WAIT_SECONDS = 0.05
-BACKGROUND_NICENESS = 10
+LOW_PRIORITY_NICENESS = 10
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """What the user's code would find in the supervisor's process, and Ray's workers lack."""
+class ProcessEnvironment:
+    """The supervisor's current folder, home and import path. User code expects them, and Ray's workers lack them."""
 
-    node: str
+    node: str  # the id of the supervisor's Ray node
     folder: str
     home: str | None
     import_path: list[str]
 
     @staticmethod
-    def here(node: str) -> "Surroundings":
+    def capture(node: str) -> "ProcessEnvironment":
         import_path = [str(Path(entry).absolute()) for entry in sys.path]
-        return Surroundings(node, str(Path.cwd()), os.environ.get("HOME"), import_path)
+        return ProcessEnvironment(node, str(Path.cwd()), os.environ.get("HOME"), import_path)
 
     def restore(self, same_node: bool) -> None:
         if same_node:
@@ -50,75 +51,87 @@ class Surroundings:
 
 
 class HealthReport(NamedTuple):
+    """A worker's answer to a health check."""
+
     steps: int  # 0 while the role is being built
-    printed: bytes  # since the last pulse, if the run's folder is on another host
+    printed: bytes  # output since the last health check, if the run folder is on another host
     pid: int | None  # if it is on the supervisor's host
 
 
 class Worker:
-    """`run` takes one of its two threads, and the other answers."""
+    """Hosts one role. Ray gives it two threads: `run` occupies one, and the other answers `health_check` and `stop`."""
 
-    def __init__(self, spec: RoleSpec, surroundings: Surroundings, log: Path) -> None:
+    def __init__(self, spec: RoleSpec, environment: ProcessEnvironment, log: Path) -> None:
         import ray
 
-        self._spec, self._stopped_incarnation, self._steps = spec, -1, 0
-        self._at_home = ray.get_runtime_context().get_node_id() == surroundings.node
-        surroundings.restore(self._at_home)
+        self._spec = spec
+        self._stopped_incarnation = -1
+        self._steps = 0
+        self._on_supervisors_node = ray.get_runtime_context().get_node_id() == environment.node
+        environment.restore(self._on_supervisors_node)
         gc.set_threshold(YOUNG_OBJECTS)
-        if spec.background and not spec.awaited:
-            _give_way()
+        if spec.low_priority and not spec.awaited:
+            _lower_priority()
         for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             os.environ[variable] = str(spec.threads)
-        self._log = log if self._at_home else role_log.nameless()
+        self._log = log if self._on_supervisors_node else role_log.anonymous_file()
         role_log.capture_output(self._log)
 
     def health_check(self) -> HealthReport:
-        if not self._at_home:
+        if not self._on_supervisors_node:
             return HealthReport(self._steps, role_log.take(self._log), None)
         with suppress(OSError):
             role_log.trim(self._log)
         return HealthReport(self._steps, b"", os.getpid())
 
     def stop(self, incarnation: int) -> None:
+        """Ask `run` to close the role. The number keeps a late request from stopping a newer incarnation."""
         self._stopped_incarnation = incarnation
 
     def run(self, make: Callable[[], Role], incarnation: int) -> Ended:
-        name, host, began, self._steps = self._spec.name, socket.gethostname(), None, 0
+        """Build the role and step it until it finishes, is stopped or raises."""
+        role_id = self._spec.role
+        host = socket.gethostname()
+        began = None
+        self._steps = 0
         try:
-            print(f"{time.strftime('%H:%M:%S')} {name} starts on {host} in process {os.getpid()}", flush=True)
+            print(f"{time.strftime('%H:%M:%S')} {role_id.name} starts on {host} in process {os.getpid()}", flush=True)
             with exit_as_error():
                 role = Profiled(make(), self._spec.profiled)
-                if self._spec.background:
-                    _give_way()
-                began, self._steps = time.monotonic(), 1
+                if self._spec.low_priority:
+                    _lower_priority()
+                began = time.monotonic()
+                self._steps = 1
                 while self._stopped_incarnation < incarnation and role.step(WAIT_SECONDS):
                     self._steps += 1
-                return Ended(name, profile=role.close())
+                return Ended(role_id, profile=role.close())
         except Exception as error:
             with suppress(OSError):  # the disk may be full
                 traceback.print_exc()
             if isinstance(error, PeerLostError):
                 time.sleep(1.0)  # so that the peer's own error, the cause, is the one that the supervisor reports
-            return failure(name, error, time.monotonic() - began if began else 0.0, host)
+            seconds = time.monotonic() - began if began else 0.0
+            return failure(role_id, error, seconds, host)
         finally:
             with suppress(OSError):
                 sys.stdout.flush()
-                if self._at_home:
+                if self._on_supervisors_node:
                     role_log.trim(self._log)
 
 
-def _give_way() -> None:
-    for thread in psutil.Process().threads():  # Linux keeps a niceness for each
+def _lower_priority() -> None:
+    for thread in psutil.Process().threads():  # Linux keeps a niceness for each thread
         with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, thread.id, BACKGROUND_NICENESS)
+            os.setpriority(os.PRIO_PROCESS, thread.id, LOW_PRIORITY_NICENESS)
 
 
-def failure(name: str, error: Exception, seconds: float, host: str) -> Ended:
+def failure(role: RoleId, error: Exception, seconds: float, host: str) -> Ended:
+    """Classify a role's exception, which decides whether the role is restarted."""
     if isinstance(error, InputError):
-        return Ended(name, str(error), seconds, "refused", host)
+        return Ended(role, str(error), seconds, "refused", host)
     if isinstance(error, PeerLostError):
-        return Ended(name, str(error), seconds, "died", host)
-    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not name.startswith("actor")
-    if full or isinstance(error, StorageError):
-        return Ended(name, str(error), seconds, "cannot write", host)
-    return Ended(name, "".join(traceback.format_exception(error)).rstrip(), seconds, "raised", host)
+        return Ended(role, str(error), seconds, "died", host)
+    disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    if (disk_full and role.rules.beside_run_folder) or isinstance(error, StorageError):
+        return Ended(role, str(error), seconds, "cannot write", host)
+    return Ended(role, "".join(traceback.format_exception(error)).rstrip(), seconds, "raised", host)

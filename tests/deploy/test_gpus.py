@@ -12,6 +12,7 @@ from deploy import gpus
 from deploy.backend import RoleSpec
 from deploy.placement import LOCAL, Placement
 from deploy.ray.places import Node, actor_request
+from deploy.role_kinds import RoleId
 from deploy.roles import check_devices
 from protocol.devices import choose_device
 from repertory import InputError
@@ -27,12 +28,14 @@ def scenario(name, folder):
     return json.loads((folder / "result.json").read_text())
 
 
+@pytest.mark.slow
 def test_each_learner_has_its_own_gpu_and_no_pending_actor_takes_the_share_of_a_killed_role(tmp_path):
     seen = scenario("shared_gpus", tmp_path)
     assert sorted(seen["before"][name] for name in ("learner", "learner-1")) == [["head", "0"], ["head", "1"]]
     assert seen["after"] == seen["before"]
 
 
+@pytest.mark.slow
 def test_actors_ask_for_the_gpus_that_their_own_hosts_have_as_those_come_and_go(tmp_path):
     assert scenario("unequal_hosts", tmp_path) == {
         "auto": ["plain", None],
@@ -45,11 +48,12 @@ def test_actors_ask_for_the_gpus_that_their_own_hosts_have_as_those_come_and_go(
 
 def test_an_actor_that_names_its_gpu_goes_only_to_hosts_that_have_it():
     nodes = [Node("head", 4, 0, False), Node("one", 1, 0, True), Node("two", 2, 0, True)]
-    request = actor_request(RoleSpec("actor-0", gpus=0.1, roaming=True, device="cuda:1"), nodes)
+    request = actor_request(RoleSpec(RoleId("actor"), gpus=0.1, any_host=True, device="cuda:1"), nodes)
     assert (request.gpus, request.labels["ray.io/node-id"]) == (0, "in(two)")
 
 
 def checked(monkeypatch, found, changes, placement=LOCAL):
+    """Run `check_devices` on a machine whose GPU survey gives `found`."""
     monkeypatch.setattr("deploy.roles.survey_gpus", lambda: gpus.Gpus(*found))
     return check_devices(read_settings("dqn-cartpole", SMALL | {"learner.device": "auto"} | changes), placement)
 
@@ -103,7 +107,9 @@ def pretend(monkeypatch, *errors):
 
 
 @pytest.mark.parametrize(("error", "cause"), [(OLD_DRIVER, "too old"), (NO_KERNELS, "no kernel image")])
-def test_a_gpu_that_fails_its_trial_is_passed_over_aloud_or_refused_with_the_cure(monkeypatch, caplog, error, cause):
+def test_a_gpu_that_fails_its_trial_is_skipped_with_a_warning_or_refused_with_the_cure(
+    monkeypatch, caplog, error, cause
+):
     pretend(monkeypatch, error, None)
     assert choose_device("auto", "learner.device").type == "cpu"
     assert cause in caplog.text and "Update the NVIDIA driver, or install a torch" in caplog.text
@@ -129,6 +135,7 @@ def test_a_gpu_is_noticed_by_a_torch_without_cuda_unless_it_is_hidden(monkeypatc
     assert gpus.try_gpus() == (0, "")
 
 
+@pytest.mark.slow
 def test_the_survey_takes_its_answer_from_another_process(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(gpus, "gpus_present", lambda: 1)

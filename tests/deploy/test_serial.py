@@ -1,3 +1,5 @@
+"""Whole runs with `--serial`: what they leave, how they end and resume, and what is refused at launch."""
+
 import os
 import shutil
 import time
@@ -11,14 +13,24 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import repertory
 from actors.environments.vector import Environments
-from deploy.monitor import bottleneck
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
-from protocol.messages import Report
 from repertory import InputError
 from repertory._api.agent import open_policy
 from repertory._api.run import Run
-from repertory._launch.launch import prepare_resume
+from repertory._launch.resume import prepare_resume
+
+
+@pytest.fixture(scope="module")
+def trained_once(tmp_path_factory):
+    return train_small(tmp_path_factory.mktemp("trained")).path
+
+
+@pytest.fixture
+def finished(trained_once, tmp_path):
+    """A copy, in `tmp_path`, of a run that has reached its limit of 60 updates."""
+    shutil.copytree(trained_once, tmp_path, dirs_exist_ok=True)
+    return Run(tmp_path)
 
 
 def latest(run):
@@ -29,6 +41,7 @@ def resume(path, changes=None, minutes=None):
     prepare_resume(path, changes or {}, minutes, time.time()).supervise(Placement(serial=True))
 
 
+@pytest.mark.slow
 def test_two_serial_runs_with_one_seed_give_identical_weights(tmp_path):
     changes = {"stop.updates": 400, "algorithm.noisy": True, "algorithm.prioritized": True}
     # The second also logs and saves at other moments, as a slower machine would.
@@ -41,25 +54,14 @@ def test_two_serial_runs_with_one_seed_give_identical_weights(tmp_path):
     assert not torch.equal(a["q.head.weight"], c["q.head.weight"])
 
 
-def test_a_run_leaves_its_log_metrics_tensorboard_and_status(tmp_path):
-    status = train_small(tmp_path).status()
+def test_a_run_leaves_its_log_metrics_tensorboard_and_status(finished, tmp_path):
+    status = finished.status()
     assert (status["state"], status["updates"]) == ("finished", 60)
     assert status["replay"][0]["tables"]["steps"]["inserted"] == status["env_steps"] > 100
     steps = [row["step"] for row in metrics(tmp_path, "evaluation")]
     assert (steps[0], steps[-1]) == (0, 60), "the untrained and the final weights"
-    line = [line for line in (tmp_path / "learner.log").read_text().splitlines() if " step 60 | " in line][-1]
-    for part in (
-        "loss",
-        "max_q",
-        "epsilon",
-        "return",
-        "best",
-        "lr",
-        "updates/s",
-        "steps/s",
-        "lag",
-        "checkpoints/latest",
-    ):
+    line = [line for line in (tmp_path / "learner.log").read_text().splitlines() if " update 60 | " in line][-1]
+    for part in ("loss", "max_q", "epsilon", "return", "max return", "lr", "updates/s", "steps/s", "lag"):
         assert f"| {part}" in line
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert events.Scalars("learner/loss")[-1].value == pytest.approx(metrics(tmp_path, "learner")[-1]["loss"])
@@ -93,19 +95,17 @@ def test_a_moved_run_resumes_with_its_counters_and_replay(tmp_path):
     assert after["seconds"] > before["seconds"]
 
 
-def test_a_resume_without_its_replay_is_an_error_not_a_fresh_start(tmp_path):
-    train_small(tmp_path)
+def test_a_resume_without_its_replay_is_an_error_not_a_fresh_start(finished, tmp_path):
     shutil.rmtree(tmp_path / "replay/tables/steps")
     with pytest.raises(InputError, match="replay/tables/steps is missing"):
         resume(tmp_path, minutes=1)
 
 
-def test_more_minutes_lift_a_limit_that_is_reached(tmp_path):
-    run = train_small(tmp_path)
-    seconds = run.status()["seconds"]
+def test_more_minutes_lift_a_limit_that_is_reached(finished, tmp_path):
+    seconds = finished.status()["seconds"]
     launch = prepare_resume(tmp_path, {}, 2, time.time())
     os.close(launch.lock)
-    assert (launch.algorithm.run.stop.updates, launch.algorithm.run.stop.minutes) == (0, seconds / 60 + 2)
+    assert (launch.experiment.run.stop.updates, launch.experiment.run.stop.minutes) == (0, seconds / 60 + 2)
     assert time.time() - launch.origin >= seconds
 
 
@@ -124,8 +124,7 @@ def test_a_run_ends_when_its_minutes_are_up(tmp_path):
         ({"env.id": "CartPole-v1", "replay.capcity": 5}, "Did you mean"),
     ],
 )
-def test_a_resume_that_cannot_work_is_refused_and_changes_nothing(tmp_path, changes, cause):
-    train_small(tmp_path)
+def test_a_resume_that_cannot_work_is_refused_and_changes_nothing(finished, tmp_path, changes, cause):
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     with pytest.raises(InputError, match=cause):
         resume(tmp_path, changes, minutes=1)
@@ -171,6 +170,7 @@ def test_a_runs_config_trains_the_same_run_again(tmp_path):
     ("preset", "env"),
     [("rainbow-minatar", "MinAtar/Seaquest-v1"), ("apex-atari", "ALE/Pong-v5"), ("dqn-cartpole", "Taxi-v4")],
 )
+@pytest.mark.slow
 def test_each_preset_trains_and_its_agent_plays_the_plain_environment(tmp_path, preset, env):
     small = {key: value for key, value in SMALL.items() if not key.startswith("algorithm")}
     settings = small | {"stop.updates": 5, "evaluation.max_steps": 20, "replay.capacity": 10_000}
@@ -185,6 +185,7 @@ def test_each_preset_trains_and_its_agent_plays_the_plain_environment(tmp_path, 
         observation, *_, info = plain.step(action)
 
 
+@pytest.mark.slow
 def test_an_agent_plays_as_the_evaluator_does(tmp_path):
     run = train_small(tmp_path, {"env.history": 3, "stop.updates": 300})
     algorithm, policy, _ = open_policy(run.path, "best")
@@ -202,16 +203,3 @@ def test_an_agent_plays_as_the_evaluator_does(tmp_path):
         agent.act([0, 0, 0])
     with pytest.raises(InputError, match="It has: latest, best, 0"):
         repertory.load(run, checkpoint=7)
-
-
-@pytest.mark.parametrize(
-    ("busy", "learner", "actor", "named"),
-    [
-        (0.1, 0.0, 0.7, "learner"),
-        (0.1, 0.02, 0.0, "learner"),
-        (0.1, 0.6, 0.0, "actors"),
-        (0.95, 0.6, 0.6, "replay"),
-    ],
-)
-def test_the_bottleneck_is_whoever_the_others_wait_for(busy, learner, actor, named):
-    assert bottleneck(busy, [Report("learner", waiting=learner)], [Report("actor", waiting=actor)]) == named

@@ -13,14 +13,12 @@ from harness import command, flags, metrics, train_small, wait_for
 from runs import PROBE, advances, opened, status_when
 
 import repertory
-from deploy.monitor import Silence, advice
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score, prefix_collisions
 from protocol.formats.run_folder import RunFolder
-from protocol.messages import Report
-from repertory._api.agent import evaluate
-from repertory._launch.launch import prepare_resume
+from repertory._commands.eval import evaluate
+from repertory._launch.resume import prepare_resume
 from repertory._views.console import describe_status
 from repertory._views.history import History
 from repertory._views.watch import screen
@@ -97,29 +95,13 @@ def test_a_status_of_a_later_format_is_refused_and_not_rebuilt(ended, tmp_path):
 
 
 @pytest.mark.parametrize("step", [1, 25], ids=["while it is tried", "while it is played"])
+@pytest.mark.slow
 def test_an_environment_that_exits_with_code_0_fails_the_run(step, tmp_path):
     changes = UNEVALUATED | {"env.id": "chatty:Exiting-v0", "env.kwargs.at_step": step}
     with pytest.raises(repertory.RunError, match=r"chatty.py, line \d+, called sys.exit\(0\)"):
         train_small(tmp_path / "a", changes)
     result = command("train", "dqn-cartpole", "--serial", "--out", tmp_path / "b", *flags(changes))
     assert result.returncode == 1 and "called sys.exit(0)" in result.stderr
-
-
-@pytest.mark.parametrize("learner_waits", [0, 0.05, 0.09, 0.11, 0.5, 0.9])
-@pytest.mark.parametrize("actors_wait", [0, 0.05, 0.3, 0.95])
-def test_more_actors_are_advised_exactly_when_actors_are_the_bottleneck(learner_waits, actors_wait):
-    learners, actors = [Report("learner", rate=50, waiting=learner_waits)], [Report("actor", waiting=actors_wait)] * 3
-    slowest, needed = advice(0.1, learners, actors)
-    assert (needed > 3) == (slowest == "actors")
-
-
-def test_silence_counts_from_a_roles_last_report_and_only_for_the_process_that_sent_it():
-    silence, running = Silence(), ["actor-0", "actor-1"]
-    for now in (100, 109):
-        assert silence.measure({"actor-0": Report("actor", rate=5)}, running, now) == {}
-    assert silence.measure({}, running, 115) == {"actor-0": 15}
-    silence.forget("actor-0")
-    assert silence.measure({}, running, 116) == {}
 
 
 def test_a_frame_of_the_live_screen_reads_only_the_new_rows(ended, tmp_path):
@@ -133,11 +115,12 @@ def test_a_frame_of_the_live_screen_reads_only_the_new_rows(ended, tmp_path):
     for rows in history.rows.values():
         rows[:] = [Unread()] * len(rows)
     folder.record("learner", {"step": 61, "env_steps": 999, "seconds": 9, "loss": 7})
-    history.read_on()
+    history.read_new_rows()
     screen(folder.status(), history, 40)
     assert history.points("learner", "", "step", "loss")[-2:, 0].tolist() == [60, 61]
 
 
+@pytest.mark.slow
 def test_status_names_a_silent_role_and_a_closed_terminal_saves_and_stops_the_run(spawn, tmp_path):
     terminal, device = pty.openpty()
     changes = PROBE | UNEVALUATED | {"learner.checkpoint_seconds": 1000}

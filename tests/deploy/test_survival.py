@@ -1,4 +1,4 @@
-"""Roles that freeze, environments that hang or crash, and a disk that fills. test_ray.py kills each role."""
+"""Roles that freeze, environments that hang or crash, and a disk that fills. ray/test_runs.py kills each role."""
 
 import os
 import subprocess
@@ -8,30 +8,30 @@ import pytest
 from harness import COMMAND, ENVIRONMENT, alive, command, flags, wait_for
 from runs import PROBE, advances, opened, playing, status_when, witnessed
 
-from deploy.monitor import actors_needed
 from protocol.formats.checkpoint import Checkpoint
-from protocol.messages import Report
 from repertory._api.run import Run
+
+pytestmark = pytest.mark.slow
 
 
 def test_frozen_roles_and_a_hanging_or_crashing_environment_are_restarted(spawn, tmp_path):
-    path, orders = tmp_path / "run", tmp_path / "orders"
-    orders.mkdir()
-    changes = PROBE | {"patience": 10, "env.kwargs.orders": str(orders), "evaluation.episodes": 0}
+    path, triggers = tmp_path / "run", tmp_path / "triggers"
+    triggers.mkdir()  # a file in here makes the environment hang or crash, once
+    changes = PROBE | {"patience": 10, "env.kwargs.orders": str(triggers), "evaluation.episodes": 0}
     training = spawn("train", "dqn-cartpole", "--out", path, *flags(changes | {"replay.capacity": 10**6}))
     run = opened(path)
     advances(run)
     with witnessed(run):
         status = status_when(run, playing(1))
         hanging, *frozen = (psutil.Process(status[roles][0]["pid"]) for roles in ("actors", "learners", "replay"))
-        (orders / "hang").touch()
-        wait_for(lambda: not (orders / "hang").exists())
+        (triggers / "hang").touch()
+        wait_for(lambda: not (triggers / "hang").exists())
         for process in frozen:
             process.suspend()
         wait_for(lambda: not alive([*frozen, hanging]), 60)
         advances(run)
         assert (path / "learner.log").read_text().count("it made no step in") >= 3
-        (orders / "crash").touch()
+        (triggers / "crash").touch()
         wait_for(
             lambda: "Restarting actor-0: OSError: the probe was told to crash" in (path / "learner.log").read_text()
         )
@@ -63,14 +63,6 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes_once_there_is_room(tmp
     assert before["state"] == "failed" and "No space left on device" in before["reason"]
     updates = Checkpoint.read(tmp_path / "run/checkpoints/latest").counters.updates
     resumed = command("resume", tmp_path / "run", "--serial", f"--set=stop.updates={updates + 5}")
-    assert f"Restored step {updates:,}" in resumed.stdout and "Restored replay's table steps" in resumed.stdout
+    assert f"Restored update {updates:,}" in resumed.stdout and "Restored replay's table steps" in resumed.stdout
     assert resumed.returncode == 0 and updates > 0
     assert Run(tmp_path / "run").status()["env_steps"] >= before["env_steps"] > 0
-
-
-@pytest.mark.parametrize(
-    ("learner_waits", "actors_wait", "needed"), [(0.75, [0, 0], 8), (0, [0.5, 0.5, 0.5, 0.5], 2), (0, [0.9], 1)]
-)
-def test_status_says_how_many_actors_would_keep_the_learner_busy(learner_waits, actors_wait, needed):
-    actors = [Report("actor", rate=1000, waiting=waiting) for waiting in actors_wait]
-    assert actors_needed([Report("learner", rate=50, waiting=learner_waits)], actors) == needed

@@ -29,33 +29,24 @@ wait
 
 
 def obstacle():
+    """Return why this machine cannot build the lab, or None if it can."""
     if os.geteuid():
         return "sshd in namespaces needs root"
     if missing := [tool for tool in ("unshare", "nsenter", "ip", "ssh", "ssh-keygen", SSHD) if not shutil.which(tool)]:
         return f"{', '.join(missing)} is not installed"
-    trial = [
-        "unshare",
-        "--net",
-        "--pid",
-        "--mount",
-        "--uts",
-        "--fork",
-        "--mount-proc",
-        "ip",
-        "link",
-        "add",
-        "type",
-        "veth",
-    ]
+    namespaces = ["--net", "--pid", "--mount", "--uts", "--fork", "--mount-proc"]
+    trial = ["unshare", *namespaces, "ip", "link", "add", "type", "veth"]
     return "this machine allows no namespaces" if subprocess.run(trial).returncode else None
 
 
 class Lab(ExitStack):
-    """The user's own machine is the gateway, and `launcher` a folder that only it can see."""
+    """Three ssh hosts on a bridge. The gateway stands for the user's machine, and only it sees `launcher`."""
 
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.launcher, self.hosts = folder, folder / "launcher", {}
+        self.folder = folder
+        self.launcher = folder / "launcher"
+        self.hosts = {}  # by name, the process that holds each host's namespaces
         self.launcher.mkdir()
         self.ssh_options = ["-F", str(folder / "ssh_config")]
         addresses = {name: f"192.0.2.{number}" for number, name in enumerate((*NAMES, "nowhere"), 11)}
@@ -93,12 +84,14 @@ class Lab(ExitStack):
             wait_for(lambda name=name: self.ssh(name, "true").returncode == 0)
 
     def _hold(self, *arguments):
+        """Start a process that lives as long as the lab, and wait until it has its own network namespace."""
         process = self.enter_context(subprocess.Popen(arguments, stdin=subprocess.PIPE, bufsize=0))
         self.callback(process.kill)
         wait_for(lambda: not Path(f"/proc/{process.pid}/ns/net").samefile("/proc/self/ns/net"))
         return process
 
     def run(self, *arguments, **options):
+        """Run a command on the gateway."""
         command = ["nsenter", "--target", str(self._gateway.pid), "--net", *map(str, arguments)]
         environment = {name: value for name, value in ENVIRONMENT.items() if name != "PYTHONPATH"}
         options = {"env": environment, "cwd": self.launcher, "timeout": 400} | options
@@ -111,6 +104,6 @@ class Lab(ExitStack):
         return self.run("ssh", *self.ssh_options, name, command)
 
     def stray_packets(self):
-        """Those that hosts have sent to addresses outside the lab. The gateway drops and counts them."""
+        """Count the packets that hosts have sent to addresses outside the lab. The gateway drops them."""
         names, values = (line.split() for line in self.run("cat", "/proc/net/snmp").stdout.splitlines()[:2])
         return sum(int(values[names.index(counter)]) for counter in ("InAddrErrors", "ForwDatagrams"))

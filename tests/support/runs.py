@@ -12,11 +12,14 @@ PROBE = {"env.id": "games:Probe-v0", "learner.log_seconds": 0.5}
 
 
 def opened(path):
+    """Wait until a starting run has made its folder, and return its handle."""
     wait_for((path / "config.toml").exists)
     return Run(path)
 
 
 def status_when(run, condition):
+    """Wait for a status that meets `condition`, and return it. Fails as soon as the run does."""
+
     def check():
         status = run.status()
         assert status["state"] != "failed", status["reason"]
@@ -26,18 +29,19 @@ def status_when(run, condition):
 
 
 def playing(count):
+    """A condition for `status_when`: exactly `count` actors report, and each has received weights."""
     return lambda status: len(status["actors"]) == count and all(actor["weights_version"] for actor in status["actors"])
 
 
 def advances(run):
-    """Well past what batches and credit in hand would allow."""
+    """Wait for 500 more updates and env steps, which is more than prefetched batches and unspent credit allow."""
     before = status_when(run, lambda status: status["state"] == "training")
     return status_when(run, lambda status: all(status[key] > before[key] + 500 for key in ("updates", "env_steps")))
 
 
 @contextmanager
 def witnessed(run):
-    """Whatever happens meanwhile, the live server then holds each acknowledged chunk exactly once."""
+    """Add numbered chunks during the block, then check that the server holds each acknowledged one exactly once."""
     witness = Witness(run.path, pause=0.02)
     wait_for(lambda: witness.acknowledged)
     yield

@@ -47,6 +47,7 @@ def write_cluster(lab, *hosts):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(lab):
     (lab.launcher / "mine.py").write_text(MINE)
     (lab.launcher / "run.toml").write_text(
@@ -108,7 +109,7 @@ def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(
     with subprocess.Popen(beside_it, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as witness:
         assert witness.stdout.readline()
         lab.ip(f"link set {lost} down")
-        time.sleep(30)
+        time.sleep(30)  # longer than a link waits before it reconnects, and shorter than the cluster's patience
         before = status_when(lambda status: not status["actors"])
         lab.ip(f"link set {lost} up")
         status = status_when(lambda status: hosts(status) and status["env_steps"] > before["env_steps"] + 2000)
@@ -140,6 +141,7 @@ def names(processes):
     return {psutil.Process.as_dict(process, ["name"])["name"] for process in alive(processes)}
 
 
+@pytest.mark.slow
 def test_the_local_cluster_needs_no_ssh_and_down_spares_another_cluster(tmp_path):
     homes = [tmp_path / name for name in ("ours", "theirs")]
     ours, theirs = ({"env": ENVIRONMENT | {"HOME": str(home), "PIP_NO_INDEX": "1"}, "cwd": tmp_path} for home in homes)
@@ -153,8 +155,8 @@ def test_the_local_cluster_needs_no_ssh_and_down_spares_another_cluster(tmp_path
         status = wait_for(lambda: (status := run.status())["updates"] > 50 and status["actors"] and status, 240)
         roles = [psutil.Process(status[role][0]["pid"]) for role in ("actors", "learners", "replay")]
         node = psutil.Process(json.loads((homes[0] / "repertory-cluster/installed/node.json").read_text())["pid"])
-        family = node.children(recursive=True)
-        sockets = [one for process in alive(family) for one in process.net_connections() if one.status == "LISTEN"]
+        descendants = node.children(recursive=True)
+        sockets = [one for process in alive(descendants) for one in process.net_connections() if one.status == "LISTEN"]
         assert {one.laddr.ip.removeprefix("::ffff:") for one in sockets} == {"127.0.0.1"}
 
         stranger = command("train", "dqn-cartpole", "--address", "127.0.0.1:16000", "--out", "other", **ours)
@@ -163,7 +165,7 @@ def test_the_local_cluster_needs_no_ssh_and_down_spares_another_cluster(tmp_path
         psutil.Process(status["pid"]).kill()  # on a cluster, Ray lives on
         wait_for(lambda: not alive(roles), 30)
         assert command("cluster", "down", ROOT / "deploy/local.toml", **ours).stdout == "localhost: taken down\n"
-        assert not alive([node, *family]) and not list(homes[0].glob("repertory*"))
+        assert not alive([node, *descendants]) and not list(homes[0].glob("repertory*"))
         assert "localhost: up" in command("cluster", "status", "theirs.toml", **theirs).stdout
         socket.create_connection(("127.0.0.1", 18000)).close()
     finally:
@@ -194,6 +196,7 @@ def test_a_bad_cluster_file_is_refused_before_anything_is_installed(text, messag
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cluster.toml", "old"]
 
 
+@pytest.mark.slow
 def test_an_address_at_which_no_head_answers_is_refused_at_once(tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -37,7 +37,8 @@ print(sum_tree.__file__, numba.config.CACHE_DIR)
 """
 
 
-def test_a_host_whose_login_shell_is_tcsh_takes_orders_and_the_commands_that_up_prints(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_host_whose_login_shell_is_tcsh_runs_the_agent_and_the_commands_that_up_prints(tmp_path, monkeypatch):
     if reason := obstacle() or (not shutil.which("tcsh") and "tcsh is not installed"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     with Lab(tmp_path) as lab:
@@ -87,6 +88,7 @@ def test_a_slurm_job_whose_head_has_only_a_loopback_address_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("taken", [False, True], ids=["its own folder", "a folder open to others"])
+@pytest.mark.slow
 def test_every_kernel_is_defined_where_numba_can_write_none_of_its_caches(tmp_path, taken):
     """A file stands where each cache folder would, which also stops root."""
     code, temporary, modules = tmp_path / "code", tmp_path / "tmp", []

@@ -19,6 +19,7 @@ ip route add default via 192.0.2.1
 """
 
 
+@pytest.mark.slow
 def test_a_run_listens_and_connects_on_loopback_only_and_leaves_home_alone(tmp_path):
     """AlphaZero, because it also loads onnxruntime and OpenSpiel, and two learners for Gloo."""
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), "bash", "-ec"]

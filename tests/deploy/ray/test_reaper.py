@@ -1,25 +1,32 @@
 import signal
 import subprocess
-import time
+from pathlib import Path
 
 import psutil
 import pytest
+from harness import wait_for
 
 from deploy.ray.reaper import reaper
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-def test_the_janitor_outlasts_a_signal_to_a_whole_job(tmp_path, number):
+def test_the_reaper_outlasts_a_signal_to_a_whole_job(tmp_path, number):
     (folder := tmp_path / "ray").mkdir()
     with reaper(folder) as adopt:
         (process,) = [child for child in psutil.Process().children() if str(folder) in arguments(child)]
         left = subprocess.Popen(["sleep", "30"])
-        time.sleep(1)  # for its interpreter to start
+        wait_for(lambda: has_set_its_handlers(process))
         process.send_signal(number)
-        time.sleep(0.1)
         adopt()
     assert left.wait(5) == -signal.SIGKILL
     assert not folder.exists()
+
+
+def has_set_its_handlers(process):
+    """Whether its interpreter has started and ignores the three signals."""
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+    ignored = int(status["SigIgn"], 16)
+    return all(ignored >> (number - 1) & 1 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
 
 
 def arguments(process):

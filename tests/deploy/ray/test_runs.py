@@ -1,4 +1,7 @@
-"""Real runs on Ray. Starting one takes seconds, so each test follows its run through several facts."""
+"""Real runs on Ray. Starting one takes seconds, so each test follows its run through several facts.
+
+The rules for restarting and giving up are tested without Ray, in test_role_manager.py.
+"""
 
 import json
 import os
@@ -17,20 +20,20 @@ from harness import ENVIRONMENT, SMALL, alive, command, flags, metrics, wait_for
 from runs import PROBE, advances, opened, playing, status_when, witnessed
 
 import repertory
-from deploy.roles import RoleFactory, gpu_requests
 from protocol.formats.checkpoint import Checkpoint
 from protocol.messages import Scale, Stop
 from protocol.transport.access import Access
 from protocol.transport.channel import Channel
 from protocol.transport.link import SocketLink
-from repertory._launch.build import build_experiment
-from repertory._launch.config import read_settings
+
+pytestmark = pytest.mark.slow
+CHATTER = 2000  # characters that a chatty environment prints at each step
 
 
 def test_a_run_scales_survives_the_death_of_each_role_and_stops(spawn, tmp_path):
-    path, notes = tmp_path / "run", tmp_path / "seeds.txt"
+    path, seed_file = tmp_path / "run", tmp_path / "seeds.txt"
     changes = PROBE | {
-        "env.kwargs.notes": str(notes),
+        "env.kwargs.notes": str(seed_file),
         "learner.checkpoint_seconds": 0.05,
         "actors.threads": 2,
         "replay.capacity": 10**6,
@@ -80,16 +83,16 @@ def test_a_run_scales_survives_the_death_of_each_role_and_stops(spawn, tmp_path)
     status_when(run, playing(2))
     advances(run)
 
-    family = training.children(recursive=True)
+    descendants = training.children(recursive=True)
     assert command("stop", path).returncode == 0
     assert (training.communicate(timeout=30)[1], training.returncode, follower.wait(30)) == (b"", 0, 0)
-    wait_for(lambda: not alive(family), 30)
+    wait_for(lambda: not alive(descendants), 30)
     assert json.loads(command("status", path, "--json").stdout)["state"] == "stopped"
     log = (path / "learner.log").read_text()
     assert log == (tmp_path / "out").read_text() == (tmp_path / "followed").read_text()
     assert log.count(" | loss ") == len(metrics(path, "learner")) > 10
     assert "restored" in command("logs", path, "--role", "replay").stdout
-    seeds, homes = zip(*(line.split(" ", 1) for line in notes.read_text().splitlines()[1:]), strict=True)
+    seeds, homes = zip(*(line.split(" ", 1) for line in seed_file.read_text().splitlines()[1:]), strict=True)
     assert len(set(seeds)) == len(seeds) >= 7 * 4, "no two environments share a seed"
     assert set(homes) == {str(os.environ.get("HOME"))}
 
@@ -111,7 +114,7 @@ def test_two_learners_keep_step_restart_together_when_one_dies_and_stop(spawn, t
     status = run.status()
     assert (status["state"], status["restarts"]) == ("stopped", {"learner": 1})
     log = (path / "learner.log").read_text()
-    assert log.count("Restored step") == 1 and log.count("Learning on cpu in 2 processes") == 2
+    assert log.count("Restored update") == 1 and log.count("Learning on cpu in 2 processes") == 2
     assert Checkpoint.read(path / "checkpoints/latest").state["q/adam/0/step"] == status["updates"]
 
 
@@ -120,20 +123,20 @@ def test_a_signal_ends_one_of_two_runs_even_with_its_server_down_and_a_killed_ru
     first, second = (spawn("train", "dqn-cartpole", "--out", tmp_path / name, *flags(changes)) for name in "ab")
     runs = [opened(tmp_path / name) for name in "ab"]
     server = psutil.Process(advances(runs[0])["replay"][0]["pid"])
-    family, access = first.children(recursive=True), Access.read(tmp_path / "a/control.json")
+    descendants, access = first.children(recursive=True), Access.read(tmp_path / "a/control.json")
     server.suspend()
     os.killpg(first.pid, signal.SIGINT)  # as a terminal's Ctrl-C does
     assert first.wait(40) == 0
-    wait_for(lambda: not alive(family), 20)
+    wait_for(lambda: not alive(descendants), 20)
     for address in (access.replay, access.supervisor):
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])))
     assert runs[0].status()["state"] == "stopped"
 
-    before, family = advances(runs[1]), second.children(recursive=True)
+    before, descendants = advances(runs[1]), second.children(recursive=True)
     with witnessed(runs[1]):
         second.kill()
-        wait_for(lambda: not alive(family), 30)
+        wait_for(lambda: not alive(descendants), 30)
         assert runs[1].status()["state"] == "failed"
         saved = Checkpoint.read(tmp_path / "b/checkpoints/latest").counters.updates
         resumed = spawn("resume", tmp_path / "b")
@@ -141,27 +144,36 @@ def test_a_signal_ends_one_of_two_runs_even_with_its_server_down_and_a_killed_ru
     assert after["env_steps"] >= before["env_steps"]
     assert after["updates"] >= saved > 0
     log = (tmp_path / "b/learner.log").read_text()
-    assert f"Restored step {saved:,}" in log and "Restored replay's table steps" in log
+    assert f"Restored update {saved:,}" in log and "Restored replay's table steps" in log
     resumed.terminate()
     assert resumed.wait(60) == 0
 
 
 def status_when_live(run, condition):
+    """Like `status_when`, for a run whose status says "failed" until its resume has started."""
     return wait_for(lambda: condition(status := run.status()) and status)
 
 
+def stands_still(chatty_actor):
+    """Whether a second passes in which it prints less than ten steps would."""
+    before = chatty_actor.io_counters().write_chars
+    time.sleep(1)
+    return chatty_actor.io_counters().write_chars < before + 10 * CHATTER
+
+
 def test_actors_wait_for_a_paused_server_with_flat_memory_and_a_chatty_log_stays_bounded(tmp_path):
-    changes = PROBE | {"replay.samples_per_insert": 0, "env.kwargs.chatter": 2000, "evaluation.episodes": 0}
+    changes = PROBE | {"replay.samples_per_insert": 0, "env.kwargs.chatter": CHATTER, "evaluation.episodes": 0}
     run = repertory.train("dqn-cartpole", out=tmp_path, settings=SMALL | changes, detach=True)
     try:
         status = status_when(run, lambda status: status["env_steps"] > 10_000 and status["actors"])
         server, actor = (psutil.Process(status[roles][0]["pid"]) for roles in ("replay", "actors"))
         server.suspend()
         try:
-            time.sleep(2)
-            memory = actor.memory_info().rss
-            time.sleep(58)  # long enough for ZeroMQ's heartbeat to give the connection up
+            wait_for(lambda: stands_still(actor))
+            memory, printed = actor.memory_info().rss, actor.io_counters().write_chars
+            status_when(run, lambda status: status["silent"].get("replay", 0) > 8)
             assert actor.memory_info().rss < memory + 5 * 2**20
+            assert actor.io_counters().write_chars < printed + 100 * CHATTER, "it went on stepping"
         finally:
             server.resume()
         assert advances(run)["restarts"] == {}
@@ -176,12 +188,6 @@ def test_an_environment_that_always_raises_ends_the_run_with_its_traceback(tmp_p
     assert result.returncode == 1
     for part in ("actor-0 on", "games.py", "ZeroDivisionError: the probe was told to fail"):
         assert part in result.stderr
-
-
-def test_a_learner_that_always_raises_ends_the_run_with_its_traceback(tmp_path):
-    changes = {"algorithm.name": "plugins:Diverging", "evaluation.episodes": 0}
-    with pytest.raises(repertory.RunError, match=r"(?s)learner on.*Traceback.*not finite at step 30"):
-        repertory.train("dqn-cartpole", out=tmp_path, settings=SMALL | changes)
 
 
 def test_an_environment_that_only_the_calling_script_knows_is_explained(tmp_path):
@@ -203,36 +209,6 @@ def test_the_command_works_in_a_folder_with_the_users_own_learner_and_environmen
     assert (json.loads(scored.stdout)["step"], json.loads(scored.stdout)["episodes"]) == (50, 7)
     script = subprocess.run([sys.executable, "-c", "import repertory"], cwd=tmp_path, capture_output=True, text=True)
     assert "protocol.py hides Repertory's own package" in script.stderr
-
-
-@pytest.mark.parametrize(
-    ("learner", "actors", "gpus", "requests"),
-    [
-        ("auto", "cpu", 0, (0, 0)),
-        ("auto", "cpu", 1, (1, 0)),
-        ("auto", "auto", 1, (0.5, 0.1)),
-        ("cpu", "cuda", 2, (0, 0.1)),
-    ],
-)
-def test_roles_ask_ray_for_the_gpus_that_they_use(learner, actors, gpus, requests):
-    settings = read_settings("dqn-cartpole", {"learner.device": learner, "actors.device": actors})
-    assert gpu_requests(settings, gpus) == requests
-
-
-@pytest.mark.parametrize(
-    ("preset", "changes", "gives_way"),
-    [
-        ("dqn-cartpole", {}, True),
-        ("impala-cartpole", {}, True),
-        ("dqn-cartpole", {"replay.samples_per_insert": 0}, False),
-    ],
-)
-def test_actors_give_way_only_to_a_learner_that_waits_for_them(preset, changes, gives_way):
-    factory = RoleFactory(
-        build_experiment(read_settings(preset, changes)), "", "", gpus=0, serial=False, profiled=False
-    )
-    spec, _ = factory.role("actor-0", role_context=None)
-    assert spec.background == gives_way
 
 
 def test_a_killed_learner_gets_its_pretend_gpu_back_and_status_says_why_an_actor_is_pending(tmp_path):

@@ -1,0 +1,40 @@
+"""The patches on Ray's private API."""
+
+import subprocess
+import sys
+from operator import attrgetter
+from types import SimpleNamespace
+
+import pytest
+
+from deploy.ray.setup import patch_ray
+from protocol.errors import RunError
+
+HELPERS = ["start_api_server", "start_monitor", "start_log_monitor"]
+TARGETS = ["worker._worker_logs_enabled", "node", *(f"node.Node.{helper}" for helper in HELPERS)]
+RENAMED_IN_REAL_RAY = """
+import ray
+from deploy.ray.setup import patch_ray
+patch_ray(ray)
+print(ray._private.worker._worker_logs_enabled, ray._private.node.Node.start_monitor(None))
+del ray._private.node.Node.start_monitor
+patch_ray(ray)
+"""
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_patch_whose_target_is_gone_fails_and_names_it(target):
+    node = SimpleNamespace(Node=SimpleNamespace(**dict.fromkeys(HELPERS, print)))
+    private = SimpleNamespace(worker=SimpleNamespace(_worker_logs_enabled=True), node=node)
+    ray = SimpleNamespace(__version__="9.0", _private=private)
+    owner, _, name = f"_private.{target}".rpartition(".")
+    delattr(attrgetter(owner)(ray), name)
+    with pytest.raises(RunError, match=f"Ray 9.0 has no ray._private.{target}"):
+        patch_ray(ray)
+
+
+@pytest.mark.slow
+def test_the_installed_ray_has_every_target_and_is_refused_without_one():
+    result = subprocess.run([sys.executable, "-c", RENAMED_IN_REAL_RAY], capture_output=True, text=True)
+    assert result.stdout == "False None\n", result.stderr
+    assert "has no ray._private.node.Node.start_monitor" in result.stderr
