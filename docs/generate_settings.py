@@ -34,44 +34,54 @@ learning_rate = { start = 1e-3, end = 0, over = 0.5 }
 ```
 
 `--set learner.batch_size=64` changes one key. A count may be written `1e6` or `1_000_000`. A *schedule* is a number, or
-a table that moves in a straight line from `start` to `end` during the share `over` of the run's budget.
+a table that moves in a straight line from `start` to `end` during the fraction `over` of the run's budget.
 
 `python docs/generate_settings.py` writes this page from the declarations in the code.
 """
+ALSO_BODY = "The [body settings](#body) also apply."
+ALSO_SEARCH = "The [search settings](#search) also apply."
 ALGORITHMS = {
-    "dqn": (DQNSettings, "It has [the body's](#body) too. With the defaults it is plain DQN with a target network."),
-    "alphazero": (AlphaZeroSettings, "It has [the search's](#search) too. [games.md](games.md) explains them."),
-    "mpv": (MPVSettings, "It has AlphaZero's too, where the body is the small network's."),
-    "muzero": (MuZeroSettings, "It has [the search's](#search) too. [muzero.md](muzero.md) explains them."),
-    "impala": (ImpalaSettings, "It has [the body's](#body) too. [impala.md](impala.md) explains them."),
-    "magic": (MagicSettings, "[planners.md](planners.md) explains them."),
+    "dqn": (DQNSettings, f"{ALSO_BODY} With the defaults it is plain DQN with a target network."),
+    "alphazero": (AlphaZeroSettings, f"{ALSO_SEARCH} [games.md](games.md) explains the algorithm."),
+    "mpv": (MPVSettings, "AlphaZero's also apply, with `body`, `blocks` and `width` for the small network."),
+    "muzero": (MuZeroSettings, f"{ALSO_SEARCH} [muzero.md](muzero.md) explains the algorithm."),
+    "impala": (ImpalaSettings, f"{ALSO_BODY} [impala.md](impala.md) explains the algorithm."),
+    "magic": (MagicSettings, "`muon` applies to the critic only. [planners.md](planners.md) explains the algorithm."),
 }
+MAX_LISTED_CHOICES = 4
 TABLES = "The keys of each `[tables.NAME]` in the file that `repertory serve` takes.\n"
 FIELDS = 'Each of `fields` is declared like `fields.obs = { dtype = "uint8", shape = [84, 84] }`.\n'
 
 
 def default_of(field: inspect.Field) -> str:
+    """The text of a setting's "Default" cell."""
     if field.required:
         return "required"
     value = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
     if value is None:
         return ""
     if isinstance(value, Schedule):
-        moving = f"{value.start:g} to {value.end:g} over {value.over:g}"
-        return f"schedule: {f'{value.start:g}' if value.start == value.end else moving}"
+        if value.start == value.end:
+            return f"schedule: {value.start:g}"
+        return f"schedule: {value.start:g} to {value.end:g} over {value.over:g}"
     if isinstance(value, tuple | dict):
         return f"`{msgspec.json.encode(value).decode()}`"
-    return f"`{tomli_w.dumps({'x': value})[4:-1]}`"
+    as_toml = tomli_w.dumps({"key": value}).removeprefix("key = ").rstrip()
+    return f"`{as_toml}`"
 
 
-def table(kind: type, omit: tuple[str, ...] = ()) -> Iterator[str]:
+def table(settings_type: type, omit: tuple[str, ...] = ()) -> Iterator[str]:
+    """The lines of a Markdown table, with a row for each field that has a description and is not in `omit`."""
     yield "| Key | Default | Meaning |\n|---|---|---|"
-    for field in inspect.type_info(kind).fields:
-        if isinstance(field.type, inspect.Metadata) and field.name not in omit:
-            meaning, inner = field.type.extra_json_schema["description"], field.type.type
-            if isinstance(inner, inspect.LiteralType) and len(inner.values) < 5:
-                meaning += f" One of {', '.join(f'`{value}`' for value in inner.values)}."
-            yield f"| `{field.name}` | {default_of(field)} | {meaning} |"
+    for field in inspect.type_info(settings_type).fields:
+        if not isinstance(field.type, inspect.Metadata) or field.name in omit:
+            continue
+        meaning = field.type.extra_json_schema["description"]
+        value_type = field.type.type
+        if isinstance(value_type, inspect.LiteralType) and len(value_type.values) <= MAX_LISTED_CHOICES:
+            choices = ", ".join(f"`{value}`" for value in value_type.values)
+            meaning += f" One of {choices}."
+        yield f"| `{field.name}` | {default_of(field)} | {meaning} |"
     yield ""
 
 
@@ -80,14 +90,16 @@ def page() -> str:
     for field in inspect.type_info(Settings).fields:
         if isinstance(field.type, inspect.StructType):
             lines += [f"## [{field.name}]\n", *table(field.type.cls)]
-    for name, (kind, remark) in ALGORITHMS.items():
-        shown = kind.__base__.__struct_fields__
-        lines += [f"## [algorithm]: {name}\n", f'The settings of `name = "{name}"`. {remark}\n', *table(kind, shown)]
+    for name, (settings_type, remark) in ALGORITHMS.items():
+        inherited = settings_type.__base__.__struct_fields__  # these have a table of their own
+        lines += [f"## [algorithm]: {name}\n", f'The settings of `name = "{name}"`. {remark}\n']
+        lines += table(settings_type, omit=inherited)
     lines += ["## Body\n", "In `[algorithm]`, for DQN and IMPALA.\n", *table(BodySettings)]
-    lines += ["## Search\n", "In `[algorithm]`, for each one that searches.\n", *table(SearchSettings)]
+    lines += ["## Search\n", "In `[algorithm]`, for AlphaZero, MPV and MuZero.\n", *table(SearchSettings)]
     lines += ["## Cluster\n", "The keys of [CLUSTER.toml](clusters.md).\n", *table(ClusterSpec)]
     lines += ["The keys of a host that is given as a table.\n", *table(Host)]
-    return "\n".join([*lines, "## Tables\n", TABLES, *table(TableSpec), FIELDS, *table(Field)])
+    lines += ["## Tables\n", TABLES, *table(TableSpec), FIELDS, *table(Field)]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The algorithms. Each is one object, as `protocol.algorithm` describes it."""
+"""The built-in algorithms. Each implements the `Algorithm` interface of `protocol.algorithm`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Generic, Literal, TypeVar, cast
+from typing import Annotated, Generic, TypeVar, cast
 
 import numba
 import numpy as np
@@ -19,9 +19,11 @@ from protocol.settings import Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
 from protocol.task import Cut, Task
 from protocol.transport.packing import Array
-from repertory.algorithms.symmetry import Reflect
+from repertory.algorithms.symmetry import RandomSymmetry
+from repertory.networks.bodies import check_body
+from repertory.networks.distributions import ILLEGAL_LOGIT
 from repertory.networks.inference import Inference
-from repertory.networks.optimizers import optimizers_for
+from repertory.networks.optimizers import MuonScale, optimizers_for
 from repertory.networks.policy_value import PolicyValue, ResidualMLP, ResNet
 from repertory.search.game_model import GameModel
 from repertory.search.graph import bare_policy
@@ -29,24 +31,39 @@ from repertory.search.loop import SearchSettings
 from repertory.search.policy import SearchPolicy
 
 TABLE = "positions"
-LEARNED = ["observation", "legal", "policy", "value"]
+LEARNED = ["observation", "legal", "policy", "value"]  # the fields that the learner reads
 
 
 class AlphaZeroSettings(SearchSettings, frozen=True):
     body: Annotated[
-        Literal["auto", "mlp", "resnet"], Meta(description="`auto` takes a ResNet for a board of 16 cells or more.")
+        str,
+        Meta(
+            description="`mlp`, `resnet`, or `module:Name` of your own network, which dense residual blocks follow. "
+            "`auto`: `resnet` for a board of 16 cells or more, and otherwise `mlp`."
+        ),
     ] = "auto"
-    blocks: Annotated[int, Meta(ge=0, le=100, description="Residual blocks of two layers. 0: sized from the game.")] = 0
-    width: Annotated[int, Meta(ge=0, le=16_384, description="Their channels or units. 0: sized from the game.")] = 0
+    blocks: Annotated[
+        int, Meta(ge=0, le=100, description="Number of residual blocks, each of two layers. 0: sized from the game.")
+    ] = 0
+    width: Annotated[
+        int, Meta(ge=0, le=16_384, description="Channels or units of each residual block. 0: sized from the game.")
+    ] = 0
     outcome_weight: Annotated[
         float,
-        Meta(ge=0, le=1, description="Lambda of the value target: 1 is the outcome, 0 the search's own value."),
+        Meta(
+            ge=0,
+            le=1,
+            description="Lambda of the value target: 1 is the game's outcome, and 0 the search's value of the "
+            "position.",
+        ),
     ] = 0.8
-    value_weight: Annotated[float, Meta(ge=0, le=1000, description="Of the value loss, beside the policy's.")] = 1.0
-    l2: Annotated[float, Meta(ge=0, le=1000, description="Of the sum of the squared weights.")] = 1e-6
-    muon: Annotated[
-        float, Meta(ge=0, le=1000, description="Train hidden layers by Muon, at this times the rate. 0: by Adam.")
+    value_weight: Annotated[
+        float, Meta(ge=0, le=1000, description="Weight of the value loss. The policy loss has weight 1.")
     ] = 1.0
+    l2: Annotated[
+        float, Meta(ge=0, le=1000, description="Weight of the L2 penalty, the sum of the squared weights.")
+    ] = 1e-6
+    muon: MuonScale = 1.0
     sweep: Annotated[bool, Meta(description="Learn in shuffled passes over replay, without replacement.")] = False
 
 
@@ -54,6 +71,8 @@ A = TypeVar("A", bound=AlphaZeroSettings)
 
 
 class AlphaZero(Algorithm[A], Generic[A]):
+    """Actors play both sides with a tree search on the game's rules. Replay holds one item for each move."""
+
     settings_type = AlphaZeroSettings
     scored_by: tuple[str, ...] = ("evaluation_simulations", "evaluation_rule")
     recorded_by = ("outcome_weight",)
@@ -75,14 +94,20 @@ class AlphaZero(Algorithm[A], Generic[A]):
         return nn.ModuleDict({"network": self.network(self.settings.body, self.settings.blocks, self.settings.width)})
 
     def network(self, body: str, blocks: int, width: int) -> PolicyValue:
+        """Build a policy-value network. `blocks` and `width` are sized from the game where they are 0."""
+        check_body(body, ("auto", "mlp", "resnet"))
         frame, actions = self.game.frame, self.game.actions
         cells = math.prod(frame.shape[:2]) if len(frame.shape) == 3 else 0
-        if body == "resnet" and not cells:
+        if body == "auto":
+            body = "resnet" if cells >= 16 else "mlp"
+        if body != "resnet":
+            default_width = 128 if math.prod(frame.shape) <= 128 else 256
+            return ResidualMLP(frame, actions, blocks or 2, width or default_width, body)
+        if not cells:
             raise InputError(f"a ResNet body needs a board, and {self.game.name} shows a vector. Use 'mlp' or 'auto'")
-        if body == "resnet" or (body == "auto" and cells >= 16):
-            # Deep enough for the middle of the board to see its edges.
-            return ResNet(frame, actions, blocks or max(2, max(frame.shape[:2]) // 3), width or 32)
-        return ResidualMLP(frame, actions, blocks or 2, width or (128 if math.prod(frame.shape) <= 128 else 256))
+        # Deep enough for the middle of the board to see its edges.
+        default_blocks = max(2, max(frame.shape[:2]) // 3)
+        return ResNet(frame, actions, blocks or default_blocks, width or 32)
 
     def tables(self) -> dict[str, TableSpec]:
         fields = {name: self.task.row_fields()[name] for name in ("observation", "legal")}
@@ -94,17 +119,19 @@ class AlphaZero(Algorithm[A], Generic[A]):
         return SearchPolicy(model, self.game.actions, self.settings, explore)
 
     def inference(self, network: nn.Module, explore: Explore | None) -> Inference:
-        """Self-play may round as the learner does. Evaluation never does."""
+        """Wrap a network for the search. Self-play may use bfloat16 if the learner does; evaluation never does."""
         return Inference(network, rounded=explore is not None and self.run.learner.precision != "float32")
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
-        rows, moves = chunks.rows, ~chunks.rows["last"]
+        """Replace the search's values by value targets, and drop each game's `last` row, which has no move."""
+        rows = chunks.rows
+        is_move = ~rows["last"]
         assert chunks.lengths is not None
         reward = rows["reward"] / self.game.max_return
         rows["value"] = value_targets(
             reward, rows["discount"], rows["last"], rows["value"], self.settings.outcome_weight
         )
-        kept = {name: rows[name][moves] for name in LEARNED}
+        kept = {name: rows[name][is_move] for name in LEARNED}
         return {TABLE: Chunks(kept, chunks.lengths - 1, per_chunk=chunks.per_chunk)}
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
@@ -116,28 +143,33 @@ class AlphaZero(Algorithm[A], Generic[A]):
 
 
 @numba.njit(cache=True)
-def value_targets(reward: Array, discount: Array, last: Array, searched: Array, weight: float) -> Array:
+def value_targets(reward: Array, discount: Array, last: Array, search_value: Array, lambda_: float) -> Array:
     """Lambda-returns over the search's values, for whole games laid end to end. All are [rows].
 
-    The discount carries the sign. A game that was cut off goes on from the search's value of its `last` row.
+    The discount is -1 where the other player moves next. A truncated game bootstraps from its `last` row's value.
     """
-    targets = searched.astype(np.float32)
+    targets = search_value.astype(np.float32)
     for row in range(len(reward) - 2, -1, -1):
         if not last[row]:
-            targets[row] += weight * (reward[row] + discount[row] * targets[row + 1] - targets[row])
+            targets[row] += lambda_ * (reward[row] + discount[row] * targets[row + 1] - targets[row])
     return targets
 
 
 class AlphaZeroJob:
-    """Teaches a network the search's policies and the value targets, each under a random symmetry."""
+    """Trains a network on the search's policies and the value targets, under random symmetries of the board.
+
+    `prefix` starts the name of each metric, so that two of these jobs can share a log.
+    """
 
     def __init__(
         self, network: nn.Module, game: Game, settings: AlphaZeroSettings, read: Read, prefix: str = ""
     ) -> None:
-        self._network, self._settings, self._prefix = network, settings, prefix
+        self._network = network
+        self._settings = settings
+        self._prefix = prefix
         self._optimizers = optimizers_for(network, cast(PolicyValue, network).hidden_weights(), settings.muon)
         self._weights = [parameter for parameter in network.parameters() if parameter.ndim > 1]
-        self.reflect = Reflect(game.symmetries, self._weights[0].device)
+        self.reflect = RandomSymmetry(game.symmetries, self._weights[0].device)
         self.reads = {TABLE: read}
         self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
 
@@ -148,8 +180,9 @@ class AlphaZeroJob:
         return Outcome({self._prefix + name: value for name, value in losses.items()})
 
     def losses(self, data: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the batch's policy cross-entropy, squared value error and L2 penalty, each a scalar."""
         logits, values = self._network(data["observation"])
-        log_policy = logits.masked_fill(~data["legal"], -1e9).log_softmax(1)
+        log_policy = logits.masked_fill(~data["legal"], ILLEGAL_LOGIT).log_softmax(1)
         return {
             "policy_loss": -(data["policy"].float() * log_policy).sum(1).mean(),
             "value_loss": (values - data["value"]).square().mean(),

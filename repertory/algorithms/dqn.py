@@ -18,7 +18,7 @@ from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
 from protocol.task import Cut, Situation
 from protocol.transport.packing import Array
-from repertory.estimators.targets import best_legal, importance_weights, n_step, played_targets, project
+from repertory.estimators.targets import actor_targets, best_legal, importance_weights, n_step, project
 from repertory.networks.bodies import BodySettings
 from repertory.networks.noisy import NoisyLinear, set_noise
 from repertory.networks.q_network import QNetwork
@@ -27,52 +27,76 @@ TABLE = "steps"
 
 
 class DQNSettings(BodySettings, frozen=True):
-    gamma: Annotated[float, Meta(ge=0, le=1, description="The discount.")] = 0.99
-    n_step: Annotated[int, Meta(ge=1, le=256, description="Rewards summed before bootstrapping.")] = 1
-    target_period: Annotated[int, Meta(ge=0, description="Updates between copies to the target network. 0: none.")] = (
-        500
-    )
-    double: Annotated[bool, Meta(description="The online network picks the action that the target values.")] = False
-    dueling: Annotated[bool, Meta(description="Separate outputs for the state's value and the advantages.")] = False
-    prioritized: Annotated[bool, Meta(description="Draw items by their TD error.")] = False
-    priority_exponent: Annotated[float, Meta(ge=0, le=2, description="Alpha of prioritized replay.")] = 0.6
-    importance_exponent: Annotated[Schedule, Meta(description="Beta of prioritized replay.")] = Schedule(
-        start=0.4, end=1.0
-    )
-    actor_priorities: Annotated[
-        bool, Meta(description="Actors give first priorities. Else new items get the highest.")
+    gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
+    n_step: Annotated[int, Meta(ge=1, le=256, description="Number of rewards summed before bootstrapping.")] = 1
+    target_period: Annotated[
+        int, Meta(ge=0, description="Updates between copies to the target network. 0: no target network.")
+    ] = 500
+    double: Annotated[
+        bool,
+        Meta(
+            description="Double Q-learning: the online network picks the next action, and the target network values it."
+        ),
     ] = False
-    categorical: Annotated[bool, Meta(description="Learn a distribution of returns.")] = False
-    atoms: Annotated[int, Meta(ge=2, le=1024, description="Points of that distribution.")] = 51
-    value_min: Annotated[float, Meta(ge=-1e30, description="Its lowest point.")] = -10.0
-    value_max: Annotated[float, Meta(le=1e30, description="Its highest point.")] = 10.0
-    noisy: Annotated[bool, Meta(description="Dense layers with learned noise.")] = False
-    noise_sigma: Annotated[float, Meta(ge=0, le=100, description="That noise's first scale.")] = 0.5
-    epsilon: Annotated[Schedule, Meta(description="Chance of a random action.")] = Schedule(
+    dueling: Annotated[
+        bool, Meta(description="Dueling head: separate outputs for the state's value and the advantages.")
+    ] = False
+    prioritized: Annotated[bool, Meta(description="Prioritized replay: sample items by their TD error.")] = False
+    priority_exponent: Annotated[
+        float, Meta(ge=0, le=2, description="Exponent on priorities (alpha of prioritized replay).")
+    ] = 0.6
+    importance_exponent: Annotated[
+        Schedule, Meta(description="Exponent on importance weights (beta of prioritized replay).")
+    ] = Schedule(start=0.4, end=1.0)
+    actor_priorities: Annotated[
+        bool,
+        Meta(
+            description="Actors compute initial priorities, as in Ape-X. Otherwise new items get the highest priority."
+        ),
+    ] = False
+    categorical: Annotated[bool, Meta(description="Learn a categorical distribution of returns (C51).")] = False
+    atoms: Annotated[int, Meta(ge=2, le=1024, description="Number of atoms in the distribution of returns.")] = 51
+    value_min: Annotated[float, Meta(ge=-1e30, description="Return at the lowest atom.")] = -10.0
+    value_max: Annotated[float, Meta(le=1e30, description="Return at the highest atom.")] = 10.0
+    noisy: Annotated[bool, Meta(description="Use noisy dense layers, which learn how much to explore.")] = False
+    noise_sigma: Annotated[float, Meta(ge=0, le=100, description="Initial noise scale of the noisy layers.")] = 0.5
+    epsilon: Annotated[Schedule, Meta(description="Probability of a random action while collecting.")] = Schedule(
         start=1.0, end=0.05, over=0.1
     )
     epsilon_spread: Annotated[
         float,
-        Meta(ge=0, le=100, description="Environments use epsilon to powers from 1 to 1 plus this. Ape-X: 7."),
+        Meta(
+            ge=0,
+            le=100,
+            description="Each environment raises epsilon to its own power, from 1 to 1 plus this. Ape-X uses 7.",
+        ),
     ] = 0.0
-    reward_clip: Annotated[float, Meta(ge=0, description="Clip rewards to this size, for learning only. 0 is off.")] = (
-        0.0
-    )
-    huber_delta: Annotated[float, Meta(gt=0, description="The TD error at which the loss turns linear.")] = 1.0
-    chunk_length: Annotated[int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends.")] = 100
+    reward_clip: Annotated[
+        float, Meta(ge=0, description="Clip rewards to this magnitude, for learning only. 0: no clipping.")
+    ] = 0.0
+    huber_delta: Annotated[
+        float, Meta(gt=0, description="TD error at which the Huber loss turns from quadratic to linear.")
+    ] = 1.0
+    chunk_length: Annotated[
+        int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends to replay.")
+    ] = 100
 
     def __post_init__(self) -> None:
         if self.value_min >= self.value_max:
             raise ValueError("value_min must be below value_max")
         if max(self.epsilon.start, self.epsilon.end) > 1:
-            raise ValueError("epsilon is a chance, so it cannot be above 1")
+            raise ValueError("epsilon is a probability, so it cannot be above 1")
 
     def n_step_terms(self, reward: Tensor, discount: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
-        clipped = reward.clamp(-self.reward_clip, self.reward_clip) if self.reward_clip else reward
-        return n_step(clipped, discount, last, self.gamma)
+        """`n_step`, with these settings' gamma and reward clipping."""
+        if self.reward_clip:
+            reward = reward.clamp(-self.reward_clip, self.reward_clip)
+        return n_step(reward, discount, last, self.gamma)
 
 
 class DQN(Algorithm[DQNSettings]):
+    """Actors play epsilon-greedily into one replay table, and the learner does n-step Q-learning on it."""
+
     settings_type = DQNSettings
     stateless = True
 
@@ -84,9 +108,9 @@ class DQN(Algorithm[DQNSettings]):
         settings = self.settings
         linear = partial(NoisyLinear, sigma=settings.noise_sigma) if settings.noisy else nn.Linear
         body = settings.body_for(self.task, linear)
-        support = (
-            torch.linspace(settings.value_min, settings.value_max, settings.atoms) if settings.categorical else None
-        )
+        support = None
+        if settings.categorical:
+            support = torch.linspace(settings.value_min, settings.value_max, settings.atoms)
         return nn.ModuleDict({"q": QNetwork(body, self.task.actions, settings.dueling, support, linear)})
 
     def tables(self) -> dict[str, TableSpec]:
@@ -104,10 +128,9 @@ class DQN(Algorithm[DQNSettings]):
         return {TABLE: chunks}
 
     def _td_errors(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
-        """From the values that the actor computed anyway (Ape-X, appendix F)."""
-        return np.asarray(
-            np.abs(played_targets(chunks, self.settings.n_step, self.settings.n_step_terms, q_best) - q_taken)
-        )
+        """Return each row's absolute TD error, from the Q-values that the actor acted on (Ape-X, appendix F)."""
+        targets = actor_targets(chunks, self.settings.n_step, self.settings.n_step_terms, q_best)
+        return np.asarray(np.abs(targets - q_taken))
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "QLearning"]:
         n = self.settings.n_step
@@ -135,8 +158,12 @@ class DQN(Algorithm[DQNSettings]):
 
 
 class EpsilonGreedy:
+    """Epsilon-greedy over the legal actions. In evaluation it is greedy, and noisy layers use their mean weights."""
+
     def __init__(self, network: QNetwork, settings: DQNSettings, explore: Explore | None) -> None:
-        self._network, self._settings, self._explore = network, settings, explore
+        self._network = network
+        self._settings = settings
+        self._explore = explore
         self._device = next(network.parameters()).device
         set_noise(network, explore is not None)
 
@@ -144,7 +171,8 @@ class EpsilonGreedy:
         settings, explore = self._settings, self._explore
         outputs = self._network(torch.from_numpy(situation.observation).to(self._device))
         values = self._network.values(outputs).cpu().numpy()
-        greedy = (values if situation.legal is None else np.where(situation.legal, values, -np.inf)).argmax(1)
+        legal_values = values if situation.legal is None else np.where(situation.legal, values, -np.inf)
+        greedy = legal_values.argmax(1)
         if explore is None:
             return Decision(greedy)
         epsilon = settings.epsilon.at(progress) ** (1 + settings.epsilon_spread * explore.rank)
@@ -157,20 +185,24 @@ class EpsilonGreedy:
 
 
 class QLearning:
+    """The learner's job: one gradient step on the n-step TD loss, and new priorities for the batch."""
+
     def __init__(self, online: QNetwork, settings: DQNSettings, read: Read) -> None:
-        self._online, self._settings = online, settings
-        self._target = copy.deepcopy(online).requires_grad_(False).eval() if settings.target_period else online
+        self._online = online
+        self._settings = settings
+        self._target = online
         self._optimizers = settings.optimizers(online, online.body)
         self.reads = {TABLE: read}
         self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
         if settings.target_period:
+            self._target = copy.deepcopy(online).requires_grad_(False).eval()
             self.state["target"] = self._target
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, batch = self._settings, batches[TABLE]
         if settings.target_period and context.updates % settings.target_period == 0:
             self._target.load_state_dict(self._online.state_dict())
-        losses, errors, values = self.losses(batch.data)
+        losses, td_errors, values = self.losses(batch.data)
         if settings.prioritized:
             losses = losses * importance_weights(batch, settings.importance_exponent.at(context.progress))
         loss = losses.mean()
@@ -180,30 +212,39 @@ class QLearning:
             "max_q": values.max(),
             "epsilon": settings.epsilon.at(context.progress),
         }
-        return Outcome(metrics, [Write(TABLE, batch.ids, errors.abs())] if settings.prioritized else [])
+        writes = [Write(TABLE, batch.ids, td_errors.abs())] if settings.prioritized else []
+        return Outcome(metrics, writes)
 
     def losses(self, data: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Each item's loss and TD error, [batch], and its action values, [batch, actions]."""
+        """Return each item's loss and TD error, [batch], and its Q-values, [batch, actions].
+
+        `observation` is [batch, 2, history, *frame]: the item's own, and the one n steps later.
+        """
         online, support = self._online, self._online.support
         with torch.no_grad():
-            total, bootstrap_discount = self._settings.n_step_terms(data["reward"], data["discount"], data["last"])
-            following = self._bootstrap(data["observation"][:, 1], data["legal"][:, 0] if "legal" in data else None)
-            target = total + bootstrap_discount * online.values(following)
+            reward_sum, bootstrap_discount = self._settings.n_step_terms(data["reward"], data["discount"], data["last"])
+            next_legal = data["legal"][:, 0] if "legal" in data else None
+            next_outputs = self._bootstrap(data["observation"][:, 1], next_legal)
+            target = reward_sum + bootstrap_discount * online.values(next_outputs)
         outputs = online(data["observation"][:, 0])
-        taken = _of_action(outputs, data["action"].long())
+        taken = _select_action(outputs, data["action"].long())
         if support is None:
             losses = functional.huber_loss(taken.squeeze(1), target, reduction="none", delta=self._settings.huber_delta)
         else:
-            shifted = project(following.softmax(-1), total[:, None] + bootstrap_discount[:, None] * support, support)
-            losses = -(shifted * taken.log_softmax(-1)).sum(-1)
+            shifted_atoms = reward_sum[:, None] + bootstrap_discount[:, None] * support
+            target_distribution = project(next_outputs.softmax(-1), shifted_atoms, support)
+            losses = -(target_distribution * taken.log_softmax(-1)).sum(-1)
         return losses, target - online.values(taken.detach()), online.values(outputs.detach())
 
     def _bootstrap(self, frames: Tensor, legal: Tensor | None) -> Tensor:
-        """The target network's output for the best legal action: [batch, atoms]."""
+        """Return the target network's output, [batch, atoms], for the best legal action."""
         outputs = self._target(frames)
-        chooser = self._online(frames) if self._settings.double and self._target is not self._online else outputs
-        return _of_action(outputs, best_legal(self._online.values(chooser), legal))
+        selection_outputs = outputs
+        if self._settings.double and self._target is not self._online:
+            selection_outputs = self._online(frames)
+        return _select_action(outputs, best_legal(self._online.values(selection_outputs), legal))
 
 
-def _of_action(outputs: Tensor, action: Tensor) -> Tensor:
+def _select_action(outputs: Tensor, action: Tensor) -> Tensor:
+    """Pick each item's `action`, [batch], from `outputs`, [batch, actions, atoms]. Returns [batch, atoms]."""
     return outputs.gather(1, action.view(-1, 1, 1).expand(-1, 1, outputs.shape[2])).squeeze(1)

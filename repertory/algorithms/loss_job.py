@@ -1,4 +1,4 @@
-"""The common job: one batch, one loss, one optimizer."""
+"""A ready-made job for a user's algorithm: one batch, one loss, one optimizer."""
 
 from collections.abc import Callable, Mapping
 
@@ -11,12 +11,13 @@ from repertory.networks.optimizers import optimizers_for
 
 
 class LossJob:
-    """Adam minimises `loss(data, context)`. Checkpoints also hold the `kept` modules, such as a target network."""
+    """Minimises `loss(data, context)` with Adam. Checkpoints also hold the `kept` modules, such as a target network."""
 
     def __init__(
         self, network: nn.Module, read: Read, loss: Callable[[dict[str, Tensor], Context], Tensor], **kept: nn.Module
     ) -> None:
-        self._loss, self._optimizers = loss, optimizers_for(network, [], 0)
+        self._loss = loss
+        self._optimizers = optimizers_for(network, hidden=[], muon=0)
         self.reads = {"batch": read}
         self.state: dict[str, nn.Module | Optimizer] = {**kept, **self._optimizers}
 

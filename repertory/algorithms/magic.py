@@ -17,43 +17,67 @@ from protocol.settings import Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
 from protocol.task import Cut, Situation, Task
 from repertory.networks.bodies import Size
+from repertory.networks.distributions import BetaBox, PowerSpherical
 from repertory.networks.generator_critic import Critic, Generator, Sizes
-from repertory.networks.optimizers import optimizers_for
-from repertory.networks.samplers import BetaBox, PowerSpherical
+from repertory.networks.optimizers import MuonScale, optimizers_for
 
 TABLE = "experience"
-SAMPLERS: dict[str, type[BetaBox | PowerSpherical]] = {"box": BetaBox, "sphere": PowerSpherical}
+DISTRIBUTIONS: dict[str, type[BetaBox | PowerSpherical]] = {"box": BetaBox, "sphere": PowerSpherical}
 LOG_ALPHA_RANGE = (-15.0, 5.0)
 Widths = Annotated[tuple[Size, ...], Meta(min_length=1)]
 
 
 class MagicSettings(Section, frozen=True):
     params: Annotated[
-        Literal["box", "sphere"], Meta(description="Each row of the action is a point in its bounds, or a unit vector.")
+        Literal["box", "sphere"],
+        Meta(
+            description="Whether each row of the action is a point within its bounds (`box`) or a unit vector "
+            "(`sphere`)."
+        ),
     ] = "box"
-    interchangeable: Annotated[bool, Meta(description="The rows' order means nothing to the planner.")] = False
-    hidden: Annotated[Widths, Meta(description="Widths of each network's dense layers.")] = (128, 128, 128)
-    particle_hidden: Annotated[Widths, Meta(description="Those of the particles' encoders.")] = (32,)
-    value_scale: Annotated[float, Meta(gt=0, le=1e9, description="Multiplies values, to bring them near 1.")] = 1.0
-    first_concentration: Annotated[float, Meta(gt=0, le=1e4, description="Of the untrained generator.")] = 100.0
+    interchangeable: Annotated[
+        bool, Meta(description="The planner ignores the order of the action's rows, so the critic does too.")
+    ] = False
+    hidden: Annotated[Widths, Meta(description="Widths of the generator's and the critic's dense layers.")] = (
+        128,
+        128,
+        128,
+    )
+    particle_hidden: Annotated[Widths, Meta(description="Widths of the dense layers that encode each particle.")] = (
+        32,
+    )
+    value_scale: Annotated[
+        float, Meta(gt=0, le=1e9, description="Factor on the planner's values, to bring them near 1 in size.")
+    ] = 1.0
+    first_concentration: Annotated[
+        float,
+        Meta(gt=0, le=1e4, description="Concentration of the untrained generator's distribution. Higher is narrower."),
+    ] = 100.0
     target_entropy: Annotated[
         Annotated[float, Meta(ge=-1e4, le=1e4)] | Literal["auto"],
-        Meta(description="Of each row. `auto` is -1 for each degree of freedom."),
+        Meta(description="Target entropy of each row of the action. `auto`: -1 for each degree of freedom."),
     ] = "auto"
-    first_alpha: Annotated[float, Meta(gt=0, le=100, description="Each entropy's first weight.")] = 0.01
-    alpha_rate: Annotated[float, Meta(ge=0, le=1e4, description="Their logarithms learn at this times the rate.")] = 5.0
-    muon: Annotated[
-        float, Meta(ge=0, le=1000, description="Train the critic's hidden layers by Muon, at this times the rate.")
-    ] = 0.0
-    chunk_length: Annotated[int, Meta(ge=1, le=65_536, description="Planner calls between an actor's sends.")] = 8
+    first_alpha: Annotated[
+        float, Meta(gt=0, le=100, description="Initial weight (alpha) of each row's entropy bonus.")
+    ] = 0.01
+    alpha_rate: Annotated[
+        float, Meta(ge=0, le=1e4, description="Log-alpha learns at this multiple of the learning rate.")
+    ] = 5.0
+    muon: MuonScale = 0.0  # for the critic only
+    chunk_length: Annotated[
+        int, Meta(ge=1, le=65_536, description="Planner calls that an actor makes between sends to replay.")
+    ] = 8
 
-    def sampler(self, outputs: Tensor) -> BetaBox | PowerSpherical:
-        return SAMPLERS[self.params](outputs, self.first_concentration)
+    def distribution(self, outputs: Tensor) -> BetaBox | PowerSpherical:
+        return DISTRIBUTIONS[self.params](outputs, self.first_concentration)
 
 
 class Magic(Algorithm[MagicSettings]):
+    """One step is one planner call: its action is the params, and `info["value"]` is the value that it found."""
+
     settings_type = MagicSettings
-    continuous = stateless = True
+    continuous = True
+    stateless = True
     info_keys = ("value",)
 
     def __init__(self, settings: MagicSettings, run: Settings, task: Task) -> None:
@@ -63,7 +87,9 @@ class Magic(Algorithm[MagicSettings]):
         if task.history != 1 or len(task.frame.shape) != 1:
             raise InputError("a planner's observation is one vector: no image, and an env.history of 1")
         self.layout = task.layout or {"context": task.frame.shape}
-        if self.layout.keys() - {"state"} != {"context"} or len(self.layout.get("state", (0, 0))) != 2:
+        has_known_parts = set(self.layout) in ({"context"}, {"context", "state"})
+        state_is_particles = "state" not in self.layout or len(self.layout["state"]) == 2
+        if not (has_known_parts and state_is_particles):
             raise InputError(
                 f"environment {task.name!r} must show a `context`, and may show a `state` of [particles, size]. "
                 f"It shows {dict(self.layout)}"
@@ -76,9 +102,16 @@ class Magic(Algorithm[MagicSettings]):
         return Cut(self.settings.chunk_length)
 
     def networks(self) -> nn.ModuleDict:
-        settings, group = self.settings, self.task.action_shape[-1]
-        context, particle = math.prod(self.layout["context"]), self.layout.get("state", (0,))[-1]
-        sizes = Sizes(context, particle, self.task.actions // group, group, settings.hidden, settings.particle_hidden)
+        settings = self.settings
+        group_size = self.task.action_shape[-1]
+        sizes = Sizes(
+            context=math.prod(self.layout["context"]),
+            particle=self.layout["state"][-1] if "state" in self.layout else 0,
+            groups=self.task.actions // group_size,
+            group_size=group_size,
+            hidden=settings.hidden,
+            particle_hidden=settings.particle_hidden,
+        )
         return nn.ModuleDict({"generator": Generator(sizes), "critic": Critic(sizes, settings.interchangeable)})
 
     def tables(self) -> dict[str, TableSpec]:
@@ -90,7 +123,7 @@ class Magic(Algorithm[MagicSettings]):
         return MagicPolicy(cast(Generator, networks["generator"]), self, explore is not None)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
-        """Each call stands alone, so all are one chunk. An environment that reports no value has its reward taken."""
+        """Store the planner calls, which are independent, as one chunk. The reward stands in for a missing value."""
         rows = {name: column[chunks.item] for name, column in chunks.rows.items()}
         value = np.where(np.isnan(rows["info/value"]), rows["reward"], rows["info/value"])
         experience = self.task.split(rows["observation"], self.layout) | {"params": rows["action"], "value": value}
@@ -101,10 +134,11 @@ class Magic(Algorithm[MagicSettings]):
         return {"magic": GeneratorCritic(networks, self.settings, self.task, read)}
 
     def propose(self, generator: Generator, observation: Tensor) -> BetaBox | PowerSpherical:
-        parts = observation[:, -1].split_with_sizes([math.prod(shape) for shape in self.layout.values()], 1)
-        seen = dict(zip(self.layout, parts, strict=True))
-        state = seen["state"].reshape(-1, *self.layout["state"]) if "state" in seen else None
-        return self.settings.sampler(generator(seen["context"], state))
+        """Return the generator's distribution over params, for flat observations of [batch, 1, size]."""
+        sizes = [math.prod(shape) for shape in self.layout.values()]
+        parts = dict(zip(self.layout, observation[:, -1].split_with_sizes(sizes, 1), strict=True))
+        state = parts["state"].reshape(-1, *self.layout["state"]) if "state" in parts else None
+        return self.settings.distribution(generator(parts["context"], state))
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         def act(observation: Tensor) -> list[Tensor]:
@@ -114,62 +148,78 @@ class Magic(Algorithm[MagicSettings]):
 
 
 class MagicPolicy:
-    """Explores uniformly until the first update, and then by sampling. To be evaluated, it gives the mode."""
+    """Collects with uniform params until the first update, then with the generator's samples. Evaluates its mode."""
 
     def __init__(self, generator: Generator, algorithm: Magic, exploring: bool) -> None:
-        self._generator, self._algorithm, self._exploring = generator, algorithm, exploring
+        self._generator = generator
+        self._algorithm = algorithm
+        self._exploring = exploring
 
     def act(self, situation: Situation, progress: float) -> Decision:
-        generator = self._generator
-        sampler = self._algorithm.propose(
-            generator, torch.from_numpy(situation.observation).to(generator.trained.device)
-        )
-        params = sampler.mode
-        if self._exploring:
-            params = sampler.sample() if generator.trained else sampler.uniform(params)
+        observation = torch.from_numpy(situation.observation).to(self._generator.trained.device)
+        distribution = self._algorithm.propose(self._generator, observation)
+        if not self._exploring:
+            params = distribution.mode
+        elif self._generator.trained:
+            params = distribution.sample()
+        else:
+            params = distribution.uniform(distribution.mode)
         return Decision(params.flatten(1).cpu().numpy())
 
 
 class GeneratorCritic:
+    """The learner's job. As in SAC, it updates the critic, then the generator, then the entropy weights (alphas)."""
+
     def __init__(self, networks: nn.ModuleDict, settings: MagicSettings, task: Task, read: Read) -> None:
-        self._generator, self._critic = cast(Generator, networks["generator"]), cast(Critic, networks["critic"])
-        self._settings, group = settings, task.action_shape[-1]
-        target = settings.target_entropy
-        self._target = -SAMPLERS[settings.params].freedom(group) if target == "auto" else target
-        self._alphas = nn.ParameterList([torch.zeros(task.actions // group, device=self._generator.trained.device)])
-        layers = (*self._critic.each, *self._critic.together)
-        hidden = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+        self._generator = cast(Generator, networks["generator"])
+        self._critic = cast(Critic, networks["critic"])
+        self._settings = settings
+        group_size = task.action_shape[-1]
+        if settings.target_entropy == "auto":
+            self._target_entropy: float = -DISTRIBUTIONS[settings.params].degrees_of_freedom(group_size)
+        else:
+            self._target_entropy = settings.target_entropy
+        # For each row of the action: how far log-alpha has moved from its initial value, divided by `alpha_rate`.
+        groups = task.actions // group_size
+        self._alphas = nn.ParameterList([torch.zeros(groups, device=self._generator.trained.device)])
+        critic_layers = (*self._critic.each, *self._critic.together)
+        hidden = [layer.weight for layer in critic_layers if isinstance(layer, nn.Linear)]
         self._optimizers = {
             "critic": optimizers_for(self._critic, hidden, settings.muon),
-            "generator": optimizers_for(self._generator, [], 0),
-            "alpha": optimizers_for(self._alphas, [], 0),
+            "generator": optimizers_for(self._generator, hidden=[], muon=0),
+            "alpha": optimizers_for(self._alphas, hidden=[], muon=0),
         }
         self.reads = {TABLE: read}
         self.state: dict[str, nn.Module | Optimizer] = {"alphas": self._alphas}
-        self.state |= {f"{part}-{name}": one for part, own in self._optimizers.items() for name, one in own.items()}
+        for part, optimizers in self._optimizers.items():
+            for name, optimizer in optimizers.items():
+                self.state[f"{part}-{name}"] = optimizer
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, data = self._settings, batches[TABLE].data
-        seen = (data["context"].flatten(1), data.get("state"))
+        inputs = (data["context"].flatten(1), data.get("state"))
 
-        mean, sigma = self._critic(*seen, data["params"])
+        # The critic minimises the Gaussian negative log-likelihood of the planner's value.
+        mean, sigma = self._critic(*inputs, data["params"])
         critic_loss = (((settings.value_scale * data["value"] - mean) / sigma).square() / 2 + sigma.log()).mean()
         context.optimize(critic_loss, *self._optimizers["critic"].values())
 
-        sampler = settings.sampler(self._generator(*seen))
-        entropy = sampler.entropy().mean(0)
+        # The generator maximises the frozen critic's mean, plus the entropy bonus.
+        distribution = settings.distribution(self._generator(*inputs))
+        entropy = distribution.entropy().mean(0)
         log_alpha = math.log(settings.first_alpha) + settings.alpha_rate * self._alphas[0]
         alpha = log_alpha.detach().clamp(*LOG_ALPHA_RANGE).exp()
         self._critic.requires_grad_(False)
-        predicted = self._critic(*seen, sampler.sample().flatten(1))[0].mean()
+        predicted = self._critic(*inputs, distribution.sample().flatten(1))[0].mean()
         self._critic.requires_grad_(True)
         context.optimize(-predicted - (alpha * entropy).sum(), *self._optimizers["generator"].values())
         self._generator.trained.fill_(True)
 
-        # Past its range an alpha is drawn back, so that a target out of reach cannot wind it up for good.
-        beyond = log_alpha - log_alpha.clamp(*LOG_ALPHA_RANGE)
-        alpha_loss = (log_alpha * (entropy.detach() - self._target) + beyond.square()).sum()
+        # The penalty on leaving the range keeps an unreachable target entropy from driving log-alpha to infinity.
+        out_of_range = log_alpha - log_alpha.clamp(*LOG_ALPHA_RANGE)
+        alpha_loss = (log_alpha * (entropy.detach() - self._target_entropy) + out_of_range.square()).sum()
         context.optimize(alpha_loss, *self._optimizers["alpha"].values())
+
         predicted = predicted / settings.value_scale
         return Outcome(
             {"critic_loss": critic_loss, "predicted": predicted, "entropy": entropy.mean(), "alpha": alpha.mean()}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Literal, cast
+from typing import Annotated, cast
 
 import numpy as np
 import torch
@@ -19,12 +19,12 @@ from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from protocol.task import Cut, Situation, Task
 from protocol.transport.packing import Array
-from repertory.algorithms.symmetry import Reflect
+from repertory.algorithms.symmetry import RandomSymmetry
 from repertory.estimators.muzero_targets import unroll_targets
-from repertory.estimators.targets import importance_weights, n_step, played_targets
-from repertory.networks.bodies import LARGE_SIDE
+from repertory.estimators.targets import actor_targets, importance_weights, n_step
+from repertory.networks.bodies import LARGE_SIDE, check_body
 from repertory.networks.inference import Inference
-from repertory.networks.optimizers import optimizers_for
+from repertory.networks.optimizers import MuonDecay, MuonScale, optimizers_for
 from repertory.networks.support import Support
 from repertory.networks.world_model import WorldModel
 from repertory.search.graph import JUDGEMENT, bare_policy
@@ -33,53 +33,91 @@ from repertory.search.loop import SearchSettings, value_bound
 from repertory.search.policy import SearchPolicy
 
 TABLE = "steps"
-USUAL_VALUE_LIMIT = 300.0
-# Stored positions are searched at least this many at a time, which costs less for each.
+DEFAULT_VALUE_LIMIT = 300.0
+# Stored positions are searched at least this many at a time, because a large batch costs less for each position.
 REANALYSE_BATCH = 256
 Weight = Annotated[float, Meta(ge=0, le=1000)]
-SIGN = "-1 if the mover surely changes, and 1 if it surely stays."
 
 
 class MuZeroSettings(SearchSettings, frozen=True):
-    gamma: Annotated[float, Meta(ge=0, le=1, description="The discount.")] = 0.997
-    unroll_steps: Annotated[int, Meta(ge=1, le=64, description="K: moves that the model is unrolled for.")] = 5
+    gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.997
+    unroll_steps: Annotated[
+        int, Meta(ge=1, le=64, description="Steps that the model is unrolled for in training (the paper's K).")
+    ] = 5
     td_steps: Annotated[
-        int, Meta(ge=1, le=1000, description="Rewards summed before a value target goes on from the search's value.")
+        int,
+        Meta(
+            ge=1,
+            le=1000,
+            description="Number of rewards summed before a value target bootstraps from the search's value.",
+        ),
     ] = 10
     body: Annotated[
-        Literal["auto", "mlp", "conv", "resnet"],
-        Meta(description="`conv` convolves an image, and `resnet` its hidden state too. `auto`: `conv` or `mlp`."),
+        str,
+        Meta(
+            description="The representation network: `mlp`, `conv`, `resnet`, or `module:Name` of your own. `auto`: "
+            "`conv` for an image or a board with sides above 3, and otherwise `mlp`."
+        ),
     ] = "auto"
-    blocks: Annotated[int, Meta(ge=1, le=100, description="Residual blocks of representation and of dynamics.")] = 1
+    blocks: Annotated[
+        int,
+        Meta(ge=1, le=100, description="Residual blocks in the representation network, and in the dynamics network."),
+    ] = 1
     width: Annotated[int, Meta(ge=1, le=16_384, description="Units or channels of the hidden state.")] = 64
-    atoms: Annotated[int, Meta(ge=2, le=1024, description="Points of the value's and the reward's distribution.")] = 41
+    atoms: Annotated[
+        int, Meta(ge=2, le=1024, description="Number of atoms in the distributions of values and rewards.")
+    ] = 41
     value_limit: Annotated[
-        float, Meta(ge=0, le=1e9, description="They span this on each side of 0. 0: a board game's range, else 300.")
+        float,
+        Meta(
+            ge=0,
+            le=1e9,
+            description="Largest magnitude of a value or reward that the atoms cover. 0: a board game's largest "
+            "return, and otherwise 300.",
+        ),
     ] = 0.0
-    value_weight: Annotated[Weight, Meta(description="Of the value loss, beside the policy's.")] = 0.5
-    reward_weight: Annotated[Weight, Meta(description="Of the reward loss, and of that for who moves next.")] = 1.0
-    entropy_bonus: Annotated[Weight, Meta(description="For the entropy of each unrolled step's policy.")] = 0.0
-    consistency_weight: Annotated[
-        Weight, Meta(description="Draws each unrolled state towards that of the real observation. 0 is off.")
-    ] = 0.0
-    prioritized: Annotated[bool, Meta(description="Draw items by their value error.")] = True
-    priority_exponent: Annotated[float, Meta(ge=0, le=2, description="Alpha of prioritized replay.")] = 0.5
-    importance_exponent: Annotated[Schedule, Meta(description="Beta of prioritized replay.")] = Schedule(
-        start=0.5, end=0.5
-    )
-    reanalyse: Annotated[
-        float, Meta(ge=0, le=0.99, description="The share of the actors' searches that goes to stored positions.")
-    ] = 0.0
-    muon: Annotated[
-        float, Meta(ge=0, le=1000, description="Train hidden layers by Muon, at this times the rate. 0: by Adam.")
+    value_weight: Annotated[Weight, Meta(description="Weight of the value loss. The policy loss has weight 1.")] = 0.5
+    reward_weight: Annotated[
+        Weight, Meta(description="Weight of the reward loss, and of the loss for predicting who moves next.")
     ] = 1.0
-    muon_decay: Annotated[float, Meta(ge=0, le=1000, description="Weight decay of those layers.")] = 0.05
+    entropy_bonus: Annotated[
+        Weight, Meta(description="Weight of the bonus for the policy's entropy at each unrolled step.")
+    ] = 0.0
+    consistency_weight: Annotated[
+        Weight,
+        Meta(
+            description="Weight of the loss that pulls each unrolled hidden state towards that of the real "
+            "observation. 0: off."
+        ),
+    ] = 0.0
+    prioritized: Annotated[bool, Meta(description="Prioritized replay: sample items by their value error.")] = True
+    priority_exponent: Annotated[
+        float, Meta(ge=0, le=2, description="Exponent on priorities (alpha of prioritized replay).")
+    ] = 0.5
+    importance_exponent: Annotated[
+        Schedule, Meta(description="Exponent on importance weights (beta of prioritized replay).")
+    ] = Schedule(start=0.5, end=0.5)
+    reanalyse: Annotated[
+        float,
+        Meta(
+            ge=0, le=0.99, description="Fraction of the actors' searches that refresh the targets of stored positions."
+        ),
+    ] = 0.0
+    muon: MuonScale = 1.0
+    muon_decay: MuonDecay = 0.05
     chunk_length: Annotated[
-        int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends. A board game is sent whole.")
+        int,
+        Meta(
+            ge=1,
+            le=65_536,
+            description="Steps that an actor plays between sends to replay. A board game is sent whole.",
+        ),
     ] = 100
 
 
 class MuZero(Algorithm[MuZeroSettings]):
+    """Actors search in a learned model, and the learner trains that model by unrolling it along stored actions."""
+
     settings_type = MuZeroSettings
     scored_by = ("evaluation_simulations", "evaluation_rule")
 
@@ -92,20 +130,24 @@ class MuZero(Algorithm[MuZeroSettings]):
 
     @property
     def cut(self) -> Cut:
-        settings, game = self.settings, self.task.game
-        if game:
+        settings = self.settings
+        if self.task.game:
             return self.whole_games()
         return Cut(settings.chunk_length, self.task.history - 1, settings.unroll_steps + settings.td_steps)
 
     def networks(self) -> nn.ModuleDict:
         settings, task = self.settings, self.task
         side = min(task.frame.shape[:2]) if len(task.frame.shape) == 3 else 0
-        body = ("conv" if side > 3 else "mlp") if settings.body == "auto" else settings.body
-        if body != "mlp" and not side:
+        body = settings.body
+        check_body(body, ("auto", "mlp", "conv", "resnet"))
+        if body == "auto":
+            body = "conv" if side > 3 else "mlp"
+        if body in ("conv", "resnet") and not side:
             raise InputError(f"algorithm.body {body!r} needs an image or a board, and {task.name} shows a vector")
         if body == "resnet" and side >= LARGE_SIDE:
             raise InputError(f"algorithm.body 'resnet' keeps every pixel, and {task.name} has too many. Use 'conv'")
-        support = Support(settings.value_limit or (1.0 if task.game else USUAL_VALUE_LIMIT), settings.atoms)
+        default_limit = 1.0 if task.game else DEFAULT_VALUE_LIMIT  # `record` scales a board game's returns to [-1, 1]
+        support = Support(settings.value_limit or default_limit, settings.atoms)
         return nn.ModuleDict({"model": WorldModel(task, body, settings.width, settings.blocks, support)})
 
     def tables(self) -> dict[str, TableSpec]:
@@ -122,14 +164,21 @@ class MuZero(Algorithm[MuZeroSettings]):
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         model = cast(WorldModel, networks["model"])
-        seen = {"observation": seen_ports(self.task)["observation"]}
-        hidden = {"state": Port("float32", model.representation.shape, "A hidden state.")}
-        acted = hidden | {"move": Port("int64", (), "The action taken in it, numbered from 0.")}
-        moved = {"next_state": "The hidden state that follows.", "reward": "For the mover.", "sign": SIGN}
+        observation_input = {"observation": seen_ports(self.task)["observation"]}
+        state_input = {"state": Port("float32", model.representation.shape, "A hidden state.")}
+        dynamics_inputs = state_input | {"move": Port("int64", (), "The action taken in that state, numbered from 0.")}
+        dynamics_outputs = {
+            "next_state": "The hidden state after the move.",
+            "reward": "The reward of the player who made the move.",
+            "sign": "-1 if the other player surely moves next, and 1 if the same player surely does.",
+        }
+
+        def representation(observation: Tensor) -> list[Tensor]:
+            return [model.representation(observation)]
 
         def dynamics(state: Tensor, move: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            following, _, _, reward, sign = model.recurrent(state, move)
-            return following, reward, sign
+            next_state, _, _, reward, sign = model.recurrent(state, move)
+            return next_state, reward, sign
 
         def prediction(state: Tensor) -> tuple[Tensor, Tensor]:
             logits, value = model.predict(state)
@@ -137,24 +186,23 @@ class MuZero(Algorithm[MuZeroSettings]):
 
         return {
             "": bare_policy(self.task, lambda observation: model.initial(observation)[1:]),
-            "representation": Graph(
-                lambda observation: [model.representation(observation)], seen, {"state": "Hidden."}
-            ),
-            "dynamics": Graph(dynamics, acted, moved),
-            "prediction": Graph(prediction, hidden, JUDGEMENT),
+            "representation": Graph(representation, observation_input, {"state": "The observation's hidden state."}),
+            "dynamics": Graph(dynamics, dynamics_inputs, dynamics_outputs),
+            "prediction": Graph(prediction, state_input, JUDGEMENT),
         }
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
+        """Give each row its initial priority: the gap between the search's value and the n-step return."""
         rows = chunks.rows
         if self.task.game:
             rows["reward"] /= self.task.game.max_return
         n_step_terms = partial(n_step, gamma=self.settings.gamma)
-        chunks.priority = np.abs(
-            played_targets(chunks, self.settings.td_steps, n_step_terms, rows["value"]) - rows["value"]
-        )
+        targets = actor_targets(chunks, self.settings.td_steps, n_step_terms, rows["value"])
+        chunks.priority = np.abs(targets - rows["value"])
         return {TABLE: chunks}
 
     def reanalysis(self, networks: nn.ModuleDict, explore: Explore) -> Reanalysis | None:
+        """Have actors search stored positions with their latest weights, and overwrite `policy` and `value`."""
         if not self.settings.reanalyse:
             return None
         policy = self.policy(networks, explore)
@@ -169,31 +217,34 @@ class MuZero(Algorithm[MuZeroSettings]):
         return Reanalysis(read, self.settings.reanalyse, search_again)
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "MuZeroJob"]:
-        settings, steps = self.settings, self.settings.unroll_steps
+        settings = self.settings
+        steps = settings.unroll_steps
 
-        def rows(count: int, history: int | None = None) -> Window:
+        def window(count: int, history: int | None = None) -> Window:
             return Window(tuple(range(count)), history, mask=False)
 
-        windows = dict.fromkeys(("reward", "discount", "last", "value"), rows(steps + settings.td_steps + 1))
-        windows |= {"action": rows(steps), "policy": rows(steps + 1)}
-        windows["observation"] = rows(steps + 1 if settings.consistency_weight else 1, self.task.history)
+        windows = dict.fromkeys(("reward", "discount", "last", "value"), window(steps + settings.td_steps + 1))
+        windows |= {"action": window(steps), "policy": window(steps + 1)}
+        windows["observation"] = window(steps + 1 if settings.consistency_weight else 1, self.task.history)
         read = Read(TABLE, self.run.learner.batch_size, [], windows)
         return {"model": MuZeroJob(cast(WorldModel, networks["model"]), self.task, settings, read)}
 
 
 class MuZeroJob:
-    """Unrolls the model along the stored actions, and teaches each step its targets."""
+    """The learner's job: unrolls the model along the stored actions, and trains each step towards its targets."""
 
     def __init__(self, model: WorldModel, task: Task, settings: MuZeroSettings, read: Read) -> None:
-        self._model, self._settings, self._actions = model, settings, task.actions
+        self._model = model
+        self._settings = settings
+        self._actions = task.actions
         self._optimizers = optimizers_for(model, model.hidden_weights(), settings.muon, settings.muon_decay)
-        self._reflect = Reflect(task.game.symmetries if task.game else None, model.support.points.device)
+        self._augment = RandomSymmetry(task.game.symmetries if task.game else None, model.support.points.device)
         self.reads = {TABLE: read}
         self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, batch = self._settings, batches[TABLE]
-        terms, errors = self.terms(self._reflect(batch.data))
+        terms, value_errors = self.terms(self._augment(batch.data))
         weights = {
             "policy_loss": 1.0,
             "value_loss": settings.value_weight,
@@ -206,53 +257,58 @@ class MuZeroJob:
         if settings.prioritized:
             losses = losses * importance_weights(batch, settings.importance_exponent.at(context.progress))
         context.optimize(losses.mean(), *self._optimizers.values())
-        writes = [Write(TABLE, batch.ids, errors.abs())] if settings.prioritized else []
+        writes = [Write(TABLE, batch.ids, value_errors.abs())] if settings.prioritized else []
         return Outcome({name: term.detach().mean() for name, term in terms.items()}, writes)
 
     def terms(self, data: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
-        """Each item's loss terms, and the error of its first value. All are [batch]."""
-        model, steps = self._model, self._settings.unroll_steps
+        """Return each item's unweighted loss terms, and the value error at its first step. All are [batch]."""
+        model = self._model
+        steps = self._settings.unroll_steps
         targets = unroll_targets(
             data["reward"], data["discount"], data["last"], data["value"], steps, self._settings.gamma
         )
-        # Whatever is done in an absorbing state, it stays.
-        anything = torch.randint_like(data["action"], self._actions)
-        states = self._unroll(data["observation"][:, 0], data["action"].where(targets.played[:, :-1], anything))
-        logits, value = (part.unflatten(0, (-1, steps + 1)) for part in model.predict(states.flatten(0, 1)))
-        reward, changes = (part.unflatten(0, (-1, steps)) for part in model.transition(states[:, 1:].flatten(0, 1)))
-        log_policy = logits.log_softmax(-1)
+        # Past the episode's end the actions are random, so the model learns that no action leaves an absorbing state.
+        played = targets.policy_mask[:, :-1]
+        actions = data["action"].where(played, torch.randint_like(data["action"], self._actions))
+        states = self._unroll(data["observation"][:, 0], actions)
+        predictions = model.predict(states.flatten(0, 1))
+        policy_logits, value_logits = (logits.unflatten(0, (-1, steps + 1)) for logits in predictions)
+        transitions = model.transition(states[:, 1:].flatten(0, 1))
+        reward_logits, mover_logits = (logits.unflatten(0, (-1, steps)) for logits in transitions)
+        log_policy = policy_logits.log_softmax(-1)
 
-        def total(losses: Tensor, mask: Tensor) -> Tensor:
-            """The first state weighs 1, and each unrolled step 1/K."""
+        def over_steps(losses: Tensor, mask: Tensor) -> Tensor:
+            """Sum [batch, K] or [batch, K + 1] over steps. Each unrolled step has weight 1/K, and the root has 1."""
             masked = losses * mask
             return masked[:, -steps:].mean(1) + masked[:, :-steps].sum(1)
 
         terms = {
-            "value_loss": total(model.support.loss(value, targets.value), targets.known),
-            "reward_loss": total(model.support.loss(reward, targets.reward), targets.known[:, :-1]),
-            "policy_loss": total(-(data["policy"].float() * log_policy).sum(-1), targets.played),
-            "entropy": total(-(log_policy.exp() * log_policy).sum(-1), targets.played),
+            "value_loss": over_steps(model.support.loss(value_logits, targets.value), targets.value_mask),
+            "reward_loss": over_steps(model.support.loss(reward_logits, targets.reward), targets.value_mask[:, :-1]),
+            "policy_loss": over_steps(-(data["policy"].float() * log_policy).sum(-1), targets.policy_mask),
+            "entropy": over_steps(-(log_policy.exp() * log_policy).sum(-1), targets.policy_mask),
         }
         if model.two_players:
-            losses = functional.binary_cross_entropy_with_logits(
-                changes, targets.mover_changes.float(), reduction="none"
+            mover_losses = functional.binary_cross_entropy_with_logits(
+                mover_logits, targets.mover_changes.float(), reduction="none"
             )
-            terms["mover_loss"] = total(losses, targets.turn)
+            terms["mover_loss"] = over_steps(mover_losses, targets.mover_mask)
         if self._settings.consistency_weight:
-            terms["consistency_loss"] = total(self._distance(states, data["observation"]), targets.played[:, :-1])
-        return terms, targets.value[:, 0] - model.support.decode(value[:, 0].detach())
+            terms["consistency_loss"] = over_steps(self._cosine_distance(states, data["observation"]), played)
+        return terms, targets.value[:, 0] - model.support.decode(value_logits[:, 0].detach())
 
     def _unroll(self, frames: Tensor, actions: Tensor) -> Tensor:
-        """[batch, K + 1, *hidden]."""
+        """Return the hidden states, [batch, K + 1, *hidden], of `frames` and after each of `actions`, [batch, K]."""
         states = [self._model.representation(frames)]
         for action in actions.unbind(1):
             # Halving the gradient at each step keeps its total into the dynamics the same for any K.
-            states.append(self._model.dynamics(states[-1].lerp(states[-1].detach(), 0.5), action))
+            state = states[-1].lerp(states[-1].detach(), 0.5)
+            states.append(self._model.dynamics(state, action))
         return torch.stack(states, 1)
 
-    def _distance(self, states: Tensor, frames: Tensor) -> Tensor:
-        """[batch, K]: 1 less the cosine between an unrolled state and the observed one (Ye et al., 2021)."""
+    def _cosine_distance(self, states: Tensor, frames: Tensor) -> Tensor:
+        """Compare each unrolled state with the real observation's hidden state (Ye et al., 2021): [batch, K]."""
         with torch.no_grad():
             observed: Tensor = self._model.representation(frames[:, 1:].flatten(0, 1)).view_as(states[:, 1:])
-        size = math.prod(states.shape[2:])  # both are normalised, so that is their squared length
-        return 1 - (states[:, 1:].float() * observed).flatten(2).sum(2) / size
+        squared_length = math.prod(states.shape[2:])  # of any layer-normalised state
+        return 1 - (states[:, 1:].float() * observed).flatten(2).sum(2) / squared_length

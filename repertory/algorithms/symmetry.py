@@ -1,4 +1,4 @@
-"""Learning each position of a board game under a random one of its symmetries."""
+"""Data augmentation for board games: each position is learned under a random rotation or reflection."""
 
 from collections.abc import Mapping
 
@@ -8,28 +8,35 @@ from torch import Tensor
 from protocol.game import Symmetries
 
 
-class Reflect:
-    """Moves `observation`, `legal`, `policy` and `action`, each of which may hold a window of rows."""
+class RandomSymmetry:
+    """Applies one random symmetry to each item of a batch: to its `observation`, `legal`, `policy` and `action`.
+
+    Each of these may hold a window of rows, which all get the same symmetry. Without symmetries, nothing changes.
+    """
 
     def __init__(self, symmetries: Symmetries | None, device: torch.device) -> None:
-        self._tables: dict[str, Tensor] = {}
+        # Each is [symmetries, size]: the order of the observation's features, that of the actions, and its inverse.
+        self._permutations: list[Tensor] = []
         if symmetries:
-            tables = {"features": symmetries.features, "actions": symmetries.actions}
-            tables["renamed"] = symmetries.actions.argsort(1)
-            self._tables = {name: torch.from_numpy(table).to(device) for name, table in tables.items()}
+            permutations = (symmetries.features, symmetries.actions, symmetries.actions.argsort(1))
+            self._permutations = [torch.from_numpy(permutation).to(device) for permutation in permutations]
 
     def __call__(self, data: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        if not self._tables:
+        if not self._permutations:
             return data
         frames = data["observation"]
-        drawn = torch.randint(len(self._tables["actions"]), (len(frames),), device=frames.device)
-        features, actions, renamed = (table.index_select(0, drawn) for table in self._tables.values())
-        moved = {name: _permuted(data[name], actions) for name in ("legal", "policy") if name in data}
+        chosen = torch.randint(len(self._permutations[0]), (len(frames),), device=frames.device)
+        feature_order, action_order, new_action = (table.index_select(0, chosen) for table in self._permutations)
+        transformed = {**data, "observation": _permuted(frames, feature_order)}
+        for name in ("legal", "policy"):
+            if name in data:
+                transformed[name] = _permuted(data[name], action_order)
         if "action" in data:
-            moved["action"] = renamed.gather(1, data["action"].long())
-        return {**data, **moved, "observation": _permuted(frames, features)}
+            transformed["action"] = new_action.gather(1, data["action"].long())
+        return transformed
 
 
 def _permuted(values: Tensor, order: Tensor) -> Tensor:
+    """Reorder each row of `values`, [batch, ...], by its item's `order`, [batch, size of a flattened row]."""
     rows = values.reshape(len(order), -1, order.shape[1])
     return rows.gather(2, order[:, None].expand_as(rows)).view_as(values)

@@ -1,4 +1,4 @@
-"""What MuZero's unrolled steps should predict, for a whole batch of windows at once."""
+"""The targets of MuZero's K unrolled steps, for a whole batch of windows at once."""
 
 from typing import NamedTuple
 
@@ -8,28 +8,39 @@ from repertory.estimators.targets import n_step
 
 
 class Targets(NamedTuple):
-    """Column k of `reward`, `mover_changes` and `turn` is about the move from step k to step k + 1."""
+    """Targets, and the masks of their losses. In a [batch, K] field, column k is the move from step k to step k + 1."""
 
-    value: Tensor  # [batch, K + 1], to the mover at that step
+    value: Tensor  # [batch, K + 1], for the player to move at that step
     reward: Tensor  # [batch, K]
-    mover_changes: Tensor  # [batch, K]
-    known: Tensor  # [batch, K + 1]: where value and reward count, which is not after a truncation
-    played: Tensor  # [batch, K + 1]: where a move was searched and made, so that the policy counts
-    turn: Tensor  # [batch, K]: where the game went on, so that `mover_changes` counts
+    mover_changes: Tensor  # [batch, K]: True where the other player moves next
+    value_mask: Tensor  # [batch, K + 1], for values and rewards: False from a truncation on
+    policy_mask: Tensor  # [batch, K + 1]: True where a move was searched and played
+    mover_mask: Tensor  # [batch, K], for `mover_changes`: True where the game continued after the move
 
 
 def unroll_targets(
-    reward: Tensor, discount: Tensor, last: Tensor, searched: Tensor, unroll: int, gamma: float
+    reward: Tensor, discount: Tensor, last: Tensor, search_value: Tensor, unroll: int, gamma: float
 ) -> Targets:
-    """Each argument is [batch, K + n + 1], clipped at the episode's `last` row. `searched` has the search's values.
+    """Compute the targets of `unroll` (K) steps. Each value is an n-step return that bootstraps from `search_value`.
 
-    After a termination the state is absorbing: its values and rewards are 0, and known.
+    Each tensor is [batch, K + n + 1]. A window that passes its episode's end repeats the `last` row.
+    After a termination the state is absorbing: values and rewards are trained towards 0.
     """
     td_steps = reward.shape[1] - unroll - 1
-    terminated = ((discount == 0) & ~last).any(1, keepdim=True)
-    rewards, discounts, lasts = (rows[:, :-1].unfold(1, td_steps, 1).flatten(0, 1) for rows in (reward, discount, last))
-    total, bootstrap_discount = (part.view(-1, unroll + 1) for part in n_step(rewards, discounts, lasts, gamma))
+
+    def windows(rows: Tensor) -> Tensor:
+        """The n rows that start at each unrolled step: [batch * (K + 1), n]."""
+        return rows[:, :-1].unfold(1, td_steps, 1).flatten(0, 1)
+
+    terms = n_step(windows(reward), windows(discount), windows(last), gamma)
+    reward_sum, bootstrap_discount = (term.view(-1, unroll + 1) for term in terms)
     played = ~last[:, : unroll + 1]
-    value = (total + bootstrap_discount * searched[:, td_steps:]) * played
-    moves = discount[:, :unroll]
-    return Targets(value, reward[:, :unroll], moves < 0, played | terminated, played, moves != 0)
+    terminated = ((discount == 0) & ~last).any(1, keepdim=True)
+    return Targets(
+        value=(reward_sum + bootstrap_discount * search_value[:, td_steps:]) * played,
+        reward=reward[:, :unroll],
+        mover_changes=discount[:, :unroll] < 0,
+        value_mask=played | terminated,
+        policy_mask=played,
+        mover_mask=discount[:, :unroll] != 0,
+    )

@@ -1,4 +1,4 @@
-"""Targets and weights, as pure batched functions."""
+"""n-step returns, the categorical projection, and the importance weights of prioritized replay."""
 
 from collections.abc import Callable
 
@@ -11,29 +11,37 @@ from protocol.transport.packing import Array
 
 
 def n_step(reward: Tensor, discount: Tensor, last: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """Fold a window of rows into one step: the target is `total + carry * value(row n)`.
+    """Return the two terms of the n-step target `reward_sum + bootstrap_discount * value(row n)`, each [batch].
 
-    reward, discount, last: [batch, n], clipped at the episode's `last` row, which adds and discounts nothing.
-    Returns total and carry, each [batch].
+    reward, discount, last: [batch, n]. A window that passes its episode's end repeats the `last` row, which adds no
+    reward and no discount.
     """
-    carried = torch.where(last, 1.0, gamma * discount).cumprod(1)
-    return reward[:, 0] + (reward[:, 1:] * carried[:, :-1]).sum(1), carried[:, -1]
+    cumulative_discount = torch.where(last, 1.0, gamma * discount).cumprod(1)
+    reward_sum = reward[:, 0] + (reward[:, 1:] * cumulative_discount[:, :-1]).sum(1)
+    return reward_sum, cumulative_discount[:, -1]
 
 
-def played_targets(
+def actor_targets(
     chunks: Chunks, steps: int, n_step_terms: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]], values: Array
 ) -> Array:
-    """Each played row's n-step target, from the `values` that its actor computed anyway. `fold` is as `n_step`."""
+    """Return the n-step target of each row of `chunks`, [rows], from which an actor computes initial priorities.
+
+    `values`, [rows], are the estimates that the actor made while acting, so no further network call is needed.
+    `n_step_terms(reward, discount, last)` is `n_step` with its gamma bound.
+    """
     window = chunks.ahead(steps)
-    total, bootstrap_discount = n_step_terms(
-        *(torch.from_numpy(chunks.rows[name][window[:, :-1]]) for name in ("reward", "discount", "last"))
+    reward, discount, last = (
+        torch.from_numpy(chunks.rows[name][window[:, :-1]]) for name in ("reward", "discount", "last")
     )
-    return np.asarray(total.numpy() + bootstrap_discount.numpy() * values[window[:, -1]])
+    reward_sum, bootstrap_discount = n_step_terms(reward, discount, last)
+    return np.asarray(reward_sum.numpy() + bootstrap_discount.numpy() * values[window[:, -1]])
 
 
 def best_legal(values: Tensor, legal: Tensor | None) -> Tensor:
-    """values, legal: [batch, actions]. Returns [batch]; action 0 where none is legal."""
-    return (values if legal is None else values.masked_fill(~legal, -torch.inf)).argmax(1)
+    """Return the legal action of highest value, [batch], or 0 where none is legal. values, legal: [batch, actions]."""
+    if legal is not None:
+        values = values.masked_fill(~legal, -torch.inf)
+    return values.argmax(1)
 
 
 def project(probabilities: Tensor, values: Tensor, support: Tensor) -> Tensor:
@@ -52,5 +60,9 @@ def project(probabilities: Tensor, values: Tensor, support: Tensor) -> Tensor:
 
 
 def importance_weights(batch: Batch[Tensor], beta: float) -> Tensor:
-    """Undo prioritized sampling (Schaul et al., 2016, section 3.4), scaled so the draw's largest is 1."""
-    return (((batch.least_probability or batch.probability.min()) / batch.probability) ** beta).float()
+    """Return the weights, [batch], that correct for prioritized sampling (Schaul et al., 2016, section 3.4).
+
+    The least likely item of the whole draw gets weight 1, even when the draw is split between several learners.
+    """
+    least_probability = batch.least_probability or batch.probability.min()
+    return ((least_probability / batch.probability) ** beta).float()

@@ -1,4 +1,4 @@
-"""A generator of a planner's params, and a critic of the value that the planner will find with them."""
+"""MAGIC's networks: a generator of a planner's params, and a critic of the value that it finds with them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,70 +10,87 @@ from torch.nn import functional
 
 from repertory.networks.bodies import full_precision
 
-MIN_SIGMA = 0.05  # the likelihood would otherwise let values that are certain drown out all others
+MIN_SIGMA = 0.05  # without a floor, near-deterministic values would dominate the critic's likelihood
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The sizes of both networks. Params are [groups, group_size], and each group has its own distribution."""
+
     context: int
-    particle: int  # 0 without a belief
-    groups: int  # of params, each with a distribution of its own
-    group: int
-    hidden: Sequence[int]
-    particle_hidden: Sequence[int]
+    particle: int  # numbers in one particle of the belief; 0 without a belief
+    groups: int
+    group_size: int
+    hidden: Sequence[int]  # widths of the dense layers
+    particle_hidden: Sequence[int]  # widths of the particle encoder's layers
 
 
-def _layers(inputs: int, widths: Sequence[int]) -> nn.Sequential:
-    pairs = pairwise([inputs, *widths])
-    return nn.Sequential(*(layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))))
+def _mlp(inputs: int, widths: Sequence[int]) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise([inputs, *widths]):
+        layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
 
 
-class Situated(nn.Module):
-    """The context, beside the mean of the encoded particles, whose order so has no effect."""
+class BeliefEncoder(nn.Module):
+    """Concatenates the context with the mean of the encoded particles, so the particles' order has no effect.
+
+    context: [batch, context]. state: [batch, particles, particle], or None without a belief. Gives [batch, features].
+    """
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.particles = _layers(sizes.particle, sizes.particle_hidden) if sizes.particle else None
+        self.particles = _mlp(sizes.particle, sizes.particle_hidden) if sizes.particle else None
         self.features = sizes.context + (sizes.particle_hidden[-1] if sizes.particle else 0)
 
     def forward(self, context: Tensor, state: Tensor | None) -> Tensor:
-        return context if self.particles is None else torch.cat([context, self.particles(state).mean(1)], 1)
+        if self.particles is None:
+            return context
+        return torch.cat([context, self.particles(state).mean(1)], 1)
 
 
 class Generator(nn.Module):
+    """Maps a context and a belief to the parameters of a distribution over the planner's params."""
+
     trained: Tensor  # False until the first update
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.situated = Situated(sizes)
-        self.body = _layers(self.situated.features, sizes.hidden)
-        self.head = nn.Linear(sizes.hidden[-1], sizes.groups * (sizes.group + 1))
+        self.situated = BeliefEncoder(sizes)
+        self.body = _mlp(self.situated.features, sizes.hidden)
+        self.head = nn.Linear(sizes.hidden[-1], sizes.groups * (sizes.group_size + 1))
         self._groups = sizes.groups
         self.register_buffer("trained", torch.tensor(False))
 
     def forward(self, context: Tensor, state: Tensor | None) -> Tensor:
-        """[batch, groups, group + 1], for a sampler."""
+        """Return [batch, groups, group_size + 1], which `PowerSpherical` or `BetaBox` takes."""
         features = self.body(self.situated(context, state))
         return torch.unflatten(full_precision(self.head, features), 1, (self._groups, -1))
 
 
 class Critic(nn.Module):
-    """If the groups are `interchangeable`, each is judged with the situation alone, and the judgements are pooled."""
+    """Predicts the planner's value as a Gaussian, from a context, a belief and params.
+
+    If the groups are `interchangeable`, the layers `each` encode every group separately, and the layers `together`
+    take the maximum over groups. Otherwise all params count as one group.
+    """
 
     def __init__(self, sizes: Sizes, interchangeable: bool) -> None:
         super().__init__()
         first, *others = sizes.hidden
-        self._group = sizes.group if interchangeable else sizes.groups * sizes.group
-        self.situated = Situated(sizes)
+        self._group_size = sizes.group_size if interchangeable else sizes.groups * sizes.group_size
+        self.situated = BeliefEncoder(sizes)
         self.situation = nn.Linear(self.situated.features, first)
-        self.params = nn.Linear(self._group, first, bias=False)
-        self.each = _layers(first, others[:-1])
-        self.together = _layers([first, *others[:-1]][-1], others[-1:])
+        self.params = nn.Linear(self._group_size, first, bias=False)
+        self.each = _mlp(first, others[:-1])
+        pooled_width = sizes.hidden[-2] if others else first
+        self.together = _mlp(pooled_width, others[-1:])
         self.head = nn.Linear(sizes.hidden[-1], 2)
 
     def forward(self, context: Tensor, state: Tensor | None, params: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the standard deviation of a Gaussian, [batch]. params: [batch, groups * group]."""
+        """Return the value's mean and standard deviation, each [batch]. params: [batch, groups * group_size]."""
         situation = self.situation(self.situated(context, state))[:, None]
-        each = self.each((situation + self.params(params.unflatten(1, (-1, self._group)))).relu_())
-        mean, spread = full_precision(self.head, self.together(each.max(1).values)).unbind(1)
-        return mean, MIN_SIGMA + functional.softplus(spread)
+        groups = params.unflatten(1, (-1, self._group_size))
+        pooled = self.each((situation + self.params(groups)).relu_()).max(1).values
+        mean, raw_sigma = full_precision(self.head, self.together(pooled)).unbind(1)
+        return mean, MIN_SIGMA + functional.softplus(raw_sigma)

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 class NoisyLinear(nn.Linear):
-    """Draws new noise on every call, while `noisy` is set."""
+    """A dense layer that draws new weight noise on every call. With `noisy` off it uses the mean weights."""
 
     def __init__(self, inputs: int, outputs: int, sigma: float) -> None:
         super().__init__(inputs, outputs)
@@ -18,12 +18,14 @@ class NoisyLinear(nn.Linear):
         if not self.noisy:
             return super().forward(input)
         noise = torch.randn(self.in_features + self.out_features, device=input.device)
-        incoming, outgoing = (noise.sign() * noise.abs().sqrt()).split([self.in_features, self.out_features])
-        weight = torch.addcmul(self.weight, self.weight_sigma, outgoing[:, None] * incoming)
-        return functional.linear(input, weight, torch.addcmul(self.bias, self.bias_sigma, outgoing))
+        noise = noise.sign() * noise.abs().sqrt()
+        input_noise, output_noise = noise.split([self.in_features, self.out_features])
+        weight = torch.addcmul(self.weight, self.weight_sigma, output_noise[:, None] * input_noise)
+        return functional.linear(input, weight, torch.addcmul(self.bias, self.bias_sigma, output_noise))
 
 
 def set_noise(network: nn.Module, noisy: bool) -> None:
+    """Turn the noise of all the noisy layers in `network` on or off."""
     for module in network.modules():
         if isinstance(module, NoisyLinear):
             module.noisy = noisy

@@ -6,13 +6,23 @@ most processors emulate at a tenth of the speed.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from protocol.devices import has_bfloat16
+
+# The optimizer's settings, which each algorithm includes with a default of its own.
+MuonScale = Annotated[
+    float,
+    Meta(
+        ge=0, le=1000, description="Train hidden layers with Muon, at this multiple of the learning rate. 0: use Adam."
+    ),
+]
+MuonDecay = Annotated[float, Meta(ge=0, le=1000, description="Weight decay of the layers that Muon trains.")]
 
 MOMENTUM = 0.9
 ITERATIONS = 3

@@ -1,89 +1,71 @@
-"""From a position to logits and a value: a residual MLP, or a ResNet for a board.
-
-There is no normalisation. Each block starts as the identity, which trains as well at these depths and costs less.
-"""
-
-import math
+"""AlphaZero's networks, from a position to policy logits and a value: a residual MLP, or a ResNet for a board."""
 
 import torch
 from torch import Tensor, nn
 
 from protocol.tables import Field
-from repertory.networks.bodies import full_precision
+from repertory.networks.bodies import ResidualBody, full_precision
 
-HEAD_CHANNELS, HEAD_WIDTH = 8, 128
-
-
-class Block(nn.Module):
-    def __init__(self, first: nn.Conv2d | nn.Linear, second: nn.Conv2d | nn.Linear) -> None:
-        super().__init__()
-        self.first, self.second = first, second
-        for parameter in second.parameters():
-            nn.init.zeros_(parameter)
-
-    def forward(self, features: Tensor) -> Tensor:
-        result: Tensor = self.second(self.first(features).relu_()) + features
-        return result.relu_()
+HEAD_CHANNELS = 8  # of the 1x1 convolution between a ResNet and its head
+HEAD_WIDTH = 128  # of the dense layer after that convolution
 
 
-class PolicyValue(nn.Module):
-    """[batch, *frame] to logits, [batch, actions], and values in [-1, 1], [batch]."""
+class PolicyValue(ResidualBody):
+    """Maps positions, [batch, *frame], to policy logits, [batch, actions], and values in [-1, 1], [batch]."""
 
-    blocks: nn.Sequential
     head: nn.Linear
 
+    def __init__(self, frame: Field, kind: str, blocks: int, width: int) -> None:
+        super().__init__(frame, history=1, scale=1.0, kind=kind, width=width, blocks=blocks)
+
     def hidden_weights(self) -> list[Tensor]:
+        """The weight matrices that Muon may train."""
         return [parameter for parameter in self.blocks.parameters() if parameter.ndim > 1]
 
-    def _read_out(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def _logits_and_value(self, features: Tensor) -> tuple[Tensor, Tensor]:
         outputs = full_precision(self.head, features)
         return outputs[:, 1:], outputs[:, 0].tanh()
 
 
 class ResidualMLP(PolicyValue):
-    def __init__(self, frame: Field, actions: int, blocks: int, width: int) -> None:
-        super().__init__()
-        self._counts = frame.dtype != "bool"
-        self.stem = nn.Linear(math.prod(frame.shape), width)
-        self.blocks = nn.Sequential(*(Block(nn.Linear(width, width), nn.Linear(width, width)) for _ in range(blocks)))
+    """Dense residual blocks, on the flattened position or, if `kind` is a `module:Name`, on that module's features."""
+
+    def __init__(self, frame: Field, actions: int, blocks: int, width: int, kind: str = "mlp") -> None:
+        super().__init__(frame, kind, blocks, width)
         self.head = nn.Linear(width, 1 + actions)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        features = frames.flatten(1).float()
-        if self._counts:  # games show flags beside stone counts and move numbers, unscaled
-            features = features.sign() * features.abs().log1p()
-        return self._read_out(self.blocks(self.stem(features).relu_()))
+        return self._logits_and_value(self.encode(frames[:, None]))
 
 
 class ResNet(PolicyValue):
+    """Convolutional residual blocks, on a board of [rows, columns, planes]."""
+
     def __init__(self, frame: Field, actions: int, blocks: int, width: int) -> None:
-        super().__init__()
-        rows, columns, planes = frame.shape
-
-        def convolution(inputs: int) -> nn.Conv2d:
-            return nn.Conv2d(inputs, width, 3, padding=1)
-
-        self.stem = convolution(planes)
-        self.blocks = nn.Sequential(*(Block(convolution(width), convolution(width)) for _ in range(blocks)))
+        super().__init__(frame, "resnet", blocks, width)
+        cells = frame.shape[0] * frame.shape[1]
         self.squeeze = nn.Conv2d(width, HEAD_CHANNELS, 1)
-        self.dense = nn.Linear(HEAD_CHANNELS * rows * columns, HEAD_WIDTH)
+        self.dense = nn.Linear(HEAD_CHANNELS * cells, HEAD_WIDTH)
         self.head = nn.Linear(HEAD_WIDTH, 1 + actions)
         # Most games number their moves cell by cell. A convolution then learns each kind of move once for all cells.
-        per_cell = actions // (rows * columns)
-        self.local = nn.Conv2d(width, per_cell, 1) if per_cell else None
+        moves_per_cell = actions // cells
+        self.local = nn.Conv2d(width, moves_per_cell, 1) if moves_per_cell else None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def hidden_weights(self) -> list[Tensor]:
         return [*super().hidden_weights(), self.dense.weight]
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.blocks(self.stem(frames.float().permute(0, 3, 1, 2)).relu_())
-        logits, value = self._read_out(self.dense(_by_cell(self.squeeze(features).relu_())).relu_())
+        planes = self.encode(frames[:, None])
+        squeezed = _flatten_by_cell(self.squeeze(planes).relu_())
+        logits, value = self._logits_and_value(self.dense(squeezed).relu_())
         if self.local is None:
             return logits, value
-        local = _by_cell(self.local(features)).float()
-        return torch.cat([logits[:, : local.shape[1]] + local, logits[:, local.shape[1] :]], 1), value
+        cell_logits = _flatten_by_cell(self.local(planes)).float()
+        cell_moves = cell_logits.shape[1]  # any further moves, such as a pass, belong to no cell
+        return torch.cat([logits[:, :cell_moves] + cell_logits, logits[:, cell_moves:]], 1), value
 
 
-def _by_cell(planes: Tensor) -> Tensor:
+def _flatten_by_cell(planes: Tensor) -> Tensor:
+    """[batch, channels, rows, columns] to [batch, rows * columns * channels], with each cell's channels together."""
     return planes.permute(0, 2, 3, 1).flatten(1)

@@ -1,4 +1,4 @@
-"""Action values: plain or dueling (Wang et al., 2016), as numbers or distributions (Bellemare et al., 2017)."""
+"""DQN's network, with optional dueling (Wang et al., 2016) and categorical (Bellemare et al., 2017) heads."""
 
 from collections.abc import Callable
 from typing import cast
@@ -7,12 +7,14 @@ from torch import Tensor, nn
 
 from repertory.networks.bodies import Body, full_precision
 
-MAX_FIRST_LOGIT = 8.0
+MAX_INITIAL_PENALTY = 8.0  # how far an atom's initial logit may lie below that of an atom at 0
 
 
 class QNetwork(nn.Module):
-    support: Tensor | None  # [atoms], the values that a categorical network gives probabilities to
-    from_settings = ("support",)  # so a warm start does not copy it
+    """A body and one linear head. With a `support` it predicts a distribution of returns for each action."""
+
+    support: Tensor | None  # [atoms], the returns that a categorical head gives probabilities to
+    from_settings = ("support",)  # buffers that the settings decide, which a warm start must not copy
 
     def __init__(
         self,
@@ -23,17 +25,19 @@ class QNetwork(nn.Module):
         linear: Callable[[int, int], nn.Module],
     ) -> None:
         super().__init__()
-        self.body, self.dueling = body, dueling
+        self.body = body
+        self.dueling = dueling
         self.atoms = 1 if support is None else len(support)
-        self.head = linear(body.features, (actions + dueling) * self.atoms)  # the state's value comes last
+        outputs = actions + 1 if dueling else actions  # the state's value follows the advantages
+        self.head = linear(body.features, outputs * self.atoms)
         self.register_buffer("support", support)
         if support is not None:
-            # Start near a value of 0. The middle of the support would take thousands of updates to be forgotten.
-            nearness = -(support.abs() / (2 * (support[1] - support[0]))).clamp(max=MAX_FIRST_LOGIT)
-            cast(nn.Linear, self.head).bias.data.view(-1, self.atoms).add_(nearness)
+            # Start near a value of 0. A start at the middle of the support takes thousands of updates to unlearn.
+            initial_logits = -(support.abs() / (2 * (support[1] - support[0]))).clamp(max=MAX_INITIAL_PENALTY)
+            cast(nn.Linear, self.head).bias.data.view(-1, self.atoms).add_(initial_logits)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """[batch, actions, atoms]: logits, or with one atom the values themselves."""
+        """Return [batch, actions, atoms]: logits over the support, or without one the Q-values, with atoms = 1."""
         outputs: Tensor = full_precision(self.head, self.body(frames)).unflatten(1, (-1, self.atoms))
         if not self.dueling:
             return outputs
@@ -41,5 +45,7 @@ class QNetwork(nn.Module):
         return advantages + (value - advantages.mean(1, keepdim=True))
 
     def values(self, outputs: Tensor) -> Tensor:
-        """[..., atoms] to [...]."""
-        return outputs.squeeze(-1) if self.support is None else (outputs.softmax(-1) * self.support).sum(-1)
+        """Reduce outputs of `forward`, [..., atoms], to expected Q-values, [...]."""
+        if self.support is None:
+            return outputs.squeeze(-1)
+        return (outputs.softmax(-1) * self.support).sum(-1)

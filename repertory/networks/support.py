@@ -1,4 +1,4 @@
-"""A scalar as a distribution over a squashed scale (Schrittwieser et al., 2020, appendix F)."""
+"""MuZero's categorical representation of values and rewards (Schrittwieser et al., 2020, appendix F)."""
 
 import torch
 from torch import Tensor, nn
@@ -9,20 +9,23 @@ EPSILON = 0.001
 
 
 def squash(value: Tensor) -> Tensor:
-    """h of Pohlen et al., 2018."""
+    """The invertible value transform h(x) of Pohlen et al., 2018, which grows like a square root."""
     return value.sign() * ((value.abs() + 1).sqrt() - 1) + EPSILON * value
 
 
 def unsquash(squashed: Tensor) -> Tensor:
-    # The paper's form subtracts two numbers near 1, which leaves float32 four digits. This one is equal to it.
+    """The inverse of `squash`."""
+    # The paper's formula subtracts two numbers near 1, which leaves float32 four digits. This equal one does not.
     shifted = squashed.abs() + 1 + EPSILON
     root = 2 * shifted / (1 + (1 + 4 * EPSILON * shifted).sqrt())
     return squashed.sign() * (root * root - 1)
 
 
 class Support(nn.Module):
+    """`atoms` points from -`limit` to `limit`, evenly spaced after `squash`."""
+
     points: Tensor
-    from_settings = ("points",)  # so a warm start does not copy them
+    from_settings = ("points",)  # buffers that the settings decide, which a warm start must not copy
 
     def __init__(self, limit: float, atoms: int) -> None:
         super().__init__()
@@ -30,11 +33,11 @@ class Support(nn.Module):
         self.register_buffer("points", torch.linspace(-edge, edge, atoms))
 
     def decode(self, logits: Tensor) -> Tensor:
-        """[..., atoms] to [...]."""
+        """Turn logits, [..., atoms], into the scalars that they stand for, [...]."""
         return unsquash((logits.softmax(-1) * self.points).sum(-1))
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        """The cross-entropy to a target that is shared between its two nearest atoms. Returns [...]."""
+        """Return the cross-entropy, [...], between logits, [..., atoms], and the two-hot encoding of `target`."""
         squashed = squash(target).reshape(-1, 1)
-        shares = project(torch.ones_like(squashed), squashed, self.points).view(logits.shape)
-        return -(shares * logits.log_softmax(-1)).sum(-1)
+        two_hot = project(torch.ones_like(squashed), squashed, self.points).view(logits.shape)
+        return -(two_hot * logits.log_softmax(-1)).sum(-1)

@@ -13,7 +13,7 @@ from learner.context import TrainingContext
 from protocol.algorithm import Explore
 from protocol.tables import Batch
 from protocol.task import Situation
-from repertory._api.agent import evaluate
+from repertory._commands.eval import evaluate
 from repertory.estimators.targets import n_step, project
 
 CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ SWITCHES = {
 
 
 def job_with(algorithm, weight, bias):
-    """Its Q-values are a linear function of the observation."""
+    """A DQN job whose Q-values are a linear function of the observation."""
     networks = algorithm.networks()
     networks["q"].head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
     return algorithm.jobs(networks)["q"]
@@ -44,18 +44,22 @@ def transitions(observation, following, action, reward, discount, **more):
 
 
 def targets_through_replay(stage, rewards, terminated, gamma, n, final_value, chunk_length):
-    """An observation is its own value, and step t's is t. The next episode starts at -100 and pays 100."""
+    """The learner's target for each step of one episode, after its rows have passed through the chunker and replay.
+
+    Each observation equals its own value, and step t shows t. The next episode shows -100 and has rewards of 100,
+    so any leak from it is obvious.
+    """
     changes = {"algorithm.gamma": gamma, "algorithm.n_step": n, "algorithm.chunk_length": chunk_length}
     changes |= {"env.id": "games:Probe-v0", "algorithm.prioritized": True, "algorithm.actor_priorities": True}
     staged = stage(LINEAR | changes | {"algorithm.priority_exponent": 1})
     rows = [(step, reward, 1, False) for step, reward in enumerate(rewards)]
     rows[-1] = (*rows[-1][:2], not terminated, False)
-    chunker, first_priorities = Chunker(staged.algorithm.cut), {}
+    chunker, initial_priorities = Chunker(staged.algorithm.cut), {}
 
     def send(chunks):
         if chunks:
             (chunks,) = staged.algorithm.record(chunks).values()
-            first_priorities.update(
+            initial_priorities.update(
                 zip(chunks.rows["observation"][chunks.item, 0], chunks.priority[chunks.item], strict=True)
             )
             chunks.per_chunk["weights_version"] = np.zeros(len(chunks.lengths), np.int64)
@@ -81,7 +85,7 @@ def targets_through_replay(stage, rewards, terminated, gamma, n, final_value, ch
     _, errors, values = job.losses(batch.data)
     targets = dict(zip(values[:, 0].tolist(), (errors + values[:, 0]).tolist(), strict=True))
     steps = range(len(rewards))
-    assert [first_priorities[step] for step in steps] == pytest.approx([targets[step] for step in steps])
+    assert [initial_priorities[step] for step in steps] == pytest.approx([targets[step] for step in steps])
     return [targets[step] for step in steps]
 
 
@@ -124,18 +128,17 @@ def test_a_terminal_reward_projects_on_its_nearest_atoms(reward, expected):
 
 @given(st.floats(-15, 15), st.floats(0, 1), st.integers(0, 99))
 def test_the_projection_equals_equation_7_of_the_paper(reward, gamma, seed):
-    support, chances = np.linspace(-4, 6, 6), np.random.default_rng(seed).dirichlet(np.ones(6))
+    support, probabilities = np.linspace(-4, 6, 6), np.random.default_rng(seed).dirichlet(np.ones(6))
     moved = reward + gamma * support
     expected = [
         sum(
-            min(1, max(0, 1 - abs(min(6, max(-4, value)) - atom) / 2)) * chance
-            for value, chance in zip(moved, chances, strict=True)
+            min(1, max(0, 1 - abs(min(6, max(-4, value)) - atom) / 2)) * probability
+            for value, probability in zip(moved, probabilities, strict=True)
         )
         for atom in support
     ]
-    assert project(torch.tensor(chances)[None], torch.tensor(moved)[None], torch.tensor(support))[
-        0
-    ].tolist() == pytest.approx(expected, abs=1e-9)
+    projected = project(torch.tensor(probabilities)[None], torch.tensor(moved)[None], torch.tensor(support))
+    assert projected[0].tolist() == pytest.approx(expected, abs=1e-9)
 
 
 def test_the_categorical_loss_is_the_cross_entropy_with_the_shifted_distribution():
@@ -180,7 +183,7 @@ def test_an_illegal_next_action_is_not_bootstrapped_from(double):
 
 
 @pytest.mark.parametrize(("double", "period", "target"), [(False, 9, 5), (True, 9, 2), (False, 0, 7)])
-def test_who_picks_and_who_values_the_next_action(double, period, target):
+def test_double_q_picks_with_the_online_network_and_values_with_the_target(double, period, target):
     changes = {
         "algorithm.n_step": 1,
         "algorithm.gamma": 1,

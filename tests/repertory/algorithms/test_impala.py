@@ -14,11 +14,11 @@ from deploy.placement import Placement
 from learner.context import TrainingContext
 from learner.loop import Learner
 from protocol.tables import Batch
-from repertory._api.agent import evaluate
 from repertory._commands.check import rehearse
-from repertory._launch.launch import prepare_resume
-from repertory.algorithms.impala import lanes
-from repertory.networks.actor_critic import Categorical, Gaussian
+from repertory._commands.eval import evaluate
+from repertory._launch.resume import prepare_resume
+from repertory.algorithms.impala import pack_episodes
+from repertory.networks.distributions import Categorical, Gaussian
 
 PRESET = "impala-cartpole"
 WHOLE = {"algorithm.whole_episodes": True, "replay.min_size": 20, "learner.batch_size": 60}
@@ -43,7 +43,7 @@ def played(stage, changes, steps=60):
 def test_the_distributions_equal_torchs():
     outputs, legal = torch.randn(1, 4).expand(4000, 4), torch.tensor([True, False, True, True]).expand(4000, 4)
     gaussian, categorical = Gaussian(outputs), Categorical(outputs + 1000 * ~legal, legal)
-    normal = torch.distributions.Normal(outputs[:, :2], gaussian._log_scale.exp())
+    normal = torch.distributions.Normal(outputs[:, :2], gaussian._log_std.exp())
     theirs = (torch.distributions.Independent(normal, 1), torch.distributions.Categorical(outputs.exp() * legal))
     for ours, reference in zip((gaussian, categorical), theirs, strict=True):
         action = ours.sample()
@@ -66,7 +66,7 @@ def test_unrolls_run_on_across_episodes_and_each_step_is_counted_once(stage):
 @pytest.mark.parametrize("whole", [{}, WHOLE], ids=["unrolls", "episodes"])
 @pytest.mark.parametrize("task", [IMAGES, {"env.id": "games:Masked-v0"}, {"env.id": "games:Aim-v0"}], ids=str)
 def test_the_learner_finds_the_probabilities_that_a_recurrent_actor_stored(stage, monkeypatch, task, whole):
-    """Which needs the same stacks, masks and first states, and a reset at each episode's start."""
+    """A ratio of 1 needs the same stacks, masks and first states, and a reset at each episode's start."""
     seen = []
     monkeypatch.setattr(
         "repertory.algorithms.impala.vtrace",
@@ -107,9 +107,9 @@ def test_the_losses_of_one_step_are_the_papers(stage):
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=20))
-def test_lanes_hold_every_episode_in_one_piece_with_bounded_padding(lengths):
-    rows, stops = lanes(np.array(lengths)), np.cumsum(lengths)
-    assert np.concatenate([np.unique(lane) for lane in rows]).tolist() == list(range(stops[-1]))
+def test_packed_sequences_hold_every_episode_in_one_piece_with_bounded_padding(lengths):
+    rows, stops = pack_episodes(np.array(lengths)), np.cumsum(lengths)
+    assert np.concatenate([np.unique(sequence) for sequence in rows]).tolist() == list(range(stops[-1]))
     assert np.isin(rows[:, -1] + 1, stops).all()
     assert rows.size <= 2 * stops[-1] + max(lengths)
 

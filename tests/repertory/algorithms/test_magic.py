@@ -14,10 +14,10 @@ from protocol.errors import InputError
 from protocol.messages import Sample
 from protocol.task import Situation
 from protocol.transport.client import read_batch
-from repertory._api.agent import evaluate
+from repertory._commands.eval import evaluate
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
-from repertory.networks.samplers import BetaBox, PowerSpherical
+from repertory.networks.distributions import BetaBox, PowerSpherical
 
 TINY = {"env.kwargs.expansions": 5, "algorithm.hidden": [16, 16], "actors.environments": 4, "replay.min_size": 64}
 TINY |= {"learner.batch_size": 16, "learner.device": "cpu", "evaluation.episodes": 2, "stop.minutes": 0}
@@ -32,8 +32,8 @@ def drawn(kind, direction, concentration, count=200_000):
 @pytest.mark.parametrize("kappa", [0.5, 100, 5000])
 @pytest.mark.parametrize("direction", [[1.0, 0, 0, 0, 0, 0], [-1.0, 0, 0, 0, 0, 0], [-1.0, 2, 0, 3, 1, -2], [3.0, 4]])
 def test_the_power_sphericals_mean_and_entropy_match_their_closed_forms(direction, kappa):
-    _, sampler, samples = drawn(PowerSpherical, direction, kappa)
-    size, samples, mode = len(direction), samples.detach().double(), sampler.mode.detach().double()
+    _, distribution, samples = drawn(PowerSpherical, direction, kappa)
+    size, samples, mode = len(direction), samples.detach().double(), distribution.mode.detach().double()
     alpha, beta = (size - 1) / 2 + kappa, (size - 1) / 2
     assert samples.norm(dim=1).numpy() == pytest.approx(1, abs=1e-5)
     spread = 4 * samples.std(0).max().item() / len(samples) ** 0.5
@@ -44,24 +44,24 @@ def test_the_power_sphericals_mean_and_entropy_match_their_closed_forms(directio
     normaliser = (((1 + np.cos(angle)) / 2) ** kappa * ring).mean() * np.pi
     cosine = (samples / samples.norm(dim=1, keepdim=True)) @ (mode / mode.norm())
     log_density = kappa * ((1 + cosine) / 2).log() - math.log(normaliser)
-    assert sampler.entropy().item() == pytest.approx(-log_density.mean().item(), abs=0.02)
+    assert distribution.entropy().item() == pytest.approx(-log_density.mean().item(), abs=0.02)
 
 
 def test_a_sample_carries_the_gradient_of_the_mean():
-    outputs, sampler, samples = drawn(PowerSpherical, [1.0, 2, -2], 4)
-    exact = sampler.mode[1] * sampler.concentration / (sampler.concentration + 2)
+    outputs, distribution, samples = drawn(PowerSpherical, [1.0, 2, -2], 4)
+    exact = distribution.mode[1] * distribution.concentration / (distribution.concentration + 2)
     expected, found = (torch.autograd.grad(mean, outputs)[0] for mean in (exact, samples[:, 1].mean()))
     assert found.numpy() == pytest.approx(expected.numpy(), abs=0.003)
 
 
 def test_the_boxs_mean_and_entropy_match_its_samples():
-    _, sampler, samples = drawn(BetaBox, [0.0, -1.5], 10)
+    _, distribution, samples = drawn(BetaBox, [0.0, -1.5], 10)
     samples = samples.detach().numpy()
     assert abs(samples).max() < 1
     assert samples.mean(0) == pytest.approx(np.tanh([0, -1.5]) * 10 / 12, abs=0.003)
     shares = [np.histogram(axis, 400, (-1, 1))[0] / len(axis) for axis in samples.T]
     counted = sum(-(share[share > 0] * np.log(200 * share[share > 0])).sum() for share in shares)
-    assert sampler.entropy().item() == pytest.approx(counted, abs=0.02)
+    assert distribution.entropy().item() == pytest.approx(counted, abs=0.02)
 
 
 @pytest.mark.parametrize("params", ["box", "sphere"])

@@ -17,12 +17,13 @@ from protocol.formats.checkpoint import Checkpoint
 from protocol.game import OVER
 from protocol.tables import Window
 from protocol.task import Situation
-from repertory._api.agent import evaluate, open_policy
+from repertory._api.agent import open_policy
+from repertory._commands.eval import evaluate
 from repertory._commands.play import play
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
-from repertory._launch.launch import prepare_resume
-from repertory.algorithms.symmetry import Reflect
+from repertory._launch.resume import prepare_resume
+from repertory.algorithms.symmetry import RandomSymmetry
 from repertory.networks.inference import Inference
 from repertory.search.learned import LearnedModel
 from repertory.search.loop import SearchSettings, search
@@ -60,8 +61,8 @@ def batch_for(staged, job, device="cpu"):
     return context, context.to_device(staged.sample(read.count, read.windows, read.fields))
 
 
-def shaken(networks):
-    """Heads start at 0, which would hide most faults."""
+def randomised(networks):
+    """Give the networks random weights. Heads start at 0, which would hide most faults."""
     torch.manual_seed(0)
     networks.load_state_dict({name: 0.2 * torch.randn_like(p) for name, p in networks.named_parameters()}, strict=False)
     return networks
@@ -70,7 +71,7 @@ def shaken(networks):
 def searched_in_the_rules(game, states, evaluate, rule, simulations, temperature=None):
     """MuZero's search, with the game's states as its hidden states. An illegal move leaves a state as it is."""
 
-    def judged(hidden):
+    def predict(hidden):
         positions = game.inspect(hidden)
         logits, value = evaluate(positions.observation)
         return hidden, np.where(positions.legal(game.actions), logits, -1e9), value * (positions.mover != OVER)
@@ -81,11 +82,11 @@ def searched_in_the_rules(game, states, evaluate, rule, simulations, temperature
         legal = before.legal(game.actions)[np.arange(len(moves)), moves]
         hidden[legal] = game.play(hidden[legal], moves[legal])
         now = game.inspect(hidden)
-        outputs = (*judged(hidden), before.side * (now.score - before.score), before.side * now.side)
+        outputs = (*predict(hidden), before.side * (now.score - before.score), before.side * now.side)
         return [torch.from_numpy(output) for output in outputs]
 
     roots, random = game.adopt(states), np.random.default_rng(0)
-    model = LearnedModel(lambda _: [*map(torch.from_numpy, judged(roots))], recurrent, 1.0, 1.0, torch.device("cpu"))
+    model = LearnedModel(lambda _: [*map(torch.from_numpy, predict(roots))], recurrent, 1.0, 1.0, torch.device("cpu"))
     tree = model.root(situation_of(game, roots, game.inspect(roots), np.ones(len(roots), bool)), random)
     settings = SearchSettings(
         rule=rule, evaluation_rule=rule, simulations=simulations, evaluation_simulations=simulations
@@ -115,7 +116,9 @@ def test_with_the_true_rules_it_takes_the_win_and_blocks_the_loss(rule):
 
 @pytest.mark.parametrize("body", ["mlp", "conv", "resnet"])
 def test_onnxruntime_gives_torchs_answers_for_each_body(stage, body):
-    model = shaken(stage(IMAGES | {"algorithm.body": body}).algorithm.networks())["model"].eval().requires_grad_(False)
+    model = (
+        randomised(stage(IMAGES | {"algorithm.body": body}).algorithm.networks())["model"].eval().requires_grad_(False)
+    )
     frames = torch.randint(255, (70, 2, 6, 6, 3), dtype=torch.uint8)
     inputs = {"initial": [frames], "recurrent": [model.initial(frames)[0], torch.randint(2, (70,))]}
     for method, given in inputs.items():
@@ -126,7 +129,7 @@ def test_onnxruntime_gives_torchs_answers_for_each_body(stage, body):
 def test_the_root_keeps_to_legal_moves_and_takes_an_empty_mask(stage):
     algorithm = stage({"env.id": "games:Masked-v0"}).algorithm
     legal = np.array([[0, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 1]], bool)
-    policy = algorithm.policy(shaken(algorithm.networks()).eval(), None)
+    policy = algorithm.policy(randomised(algorithm.networks()).eval(), None)
     decision = policy.act(Situation(np.ones((3, 1, 5), np.float32), legal, np.ones(3, bool)), 1.0)
     assert decision.action[0] == 2 and decision.action[2] in (1, 3)
     assert decision.columns["policy"].sum(1, where=legal) == pytest.approx([1, 0, 1], abs=1e-3)
@@ -134,7 +137,7 @@ def test_the_root_keeps_to_legal_moves_and_takes_an_empty_mask(stage):
 
 def test_the_losses_and_gradients_equal_a_step_by_step_unroll(stage):
     staged = stage({"env.id": "games:Counting-v0", "env.kwargs.ending": [False, True], "algorithm.gamma": 0})
-    networks = shaken(staged.algorithm.networks())
+    networks = randomised(staged.algorithm.networks())
     job, model = staged.algorithm.jobs(networks)["model"], networks["model"]
     data = batch_for(staged, job)[1].data
     terms, plain = job.terms(data)[0], {"value_loss": 0, "reward_loss": 0, "policy_loss": 0, "entropy": 0}
@@ -175,7 +178,7 @@ def test_a_reflection_moves_the_actions_with_the_boards():
     game = game_of("tic_tac_toe")
     frames = game.inspect(game.adopt([after(game, [0, 1]), after(game, [0, 1, 5])])).observation
     data = {"observation": torch.from_numpy(frames).expand(100, -1, -1, -1, -1), "action": torch.full((100, 1), 5)}
-    moved = Reflect(game.symmetries, torch.device("cpu"))(data)
+    moved = RandomSymmetry(game.symmetries, torch.device("cpu"))(data)
     taken = moved["observation"][..., :2].any(-1).flatten(2).int()
     assert moved["action"][:, 0].equal((taken[:, 1] - taken[:, 0]).argmax(1))
     assert set(moved["action"][:, 0].tolist()) == {1, 3, 5, 7}
@@ -211,21 +214,21 @@ def test_reanalyse_takes_its_share_and_rewrites_policies_and_values_with_the_lat
             "algorithm.prioritized": False,
         }
     )
-    actor, revised = Actor(staged.experiment, staged.role_context()), []
+    actor, reanalysed = Actor(staged.experiment, staged.role_context()), []
     update = actor._replay.update
-    monkeypatch.setattr(actor._replay, "update", lambda *given: revised.append(given[1]) or update(*given))
+    monkeypatch.setattr(actor._replay, "update", lambda *given: reanalysed.append(given[1]) or update(*given))
     turns(20, actor)
     untrained = staged.sample(2000)
     assert np.abs(untrained.data["value"]).max() < 1e-3
 
-    staged.publish(shaken(staged.algorithm.networks()))
+    staged.publish(randomised(staged.algorithm.networks()))
     turns(15, actor)
-    revised.clear()
+    reanalysed.clear()
     played = actor._heartbeat.work
     turns(30, actor)
-    assert sum(map(len, revised)) == pytest.approx(4 * (actor._heartbeat.work - played), abs=256)
+    assert sum(map(len, reanalysed)) == pytest.approx(4 * (actor._heartbeat.work - played), abs=256)
     now = staged.sample(5000)
-    rewritten = np.isin(now.ids, np.intersect1d(untrained.ids, np.concatenate(revised)))
+    rewritten = np.isin(now.ids, np.intersect1d(untrained.ids, np.concatenate(reanalysed)))
     assert rewritten.any()
     assert np.abs(now.data["value"][rewritten]).min() > 1e-3
     assert (now.data["policy"][rewritten] != 0.5).all()
@@ -299,5 +302,5 @@ def test_it_searches_reanalyses_and_learns_on_a_gpu(stage):
     learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     turns(100, actor, learner)
     learner.close()
-    assert actor._lanes[0]._policy._model.hidden.is_cuda
+    assert actor._runners[0]._policy._model.hidden.is_cuda
     assert np.isfinite(metrics(staged.folder.path, "learner")[-1]["value_loss"])

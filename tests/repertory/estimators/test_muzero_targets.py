@@ -9,7 +9,7 @@ from repertory.networks.support import Support, squash, unsquash
 
 
 def targets_of(rewards, discounts, values, unroll, td_steps, gamma):
-    """Of every item of one episode. `values` has one more entry, for the `last` row."""
+    """The targets of every item of one episode. `values` has one more entry, for the `last` row."""
     steps = len(rewards)
     window = np.minimum(np.arange(steps)[:, None] + np.arange(unroll + td_steps + 1), steps)
     columns = ([*rewards, 0.0], [*discounts, 0.0], [False] * steps + [True], values)
@@ -44,23 +44,23 @@ def test_targets_equal_a_plain_reference(moves, terminated, final_value, unroll,
         for k in range(unroll + 1):
             step = item + k
             played = step < len(moves)
-            assert (targets.played[item, k], targets.known[item, k]) == (played, played or terminated)
+            assert (targets.policy_mask[item, k], targets.value_mask[item, k]) == (played, played or terminated)
             value = plain_value(rewards, discounts, values, step, td_steps, gamma) if played else 0
             assert targets.value[item, k] == pytest.approx(value, abs=1e-4)
             if k < unroll:
                 assert targets.reward[item, k] == (rewards[step] if played else 0)
-                assert targets.turn[item, k] == (played and discounts[step] != 0)
+                assert targets.mover_mask[item, k] == (played and discounts[step] != 0)
                 assert targets.mover_changes[item, k] == (played and discounts[step] < 0)
 
 
 @pytest.mark.parametrize(("final_discount", "known"), [(0.0, [1, 1, 1, 1, 1]), (1.0, [1, 1, 1, 0, 0])])
 def test_rewards_are_zero_after_a_termination_and_masked_after_a_truncation(final_discount, known):
     targets = targets_of([1.0, 2.0, 3.0], [1.0, 1.0, final_discount], [7.0] * 4, 5, 3, 1.0)
-    assert (targets.reward[0].tolist(), targets.known[0, :5].tolist()) == ([1, 2, 3, 0, 0], known)
+    assert (targets.reward[0].tolist(), targets.value_mask[0, :5].tolist()) == ([1, 2, 3, 0, 0], known)
 
 
 @pytest.mark.parametrize(("final_discount", "values"), [(0.0, [3, 4, 4]), (1.0, [4, 6, 8])])
-def test_only_a_truncation_goes_on_from_the_final_value(final_discount, values):
+def test_only_a_truncation_bootstraps_from_the_final_value(final_discount, values):
     targets = targets_of([1.0, 2.0, 4.0], [1.0, 1.0, final_discount], [50.0, 50.0, 50.0, 8.0], 2, 3, 0.5)
     assert targets.value[0].tolist() == targets.value[:, 0].tolist() == values
 

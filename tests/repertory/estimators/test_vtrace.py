@@ -36,7 +36,7 @@ def traced(rows, *limits):
 
 @given(episodes, st.integers(0, 4), st.sampled_from([0.5, 1, 2]), st.sampled_from([0.5, 1]), st.sampled_from([0.8, 1]))
 def test_it_equals_the_papers_sum_over_each_episode_of_an_unroll(episodes, cut, rho_max, c_max, lambda_):
-    rows, targets, weights = [], {}, {}
+    rows, targets, advantages = [], {}, {}
     for number, (played, terminates, final) in enumerate(episodes, 1):
         if number == len(episodes) and cut < len(played):  # the unroll ends in mid-episode
             played, terminates, final = played[:cut], False, played[cut][0]
@@ -44,15 +44,15 @@ def test_it_equals_the_papers_sum_over_each_episode_of_an_unroll(episodes, cut, 
         plain = papers_sum(values, [step[1] for step in played], [step[2] for step in played], rho_max, c_max, lambda_)
         for s, (value, reward, ratio) in enumerate(played):
             following = lambda_ * plain[s + 1] + (1 - lambda_) * values[s + 1]
-            targets[len(rows)], weights[len(rows)] = (
+            targets[len(rows)], advantages[len(rows)] = (
                 plain[s],
                 min(rho_max, ratio) * (reward + GAMMA * following - value),
             )
             rows.append((value, reward, 0 if terminates and s == len(played) - 1 else GAMMA, ratio))
-        targets[len(rows)], weights[len(rows)] = final, 0
+        targets[len(rows)], advantages[len(rows)] = final, 0
         rows.append((final, 0, 0, 0))
     if len(rows) > 1:
-        for ours, theirs in zip(traced(rows, rho_max, c_max, lambda_), (targets, weights), strict=True):
+        for ours, theirs in zip(traced(rows, rho_max, c_max, lambda_), (targets, advantages), strict=True):
             assert ours == pytest.approx(list(theirs.values())[:-1], abs=1e-9)
 
 
@@ -65,6 +65,6 @@ def test_one_terminal_step_is_scaled_by_its_ratio():
 
 
 @pytest.mark.parametrize(("discount", "target"), [(0.9, 10), (0, 1)])
-def test_only_a_truncation_goes_on_from_the_final_observation(discount, target):
+def test_only_a_truncation_bootstraps_from_the_final_observation(discount, target):
     rows = [(0, 1, discount, 1), (10, 0, 0, 0), (-100, 100, 0.9, 1), (-100, 0, 0, 0)]
     assert traced(rows, 1, 1)[0][0] == target
