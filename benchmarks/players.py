@@ -1,4 +1,4 @@
-"""A run as a player of many positions at once, and perfect players to measure it against."""
+"""Players for the benchmarks: a trained run, and perfect players to measure it against."""
 
 from functools import cache
 from pathlib import Path
@@ -11,7 +11,7 @@ from repertory._api.agent import open_checkpoint
 
 
 def run_player(run: Path, simulations: int, checkpoint: str = "latest", **settings):
-    """Returns the game and the player. `settings` are the algorithm's."""
+    """Return a run's game, and a function from states to its moves. `settings` override the algorithm's."""
     prepare_process(1)
     experiment, networks, _ = open_checkpoint(run, checkpoint, simulations, {"algorithm": settings})
     algorithm = experiment.algorithm()
@@ -19,7 +19,10 @@ def run_player(run: Path, simulations: int, checkpoint: str = "latest", **settin
 
 
 def solve(state, solved: dict) -> float:
-    """A small game's value to player 0. `solved` gains each unfinished position with each move's value to its mover."""
+    """Solve a small game by minimax, and return the value of `state` for player 0.
+
+    Fills `solved` with `str(state): (state, {move: value for the player to move})` for each unfinished position.
+    """
     if state.is_terminal():
         return state.returns()[0]
     sign = 1 - 2 * state.current_player()
@@ -34,11 +37,16 @@ def best_moves(values: dict) -> list[int]:
 
 @cache
 def pig_rolls(goal: int) -> np.ndarray:
-    """[own score, other's score, turn total]: whether to roll, by value iteration (Neller and Presser, 2004)."""
+    """Pig's optimal policy, by value iteration (Neller and Presser, 2004).
+
+    Returns whether to roll, indexed by [own score, opponent's score, turn total].
+    """
     own, other, total = np.indices((goal, goal, goal))
-    wins = np.full((goal, goal, goal + 6), 0.5)
+    wins = np.full((goal, goal, goal + 6), 0.5)  # the probability of winning
+    score_if_held = np.add.outer(np.arange(goal), np.arange(goal + 6))[:, None]
+    won = np.broadcast_to(score_if_held >= goal, wins.shape)
     for _ in range(1000):
-        wins[np.broadcast_to(np.add.outer(np.arange(goal), np.arange(goal + 6))[:, None] >= goal, wins.shape)] = 1
+        wins[won] = 1
         roll = (1 - wins[other, own, 0] + sum(wins[own, other, total + die] for die in range(2, 7))) / 6
         hold = 1 - wins[other, np.minimum(own + total, goal - 1), 0]
         wins[..., :goal] = np.maximum(roll, hold)
@@ -46,10 +54,14 @@ def pig_rolls(goal: int) -> np.ndarray:
 
 
 def optimal_pig(states) -> list[int]:
+    """The optimal move in each state of OpenSpiel's Pig, where 0 rolls and 1 holds."""
     moves = []
     for state in states:
         mover, legal = state.current_player(), state.legal_actions()
         rolls = pig_rolls(state.get_game().get_parameters()["winscore"])
         total, *scores = np.reshape(state.observation_tensor(), (3, -1)).argmax(1)
-        moves.append(legal[0] if len(legal) == 1 else int(not rolls[scores[mover], scores[1 - mover], total]))
+        if len(legal) == 1:
+            moves.append(legal[0])
+        else:
+            moves.append(0 if rolls[scores[mover], scores[1 - mover], total] else 1)
     return moves

@@ -1,4 +1,4 @@
-"""Our side of the search contests: Gumbel self-play of Connect Four on one core, with the rows cut for replay."""
+"""Simulations per second of Gumbel self-play in Connect Four, on one core, including chunking for replay."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ game = algorithm.task.game
 
 
 class MLP(nn.Sequential):
-    """The peer's."""
+    """The same network as in the benchmark of the library that this is compared with."""
 
     def __init__(self):
         super().__init__(nn.Linear(84, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8))
@@ -33,24 +33,26 @@ class MLP(nn.Sequential):
 
 
 def stones(frames):
-    """The first two planes, which are all that the peer's MLP sees. As one number, they are copied far faster."""
+    """The first two planes, which are all that `MLP` sees. Viewed as one uint16, they are copied far faster."""
     return frames.view(np.uint16)[..., :1].copy().view(bool)
 
 
-class Counted(GameModel):
-    """A search ends early once its root is solved, so the simulations are counted and not assumed."""
+class TreeKeepingModel(GameModel):
+    """Keeps the latest tree to count its simulations, because a search ends early once its root is solved."""
 
     def root(self, situation, random):
         self.tree = super().root(situation, random)
         return self.tree
 
 
-def self_play(network, games, seen=np.asarray):
-    boards, chunker = make_environments(algorithm.run, algorithm.task, games), EpisodeChunker(42)
+def self_play(network, games, preprocess=np.asarray):
+    """Simulations per second, with this many games in a batch."""
+    boards = make_environments(algorithm.run, algorithm.task, games)
+    chunker = EpisodeChunker(42)
     boards.reset(np.random.SeedSequence(0))
     explore = Explore(np.random.default_rng(0), np.zeros(games))
     inference = algorithm.inference(network.eval().requires_grad_(False), explore)
-    model = Counted(game, lambda frames: inference(seen(frames)))
+    model = TreeKeepingModel(game, lambda frames: inference(preprocess(frames)))
     policy = SearchPolicy(model, game.actions, algorithm.settings, explore)
 
     def move():

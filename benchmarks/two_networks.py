@@ -1,6 +1,6 @@
-"""An `mpv-connect-four` run's two networks together, against each alone at equal time per move.
+"""Play an `mpv-connect-four` run's two networks together against each one alone, at equal time per move.
 
-A run that is not there yet is trained first, and flags that are not listed here go to `repertory train`.
+If the run does not exist, it is trained first. Flags that are not listed here go to `repertory train`.
 """
 
 import argparse
@@ -17,13 +17,15 @@ from actors.evaluation.match import Match
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path)
 parser.add_argument("--games", type=int, default=600)
-parser.add_argument("--simulations", type=int, default=100, help="of the two-network player")
+parser.add_argument("--simulations", type=int, default=100, help="simulations per move of the two-network player")
 arguments, flags = parser.parse_known_args()
 if not arguments.run.exists():
     print(cost_line(arguments.run, train("mpv-connect-four", arguments.run, *flags)), flush=True)
 
 
-class Timed:
+class TimedPlayer:
+    """A player that searches with `networks`, a value of `play_with`, and measures its time per move."""
+
     def __init__(self, networks, simulations):
         self.game, self.player = run_player(arguments.run, simulations, play_with=networks)
         self.player([self.game.new_state()])  # the first call loads the network
@@ -32,20 +34,21 @@ class Timed:
     def __call__(self, states):
         began = time.perf_counter()
         moves = self.player(states)
-        self.seconds, self.moves = self.seconds + time.perf_counter() - began, self.moves + len(states)
+        self.seconds += time.perf_counter() - began
+        self.moves += len(states)
         return moves
 
 
 def play(alone, simulations, games, seed):
-    """Returns the tally, and each player's time per move."""
-    players = Timed("both", arguments.simulations), Timed(alone, simulations)
+    """Play both networks against the one named `alone`. Returns the tally, and each player's seconds per move."""
+    players = TimedPlayer("both", arguments.simulations), TimedPlayer(alone, simulations)
     tally = Match(players[0].game, players, games, 4, 42, np.random.default_rng(seed)).finish()
     return tally, *(player.seconds / player.moves for player in players)
 
 
 for alone in ("small", "large"):
     simulations = arguments.simulations
-    for _ in range(3):  # shorter matches find the budget that takes as long
+    for _ in range(3):  # short matches find the number of simulations that takes equal time
         _, ours, theirs = play(alone, simulations, arguments.games // 3, seed=1)
         simulations = max(1, round(simulations * ours / theirs))
     tally, ours, theirs = play(alone, simulations, arguments.games, seed=0)

@@ -1,4 +1,4 @@
-"""What an algorithm offers for export."""
+"""How an algorithm describes the functions that `repertory export` writes as ONNX files."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,25 +10,44 @@ from protocol.task import Task
 
 @dataclass(frozen=True)
 class Port:
+    """One input of an exported function."""
+
     dtype: str
-    shape: tuple[int, ...]  # without the batch's axis
-    text: str
+    shape: tuple[int, ...]  # without the batch axis
+    text: str  # the description that the file carries
 
 
 @dataclass(frozen=True)
 class Graph:
-    """`function` takes the inputs by name, and gives the outputs in order. One named `action` is a policy's action."""
+    """A batched function to export, with descriptions of its inputs and outputs.
+
+    `function` takes `inputs` as keyword arguments, and returns tensors in the order of `outputs`. An output named
+    `action` is taken to be the policy's action, and is converted to what the environment takes.
+    """
 
     function: Callable[..., Sequence[Tensor]]
     inputs: Mapping[str, Port]
-    outputs: Mapping[str, str]  # each one's description. That of `action` may be empty
+    outputs: Mapping[str, str]  # name to description. The description of `action` may be empty
 
 
 def seen_ports(task: Task) -> dict[str, Port]:
-    """A situation's `observation`, and its `legal` if the task has masks."""
-    parts = ", then ".join(f"{name} {list(shape)}" for name, shape in task.layout.items())
-    text = "An image, channels last, unscaled." if len(task.frame.shape) == 3 else f"Flattened{parts and ': '}{parts}."
-    text = "The position, as the agent's `inputs` gives it." if task.game else text
-    stack = " Stacked oldest first, and an episode's first fills the stack." if task.history > 1 else ""
-    ports = {"observation": Port(task.frame.dtype, (task.history, *task.frame.shape), text + stack)}
-    return ports | ({"legal": Port("bool", (task.actions,), "True for each legal action.")} if task.masked else {})
+    """The inputs that a policy sees: `observation`, [history, *frame], and with action masks `legal`, [actions]."""
+    ports = {"observation": Port(task.frame.dtype, (task.history, *task.frame.shape), _describe_observation(task))}
+    if task.masked:
+        ports["legal"] = Port("bool", (task.actions,), "True for each legal action.")
+    return ports
+
+
+def _describe_observation(task: Task) -> str:
+    if task.game:
+        text = "The position, as the agent's `inputs` gives it."
+    elif len(task.frame.shape) == 3:
+        text = "An image, channels last, unscaled."
+    elif task.layout:
+        parts = ", then ".join(f"{name} {list(shape)}" for name, shape in task.layout.items())
+        text = f"Flattened: {parts}."
+    else:
+        text = "Flattened."
+    if task.history > 1:
+        text += " Frames are stacked oldest first. At an episode's start, its first frame fills the stack."
+    return text

@@ -1,11 +1,11 @@
-"""`repertory export`: a checkpoint's networks as ONNX files that describe themselves."""
+"""`repertory export`: write a checkpoint's networks as ONNX files that describe their inputs and outputs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor, nn
 
@@ -15,61 +15,85 @@ from protocol.errors import InputError
 from protocol.formats.files import write_atomically
 from protocol.graphs import Graph
 from repertory._api.agent import open_checkpoint
-from repertory.networks.inference import dtype_of, trace
+from repertory.networks.tracing import trace
 
-ACTION = "What `repertory.load` would play, without a search, as the environment takes it."
+ACTION_DESCRIPTION = "What `repertory.load` would play, without a search, as the environment takes it."
 
 
-class _Traced(nn.Module):
-    """A history of one frame has no axis in the file, and the action is the environment's."""
+class _Exported(nn.Module):
+    """A graph as its file presents it.
+
+    Unless frames are `stacked`, the observation has no history axis. The action is the one that the environment takes.
+    """
 
     def __init__(self, graph: Graph, stacked: bool, actions: Choices | Continuous | None) -> None:
         super().__init__()
-        self._graph, self._stacked, self._actions = graph, stacked, actions
+        self._graph = graph
+        self._stacked = stacked
+        self._actions = actions
 
     def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
         named = dict(zip(self._graph.inputs, inputs, strict=True))
         if "observation" in named and not self._stacked:
             named["observation"] = named["observation"][:, None]
         outputs = dict(zip(self._graph.outputs, self._graph.function(**named), strict=True))
-        if "action" in outputs and isinstance(actions := self._actions, Choices):
-            outputs["action"] = outputs["action"] + actions.start
-        elif "action" in outputs and isinstance(actions, Continuous):
-            middle, reach, low, high = (torch.tensor(array, dtype=torch.float32) for array in actions.mapping)
-            outputs["action"] = (middle + reach * outputs["action"].reshape(-1, *low.shape)).maximum(low).minimum(high)
+        if "action" in outputs:
+            outputs["action"] = self._environment_action(outputs["action"])
         return tuple(outputs.values())
+
+    def _environment_action(self, action: Tensor) -> Tensor:
+        """Shift a discrete action to its space's start, or scale a continuous one and clip it to its bounds."""
+        if isinstance(self._actions, Choices):
+            return action + self._actions.start
+        if isinstance(self._actions, Continuous):
+            middle, half_range, low, high = (torch.tensor(part, dtype=torch.float32) for part in self._actions.mapping)
+            scaled = middle + half_range * action.reshape(-1, *low.shape)
+            return scaled.maximum(low).minimum(high)
+        return action
 
 
 def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[str]:
-    """Yields each file's name and description."""
+    """Write one file for each of the algorithm's graphs, and yield lines that describe the files."""
     if out.suffix != ".onnx" or not out.parent.is_dir():
         raise InputError(f"--out takes a name that ends in .onnx, in a folder that exists, not {out}")
     experiment, networks, counters = open_checkpoint(run, checkpoint)
-    algorithm, actions = experiment.algorithm(task), None
-    graphs, stacked = algorithm.graphs(networks), algorithm.task.history > 1
+    algorithm = experiment.algorithm(task)
+    algorithm_name = experiment.run.algorithm["name"]
+    graphs = algorithm.graphs(networks)
     if not graphs:
-        raise InputError(f"{experiment.run.algorithm['name']} cannot be exported, as it has no `graphs`")
+        raise InputError(f"{algorithm_name} cannot be exported, as it has no `graphs`")
+    actions = None
     if not algorithm.task.game:
         with closing(Environments(algorithm.run.env, 1)) as environments:
             actions = environments.actions
     for name, graph in graphs.items():
-        examples = {key: np.zeros((2, *port.shape), port.dtype) for key, port in graph.inputs.items()}
-        if "observation" in examples and not stacked:
-            examples["observation"] = examples["observation"][:, 0]
-        model = trace(_Traced(graph, stacked, actions).eval(), examples, list(graph.outputs))
-        model.doc_string = (
-            f"{experiment.run.algorithm['name']} on {algorithm.task.name}, after {counters.weights.updates:,} updates"
-        )
+        model = _to_onnx(graph, algorithm.task.history > 1, actions)
+        model.doc_string = f"{algorithm_name} on {algorithm.task.name}, after {counters.weights.updates:,} updates"
         path = out.with_suffix(f".{name}.onnx") if name else out
-        lines = [f"{path}: {model.doc_string}"]
-        texts = {key: port.text for key, port in graph.inputs.items()}
-        for side, values, own in (("in", model.graph.input, texts), ("out", model.graph.output, graph.outputs)):
-            for value in values:
-                value.doc_string = own[value.name] or ACTION
-                lines.append(f"  {side:<3} {value.name} {_form(value.type.tensor_type)}: {value.doc_string}")
         write_atomically(path, model.SerializeToString())
-        yield from lines
+        yield f"{path}: {model.doc_string}"
+        for value in model.graph.input:
+            yield f"  in  {_describe(value)}"
+        for value in model.graph.output:
+            yield f"  out {_describe(value)}"
 
 
-def _form(tensor: Any) -> str:
-    return f"{dtype_of(tensor)}[{', '.join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)}]"
+def _to_onnx(graph: Graph, stacked: bool, actions: Choices | Continuous | None) -> onnx.ModelProto:
+    """Trace a graph, and attach its description to each input and output."""
+    examples = {name: np.zeros((1, *port.shape), port.dtype) for name, port in graph.inputs.items()}
+    if "observation" in examples and not stacked:
+        examples["observation"] = examples["observation"][:, 0]
+    model = trace(_Exported(graph, stacked, actions).eval(), examples, list(graph.outputs))
+    for value in model.graph.input:
+        value.doc_string = graph.inputs[value.name].text
+    for value in model.graph.output:
+        value.doc_string = graph.outputs[value.name] or ACTION_DESCRIPTION
+    return model
+
+
+def _describe(value: onnx.ValueInfoProto) -> str:
+    """An input or output as `name dtype[shape]: description`."""
+    tensor = value.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    shape = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
+    return f"{value.name} {dtype}[{shape}]: {value.doc_string}"

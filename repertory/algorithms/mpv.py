@@ -1,4 +1,4 @@
-"""AlphaZero with a small and a large network in one search (Lan et al., 2019)."""
+"""Multiple Policy Value MCTS (Lan et al., 2019): AlphaZero with a small and a large network in one search."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,35 +11,58 @@ from protocol.algorithm import Add, Context, Explore, Job, Outcome, Read
 from protocol.graphs import Graph
 from protocol.tables import Batch, TableSpec
 from repertory.algorithms.alphazero import LEARNED, TABLE, AlphaZero, AlphaZeroJob, AlphaZeroSettings
+from repertory.networks.distributions import ILLEGAL_LOGIT
 from repertory.search.game_model import GameModel
 from repertory.search.graph import bare_policy
 from repertory.search.policy import SearchPolicy
 from repertory.search.second_opinion import SecondOpinion
 
-SECOND_TABLE = "handed_on"
+LARGE_TABLE = "handed_on"  # the large network's replay table, which the small network's job fills
 
 
 class MPVSettings(AlphaZeroSettings, frozen=True):
-    large_body: Annotated[Literal["auto", "mlp", "resnet"], Meta(description="As `body`, for the large one.")] = "auto"
-    large_blocks: Annotated[int, Meta(ge=0, le=100, description="As `blocks`.")] = 4
-    large_width: Annotated[int, Meta(ge=0, le=16_384, description="As `width`.")] = 0
+    large_body: Annotated[str, Meta(description="The large network's body. It takes the same values as `body`.")] = (
+        "auto"
+    )
+    large_blocks: Annotated[
+        int, Meta(ge=0, le=100, description="Number of the large network's residual blocks. 0: sized from the game.")
+    ] = 4
+    large_width: Annotated[
+        int, Meta(ge=0, le=16_384, description="Channels or units of the large network. 0: sized from the game.")
+    ] = 0
     large_share: Annotated[
         float,
-        Meta(ge=0, le=1, description="Nodes that the large network evaluates for each simulation, beside the root."),
+        Meta(ge=0, le=1, description="Nodes that the large network evaluates per simulation, in addition to the root."),
     ] = 0.125
-    large_value_weight: Annotated[float, Meta(ge=0, le=1, description="Its weight in a value where both spoke.")] = 0.5
-    large_prior_weight: Annotated[float, Meta(ge=0, le=1, description="Its weight in a prior where both spoke.")] = 1.0
+    large_value_weight: Annotated[
+        float,
+        Meta(ge=0, le=1, description="Weight of the large network's value at nodes that both networks evaluated."),
+    ] = 0.5
+    large_prior_weight: Annotated[
+        float,
+        Meta(ge=0, le=1, description="Weight of the large network's prior at nodes that both networks evaluated."),
+    ] = 1.0
     hand_on_every: Annotated[
-        int, Meta(ge=1, le=1000, description="Every k-th batch of the small network also goes to the second table.")
+        int,
+        Meta(ge=1, le=1000, description="Copy every k-th batch of the small network to the large network's table."),
     ] = 4
-    large_capacity_share: Annotated[float, Meta(gt=0, le=1, description="That table's size, of the first's.")] = 1 / 3
-    large_samples_per_insert: Annotated[float, Meta(gt=0, le=1000, description="That table's ratio.")] = 1.0
+    large_capacity_share: Annotated[
+        float, Meta(gt=0, le=1, description="Capacity of the large network's table, as a fraction of the main table's.")
+    ] = 1 / 3
+    large_samples_per_insert: Annotated[
+        float, Meta(gt=0, le=1000, description="Items sampled per item inserted in the large network's table.")
+    ] = 1.0
     play_with: Annotated[
         Literal["both", "small", "large"], Meta(description="The networks that search in evaluation and play.")
     ] = "both"
 
 
 class MPV(AlphaZero[MPVSettings]):
+    """The small network runs the simulations, and the large one re-evaluates the most visited nodes.
+
+    The small network learns from self-play, and the large one from a fraction of the small one's batches.
+    """
+
     settings_type = MPVSettings
     scored_by = ("evaluation_simulations", "evaluation_rule", "play_with")
 
@@ -50,64 +73,78 @@ class MPV(AlphaZero[MPVSettings]):
         return nn.ModuleDict({"small": small, "large": large})
 
     def tables(self) -> dict[str, TableSpec]:
-        first, settings, batch = super().tables()[TABLE], self.settings, self.run.learner.batch_size
-        second = TableSpec(
-            capacity=max(batch, round(first.capacity * settings.large_capacity_share)),
-            min_size=batch,
-            order=first.order,
+        settings = self.settings
+        batch_size = self.run.learner.batch_size
+        main = super().tables()[TABLE]
+        large = TableSpec(
+            capacity=max(batch_size, round(main.capacity * settings.large_capacity_share)),
+            min_size=batch_size,
+            order=main.order,
             samples_per_insert=settings.large_samples_per_insert,
-            slack=int(2 * self.run.learner.prefetch * batch / settings.large_samples_per_insert) + 1,
-            max_bytes=int(first.max_bytes * settings.large_capacity_share),
-            fields={name: first.fields[name] for name in LEARNED},
+            # The rate limiter leaves room for the batches that the learner prefetches.
+            slack=int(2 * self.run.learner.prefetch * batch_size / settings.large_samples_per_insert) + 1,
+            max_bytes=int(main.max_bytes * settings.large_capacity_share),
+            fields={name: main.fields[name] for name in LEARNED},
         )
-        return {TABLE: first, SECOND_TABLE: second}
+        return {TABLE: main, LARGE_TABLE: large}
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> SearchPolicy:
         settings = self.settings
-        small, large = (self.inference(networks[name], explore) for name in ("small", "large"))
-        alone = explore is None and settings.play_with != "both"
-        model = GameModel(self.game, large if alone and settings.play_with == "large" else small)
-        review = SecondOpinion(
+        if explore is None and settings.play_with != "both":
+            model = GameModel(self.game, self.inference(networks[settings.play_with], explore))
+            return SearchPolicy(model, self.game.actions, settings, explore)
+        model = GameModel(self.game, self.inference(networks["small"], explore))
+        large = self.inference(networks["large"], explore)
+        second_opinion = SecondOpinion(
             model, large, settings.large_share, settings.large_value_weight, settings.large_prior_weight
         )
-        return SearchPolicy(model, self.game.actions, settings, explore, None if alone else review)
+        return SearchPolicy(model, self.game.actions, settings, explore, second_opinion)
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        """Each network alone, and the two as they are blended at a search's root."""
+        """Each network alone, and the two blended as they are at a search's root."""
         settings = self.settings
-        both = (settings.large_prior_weight, settings.large_value_weight)
-        prior_weight, value_weight = {"both": both, "small": (0.0, 0.0), "large": (1.0, 1.0)}[settings.play_with]
-        graphs = {
-            name: bare_policy(self.task, lambda observation, own=network: own(observation[:, 0]))  # type: ignore[misc]
-            for name, network in networks.items()
-        }
+        if settings.play_with == "both":
+            prior_weight, value_weight = settings.large_prior_weight, settings.large_value_weight
+        else:
+            prior_weight = value_weight = 1.0 if settings.play_with == "large" else 0.0
+        small = bare_policy(self.task, lambda observation: networks["small"](observation[:, 0]))
+        large = bare_policy(self.task, lambda observation: networks["large"](observation[:, 0]))
 
-        def act(observation: Tensor, legal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            (_, *small), (_, *large) = (graphs[name].function(observation, legal) for name in ("small", "large"))
-            first, second = (logits.masked_fill(~legal, -1e9).softmax(1) for logits, _ in (small, large))
-            prior = first + prior_weight * (second - first)
-            return prior.argmax(1), prior.clamp(min=1e-30).log(), small[1] + value_weight * (large[1] - small[1])
+        def blended(observation: Tensor, legal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            _, small_logits, small_value = small.function(observation, legal)
+            _, large_logits, large_value = large.function(observation, legal)
+            small_prior = small_logits.masked_fill(~legal, ILLEGAL_LOGIT).softmax(1)
+            large_prior = large_logits.masked_fill(~legal, ILLEGAL_LOGIT).softmax(1)
+            prior = small_prior + prior_weight * (large_prior - small_prior)
+            value = small_value + value_weight * (large_value - small_value)
+            return prior.argmax(1), prior.clamp(min=1e-30).log(), value
 
-        return {"": replace(graphs["small"], function=act), **graphs}
+        return {"": replace(small, function=blended), "small": small, "large": large}
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, Job]:
-        small, large = (
-            AlphaZeroJob(
-                networks[name], self.game, self.settings, Read(table, self.run.learner.batch_size, LEARNED), f"{name}_"
-            )
-            for name, table in (("small", TABLE), ("large", SECOND_TABLE))
-        )
-        return {"small": HandingOn(small, self.settings.hand_on_every), "large": large}
+        def job(name: str, table: str) -> AlphaZeroJob:
+            read = Read(table, self.run.learner.batch_size, LEARNED)
+            return AlphaZeroJob(networks[name], self.game, self.settings, read, prefix=f"{name}_")
+
+        return {
+            "small": BatchForwardingJob(job("small", TABLE), self.settings.hand_on_every),
+            "large": job("large", LARGE_TABLE),
+        }
 
 
-class HandingOn:
-    """A job that also sends every k-th of its batches to the second table."""
+class BatchForwardingJob:
+    """Wraps the small network's job, and adds one in `every` of its batches to the large network's table."""
 
     def __init__(self, job: Job, every: int) -> None:
-        self.reads, self.state = job.reads, job.state
-        self._job, self._every, self._steps = job, every, 0
+        self.reads = job.reads
+        self.state = job.state
+        self._job = job
+        self._every = every
+        self._steps = 0
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         self._steps += 1
-        writes = [] if self._steps % self._every else [Add(SECOND_TABLE, batches[TABLE].data)]
+        writes = []
+        if self._steps % self._every == 0:
+            writes.append(Add(LARGE_TABLE, batches[TABLE].data))
         return Outcome(self._job.step(batches, context).metrics, writes)

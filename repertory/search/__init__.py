@@ -1,4 +1,4 @@
-"""One tree search over many games at once. `loop.py` is the place to start reading."""
+"""Monte Carlo tree search over a batch of games at once. Start reading at `loop.py`."""
 
 from protocol.numba_cache import provide_numba_cache
 

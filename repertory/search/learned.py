@@ -1,4 +1,4 @@
-"""MuZero's model: networks that stand in for the rules. Only the root knows which moves are legal."""
+"""MuZero's model for the search: networks stand in for the rules, and only the root knows which moves are legal."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,10 +12,12 @@ from repertory.search.tree import Nodes, Tree
 
 
 class LearnedModel:
-    """It keeps each node's hidden state in one tensor on `device`, under the node's number.
+    """Expands nodes with the dynamics network. Row n of `hidden`, on `device`, is the hidden state of node n.
 
-    initial: observations to hidden states, logits and values.
-    recurrent: hidden states and moves to the same three, then rewards and the expected sign of the next mover.
+    initial: maps observations to hidden states, logits and values.
+    recurrent: maps hidden states and moves to the same three, then rewards, and the expected sign of the discount,
+        which is -1 if the player to move changes and 1 if not.
+    bound: the `Tree.bound` of its searches.
     """
 
     def __init__(
@@ -26,34 +28,58 @@ class LearnedModel:
         bound: float,
         device: torch.device,
     ) -> None:
-        self._initial, self._recurrent = initial, recurrent
-        self._gamma, self._bound, self._device = gamma, bound, device
+        self._initial = initial
+        self._recurrent = recurrent
+        self._gamma = gamma
+        self._bound = bound
+        self._device = device
         self.hidden = torch.empty(0)
 
     def root(self, situation: Situation, random: np.random.Generator) -> Tree:
-        self._count = 0
-        logits, value = self._keep(*self._initial(self._to_device(situation.observation)))
+        self._node_count = 0
+        states, *outputs = self._initial(self._to_device(situation.observation))
+        self._store(states)
+        logits, value = (output.cpu().numpy() for output in outputs)
+        games, actions = logits.shape
         legal = np.ones(logits.shape, np.bool_) if situation.legal is None else situation.legal
-        self._moves = np.tile(np.arange(legal.shape[1]), len(legal))
-        nothing, never = np.zeros_like(value), np.zeros(len(value), np.bool_)
-        roots = Nodes(nothing, nothing, value, never, legal.sum(1), self._moves[legal.ravel()], logits[legal])
+        self._all_moves = np.tile(np.arange(actions), games)
+        roots = Nodes(
+            reward=np.zeros_like(value),
+            discount=np.zeros_like(value),
+            value=value,
+            chance=np.zeros(games, np.bool_),
+            counts=legal.sum(1),
+            moves=self._all_moves[legal.ravel()],
+            logits=logits[legal],
+        )
         return Tree(roots, self._bound, random)
 
     def expand(self, parents: Array, moves: Array) -> Nodes:
-        states = self.hidden.index_select(0, self._to_device(parents))
-        logits, value, reward, sign = self._keep(*self._recurrent(states, self._to_device(moves)))
-        counts, never = np.full(len(logits), logits.shape[1]), np.zeros(len(value), np.bool_)
-        return Nodes(reward, self._gamma * sign, value, never, counts, self._moves[: logits.size], logits.ravel())
+        parent_states = self.hidden.index_select(0, self._to_device(parents))
+        states, *outputs = self._recurrent(parent_states, self._to_device(moves))
+        self._store(states)
+        logits, value, reward, sign = (output.cpu().numpy() for output in outputs)
+        nodes, actions = logits.shape
+        return Nodes(
+            reward=reward,
+            discount=self._gamma * sign,
+            value=value,
+            chance=np.zeros(nodes, np.bool_),
+            counts=np.full(nodes, actions),
+            moves=self._all_moves[: logits.size],
+            logits=logits.ravel(),
+        )
 
     def _to_device(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
-    def _keep(self, states: Tensor, *outputs: Tensor) -> list[Array]:
-        """The states stay on the device, and the rest comes to the host."""
-        first, self._count = self._count, self._count + len(states)
-        if self._count > len(self.hidden):
-            kept, self.hidden = self.hidden[:first], states.new_empty(2 * self._count, *states.shape[1:])
+    def _store(self, states: Tensor) -> None:
+        """Keep hidden states under the next node numbers, and grow `hidden` if it is full."""
+        first = self._node_count
+        self._node_count += len(states)
+        if self._node_count > len(self.hidden):
+            grown = states.new_empty(2 * self._node_count, *states.shape[1:])
             if first:
-                self.hidden[:first] = kept
-        self.hidden[first : self._count] = states
-        return [output.cpu().numpy() for output in outputs]
+                grown[:first] = self.hidden[:first]
+            self.hidden = grown
+        self.hidden[first : self._node_count] = states

@@ -1,35 +1,42 @@
-"""A search as a policy, whichever model it searches in."""
-
-from collections.abc import Callable
+"""The policy that acts by searching, in either the game's rules or a learned model."""
 
 import numpy as np
 
 from protocol.algorithm import Decision, Explore
 from protocol.task import Situation
-from repertory.search.loop import Model, SearchSettings, search
-from repertory.search.tree import Tree
+from protocol.transport.packing import Array
+from repertory.search.loop import Model, SearchExtension, SearchSettings, search
 
 
 class SearchPolicy:
+    """Runs a new search for each move: self-play's with `explore`, and evaluation's without.
+
+    Each decision has two columns for replay: the search's `policy`, [games, actions], and its `value`, [games].
+    """
+
     def __init__(
         self,
         model: Model,
         actions: int,
         settings: SearchSettings,
         explore: Explore | None,
-        review: Callable[[Tree, int], None] | None = None,
+        extension: SearchExtension | None = None,
     ) -> None:
-        self._model, self._actions, self._settings, self._review = model, actions, settings, review
+        self._model = model
+        self._actions = actions
+        self._settings = settings
+        self._extension = extension
         self._exploring = explore is not None
         self._random = explore.random if explore else np.random.default_rng(0)
-        self._moves = np.zeros(1, np.int64)  # of each game so far
+        self._moves_played: Array = np.zeros(1, np.int64)  # in each game. The first call broadcasts it to [games]
 
     def act(self, situation: Situation, progress: float) -> Decision:
-        settings, temperature = self._settings, None
+        temperature = None
         if self._exploring:
-            self._moves = (self._moves + 1) * ~situation.first
-            temperature = settings.temperature.at(progress) * (self._moves < (settings.temperature_moves or np.inf))
+            self._moves_played = np.where(situation.first, 0, self._moves_played + 1)
+            sampling = self._moves_played < (self._settings.temperature_moves or np.inf)
+            temperature = np.where(sampling, self._settings.temperature.at(progress), 0.0)
         tree = self._model.root(situation, self._random)
-        result = search(self._model, tree, settings, self._actions, self._random, temperature, self._review)
-        policy, value = result.policy.astype(np.float16), result.value.astype(np.float32)
-        return Decision(result.move, {"policy": policy, "value": value})
+        result = search(self._model, tree, self._settings, self._actions, self._random, temperature, self._extension)
+        columns = {"policy": result.policy.astype(np.float16), "value": result.value.astype(np.float32)}
+        return Decision(result.move, columns)

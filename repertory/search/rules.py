@@ -1,7 +1,9 @@
-"""Which edge a simulation follows, and what a finished search concludes.
+"""The selection rules, which choose the edge that a simulation follows, and the policy that a search returns.
 
-PUCT is AlphaZero's (Silver et al., 2018). Gumbel is from Danihelka et al., 2022, whose equations are cited by name.
+PUCT is AlphaZero's rule (Silver et al., 2018). Gumbel is from Danihelka et al., 2022, whose symbols are used here.
 Both see values scaled to [0, 1], and neither follows a move that is proven to lose.
+
+Throughout, `options` is the edges of one node, and a `place` is an index into them.
 """
 
 import math
@@ -12,46 +14,53 @@ import numba
 import numpy as np
 
 from protocol.transport.packing import Array
-from repertory.search.tree import ROUNDING
+from repertory.search.tree import TOLERANCE
 
 VISIT_OFFSET = 50.0  # Gumbel's c_visit
+DISTANCE_WEIGHT = 1e6  # so large that one move nearer to a proven win outweighs any prior or noise
 
 
 class Rule(NamedTuple):
-    gumbel: bool
+    """A search's settings, in a form that compiled functions can take."""
+
+    gumbel: bool  # otherwise PUCT
     exploration: float  # PUCT's c
     value_scale: float  # Gumbel's c_scale
-    bound: float  # the tree's
+    bound: float  # `Tree.bound`
     simulations: int
 
 
 @cache
 def halving_schedule(candidates: int, simulations: int) -> Array:
-    """[candidates + 1, simulations]: with m candidates, simulation t takes one that has `schedule[m, t]` visits.
+    """Sequential halving as a table, [candidates + 1, simulations].
 
-    Sequential halving gives each phase an equal budget, and keeps the better half after it.
+    With m candidate moves, simulation t goes to the best move that has `schedule[m, t]` visits. Each phase has an equal
+    budget, and the better half of the moves goes on to the next.
     """
     schedule = np.zeros((candidates + 1, simulations), np.int64)
     for count in range(1, candidates + 1):
-        phases, alive, visits = max(1, math.ceil(math.log2(count))), count, 0
+        phases = max(1, math.ceil(math.log2(count)))
+        remaining = count
+        visits = 0
         row: list[int] = []
         while len(row) < simulations:
-            for _ in range(max(1, simulations // (phases * alive))):
-                row += [visits] * alive
+            for _ in range(max(1, simulations // (phases * remaining))):
+                row += [visits] * remaining
                 visits += 1
-            alive = max(min(2, count), alive // 2)
+            remaining = max(min(2, count), remaining // 2)
         schedule[count] = row[:simulations]
     return schedule
 
 
 @numba.njit(cache=True)
 def select(nodes: Array, edges: Array, games: Array, rule: Rule, schedule: Array, noise: Array) -> Array:
-    """For each game with simulations left, the edge where its next one leaves the tree or meets a solved node.
+    """Descend once in each game that has simulations left, to an edge that is unexpanded or solved.
 
-    noise: [root edges], Gumbel variables.
+    noise: [root edges], Gumbel variables. Returns those edges, [games still searching].
     """
-    ends, count = np.empty(len(games), np.int64), 0
-    scratch = np.empty(64)
+    leaf_edges = np.empty(len(games), np.int64)
+    count = 0
+    scratch = np.empty(64)  # a number for each option, allocated once for speed
     for root in range(len(games)):
         game = games[root]
         if game.simulations >= rule.simulations or nodes[root].solved:
@@ -59,149 +68,177 @@ def select(nodes: Array, edges: Array, games: Array, rule: Rule, schedule: Array
         index = game.start
         while True:
             node = nodes[index]
-            own = edges[node.first : node.stop]
-            if len(own) > len(scratch):
-                scratch = np.empty(2 * len(own))
+            options = edges[node.first : node.stop]
+            if len(options) > len(scratch):
+                scratch = np.empty(2 * len(options))
             if node.chance:
-                place = _sample(own, game)
+                place = _sample_chance(options, game)
             elif not rule.gumbel:
-                place = _puct(node, own, game, rule)
+                place = _puct(node, options, game, rule)
             elif index == root:
-                due = schedule[min(len(own), len(schedule) - 1), game.simulations]
-                place = _halving(node, own, game, rule, due, noise[node.first :], scratch)
+                due_visits = schedule[min(len(options), len(schedule) - 1), game.simulations]
+                place = _gumbel_root(node, options, game, rule, due_visits, noise[node.first :], scratch)
             else:
-                place = _behind_policy(node, own, game, rule, scratch)
-            index = own[place].child
-            if index < 0 or own[place].solved:
+                place = _gumbel_interior(node, options, game, rule, scratch)
+            index = options[place].child
+            if index < 0 or options[place].solved:
                 break
-        ends[count] = node.first + place
+        leaf_edges[count] = node.first + place
         count += 1
-    return ends[:count]
+    return leaf_edges[:count]
 
 
 @numba.njit(cache=True)
 def policy_output(nodes: Array, edges: Array, games: Array, rule: Rule, noise: Array) -> tuple[Array, Array, Array]:
-    """Each game's move and value, and the policy target as [root edges].
+    """The result of a finished search: moves, [games], values, [games], and the policy target, [root edges].
 
-    PUCT's move is drawn from its visits. With the temperature as the scale of `noise`, that is one argmax too.
+    PUCT samples its move from the visit counts. By the Gumbel-max trick, with the temperature as the scale of `noise`,
+    that is an argmax too.
     """
-    moves, values, policy = np.zeros(len(games), np.int64), np.zeros(len(games)), np.zeros(len(noise))
+    moves = np.zeros(len(games), np.int64)
+    values = np.zeros(len(games))
+    policy = np.zeros(len(noise))
     for root in range(len(games)):
         node, game = nodes[root], games[root]
-        own, weights = edges[node.first : node.stop], policy[node.first : node.stop]
+        options = edges[node.first : node.stop]
         values[root] = node.value
-        if not len(own):
+        if not len(options):
             continue
-        sound = np.array([_is_sound(node, edge, rule) for edge in own])
-        visits = np.array([edge.visits for edge in own])
-        visits *= sound
-        unvisited = _completed_bonus(node, own, game, rule, weights)
-        for place, edge in enumerate(own):
-            if rule.gumbel or not visits.any():
-                weights[place] = math.log(edge.prior) + (weights[place] if rule.gumbel else 0.0)
+        viable = np.array([_may_be_best(node, edge, rule) for edge in options])
+        visits = np.array([edge.visits for edge in options])
+        visits *= viable
+
+        # The target is built in place: first sigma(q), then logits, then probabilities.
+        target = policy[node.first : node.stop]
+        mixed_value = _completed_sigma(node, options, game, rule, target)
+        for place, edge in enumerate(options):
+            if rule.gumbel:
+                target[place] += math.log(edge.prior)
+            elif not visits.any():
+                target[place] = math.log(edge.prior)
             else:
-                weights[place] = math.log(edge.visits) if edge.visits else -np.inf
-        weights[~sound] = -np.inf
-        preference = weights + noise[node.first : node.stop]
-        if node.solved and abs(node.value) >= rule.bound - ROUNDING:  # win soon, or lose late
-            for proven in np.flatnonzero(sound):
-                preference[proven] -= 1e6 * node.value * nodes[own[proven].child].distance
-        elif rule.gumbel and not node.solved:
+                target[place] = math.log(edge.visits) if edge.visits else -np.inf
+        target[~viable] = -np.inf
+
+        preference = target + noise[node.first : node.stop]
+        if node.solved and abs(node.value) >= rule.bound - TOLERANCE:  # win soon, or lose late
+            for proven in np.flatnonzero(viable):
+                preference[proven] -= DISTANCE_WEIGHT * node.value * nodes[options[proven].child].distance
+        elif rule.gumbel and not node.solved:  # only the moves that survived sequential halving
             preference[visits < visits.max()] = -np.inf
-        moves[root] = own[preference.argmax()].move
-        weights[:] = np.exp(weights - weights.max())
-        weights /= weights.sum()
+        moves[root] = options[preference.argmax()].move
+
+        target[:] = np.exp(target - target.max())
+        target /= target.sum()
         if not node.solved:
-            completed = np.array([edge.q if edge.visits else unvisited for edge in own])
-            values[root] = (weights * completed).sum()
+            completed_q = np.array([edge.q if edge.visits else mixed_value for edge in options])
+            values[root] = (target * completed_q).sum()
     return moves, values, policy
 
 
 @numba.njit(cache=True, inline="always")
-def _loses(edge: Array, rule: Rule) -> bool:
-    return bool(edge["solved"] and edge["q"] <= ROUNDING - rule.bound)
+def _is_proven_loss(edge: Array, rule: Rule) -> bool:
+    return bool(edge["solved"] and edge["q"] <= TOLERANCE - rule.bound)
 
 
 @numba.njit(cache=True, inline="always")
-def _is_sound(root: Array, edge: Array, rule: Rule) -> bool:
-    """Whether the proofs leave this move as one that may be the best."""
+def _may_be_best(root: Array, edge: Array, rule: Rule) -> bool:
+    """Whether this move can still be the root's best, given what is proven."""
     if root["solved"]:
-        return bool(edge["solved"] and edge["q"] >= root["value"] - ROUNDING)
-    return not _loses(edge, rule)
+        return bool(edge["solved"] and edge["q"] >= root["value"] - TOLERANCE)
+    return not _is_proven_loss(edge, rule)
 
 
 @numba.njit(cache=True, inline="always")
 def _scaled(value: Array, game: Array) -> Array:
+    """Map a value from the game's range of Q-values to [0, 1]."""
     return (value - game["low"]) / max(game["high"] - game["low"], 1e-8)  # type: ignore[no-any-return]
 
 
 @numba.njit(cache=True, inline="always")
-def _sample(own: Array, game: Array) -> int:
-    # Knuth's 64-bit linear congruential generator, of which the top 53 bits are used.
-    game["luck"] = game["luck"] * 6364136223846793005 + 1442695040888963407
-    left = ((game["luck"] >> 11) & (2**53 - 1)) / 2**53
-    for place in range(len(own)):
-        left -= own[place].prior
-        if left < 0:
+def _sample_chance(options: Array, game: Array) -> int:
+    """Sample a chance node's outcome by its probability."""
+    # Knuth's 64-bit linear congruential generator, whose top 53 bits make a uniform number in [0, 1).
+    game["random_state"] = game["random_state"] * 6364136223846793005 + 1442695040888963407
+    remainder = ((game["random_state"] >> 11) & (2**53 - 1)) / 2**53
+    for place in range(len(options)):
+        remainder -= options[place].prior
+        if remainder < 0:
             return place
-    return len(own) - 1
+    return len(options) - 1
 
 
 @numba.njit(cache=True, inline="always")
-def _puct(node: Array, own: Array, game: Array, rule: Rule) -> int:
-    """A move that is not yet tried is taken to be worth what its node is."""
+def _puct(node: Array, options: Array, game: Array, rule: Rule) -> int:
+    """The move that maximises Q + c * prior * sqrt(N) / (1 + n). An unvisited move's Q is its node's value."""
     weight = rule.exploration * math.sqrt(node["visits"])
     chosen, best = 0, -np.inf
-    for place in range(len(own)):
-        edge = own[place]
-        score = _scaled(edge.q if edge.visits else node["value"], game) + weight * edge.prior / (1 + edge.visits)
-        if score > best and not _loses(edge, rule):
+    for place in range(len(options)):
+        edge = options[place]
+        q = edge.q if edge.visits else node["value"]
+        score = _scaled(q, game) + weight * edge.prior / (1 + edge.visits)
+        if score > best and not _is_proven_loss(edge, rule):
             chosen, best = place, score
     return chosen
 
 
 @numba.njit(cache=True, inline="always")
-def _completed_bonus(node: Array, own: Array, game: Array, rule: Rule, bonus: Array) -> float:
-    """Fills `bonus` with sigma of the completed Q-values. Returns v_mix, which stands in for an unvisited move's Q."""
-    visits, most, prior, weighted = 0, 0, 0.0, 0.0
-    for edge in own:
+def _completed_sigma(node: Array, options: Array, game: Array, rule: Rule, sigma: Array) -> float:
+    """Fill `sigma` with sigma(q) of the completed Q-values. Returns v_mix, which stands for an unvisited move's Q."""
+    total_visits = 0
+    max_visits = 0
+    visited_prior = 0.0
+    weighted_q = 0.0
+    for edge in options:
         if edge.visits:
-            visits, most = visits + edge.visits, max(most, edge.visits)
-            prior, weighted = prior + edge.prior, weighted + edge.prior * edge.q
-    mixed = (node["estimate"] + (visits * weighted / prior if visits else 0.0)) / (1 + visits)
-    for place in range(len(own)):
-        edge = own[place]
-        bonus[place] = (VISIT_OFFSET + most) * rule.value_scale * _scaled(edge.q if edge.visits else mixed, game)
-    return float(mixed)
+            total_visits += edge.visits
+            max_visits = max(max_visits, edge.visits)
+            visited_prior += edge.prior
+            weighted_q += edge.prior * edge.q
+    searched = total_visits * weighted_q / visited_prior if total_visits else 0.0
+    mixed_value = (node["estimate"] + searched) / (1 + total_visits)
+    for place in range(len(options)):
+        edge = options[place]
+        q = edge.q if edge.visits else mixed_value
+        sigma[place] = (VISIT_OFFSET + max_visits) * rule.value_scale * _scaled(q, game)
+    return float(mixed_value)
 
 
 @numba.njit(cache=True, inline="always")
-def _halving(node: Array, own: Array, game: Array, rule: Rule, due: int, noise: Array, scratch: Array) -> int:
-    """The best of the moves with `due` visits. A proven loss gives its turn to the next best behind it."""
-    _completed_bonus(node, own, game, rule, scratch)
+def _gumbel_root(
+    node: Array, options: Array, game: Array, rule: Rule, due_visits: int, noise: Array, scratch: Array
+) -> int:
+    """Sequential halving: of the moves with `due_visits` visits, the one with the largest g + logit + sigma(q).
+
+    If those are all proven losses, the turn passes to the most visited of the moves that have fewer visits.
+    """
+    _completed_sigma(node, options, game, rule, scratch)
     chosen, best = 0, (-np.inf, -np.inf)
-    for place in range(len(own)):
-        edge = own[place]
-        turn = float(edge.visits if edge.visits <= due else -edge.visits)
-        score = (turn, noise[place] + math.log(edge.prior) + scratch[place])
-        if score > best and not _loses(edge, rule):
+    for place in range(len(options)):
+        edge = options[place]
+        rank = float(edge.visits if edge.visits <= due_visits else -edge.visits)
+        score = (rank, noise[place] + math.log(edge.prior) + scratch[place])
+        if score > best and not _is_proven_loss(edge, rule):
             chosen, best = place, score
     return chosen
 
 
 @numba.njit(cache=True, inline="always")
-def _behind_policy(node: Array, own: Array, game: Array, rule: Rule, scratch: Array) -> int:
-    """Below the root: the move whose share of the visits lags the improved policy most."""
-    _completed_bonus(node, own, game, rule, scratch)
-    peak, total, visits = -np.inf, 0.0, 0
-    for place in range(len(own)):
-        peak = max(peak, scratch[place])
-    for place in range(len(own)):
-        scratch[place] = own[place].prior * math.exp(scratch[place] - peak)
-        total, visits = total + scratch[place], visits + own[place].visits
+def _gumbel_interior(node: Array, options: Array, game: Array, rule: Rule, scratch: Array) -> int:
+    """Gumbel's rule below the root: the move whose share of the visits is furthest behind the improved policy."""
+    _completed_sigma(node, options, game, rule, scratch)
+    max_sigma = -np.inf
+    for place in range(len(options)):
+        max_sigma = max(max_sigma, scratch[place])
+    total_weight = 0.0
+    total_visits = 0
+    for place in range(len(options)):
+        scratch[place] = options[place].prior * math.exp(scratch[place] - max_sigma)
+        total_weight += scratch[place]
+        total_visits += options[place].visits
     chosen, best = 0, -np.inf
-    for place in range(len(own)):
-        score = scratch[place] / total - own[place].visits / (1 + visits)
-        if score > best and not _loses(own[place], rule):
+    for place in range(len(options)):
+        score = scratch[place] / total_weight - options[place].visits / (1 + total_visits)
+        if score > best and not _is_proven_loss(options[place], rule):
             chosen, best = place, score
     return chosen

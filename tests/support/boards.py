@@ -2,6 +2,7 @@
 
 import numpy as np
 from harness import ROOT, build_algorithm
+from torch import nn
 
 import repertory
 from actors.environments.boards import situation_of
@@ -29,7 +30,7 @@ TINY = {
 
 
 class Gamble(repertory.GameState):
-    """Move 0 is a sure 0.5. Move 1 gives +1 with chance 0.9, and else -1."""
+    """Move 0 is a sure 0.5. Move 1 gives +1 with probability 0.9, and otherwise -1."""
 
     actions, players = 2, 1
 
@@ -64,7 +65,8 @@ class Endless(repertory.GameState):
     actions = 2
 
     def __init__(self, fault=""):
-        self.fault, self.moves = fault, [0]
+        self.fault = fault
+        self.moves = [0]  # a count in a list, so that a shallow copy would share it
 
     def current_player(self):
         return 2 if self.fault == "player" else self.moves[0] % 2
@@ -73,7 +75,9 @@ class Endless(repertory.GameState):
         return {"stuck": [], "range": [2]}.get(self.fault, [0, 1])
 
     def apply_action(self, action):
-        self.moves[0] += 1 + (np.random.default_rng().integers(10**6) if self.fault == "luck" else 0)
+        self.moves[0] += 1
+        if self.fault == "luck":
+            self.moves[0] += np.random.default_rng().integers(10**6)
 
     def is_terminal(self):
         return self.fault in ("sum", "large") and self.moves[0] == 3
@@ -88,11 +92,20 @@ class Endless(repertory.GameState):
         return self if self.fault == "alias" else super().clone()
 
 
+class Flat(nn.Flatten):
+    """The simplest body that a user could write."""
+
+    def __init__(self, shape):
+        super().__init__()
+
+
 def game_of(name, **kwargs):
+    """The game with this `module:Class` id, or OpenSpiel's game of this name."""
     return find_game(EnvSettings(id=name if ":" in name else f"openspiel:{name}", kwargs=kwargs))
 
 
 def after(game, moves):
+    """The state that these moves lead to from the start."""
     state = game.new_state()
     for move in moves:
         state.apply_action(move)
@@ -100,11 +113,12 @@ def after(game, moves):
 
 
 def uniform(game):
+    """A stand-in for a network, which gives a uniform policy and the value 0."""
     return lambda frames: (np.zeros((len(frames), game.actions)), np.zeros(len(frames)))
 
 
 def scrambled(game):
-    """A fixed function of the position that makes ties unlikely."""
+    """A stand-in for a network: a fixed, arbitrary function of the position, which makes ties unlikely."""
     weights = np.random.default_rng(0).normal(size=(np.prod(game.frame.shape), game.actions + 1))
 
     def evaluate(frames):
@@ -114,15 +128,18 @@ def scrambled(game):
     return evaluate
 
 
-def searched(game, states, evaluate=None, rule="puct", simulations=800, temperature=None, review=None, **settings):
-    model, random = GameModel(game, evaluate or uniform(game)), np.random.default_rng(0)
+def searched(game, states, evaluate=None, rule="puct", simulations=800, temperature=None, extend=None, **settings):
+    """Search from `states`, and return the result and the tree. `extend` builds a search extension from the model."""
+    model = GameModel(game, evaluate or uniform(game))
+    extension = extend(model) if extend else None
+    random = np.random.default_rng(0)
     settings = SearchSettings(
         rule=rule, evaluation_rule=rule, simulations=max(1, simulations), evaluation_simulations=simulations, **settings
     )
     roots = game.adopt(states)
     tree = model.root(situation_of(game, roots, game.inspect(roots), np.ones(len(roots), bool)), random)
     temperature = None if temperature is None else np.full(len(states), temperature)
-    return search(model, tree, settings, game.actions, random, temperature, review and review(model)), tree
+    return search(model, tree, settings, game.actions, random, temperature, extension), tree
 
 
 def tiny_algorithm(changes=None, preset="alphazero"):
@@ -130,5 +147,6 @@ def tiny_algorithm(changes=None, preset="alphazero"):
 
 
 def train_tiny(out, changes=None, preset="alphazero", **options):
+    """Train for 40 updates on tic-tac-toe, serially, unless `changes` or `options` say otherwise."""
     settings = TINY | {"stop.updates": 40} | (changes or {})
     return repertory.train(preset, out=out, settings=settings, **{"serial": True} | options)

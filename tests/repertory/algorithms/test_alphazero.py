@@ -1,11 +1,14 @@
+"""AlphaZero and MPV: their targets and losses, self-play, evaluation and play."""
+
 import io
 import json
+import math
 import time
 
 import numpy as np
 import pytest
 import torch
-from boards import EXAMPLES, after, game_of, tiny_algorithm, train_tiny
+from boards import EXAMPLES, Flat, after, game_of, tiny_algorithm, train_tiny
 from harness import Stage, command, experiment_of, metrics, train_small, turns
 
 import repertory
@@ -21,28 +24,30 @@ from protocol.formats.checkpoint import Checkpoint
 from protocol.messages import Sample
 from protocol.tables import Batch
 from protocol.transport.client import read_batch
-from repertory._api.agent import evaluate
 from repertory._commands.check import rehearse
+from repertory._commands.eval import evaluate
 from repertory._commands.play import play
 from repertory._launch.config import preset_names
-from repertory._launch.launch import prepare_resume
+from repertory._launch.resume import prepare_resume
 from repertory.algorithms.alphazero import value_targets
-from repertory.networks.inference import Inference
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """The folder of a run that has learned tic-tac-toe for 500 updates."""
     changes = {"algorithm.width": 64, "algorithm.simulations": 16, "actors.environments": 64, "learner.batch_size": 64}
     more = {"stop.updates": 500, "actors.opening_moves": 4, "evaluation.episodes": 10, "evaluation.share": 0.3}
     return train_tiny(tmp_path_factory.mktemp("run"), changes | more).path
 
 
-def targets_of(moves, changes, searched=0.25):
-    algorithm, chunker = tiny_algorithm(changes), EpisodeChunker(1000)
+def targets_of(moves, changes, search_value=0.25):
+    """The value targets of a game with these moves, in which every search returned `search_value`."""
+    algorithm = tiny_algorithm(changes)
+    chunker = EpisodeChunker(1000)
     boards = Boards(algorithm.game, 1, algorithm.run.env.max_moves)
     boards.reset(np.random.SeedSequence(0))
     for move in [*moves, 0]:
-        columns = {"policy": np.zeros((1, boards.actions), np.float16), "value": np.array([searched])}
+        columns = {"policy": np.zeros((1, boards.actions), np.float16), "value": np.array([search_value])}
         chunker.append(boards.step(np.array([move])) | columns)
     return algorithm.record(chunker.take())["positions"].rows["value"].tolist()
 
@@ -57,12 +62,14 @@ def test_value_targets_keep_their_sign_over_a_repeated_turn():
     assert targets_of([0, 2, 4, 1, 3, 5, 6], changes) == [-1, 1, -1, 1, -1, 1, 1]
 
 
-def test_a_game_that_is_cut_off_goes_on_from_the_searchs_value():
+def test_a_truncated_game_bootstraps_from_the_searchs_value():
     assert targets_of([0, 3], {"algorithm.outcome_weight": 1, "env.max_moves": 2}) == [0.25, -0.25]
 
 
 def test_lambda_mixes_the_outcome_with_the_searchs_values():
-    reward, discount, last = np.array([0.0, 1, 0]), np.array([-1.0, 0, 0]), np.array([False, False, True])
+    reward = np.array([0.0, 1, 0])
+    discount = np.array([-1.0, 0, 0])
+    last = np.array([False, False, True])
     assert value_targets(reward, discount, last, np.array([0.2, 0.6, 0]), 0.5)[:2] == pytest.approx([-0.3, 0.8])
 
 
@@ -83,7 +90,7 @@ def test_the_three_losses_are_as_the_paper_has_them():
     assert losses == pytest.approx({"policy_loss": np.log(4), "value_loss": 0.25, "l2_loss": 4.5})
 
 
-def test_training_moves_the_policy_with_the_board():
+def test_a_symmetry_transforms_the_policy_and_the_mask_with_the_board():
     algorithm = tiny_algorithm()
     frame = algorithm.game.inspect(algorithm.game.adopt([after(algorithm.game, [0, 1])])).observation
     frames = torch.from_numpy(frame.repeat(200, axis=0))
@@ -92,18 +99,6 @@ def test_training_moves_the_policy_with_the_board():
     assert len(moved["observation"].unique(dim=0)) == 8
     assert moved["legal"].equal(moved["observation"][..., 6].flatten(1))
     assert moved["policy"].equal(moved["observation"][..., 1].flatten(1))
-
-
-@pytest.mark.parametrize("name", ["connect_four", "othello", "mancala"])
-def test_onnxruntime_gives_torchs_answers_and_follows_new_weights(name):
-    algorithm = tiny_algorithm({"env.id": f"openspiel:{name}"})
-    networks, frame = algorithm.networks().eval().requires_grad_(False), algorithm.game.frame
-    inference = Inference(networks["network"])
-    frames = np.random.default_rng(0).integers(2, size=(70, *frame.shape)).astype(frame.dtype)
-    for _ in range(2):
-        for ours, theirs in zip(inference(frames), networks["network"](torch.from_numpy(frames)), strict=True):
-            assert ours == pytest.approx(theirs.numpy(), abs=1e-4)
-        networks.load_state_dict({key: 0.1 * torch.randn_like(value) for key, value in networks.state_dict().items()})
 
 
 def test_the_temperature_drops_to_zero_after_its_moves():
@@ -116,12 +111,14 @@ def test_the_temperature_drops_to_zero_after_its_moves():
     assert len(set(policy.act(boards.situation, 0).action)) == 1
 
 
+@pytest.mark.slow
 def test_self_play_teaches_the_bare_network_to_beat_a_rollout_search(run):
     untrained, trained = (evaluate(run, which, 100, 0, "mcts:5", 0)["mean_return"] for which in (0, "latest"))
     assert trained > max(0.3, untrained + 0.4)
     assert {"policy_loss", "value_loss", "l2_loss"} <= metrics(run, "learner")[-1].keys()
 
 
+@pytest.mark.slow
 def test_the_evaluator_plays_mcts_and_earlier_weights_and_logs_an_elo(run):
     last, matches = metrics(run, "evaluation")[-1], metrics(run, "match")
     assert last["wins"] + last["draws"] + last["losses"] == 10
@@ -130,6 +127,7 @@ def test_the_evaluator_plays_mcts_and_earlier_weights_and_logs_an_elo(run):
     assert "against MCTS 10: " in (run / "learner.log").read_text()
 
 
+@pytest.mark.slow
 def test_the_ladder_climbs_while_the_agent_wins_and_remembers_its_place(tmp_path):
     algorithm = tiny_algorithm({"env.id": "openspiel:connect_four"})
     game, stage = algorithm.game, Stage(tmp_path, experiment_of(algorithm))
@@ -154,6 +152,7 @@ def test_the_ladder_climbs_while_the_agent_wins_and_remembers_its_place(tmp_path
     stage.server.close()
 
 
+@pytest.mark.slow
 def test_a_loaded_agent_takes_a_pyspiel_state(run):
     game = game_of("tic_tac_toe")
     agent, state = repertory.load(run, simulations=200), after(game, [0, 4, 1])
@@ -165,6 +164,7 @@ def test_a_loaded_agent_takes_a_pyspiel_state(run):
             agent.act(wrong)
 
 
+@pytest.mark.slow
 def test_eval_plays_two_runs_and_refuses_another_game(run, tmp_path):
     result = json.loads(command("eval", run, "--against", run, "--episodes", 20, "--json").stdout)
     assert (result["wins"], result["elo"], result["episodes"]) == (result["losses"], 0, 20)
@@ -174,6 +174,7 @@ def test_eval_plays_two_runs_and_refuses_another_game(run, tmp_path):
             evaluate(run, "latest", 2, 0, against)
 
 
+@pytest.mark.slow
 def test_play_shows_the_agents_thinking_and_asks_again_after_a_bad_move(run, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("banana\n\n9\n x(0, 0) \n0\n" + "\n".join(map(str, range(9)))))
     play(run, "latest", 200, second=False)
@@ -185,6 +186,7 @@ def test_play_shows_the_agents_thinking_and_asks_again_after_a_bad_move(run, mon
     assert shown.endswith(("The agent wins.\n", "A draw.\n"))
 
 
+@pytest.mark.slow
 def test_a_serial_run_repeats_exactly_and_resumes(tmp_path):
     changes = {"env.id": "openspiel:pig(winscore=10)", "algorithm.rule": "puct"}
     one, other = (Checkpoint.read(train_tiny(tmp_path / name, changes).path / "checkpoints/latest") for name in "ab")
@@ -213,7 +215,7 @@ def test_a_sweeping_learner_publishes_once_for_each_pass(tmp_path):
     learner, actor = Learner(stage.experiment, stage.role_context()), Actor(stage.experiment, stage.role_context())
     turns(15, actor)
     status = stage.status()
-    batches = -(-status.tables["positions"].size // 16)
+    batches = math.ceil(status.tables["positions"].size / 16)
     seen = {}
     while learner._context.updates < 3 * batches + 1:
         learner.step(0.0)
@@ -223,6 +225,18 @@ def test_a_sweeping_learner_publishes_once_for_each_pass(tmp_path):
     stage.server.close()
 
 
+def test_the_large_network_may_have_a_body_of_your_own():
+    algorithm = tiny_algorithm({"algorithm.large_body": "boards:Flat"}, "mpv-connect-four")
+    networks = algorithm.networks().eval().requires_grad_(False)
+    has_own_body = {name: any(isinstance(part, Flat) for part in networks[name].modules()) for name in networks}
+    assert has_own_body == {"small": False, "large": True}
+    boards = Boards(algorithm.game, 3, 9)
+    boards.reset(np.random.SeedSequence(0))
+    decision = algorithm.policy(networks, None).act(boards.situation, 0)
+    assert decision.columns["policy"].sum(1) == pytest.approx([1, 1, 1], abs=0.01)
+
+
+@pytest.mark.slow
 def test_every_fourth_batch_trains_the_large_network(tmp_path):
     changes = {"stop.updates": 200, "replay.capacity": 900, "algorithm.large_width": 32}
     run = train_tiny(tmp_path, changes, "mpv-connect-four")
@@ -235,6 +249,7 @@ def test_every_fourth_batch_trains_the_large_network(tmp_path):
     assert {"small_value_loss", "large_value_loss"} <= metrics(run, "learner")[-1].keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "preset", [name for name in preset_names() if name.startswith(("alphazero-", "mpv", "muzero"))]
 )
@@ -242,12 +257,14 @@ def test_each_preset_passes_its_rehearsal(preset):
     assert list(rehearse(preset, {}))[-1] == "Loaded the checkpoint and played with it"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["backgammon", "oware", "chess", "2048", "catch"])
 def test_the_general_preset_takes_other_games(name):
     changes = {"env.id": f"openspiel:{name}", "algorithm.simulations": 2, "algorithm.evaluation_simulations": 2}
     assert "took 4 updates" in "".join(rehearse("alphazero", changes | {"env.max_moves": 10, "learner.batch_size": 8}))
 
 
+@pytest.mark.slow
 def test_the_example_game_passes_check():
     result = command("check", "alphazero", "--env", "take_away:TakeAway", cwd=EXAMPLES)
     assert result.returncode == 0, result.stderr
@@ -270,6 +287,7 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made(tmp_path, changes, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_dqn_learns_a_board_game_by_self_play(tmp_path, monkeypatch):
     """From five stones, only taking one wins."""
     changes = {"env.id": "take_away:TakeAway", "env.kwargs.stones": 5, "algorithm.n_step": 1, "stop.updates": 400}
@@ -282,10 +300,8 @@ def test_dqn_learns_a_board_game_by_self_play(tmp_path, monkeypatch):
 def test_a_step_stays_on_its_device_and_gives_float32_losses(device, precision):
     """The meta device holds no data, so a synchronising read raises, and so does a tensor left on the CPU."""
     algorithm = tiny_algorithm({"algorithm.body": "resnet", "learner.precision": precision})
-    context, fields = (
-        TrainingContext(algorithm.run.learner, torch.device(device)),
-        algorithm.tables()["positions"].fields,
-    )
+    context = TrainingContext(algorithm.run.learner, torch.device(device))
+    fields = algorithm.tables()["positions"].fields
     data = {name: np.ones((4, *field.shape), field.dtype) for name, field in fields.items()}
     batch = context.to_device(Batch(data, {}, np.ones(4), np.arange(4), 4))
     outcome = context.run(algorithm.jobs(algorithm.networks().to(device))["network"], {"positions": batch})

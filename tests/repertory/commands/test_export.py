@@ -1,8 +1,12 @@
+"""`repertory export`, with either of torch's ONNX exporters."""
+
 import gymnasium
 import numpy as np
+import onnx
 import pyspiel
 import pytest
 import torch
+from exporters import EXPORTERS, use_exporter
 from harness import command
 
 import repertory
@@ -14,16 +18,18 @@ from protocol.messages import WeightsInfo
 from repertory._commands.export import export
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
-from repertory.networks.inference import onnx, onnxruntime
+from repertory.networks.inference import onnxruntime  # imported there with its telemetry off
 
 
-def stored(folder, preset, changes=None):
-    """A run with random weights, which unlike fresh ones favour no single action."""
-    experiment, run = build_experiment(read_settings(preset, changes)), RunFolder(folder)
+def store_run(folder, preset, changes=None):
+    """Write a run folder with random weights, which unlike freshly initialised ones favour no single action."""
+    experiment = build_experiment(read_settings(preset, changes))
+    run = RunFolder(folder)
     torch.manual_seed(0)
     networks = experiment.networks()
     for parameter in networks.parameters():
-        parameter.data = torch.randn_like(parameter) * (2 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1)
+        scale = 2 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1
+        parameter.data = torch.randn_like(parameter) * scale
     run.write_config(experiment.run)
     run.checkpoints.mkdir()
     Checkpoint(Counters(WeightsInfo()), networks.state_dict()).write(run.checkpoint("latest"))
@@ -31,6 +37,7 @@ def stored(folder, preset, changes=None):
 
 
 def session(path):
+    """Check an ONNX file, and return it as a function from named inputs to named outputs."""
     model = onnx.load(path)
     onnx.checker.check_model(model)
     for value in (*model.graph.input, *model.graph.output):
@@ -43,6 +50,7 @@ def session(path):
 RAINBOW = {"algorithm": {"noisy": True, "categorical": True, "muon": 0}, "env.history": 2}
 
 
+@EXPORTERS
 @pytest.mark.parametrize(
     ("preset", "changes", "task"),
     [
@@ -54,22 +62,29 @@ RAINBOW = {"algorithm": {"noisy": True, "categorical": True, "muon": 0}, "env.hi
         ("magic-light-dark", {"env.kwargs.expansions": 2}, None),
     ],
 )
-def test_onnxruntime_gives_the_actions_of_load(preset, changes, task, tmp_path):
-    experiment, _ = stored(tmp_path, preset, changes)
+def test_onnxruntime_gives_the_actions_of_load(preset, changes, task, exporter, tmp_path, monkeypatch):
+    use_exporter(exporter, monkeypatch)
+    experiment, _ = store_run(tmp_path, preset, changes)
     list(export(tmp_path, "latest", tmp_path / "policy.onnx", task))
-    policy, agent = session(tmp_path / "policy.onnx"), repertory.load(tmp_path, simulations=0, task=task)
+    policy = session(tmp_path / "policy.onnx")
+    agent = repertory.load(tmp_path, simulations=0, task=task)
     env = find_spec(task or experiment.tasks[0].name).make()
     env.action_space.seed(0)
     state = {"state": np.zeros((1, 16), np.float32)} if "algorithm.lstm" in changes else {}
     frames, calls, actions = [], [], []
     for step in range(12):
-        observation, info = env.reset(seed=step) if step % 4 == 0 else env.step(env.action_space.sample())[::4]
+        if step % 4 == 0:
+            observation, info = env.reset(seed=step)
+        else:
+            observation, *_, info = env.step(env.action_space.sample())
         frames.append(observation if "minatar" in preset else flat(env.observation_space, observation))
         inputs = {"observation": np.stack([frames[0], *frames][-2:]) if "minatar" in preset else frames[-1]}
-        inputs |= {"legal": info["action_mask"] != 0} if "action_mask" in info else {}
+        if "action_mask" in info:
+            inputs["legal"] = info["action_mask"] != 0
         calls.append({name: array[None] for name, array in inputs.items()} | state)
         outputs = policy(**calls[-1])
-        state = state and {"state": outputs["next_state"]}
+        if state:
+            state = {"state": outputs["next_state"]}
         actions.append(agent.act(observation, info.get("action_mask")))
         assert outputs["action"][0] == pytest.approx(actions[-1], abs=1e-4)
     together = policy(**{name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
@@ -80,6 +95,7 @@ def flat(space, observation):
     return gymnasium.spaces.flatten(space, observation).astype(np.float32)
 
 
+@EXPORTERS
 @pytest.mark.parametrize(
     ("preset", "changes"),
     [
@@ -88,11 +104,14 @@ def flat(space, observation):
         ("muzero-connect-four", {}),
     ],
 )
-def test_a_board_games_policy_gives_the_moves_of_the_bare_network(preset, changes, tmp_path):
-    stored(tmp_path, preset, changes)
+def test_a_board_games_policy_gives_the_moves_of_the_bare_network(preset, changes, exporter, tmp_path, monkeypatch):
+    use_exporter(exporter, monkeypatch)
+    store_run(tmp_path, preset, changes)
     list(export(tmp_path, "latest", tmp_path / "policy.onnx", None))
-    policy, agent = session(tmp_path / "policy.onnx"), repertory.load(tmp_path, simulations=0)
-    state, moves = pyspiel.load_game("connect_four").new_initial_state(), []
+    policy = session(tmp_path / "policy.onnx")
+    agent = repertory.load(tmp_path, simulations=0)
+    state = pyspiel.load_game("connect_four").new_initial_state()
+    moves = []
     while not state.is_terminal():
         moves.append(agent.act(state))
         assert policy(**agent.inputs(state))["action"].tolist() == moves[-1:]
@@ -100,14 +119,17 @@ def test_a_board_games_policy_gives_the_moves_of_the_bare_network(preset, change
     assert len(set(moves)) > 1
 
 
+@EXPORTERS
 @pytest.mark.parametrize("body", ["mlp", "resnet"])
-def test_muzeros_three_functions_chain_as_its_model_does(body, tmp_path):
-    _, networks = stored(tmp_path, "muzero-tic-tac-toe", {"algorithm.body": body})
+def test_muzeros_three_functions_chain_as_its_model_does(body, exporter, tmp_path, monkeypatch):
+    use_exporter(exporter, monkeypatch)
+    _, networks = store_run(tmp_path, "muzero-tic-tac-toe", {"algorithm.body": body})
     list(export(tmp_path, "latest", tmp_path / "m.onnx", None))
     represent, move, predict = (
         session(tmp_path / f"m.{name}.onnx") for name in ("representation", "dynamics", "prediction")
     )
-    frames, moves = np.random.default_rng(0).random((5, 3, 3, 8)) < 0.3, np.arange(5)
+    frames = np.random.default_rng(0).random((5, 3, 3, 8)) < 0.3
+    moves = np.arange(5)
     moved = move(**represent(observation=frames), move=moves)
     found = [moved["next_state"], *predict(state=moved["next_state"]).values(), moved["reward"], moved["sign"]]
     with torch.no_grad():
@@ -117,8 +139,22 @@ def test_muzeros_three_functions_chain_as_its_model_does(body, tmp_path):
         assert ours == pytest.approx(theirs.numpy(), abs=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [("dqn-cartpole", {"env.id": "Taxi-v4"}), ("impala-cartpole", {"algorithm.lstm": 8}), ("muzero-tic-tac-toe", {})],
+)
+def test_both_exporters_write_the_same_names_dtypes_and_shapes(preset, changes, tmp_path, monkeypatch, capfd):
+    store_run(tmp_path, preset, changes)
+    expected = list(export(tmp_path, "latest", tmp_path / "policy.onnx", None))
+    use_exporter("torch.export", monkeypatch)
+    assert list(export(tmp_path, "latest", tmp_path / "policy.onnx", None)) == expected
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.slow
 def test_the_command_describes_the_file_and_shifts_actions_as_the_environment_numbers_them(tmp_path):
-    stored(tmp_path, "dqn-cartpole", {"env.id": "games:Counting-v0", "env.kwargs.start": -1})
+    store_run(tmp_path, "dqn-cartpole", {"env.id": "games:Counting-v0", "env.kwargs.start": -1})
     result = command("export", tmp_path, "--out", tmp_path / "q.onnx")
     assert "out action int64[batch]: What `repertory.load` would play" in result.stdout and not result.stderr
     size = onnx.load(tmp_path / "q.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_value

@@ -1,3 +1,5 @@
+"""Rules that every function compiled by numba must follow."""
+
 import ast
 
 from harness import ROOT

@@ -1,3 +1,5 @@
+"""The search, against a recursive one written from the papers, and against positions worked out by hand."""
+
 import math
 from functools import partial
 
@@ -11,16 +13,22 @@ from repertory.search.second_opinion import SecondOpinion
 RULES = pytest.mark.parametrize("rule", ["puct", "gumbel"])
 
 
-class Plain:
+class ReferenceNode:
     """One node of a recursive search, written from the papers. Its values are player 0's."""
 
     def __init__(self, game, evaluate, state):
-        self.game, self.evaluate, self.state = game, evaluate, state
-        self.children, self.visits, self.total, self.exact = {}, 0, 0.0, None
+        self.game = game
+        self.evaluate = evaluate
+        self.state = state
+        self.children = {}
+        self.visits = 0
+        self.total = 0.0
+        self.exact = None  # the proven value
         if state.is_terminal():
             self.exact = self.estimate = state.returns()[0]
             return
-        self.sign, self.moves = 1 - 2 * state.current_player(), state.legal_actions()
+        self.sign = 1 - 2 * state.current_player()
+        self.moves = state.legal_actions()
         logits, values = evaluate(game.inspect(game.adopt([state])).observation)
         self.prior = softmax({move: logits[0, move] for move in self.moves})
         self.estimate = self.sign * values[0]
@@ -33,9 +41,11 @@ class Plain:
         return self.children[move].visits if move in self.children else 0
 
     def q(self, move, default):
+        """The Q-value for the player to move, or `default` if the move is unvisited, scaled to [0, 1]."""
         return (1 + (self.sign * self.children[move].value if self.n(move) else default)) / 2
 
     def open_moves(self):
+        """The moves that are not proven to lose."""
         return [move for move in self.moves if not self.n(move) or self.children[move].exact != -self.sign]
 
     def puct(self):
@@ -66,12 +76,13 @@ class Plain:
         else:
             move = getattr(self, rule)() if move is None else move
             if move not in self.children:
-                self.children[move] = Plain(self.game, self.evaluate, self.state.child(move))
+                self.children[move] = ReferenceNode(self.game, self.evaluate, self.state.child(move))
             value = self.children[move].simulate(rule)
             proven = [self.sign * child.exact for child in self.children.values() if child.exact is not None]
             if 1 in proven or len(proven) == len(self.moves):
                 self.exact = self.sign * max(proven)
-        self.visits, self.total = self.visits + 1, self.total + value
+        self.visits += 1
+        self.total += value
         return value
 
 
@@ -81,13 +92,16 @@ def softmax(logits):
 
 
 def random_states(game, count, moves):
-    random, states = np.random.default_rng(1), []
+    """`count` unfinished states, each after up to `moves` random moves."""
+    random = np.random.default_rng(1)
+    states = []
     while len(states) < count:
         state = game.new_state()
         for _ in range(random.integers(moves + 1)):
             if not state.is_terminal():
                 state.apply_action(random.choice(state.legal_actions()))
-        states += [] if state.is_terminal() else [state]
+        if not state.is_terminal():
+            states.append(state)
     return states
 
 
@@ -103,11 +117,11 @@ def test_puct_visits_what_a_plain_recursive_search_visits(name, moves):
     states, evaluate = random_states(game, 12, moves), scrambled(game)
     _, tree = searched(game, states, evaluate, "puct", 60)
     for index, state in enumerate(states):
-        plain = Plain(game, evaluate, state)
-        while plain.visits <= 60 and plain.exact is None:
-            plain.simulate("puct")
-        assert root_edges(tree, index)["visits"].tolist() == [plain.n(move) for move in plain.moves]
-        assert tree.nodes["value"][index] == pytest.approx(plain.sign * plain.value, abs=1e-4)
+        reference = ReferenceNode(game, evaluate, state)
+        while reference.visits <= 60 and reference.exact is None:
+            reference.simulate("puct")
+        assert root_edges(tree, index)["visits"].tolist() == [reference.n(move) for move in reference.moves]
+        assert tree.nodes["value"][index] == pytest.approx(reference.sign * reference.value, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["connect_four", "mancala"])
@@ -116,18 +130,18 @@ def test_gumbel_halves_and_improves_the_policy_as_a_plain_search_does(name):
     states = [state for state in random_states(game, 20, 3) if len(state.legal_actions()) >= 4]
     result, _ = searched(game, states, scrambled(game), "gumbel", 32, candidates=4)
     for index, state in enumerate(states):
-        plain = Plain(game, scrambled(game), state)
-        plain.simulate("gumbel")
-        alive = plain.moves
+        reference = ReferenceNode(game, scrambled(game), state)
+        reference.simulate("gumbel")
+        alive = reference.moves
         for width in (4, 4, 4, 4, 2, 2, 2, 2, 2, 2, 2, 2):  # 16 simulations for each of two phases
             waiting, alive = list(alive), []
             for _ in range(width):
-                alive.append(max(waiting, key=plain.improved_logits().get))
+                alive.append(max(waiting, key=reference.improved_logits().get))
                 waiting.remove(alive[-1])
-                plain.simulate("gumbel", alive[-1])
-        policy = softmax(plain.improved_logits())
+                reference.simulate("gumbel", alive[-1])
+        policy = softmax(reference.improved_logits())
         assert result.move[index] == max(alive, key=policy.get)
-        assert result.policy[index, plain.moves] == pytest.approx(list(policy.values()), abs=1e-4)
+        assert result.policy[index, reference.moves] == pytest.approx(list(policy.values()), abs=1e-4)
 
 
 def test_sequential_halving_gives_each_phase_an_equal_budget():
@@ -202,9 +216,12 @@ def test_a_search_of_a_game_that_cycles_returns(rule):
 
 def test_the_network_is_called_once_for_each_simulation_of_the_whole_batch():
     game, sizes = game_of("connect_four"), []
-    searched(
-        game, [game.new_state()] * 100, lambda frames: sizes.append(len(frames)) or uniform(game)(frames), "gumbel", 16
-    )
+
+    def evaluate(frames):
+        sizes.append(len(frames))
+        return uniform(game)(frames)
+
+    searched(game, [game.new_state()] * 100, evaluate, "gumbel", 16)
     assert sizes == [100] * 17
 
 
@@ -228,7 +245,7 @@ def test_puct_draws_its_move_from_the_visits_and_noise_varies_them():
     assert 0.5 / 7 <= priors.min() < 0.1
 
 
-def test_the_large_network_reviews_the_most_visited_nodes_and_is_blended_in():
+def test_the_large_network_evaluates_the_most_visited_nodes_and_is_blended_in():
     game, seen = game_of("connect_four"), []
 
     def small(frames):
@@ -239,8 +256,20 @@ def test_the_large_network_reviews_the_most_visited_nodes_and_is_blended_in():
         seen.append(frames[0, ..., :2].sum(axis=(0, 2)).tolist())
         return np.tile(np.log([1, 1, 1, 94, 1, 1, 1]), (1, 1)), 0.6 - 1.2 * frames[:, 0, 0, -1]
 
-    review = partial(SecondOpinion, evaluate=large, share=0.5, value_weight=0.25, prior_weight=0.5)
-    _, tree = searched(game, [game.new_state()], small, simulations=6, review=review)
+    extend = partial(SecondOpinion, evaluate=large, share=0.5, value_weight=0.25, prior_weight=0.5)
+    _, tree = searched(game, [game.new_state()], small, simulations=6, extend=extend)
     assert seen == [[0, 0, 0, stones, 0, 0, 0] for stones in range(4)]
     assert tree.nodes["value"][0] == pytest.approx(0.25 * 0.6)
     assert root_edges(tree, 0)["prior"][2:4] == pytest.approx([0.005, 0.97])
+
+
+def test_an_unbounded_range_of_values_grows_to_cover_the_blended_ones():
+    """The small network says 0 everywhere, and the large one 0.8 with half the weight."""
+    game = game_of("catch")
+
+    def constant(value):
+        return lambda frames: (np.tile([0.0, 20, 0], (len(frames), 1)), np.full(len(frames), value))
+
+    extend = partial(SecondOpinion, evaluate=constant(0.8), share=1.0, value_weight=0.5, prior_weight=0.5)
+    _, tree = searched(game, [after(game, [0])], constant(0.0), simulations=3, extend=extend)
+    assert (tree.games["low"][0], tree.games["high"][0]) == pytest.approx((0, 0.4))
