@@ -13,13 +13,15 @@ TRIAL_SECONDS = 120
 
 
 class Gpus(NamedTuple):
-    usable: int  # those before the first that fails, since Ray numbers a node's GPUs from 0
+    """The result of trying this machine's GPUs in order."""
+
+    usable: int  # how many come before the first that fails, since Ray numbers a node's GPUs from 0
     fault: str  # why that one fails, and the cure. Empty if none does.
 
 
 @cache
 def survey_gpus() -> Gpus:
-    """Tries them in another process, since a CUDA context holds GPU memory for as long as its process lives."""
+    """Try the GPUs in a child process, since a CUDA context holds GPU memory for as long as its process lives."""
     if not gpus_present():
         return Gpus(0, "")
     command = [sys.executable, "-P", "-m", "deploy.gpus"]
@@ -35,6 +37,7 @@ def survey_gpus() -> Gpus:
 
 
 def try_gpus() -> Gpus:
+    """Try each GPU in this process, and stop at the first that fails."""
     present = gpus_present()
     for index in range(present):
         if fault := gpu_fault(index):

@@ -1,5 +1,7 @@
 #!/bin/sh
-# From a list of ssh hosts to a running job: deploy/launch.sh CLUSTER.toml PRESET [train flags]
+# Installs Repertory on a list of ssh hosts, starts Ray there, and starts a run:
+#
+#   deploy/launch.sh CLUSTER.toml PRESET [train flags]
 if command -v repertory > /dev/null; then
   exec repertory cluster up "$@"
 fi

@@ -1,4 +1,4 @@
-"""Where and how one launch of a run goes. It is no part of the run, so a resume may choose otherwise."""
+"""Where one launch of a run executes: serially, on a private Ray or on a cluster."""
 
 import socket
 
@@ -10,12 +10,15 @@ from protocol.errors import InputError
 
 
 class Placement(Struct, frozen=True):
+    """The flags `--serial`, `--address`, `--bind` and `--profile`. They are not stored, so a resume may differ."""
+
     serial: bool = False
     cluster: str | None = None  # a Ray head's address
     bind: str | None = None  # the address of this machine at which the run listens
     profile: bool = False
 
     def checked(self) -> "Placement":
+        """Refuse flags that cannot work. Returns a copy in which `bind` is an IP address."""
         if self.cluster is not None:
             if self.serial:
                 raise InputError("--serial uses no Ray, so it takes no --address")

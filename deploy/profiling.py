@@ -8,21 +8,21 @@ from pathlib import Path
 
 from protocol.role import Role
 
-LINES = 40
+LINES = 40  # functions listed in each table of the text report
 
 
 class Profiled:
-    """A role whose steps are profiled, if that is `wanted`."""
+    """Wraps a role, and runs its steps under cProfile if `enabled`."""
 
-    def __init__(self, role: Role, wanted: bool) -> None:
+    def __init__(self, role: Role, enabled: bool) -> None:
         self.role = role
-        self._profile = cProfile.Profile() if wanted else None
+        self._profile = cProfile.Profile() if enabled else None
 
     def step(self, wait: float) -> bool:
         return self._profile.runcall(self.role.step, wait) if self._profile else self.role.step(wait)
 
     def close(self) -> dict[str, bytes]:
-        """Returns the profile's files by their suffixes, since the run's folder may be on another host."""
+        """Close the role. Returns the profile's file contents by suffix, as the run folder may be on another host."""
         self.role.close()
         if not (self._profile and self._profile.getstats()):
             return {}

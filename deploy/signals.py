@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP as requests that a loop answers when it can."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into stop requests, which a loop checks between its steps."""
 
 import signal
 import threading
@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_requests() -> Iterator[list[str]]:
-    """A list that gains each signal's name. Only the main thread gets signals."""
+    """Yield a list to which each signal's name is appended. The third signal also raises KeyboardInterrupt.
+
+    Outside the main thread the list stays empty, as Python delivers signals only there.
+    """
     requests: list[str] = []
 
     def handle(number: int, frame: object) -> None:

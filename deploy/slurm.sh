@@ -3,7 +3,9 @@
 #
 #   sbatch --nodes 4 --time 2:00:00 deploy/slurm.sh rainbow-minatar --actors 48 --out runs/a
 #
-# A minute before the time limit the run saves and stops. COMMAND=resume, with the run for an argument, continues it.
+# A minute before the time limit the run saves and stops. To continue it:
+#
+#   COMMAND=resume sbatch --nodes 4 --time 2:00:00 deploy/slurm.sh runs/a
 #SBATCH --job-name=repertory
 #SBATCH --exclusive
 #SBATCH --signal=B:TERM@60
@@ -11,13 +13,13 @@ set -euo pipefail
 
 private=$(mktemp -d "$PWD/.repertory-XXXXXX")
 nodes=()
-# A signal to srun would kill the nodes outright. This one reaches the job's steps, and not this script.
+# A signal to srun would kill the Ray nodes outright. scancel's signal reaches the job's steps, and not this script.
 trap 'scancel --signal=TERM "$SLURM_JOB_ID"; wait; rm -rf "$private"' EXIT
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=$private/token
 od -An -N32 -tx1 /dev/urandom | tr -d ' \n' > "$RAY_AUTH_TOKEN_PATH"
 
-# The address of node $1, as the host that runs the other arguments sees it. Debian gives a host's own name a loopback
-# address, which is of no use to the others.
+# address_of NODE [srun ...]: prints NODE's IPv4 address, looked up here, or on the host that the srun command names.
+# Loopback addresses are left out: Debian gives one to a host's own name, and other hosts cannot use it.
 address_of() {
   local name
   name=$(scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
@@ -33,7 +35,7 @@ start_node() {
   nodes+=($!)
 }
 
-# This script runs on the first host, which so holds the learner.
+# Slurm runs this script on the first host, so that host is the head and has the learner.
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 head_ip=$(address_of "${hosts[0]}")
 head_flags=()

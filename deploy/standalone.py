@@ -1,4 +1,4 @@
-"""The replay server over a folder, for a run and for `repertory serve`."""
+"""Opens a replay server whose journal and keys are in a folder, for a run and for `repertory serve`."""
 
 import logging
 import re
@@ -17,6 +17,7 @@ from replay_server.server import ReplayServer
 
 
 def open_server(specs: Mapping[str, TableSpec], folder: Path, address: str, seed: int | None = None) -> ReplayServer:
+    """Open a server that journals to `folder`/replay, and logs to standard output."""
     log = logging.getLogger("repertory.replay")
     if not log.handlers:
         log.addHandler(logging.StreamHandler(sys.stdout))
@@ -25,6 +26,7 @@ def open_server(specs: Mapping[str, TableSpec], folder: Path, address: str, seed
 
 
 def open_run_server(specs: Mapping[str, TableSpec], folder: RunFolder, address: str, seed: int) -> ReplayServer:
+    """Open a training run's server. It refuses values that are not finite, and logs the tables that it restored."""
     server = open_server(specs, folder.path, address, seed)
     server.finite_only = True
     for name, table in server.tables().items():
@@ -34,7 +36,7 @@ def open_run_server(specs: Mapping[str, TableSpec], folder: RunFolder, address: 
 
 
 def serve(specs: Mapping[str, TableSpec], folder: Path, bind: str | None) -> None:
-    """Until SIGINT or SIGTERM."""
+    """`repertory serve`: run a replay server on its own, until SIGINT, SIGTERM or SIGHUP."""
     if RunFolder(folder).live:
         raise InputError(f"{folder} is in use by a live run")
     address = free_address(folder) if bind is None else _bind_address(bind)
@@ -51,11 +53,14 @@ def serve(specs: Mapping[str, TableSpec], folder: Path, bind: str | None) -> Non
 
 
 def _bind_address(bind: str) -> str:
-    """ZeroMQ binds to numbers and interfaces only, so a host's name is looked up here."""
+    """Turn `--bind` into a ZeroMQ address. ZeroMQ cannot bind to a host name, so that is resolved here."""
     parts = re.fullmatch(r"(?:tcp://)?([\w.*-]+):(\d{1,5})", bind)
     if not parts or int(parts[2]) > 65_535:
         raise InputError(f"--bind takes HOST:PORT or tcp://HOST:PORT, not {bind!r}")
+    host, port = parts.groups()
+    if host == "*":
+        return f"tcp://*:{port}"
     try:
-        return f"tcp://{'*' if parts[1] == '*' else socket.gethostbyname(parts[1])}:{parts[2]}"
+        return f"tcp://{socket.gethostbyname(host)}:{port}"
     except (socket.gaierror, UnicodeError) as error:
         raise InputError(f"--bind {bind}: {error}") from None

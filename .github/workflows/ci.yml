@@ -19,5 +19,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      # As root, for the tests that build hosts from namespaces.
+      # As root, because the cluster tests build their hosts from Linux namespaces.
       - run: sudo env PYTHON="$(command -v python)" .ci/run

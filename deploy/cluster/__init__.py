@@ -1,1 +1,1 @@
-"""From a list of ssh hosts to a Ray cluster with Repertory on it, and back."""
+"""Installs Repertory on ssh hosts and joins them into a Ray cluster, and takes that cluster down."""

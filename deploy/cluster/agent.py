@@ -1,6 +1,6 @@
 """The part of `repertory cluster` that runs on a host. It is sent there as text, and needs only the standard library.
 
-An order names one of the methods of `Site`, and its answer is that method's result.
+A request names a method of `HostAgent` and its arguments. The answer holds that method's result, or an error.
 """
 
 import base64
@@ -22,23 +22,31 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-START_SECONDS, STOP_SECONDS = 180, 30
-READY, WARNING = "Ray is up", "Warning: "
+START_SECONDS = 180
+STOP_SECONDS = 30
+# How the lines begin that `repertory cluster node` prints, and that `HostAgent.start` looks for.
+READY = "Ray is up"
+WARNING = "Warning: "
 
 
 class RefusedError(Exception):
-    pass
+    """A request that cannot be carried out. The user sees its message."""
 
 
 class HostAgent:
-    """All that `up` makes is in one folder, `installed`. Runs are beside it, and stay."""
+    """Manages one host's installation and Ray node.
+
+    Everything that `up` makes is in `folder`/installed, which `down` removes. Runs are in `folder`/runs, and stay.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder = Path.home() / Path(folder).expanduser()
         self._root = self._folder / "installed"
-        self._command, self._token = self._root / "repertory", self._root / "token"
+        self._command = self._root / "repertory"
+        self._token = self._root / "token"
 
     def _read(self, name: str) -> dict[str, Any]:
+        """Read one of the JSON records: installation, node or runs. One that is missing reads as empty."""
         path = self._root / f"{name}.json"
         record: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {"format": FORMAT}
         if record["format"] != FORMAT:
@@ -46,14 +54,18 @@ class HostAgent:
         return record
 
     def _write(self, name: str, **values: Any) -> None:
-        _replace(self._root / f"{name}.json", json.dumps({"format": FORMAT, **values}).encode())
+        _write_atomically(self._root / f"{name}.json", json.dumps({"format": FORMAT, **values}).encode())
 
     def _node(self) -> dict[str, Any] | None:
-        """A process id may have passed to another process, which then has another start time."""
+        """Return the record of this host's Ray node, or None if it is not running."""
         node = self._read("node")
-        return node if "pid" in node and node["started"] and _started(node["pid"]) == node["started"] else None
+        if "pid" not in node or not node["started"]:
+            return None
+        # The process id may have been reused, by a process that then has another start time.
+        return node if _start_time(node["pid"]) == node["started"] else None
 
     def survey(self) -> dict[str, Any]:
+        """Describe the host: its Python, the ends of this ssh connection, its Ray node and its live runs."""
         node = self._node()
         return {
             "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
@@ -67,7 +79,9 @@ class HostAgent:
     def install(
         self, version: str, code: dict[str, str], modules: dict[str, str], requirements: list[str], pip: list[str]
     ) -> None:
-        installed, python = self._read("installation"), self._root / "venv/bin/python"
+        """Install a bundle (see bundle.py), with `pip` as more arguments for pip. Steps already done are skipped."""
+        installed = self._read("installation")
+        python = self._root / "venv/bin/python"
         if self._node() and installed["version"] != version:
             raise RefusedError("it runs another version of Repertory. Take the cluster down first")
         if not (self._root / "installation.json").exists():
@@ -84,22 +98,24 @@ class HostAgent:
         self._write("installation", version=version, pip=[*requirements, *pip])
 
     def _make_environment(self, python: Path) -> None:
-        """It also sees the interpreter's own packages, so that a torch built for this host's GPU is the one used."""
+        """Make the venv and the `repertory` command.
+
+        The venv also sees the interpreter's own packages, so that a torch built for this host's GPU is the one used.
+        """
         shutil.rmtree(self._root / "code", ignore_errors=True)
         if importlib.util.find_spec("pip") is None and importlib.util.find_spec("ensurepip") is None:
             raise RefusedError(f"{sys.executable} has no pip. On Debian, install python3-venv")
         venv.create(self._root / "venv", clear=True, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
         paths = [self._root / "code", site.getusersitepackages(), *site.getsitepackages(), self._root / "modules"]
-        next((self._root / "venv").glob("lib/*/site-packages")).joinpath("repertory.pth").write_text(
-            "".join(f"{path}\n" for path in paths)
-        )
+        site_packages = next((self._root / "venv").glob("lib/*/site-packages"))
+        (site_packages / "repertory.pth").write_text("".join(f"{path}\n" for path in paths))
         variables = f"RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH={shlex.quote(str(self._token))}"
         script = f'#!/bin/sh\nunset RAY_AUTH_TOKEN\n{variables} exec {shlex.quote(str(python))} -P -m repertory "$@"\n'
-        _replace(self._command, script.encode(), 0o700)
+        _write_atomically(self._command, script.encode(), 0o700)
 
     def start(self, token: str, head: str, address: str, flags: list[str]) -> list[str]:
-        """Returns the node's warnings."""
-        _replace(self._token, token.encode(), 0o600)
+        """Start this host's Ray node, and wait until it is up. Returns the warnings that it printed."""
+        _write_atomically(self._token, token.encode(), 0o600)
         log = self._root / "node.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
@@ -110,7 +126,7 @@ class HostAgent:
                 cwd=self._root,
                 start_new_session=True,
             )
-        self._write("node", pid=process.pid, started=_started(process.pid), head=head, address=address)
+        self._write("node", pid=process.pid, started=_start_time(process.pid), head=head, address=address)
         deadline = time.monotonic() + START_SECONDS
         while READY not in (printed := log.read_text(errors="replace")):
             if time.monotonic() > deadline:
@@ -121,12 +137,18 @@ class HostAgent:
         return [line for line in printed.splitlines() if line.startswith(WARNING)]
 
     def train(self, config: str, text: str | None, out: str | None, flags: list[str], folder: str | None) -> Any:
-        """`text` is the content of a config file that lies on the launching machine."""
+        """Start a detached run on the cluster, and return its folder.
+
+        `config` names a preset, or a file on the launching machine, whose content is then `text`.
+        """
         where = Path(folder or self._folder)
-        names = (where / "runs" / f"{Path(config).stem}-{number}" for number in itertools.count(1))
-        run = where / Path(out).expanduser() if out else next(name for name in names if not name.exists())
+        if out:
+            run = where / Path(out).expanduser()
+        else:
+            numbered = (where / "runs" / f"{Path(config).stem}-{number}" for number in itertools.count(1))
+            run = next(path for path in numbered if not path.exists())
         if text is not None:
-            config = str(_replace(self._root / "configs" / Path(config).name, text.encode()))
+            config = str(_write_atomically(self._root / "configs" / Path(config).name, text.encode()))
         address = self._read("node")["head"]
         arguments = [str(self._command), "train", *flags, "--detach", "--address", address, "--out", str(run), config]
         self._write("runs", paths=[*self._read("runs").get("paths", []), str(run)])
@@ -134,36 +156,42 @@ class HostAgent:
         return str(run)
 
     def stop_runs(self) -> list[str]:
+        """Stop the live runs that `train` started, and return their folders."""
         runs: list[str] = self.survey()["runs"]
         for run in runs:
             _run([str(self._command), "stop", run])
         return runs
 
     def remove(self) -> bool:
-        """True if a node was running."""
+        """Stop the Ray node and delete the installation. Returns whether a node was running."""
         if node := self._node():
             os.kill(node["pid"], signal.SIGTERM)
             deadline = time.monotonic() + STOP_SECONDS
             while self._node():
                 if time.monotonic() > deadline:
-                    os.kill(node["pid"], signal.SIGKILL)  # its janitor ends the rest
+                    os.kill(node["pid"], signal.SIGKILL)  # its reaper then ends Ray's processes
                 time.sleep(0.1)
         if (self._root / "installation.json").exists():
             shutil.rmtree(self._root)
-            with contextlib.suppress(OSError):  # it holds runs
+            with contextlib.suppress(OSError):  # the folder stays if it holds runs
                 self._folder.rmdir()
         return node is not None
 
 
-def _started(pid: int) -> str | None:
+def _start_time(pid: int) -> str | None:
+    """Return the machine's boot id and the process's start time, as one string. None if the process has ended."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
-    return None if state == "Z" else Path("/proc/sys/kernel/random/boot_id").read_text().strip() + fields[18]
+    if state == "Z":
+        return None
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return boot_id + fields[18]
 
 
 def _is_locked(path: Path) -> bool:
+    """Whether a process holds the lock on `path`, as a live run's supervisor does."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -172,7 +200,7 @@ def _is_locked(path: Path) -> bool:
     return False
 
 
-def _replace(path: Path, data: bytes, mode: int = 0o644) -> Path:
+def _write_atomically(path: Path, data: bytes, mode: int = 0o644) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
@@ -182,7 +210,7 @@ def _replace(path: Path, data: bytes, mode: int = 0o644) -> Path:
 
 def _unpack(files: dict[str, str], folder: Path) -> None:
     for name, data in files.items():
-        _replace(folder / name, base64.b64decode(data))
+        _write_atomically(folder / name, base64.b64decode(data))
 
 
 def _run(arguments: list[str], folder: Path | None = None) -> None:
@@ -191,8 +219,10 @@ def _run(arguments: list[str], folder: Path | None = None) -> None:
         raise RefusedError(result.stderr.strip().removeprefix("error: ")[-4000:])
 
 
-def answer(order: dict[str, Any]) -> dict[str, Any]:
+def answer(request: dict[str, Any]) -> dict[str, Any]:
+    """Carry out one request of `Remote.call`."""
     try:
-        return {"result": getattr(HostAgent(order["folder"]), order["method"])(**order["arguments"])}
+        method = getattr(HostAgent(request["folder"]), request["method"])
+        return {"result": method(**request["arguments"])}
     except (RefusedError, OSError) as error:
         return {"error": str(error)}

@@ -1,4 +1,4 @@
-"""What each host is sent: this very version's code, the user's modules, and the requirements."""
+"""The bundle that each host is sent: the running version's code, the user's modules, and the requirements."""
 
 import base64
 import hashlib
@@ -15,11 +15,12 @@ from protocol.errors import InputError, unknown
 PACKAGES = ("actors", "deploy", "learner", "protocol", "replay_server", "repertory")
 EXTRAS = ("atari", "minatar")
 MAX_MODULE_BYTES = 64 * 2**20
-# Hosts exchange these libraries' pickles.
+# Pinned to the launching machine's version on every host, because hosts exchange these libraries' pickles.
 SAME_VERSION = ("ray",)
 
 
-def shipment(modules: Sequence[Path], extras: Sequence[str]) -> dict[str, Any]:
+def make_bundle(modules: Sequence[Path], extras: Sequence[str]) -> dict[str, Any]:
+    """Return the arguments of `HostAgent.install`, but for `pip`. The version is a hash of the code."""
     specs = [importlib.util.find_spec(name) for name in PACKAGES]
     code = _pack([Path(spec.origin).parent for spec in specs if spec and spec.origin])
     names = [module.name for module in modules]
@@ -33,16 +34,20 @@ def shipment(modules: Sequence[Path], extras: Sequence[str]) -> dict[str, Any]:
 
 
 def _pack(roots: Sequence[Path]) -> dict[str, str]:
-    files, size = {}, 0
+    """Return every file under `roots` in base64, by its path from the root's parent."""
+    files = {}
+    size = 0
     for root in roots:
         for path in _files(root):
-            if (size := size + path.stat().st_size) > MAX_MODULE_BYTES:
+            size += path.stat().st_size
+            if size > MAX_MODULE_BYTES:
                 raise InputError(f"modules: with {path} they are past the limit of {MAX_MODULE_BYTES:,} bytes")
             files[str(path.relative_to(root.parent))] = base64.b64encode(path.read_bytes()).decode()
     return files
 
 
 def _files(path: Path) -> Iterator[Path]:
+    """Walk `path`, leaving out hidden files, `__pycache__` and links to folders."""
     if path.is_file():
         yield path
     elif path.is_dir():
@@ -52,9 +57,15 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _requirements(extras: Sequence[str]) -> list[str]:
-    for extra in set(extras).difference(EXTRAS):
-        raise unknown("extra", extra, EXTRAS)
-    declared = map(Requirement, importlib.metadata.requires("repertory") or ())
-    wanted = [one for one in declared if not one.marker or any(one.marker.evaluate({"extra": e}) for e in extras)]
-    pins = [f"{name}=={importlib.metadata.version(name)}" for name in SAME_VERSION]
-    return sorted({str(one).partition(";")[0].strip() for one in wanted}.union(pins))
+    """Return Repertory's requirements with those of `extras`, as arguments for pip."""
+    for extra in extras:
+        if extra not in EXTRAS:
+            raise unknown("extra", extra, EXTRAS)
+    wanted = {f"{name}=={importlib.metadata.version(name)}" for name in SAME_VERSION}
+    for declared in importlib.metadata.requires("repertory") or ():
+        requirement = Requirement(declared)
+        marker = requirement.marker
+        if not marker or any(marker.evaluate({"extra": extra}) for extra in extras):
+            without_marker, _, _ = str(requirement).partition(";")
+            wanted.add(without_marker.strip())
+    return sorted(wanted)

@@ -8,63 +8,90 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from deploy.cluster.bundle import shipment
+from deploy.cluster.bundle import make_bundle
 from deploy.cluster.remote import Remote, shell_line
 from deploy.cluster.spec import ClusterSpec
 from protocol.errors import InputError
 from protocol.transport.access import LOOPBACK
 
 T = TypeVar("T")
-Survey = dict[str, Any]
-AT_ONCE = 32
+Survey = dict[str, Any]  # the result of `HostAgent.survey`
+MAX_PARALLEL_HOSTS = 32
 
 
 @dataclass(frozen=True)
 class Job:
-    config: str
-    text: str | None  # of a config file, as opposed to a preset
+    """The run that `up` is to start."""
+
+    config: str  # a preset's name, or a config file's path
+    text: str | None  # the config file's content. None for a preset.
     out: str | None
     flags: list[str]
 
 
+def _address_seen_by_ssh(host: Remote, surveys: dict[Remote, Survey]) -> str:
+    """Find a host's address in SSH_CONNECTION, which is: client address, client port, server address, server port."""
+    if not host.local:
+        connection = surveys[host]["ssh"]
+        return str(connection[2]) if len(connection) > 2 else ""
+    # This machine is the client of every other host's connection.
+    for other, survey in surveys.items():
+        if survey["ssh"] and not other.local:
+            return str(survey["ssh"][0])
+    return LOOPBACK
+
+
 class Cluster:
-    """A host that fails is named at the end, and does not hold up the others. Only the head is indispensable."""
+    """The hosts of the cluster file at `path`.
+
+    A host that fails is skipped from then on, and reported at the end. Only the head's failure stops `up` at once.
+    """
 
     def __init__(self, spec: ClusterSpec, path: Path) -> None:
-        self._spec, self._path = spec, path
+        self._spec = spec
+        self._path = path
         self._hosts = [Remote(spec, host) for host in spec.members()]
         self._head = self._hosts[0]
         self._failures: dict[Remote, str] = {}
 
     def _each(self, work: Callable[[Remote], T], hosts: Sequence[Remote]) -> dict[Remote, T]:
-        with ThreadPoolExecutor(AT_ONCE) as pool:
+        """Do `work` in parallel on those of `hosts` that have not failed. Returns the results of those that succeed."""
+        with ThreadPoolExecutor(MAX_PARALLEL_HOSTS) as pool:
             futures = {host: pool.submit(work, host) for host in hosts if host not in self._failures}
         for host, future in futures.items():
             if isinstance(error := future.exception(), InputError):
                 self._failures[host] = str(error)
         return {host: future.result() for host, future in futures.items() if host not in self._failures}
 
-    def _raise_failures(self, only_for: Remote | None = None) -> None:
-        if self._failures and only_for in (None, *self._failures):
+    def _raise_if_head_failed(self) -> None:
+        if self._head in self._failures:
+            self._raise_failures()
+
+    def _raise_failures(self) -> None:
+        if self._failures:
             raise InputError("\n".join(self._failures[host] for host in self._hosts if host in self._failures))
 
     def up(self, job: Job | None) -> Iterator[str]:
-        spec, head = self._spec, self._head
-        files = shipment([self._path.parent / Path(module).expanduser() for module in spec.modules], spec.extras)
+        """Install on every host, start the head and then the other nodes, and start `job` unless a run is live."""
+        spec = self._spec
+        head = self._head
+        bundle = make_bundle([self._path.parent / Path(module).expanduser() for module in spec.modules], spec.extras)
         surveys = self._each(lambda host: host.call("survey"), self._hosts)
-        self._raise_failures(head)
+        self._raise_if_head_failed()
         addresses = self._each(lambda host: self._check(host, surveys), self._hosts)
-        self._raise_failures(head)
+        self._raise_if_head_failed()
         yield f"Installing on {', '.join(host.name for host in addresses)}"
-        self._each(lambda host: host.call("install", **files, pip=spec.pip), self._hosts)
-        self._raise_failures(head)
+        self._each(lambda host: host.call("install", **bundle, pip=spec.pip), self._hosts)
+        self._raise_if_head_failed()
 
-        ray = surveys[head]["node"]["head"] if surveys[head]["node"] else f"{addresses[head]}:{spec.port}"
+        head_node = surveys[head]["node"]
+        ray = head_node["head"] if head_node else f"{addresses[head]}:{spec.port}"
         token = surveys[head]["token"] or secrets.token_hex(32)
         for hosts in ([head], self._hosts[1:]):
             started = self._each(lambda host: self._start(host, surveys[host], addresses[host], ray, token), hosts)
-            yield from (f"{host.name}: {line}" for host, lines in started.items() for line in lines)
-            self._raise_failures(head)
+            for host, lines in started.items():
+                yield from (f"{host.name}: {line}" for line in lines)
+            self._raise_if_head_failed()
 
         runs = surveys[head]["runs"]
         if job and not runs:
@@ -75,31 +102,33 @@ class Cluster:
         self._raise_failures()
 
     def _check(self, host: Remote, surveys: dict[Remote, Survey]) -> str:
-        """Returns its address."""
-        own, heads = surveys[host], surveys[self._head]
+        """Check that the host can join the head. Returns the IPv4 address at which the other hosts reach it."""
+        own = surveys[host]
+        heads = surveys[self._head]
         if own["python"] != heads["python"]:
             raise InputError(
                 f"{host.name}: it has Python {own['python']}, and Ray needs the head's {heads['python']}. Set `python`"
             )
         if host is not self._head and heads["node"] and heads["node"]["address"] == LOOPBACK:
             raise InputError(f"{host.name}: the head listens on loopback only. Take the cluster down and up again")
-        # ssh tells a session both ends of its connection: the client's address first, the server's third.
-        ours = [survey["ssh"][0] for other, survey in surveys.items() if survey["ssh"] and not other.local]
-        seen = (ours or [LOOPBACK])[0] if host.local else "".join(own["ssh"][2:3])
-        address = own["node"]["address"] if own["node"] else host.host.address or seen
+        address = host.host.address or _address_seen_by_ssh(host, surveys)
+        if own["node"]:  # a running node keeps the address that it started with
+            address = own["node"]["address"]
         try:
             return str(ipaddress.IPv4Address(address))
         except ValueError:
             raise InputError(f"{host.name}: {address!r} is no IPv4 address. Give the host's `address`") from None
 
     def _start(self, host: Remote, survey: Survey, address: str, ray: str, token: str) -> list[str]:
-        """Returns lines for the user."""
+        """Start the host's node, unless it is up. `ray` is the head's HOST:PORT. Returns lines for the user."""
         if survey["node"]:
             if survey["token"] != token:
                 raise InputError(f"{host.name}: its node has another head than this one. Take the cluster down first")
             return [f"already up at {address}"]
         is_head = host is self._head
-        actors = (not is_head or len(self._hosts) == 1) if host.host.actors is None else host.host.actors
+        actors = host.host.actors
+        if actors is None:
+            actors = not is_head or len(self._hosts) == 1
         flags = ["--patience", str(self._spec.patience)] if is_head else ["--join-as", address]
         if not actors:
             flags.append("--no-actors")
@@ -107,6 +136,7 @@ class Cluster:
         return [f"started at {address}", *warnings]
 
     def _advice(self, command: str, runs: Sequence[str], ray: str) -> Iterator[str]:
+        """Yield the commands that the user can paste next. `command` is the path of `repertory` on the head."""
         typed = self._head.typed
         for run in runs:
             yield f"Run:    {run} on {self._head.name}"
@@ -127,6 +157,7 @@ class Cluster:
         self._raise_failures()
 
     def down(self) -> Iterator[str]:
+        """Stop the live runs, then take down the other nodes, and the head last."""
         for runs in self._each(lambda host: host.call("stop_runs"), [self._head]).values():
             yield from (f"Stopped {run}" for run in runs)
         self._failures.clear()  # a run that cannot be stopped ends with its Ray, and can be resumed

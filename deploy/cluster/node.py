@@ -1,4 +1,4 @@
-"""`repertory cluster node`: one host's part of a Ray cluster, for as long as this process lives."""
+"""`repertory cluster node`: runs one host's Ray node, for as long as this process lives."""
 
 import os
 import time
@@ -11,6 +11,7 @@ from protocol.errors import InputError, RunError
 
 
 def run_node(head: str, own_ip: str | None, actors: bool, patience: float) -> None:
+    """Be the head, or with `own_ip` join it, until a signal comes. `actors` says whether this host takes actors."""
     if not (os.environ.get("RAY_AUTH_TOKEN") or Path(os.environ.get("RAY_AUTH_TOKEN_PATH", "")).is_file()):
         raise InputError("RAY_AUTH_TOKEN_PATH must name a file that holds the cluster's token")
     from deploy.gpus import survey_gpus  # it imports torch, which would slow the start of every command

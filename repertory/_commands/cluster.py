@@ -18,6 +18,7 @@ ClusterPath = Annotated[Path, Argument(metavar="CLUSTER.toml")]
 
 
 def _open(path: Path) -> Cluster:
+    """Read a cluster file. Its errors name the file."""
     path = path.expanduser()
     tree = read_toml(path)
     try:
@@ -36,14 +37,15 @@ def up(
     context: typer.Context,
     cluster: ClusterPath,
     config: Annotated[str | None, Argument(metavar="[PRESET|FILE.toml [train flags]]")] = None,
-    out: Annotated[str | None, Option(metavar="RUN", help="A new folder on the head.")] = None,
+    out: Annotated[str | None, Option(metavar="RUN", help="The run's folder on the head. It must be new.")] = None,
 ) -> None:
     """Install on each host and start Ray, where that is not done yet. With a config, also start a run."""
     job = None
     if config is not None:
         path = config_path(config)
-        read_toml(path)  # so that a mistake costs no installation
-        job = Job(config, None if config in preset_names() else path.read_text("utf-8-sig"), out, context.args)
+        read_toml(path)  # to report a broken file before the slow installation
+        text = None if config in preset_names() else path.read_text("utf-8-sig")
+        job = Job(config, text, out, context.args)
     _show(_open(cluster).up(job))
 
 
@@ -62,9 +64,13 @@ def down(cluster: ClusterPath) -> None:
 @app.command()
 def node(
     head: Annotated[str, Argument(metavar="HEAD_IP:PORT")],
-    join_as: Annotated[str | None, Option(metavar="IP", help="This host's address. Without it, be the head.")] = None,
+    join_as: Annotated[
+        str | None, Option(metavar="IP", help="Join the head from this address. Without it, this host is the head.")
+    ] = None,
     no_actors: Annotated[bool, Option("--no-actors", help="Keep actors off this host.")] = False,
-    patience: Annotated[float, Option(metavar="S", min=3, max=86_400, help="Before the head gives a host up.")] = 60,
+    patience: Annotated[
+        float, Option(metavar="S", min=3, max=86_400, help="Seconds of silence before the head treats a host as lost.")
+    ] = 60,
 ) -> None:
-    """Be one Ray node until this process is ended, as under Slurm."""
+    """Run one Ray node in the foreground until this process is ended, for example in a Slurm job."""
     run_node(head, join_as, not no_actors, patience)

@@ -61,7 +61,7 @@ def test_a_run_leaves_its_log_metrics_tensorboard_and_status(finished, tmp_path)
     steps = [row["step"] for row in metrics(tmp_path, "evaluation")]
     assert (steps[0], steps[-1]) == (0, 60), "the untrained and the final weights"
     line = [line for line in (tmp_path / "learner.log").read_text().splitlines() if " update 60 | " in line][-1]
-    for part in ("loss", "max_q", "epsilon", "return", "max return", "lr", "updates/s", "steps/s", "lag"):
+    for part in ("loss", "max_q", "epsilon", "return", "max return", "lr", "updates/s", "env steps/s", "lag"):
         assert f"| {part}" in line
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert events.Scalars("learner/loss")[-1].value == pytest.approx(metrics(tmp_path, "learner")[-1]["loss"])
