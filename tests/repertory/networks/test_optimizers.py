@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from repertory.networks.optimizers import Adam, Muon, orthogonalize
 
 
 def reference(matrix):
-    """The same polynomial, applied to the singular values themselves."""
+    """Muon's polynomial, applied to the singular values themselves."""
     left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
     for _ in range(3):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
@@ -16,12 +18,12 @@ def reference(matrix):
 
 
 @pytest.mark.parametrize("shape", [(4, 9), (9, 4), (1, 5)])
-def test_it_changes_the_singular_values_only(shape):
+def test_orthogonalizing_changes_the_singular_values_only(shape):
     matrix = np.random.default_rng(0).normal(size=shape)
     np.testing.assert_allclose(orthogonalize(torch.tensor(matrix)), reference(matrix), atol=1e-9)
 
 
-def test_a_step_decays_the_matrix_and_follows_the_momentum():
+def test_a_muon_step_decays_the_matrix_and_follows_the_momentum():
     first, second = np.random.default_rng(0).normal(size=(2, 4, 25))
     matrix = torch.nn.Parameter(torch.ones(4, 25))
     optimizer = Muon([matrix], scale=2, weight_decay=1)
@@ -51,3 +53,18 @@ def test_adam_takes_torchs_steps_and_continues_from_its_state():
             optimizer.step()
     for one, other in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert torch.allclose(one, other, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_stepping_saving_and_loading_do_not_import_torchs_compiler():
+    script = """
+import sys, torch
+from repertory.networks.optimizers import optimizers_for
+layer = torch.nn.Linear(2, 2)
+layer(torch.ones(2)).sum().backward()
+for optimizer in optimizers_for(layer, [layer.weight], muon=1).values():
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+print("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
