@@ -26,8 +26,13 @@ FIXTURES = {
     "magic-format-1": ({"context": np.zeros(4), "state": np.zeros((4, 2))}, ["magic"]),
 }
 TASKS = {"impala-format-1": "CartPole-v1"}
+SEARCHING = ("alphazero", "mpv", "muzero")  # slow: their searches and networks are compiled first
 each_fixture = pytest.mark.parametrize(
-    "fixture", sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda path: path.name
+    "fixture",
+    [
+        pytest.param(path, id=path.name, marks=pytest.mark.slow if path.name.startswith(SEARCHING) else ())
+        for path in sorted((ROOT / "tests/fixtures").iterdir())
+    ],
 )
 
 

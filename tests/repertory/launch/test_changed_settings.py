@@ -191,6 +191,7 @@ def test_a_change_of_what_a_score_means_resets_best_and_an_earned_stop(tmp_path,
     assert repertory.load(tmp_path, "best").act([0, 0]) in (0, 1)
 
 
+@pytest.mark.slow
 def test_elo_forgets_the_matches_from_before_a_reset(tmp_path):
     train_tiny(tmp_path, {"evaluation.episodes": 2, "stop.updates": 2, "replay.min_size": TINY["learner.batch_size"]})
     folder = RunFolder(tmp_path)

@@ -81,6 +81,7 @@ def test_resume_takes_only_a_kept_step(run):
         resume(run, checkpoint="best")
 
 
+@pytest.mark.slow
 def test_a_damaged_best_is_refused_at_launch_and_deleting_it_is_enough(run):
     damage(run / "checkpoints/best")
     with pytest.raises(InputError, match="Delete it and resume"):

@@ -73,12 +73,14 @@ def never_waits(monkeypatch):
     monkeypatch.setattr("protocol.transport.channel.Channel.wait", wait)
 
 
+@pytest.mark.slow
 def test_the_most_tasks_that_a_run_may_list_train(tmp_path, never_waits):
     settings = SMALL_IMPALA | {"actors.environments": 1, "learner.batch_size": 1, "stop.updates": 2}
     run = repertory.train("impala-cartpole", env=TASKS, out=tmp_path, settings=settings, serial=True)
     assert run.status()["updates"] == 2
 
 
+@pytest.mark.slow
 def test_many_tasks_are_all_reanalysed(tmp_path, never_waits):
     search = {"width": 2, "simulations": 1, "td_steps": 1, "unroll_steps": 1, "chunk_length": 2, "reanalyse": 0.01}
     settings = {"env.id": TASKS[:65], "algorithm": search, "actors.environments": 1, "learner.batch_size": 2}
