@@ -40,7 +40,7 @@ def trace(module: nn.Module, examples: Mapping[str, Array], outputs: Sequence[st
 def _export(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> onnx.ModelProto:
     """Use the TorchScript exporter for as long as torch has it, and the `torch.export` one otherwise.
 
-    The first takes a fraction of a second. The second takes several, in every actor each time that it starts.
+    For a small ResNet the first takes 0.2 s of CPU and the second 6 s, which every actor pays each time it starts.
     Torch has announced the first one's removal but not what a call will then raise, so any error selects the second.
     If that fails too, the traceback shows both errors.
     """

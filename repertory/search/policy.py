@@ -38,5 +38,6 @@ class SearchPolicy:
             temperature = np.where(sampling, self._settings.temperature.at(progress), 0.0)
         tree = self._model.root(situation, self._random)
         result = search(self._model, tree, self._settings, self._actions, self._random, temperature, self._extension)
-        columns = {"policy": result.policy.astype(np.float16), "value": result.value.astype(np.float32)}
-        return Decision(result.move, columns)
+        policy = result.policy.astype(np.float16)
+        value = result.value.astype(np.float32)
+        return Decision(result.move, {"policy": policy, "value": value})
