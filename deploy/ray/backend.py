@@ -145,11 +145,10 @@ class RayBackend:
 
     def _returned(self, calls: list[Any], seconds: float) -> list[Any]:
         """Wait up to `seconds` for one of the calls to return, and give all that have."""
-        ready: list[Any]
         ready, _ = self._ray.wait(calls, timeout=seconds)
         if ready:
             ready, _ = self._ray.wait(calls, num_returns=len(calls), timeout=0)
-        return ready
+        return list(ready)
 
     def _on_return(self, worker: _WorkerState, call: Any) -> None:
         role = worker.spec.role
