@@ -63,7 +63,7 @@ def test_a_lost_latest_names_the_readable_checkpoints_and_a_command_that_works(r
     result = CliRunner().invoke(app, [*words, "--serial"])
     assert result.exit_code == 0, result.exception
     assert "Going back to update 5. " in (run / "learner.log").read_text()
-    assert re.search(r"Restored \D*5 ", (run / "learner.log").read_text())
+    assert "Restored update 5 " in (run / "learner.log").read_text()
     assert Checkpoint.read(run / "checkpoints/latest").state["q/adam/0/step"] == 12
     assert (run / "checkpoints/before-resume-1/step-10").exists()
 
