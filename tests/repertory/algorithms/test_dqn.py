@@ -236,6 +236,7 @@ def test_ape_x_epsilons_run_from_the_base_to_its_eighth_power():
 @pytest.mark.parametrize(
     "switches", [{"target_period": 0, "dueling": False, "n_step": 1}, SWITCHES], ids=["none", "all"]
 )
+@pytest.mark.slow
 def test_it_learns_a_masked_game_and_never_plays_an_illegal_action(tmp_path, switches):
     changes = {
         "env.id": "games:Masked-v0",

@@ -148,6 +148,7 @@ def test_a_step_stays_on_its_device_and_gives_float32_losses(stage, whole, devic
     ],
     ids=["unrolls", "episodes", "no core"],
 )
+@pytest.mark.slow
 def test_a_cue_is_recalled_with_the_core_and_guessed_without_it(tmp_path, changes, low, high):
     usual = {"algorithm.reward_scale": 1, "algorithm.unroll_length": 8, "learner.batch_size": 16, "stop.updates": 200}
     run = train(tmp_path, RECALL | usual | {"learner.learning_rate": 0.01, "learner.publish_every": 2} | changes)
@@ -162,6 +163,7 @@ def test_a_cue_is_recalled_with_the_core_and_guessed_without_it(tmp_path, change
     assert low - 0.05 <= score <= high + 0.05
 
 
+@pytest.mark.slow
 def test_a_gaussian_policy_learns_a_box_and_its_agent_acts_in_the_environments_units(tmp_path):
     changes = {"env.id": "games:Aim-v0", "algorithm.reward_scale": 1, "actors.environments": 32, "stop.updates": 300}
     run = train(tmp_path, changes | {"learner": {"batch_size": 32, "learning_rate": 0.005, "publish_every": 2}})
@@ -178,6 +180,7 @@ def test_a_gaussian_policy_learns_a_box_and_its_agent_acts_in_the_environments_u
             prepare_resume(run, {"algorithm": change}, 1, time.time())
 
 
+@pytest.mark.slow
 def test_it_learns_under_masks(tmp_path):
     changes = {"env.id": "games:Masked-v0", "algorithm.reward_scale": 1, "algorithm.gamma": 0, "stop.updates": 250}
     train(tmp_path, changes | {"actors.environments": 16, "learner": {"batch_size": 16, "learning_rate": 0.02}})
@@ -212,5 +215,6 @@ def test_a_recurrent_policy_acts_and_learns_on_a_gpu(tmp_path, whole):
 
 
 @pytest.mark.parametrize("preset", ["impala-memory", "impala-pendulum", "impala-minatar-multitask"])
+@pytest.mark.slow
 def test_a_preset_passes_its_rehearsal(preset):
     assert list(rehearse(preset, {}))[-1] == "Loaded the checkpoint and played with it"

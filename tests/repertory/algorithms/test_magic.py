@@ -65,6 +65,7 @@ def test_the_boxs_mean_and_entropy_match_its_samples():
 
 
 @pytest.mark.parametrize("params", ["box", "sphere"])
+@pytest.mark.slow
 def test_the_generator_finds_a_black_boxs_best_params_and_its_entropy_meets_the_target(params, tmp_path):
     (tmp_path / "run.toml").write_text(f"""
         env = {{ id = "planners:BlackBox-v0", kwargs = {{ params = "{params}" }} }}

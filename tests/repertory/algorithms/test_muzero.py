@@ -246,6 +246,7 @@ def test_the_learner_writes_priorities(stage):
     assert set(now.probability) != set(before.probability)
 
 
+@pytest.mark.slow
 def test_it_learns_who_moves_next_in_a_game_of_repeated_turns_and_plays_it(tmp_path, monkeypatch, capsys):
     """In a row of two boxes, the second player closes the first with move 5, and moves again."""
     own = {"width": 64, "body": "mlp", "simulations": 4, "unroll_steps": 1, "consistency_weight": 0}
@@ -268,6 +269,7 @@ def test_it_learns_who_moves_next_in_a_game_of_repeated_turns_and_plays_it(tmp_p
     assert "value for the agent" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_it_learns_a_masked_gymnasium_task_with_reanalyse_and_resumes(tmp_path):
     changes = {"algorithm.width": 32, "algorithm.value_limit": 4, "learner.batch_size": 64, "stop.updates": 200}
     changes |= {"algorithm.gamma": 0, "algorithm.unroll_steps": 1, "learner.learning_rate": 0.01}
