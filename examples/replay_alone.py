@@ -21,6 +21,7 @@ torch.set_num_threads(1)
 env, random = gymnasium.make("CartPole-v1"), np.random.default_rng(0)
 online = nn.Sequential(nn.Linear(4, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
 target, optimizer = copy.deepcopy(online), torch.optim.Adam(online.parameters(), 2e-3, fused=True)
+# For N-step returns, read the observations at offsets 0 and N, and the rewards from 0 to N.
 windows = {"observation": repertory.Window([0, N]), "reward": repertory.Window(range(N + 1))}
 
 with repertory.connect(sys.argv[1]) as replay:
@@ -45,6 +46,7 @@ with repertory.connect(sys.argv[1]) as replay:
                 later = GAMMA**steps_taken * data["alive"][:, 0] * target(data["observation"][:, 1]).amax(1)
                 aim = data["reward"][:, :N] @ GAMMA ** torch.arange(N) + later
             error = online(data["observation"][:, 0]).gather(1, data["action"][:, None]).squeeze(1) - aim
+            # Importance weights correct for prioritized sampling, with an exponent of 0.5.
             weight = torch.from_numpy(batch.probability.min() / batch.probability).sqrt()
             optimizer.zero_grad()
             (weight * error.square()).mean().backward()

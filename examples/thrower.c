@@ -30,7 +30,7 @@ static float throw_ball(const float context[2], const float params[2]) {
 typedef struct {
     const char *name, *dtype;
     const void *data;
-    size_t bytes, rows, columns; /* 0 columns: one axis */
+    size_t bytes, rows, columns; /* `columns` is 0 for an array with one axis */
 } Array;
 
 typedef struct {

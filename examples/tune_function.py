@@ -12,7 +12,7 @@ import repertory
 
 
 def black_box(context, params):
-    """Yours goes here. Each param lies between -1 and 1, and higher values are better."""
+    """Put your own function here. Each param lies between -1 and 1, and higher values are better."""
     best = np.stack([context[:, 0] * context[:, 1], np.sin(2 * context[:, 0]) / 2], axis=1)
     return -np.square(params - best).sum(axis=1)
 

@@ -1,4 +1,4 @@
-"""Keeps NaN and infinity out of replay, where one such value would end every later update that draws it."""
+"""Keeps NaN and infinity out of replay, where one such value would make the loss of every batch that has it NaN."""
 
 from collections.abc import Mapping
 
@@ -14,11 +14,11 @@ FINITE_FIELDS = frozenset(
 
 
 class NotFiniteError(ValueError):
-    """Not an InputError: an environment may do this only once, so its actor is started again."""
+    """An environment gave NaN or infinity. It may do so only once, so this is no InputError, and its actor restarts."""
 
 
 def not_finite(arrays: Mapping[str, Column]) -> dict[str, Array]:
-    """Those of a message's arrays, named `row/FIELD` or `chunk/FIELD`, that hold what replay must not."""
+    """The arrays of FINITE_FIELDS, named `row/FIELD` or `chunk/FIELD` as in a message, that hold NaN or infinity."""
     return {
         name: column
         for name, column in arrays.items()
@@ -27,7 +27,11 @@ def not_finite(arrays: Mapping[str, Column]) -> dict[str, Array]:
 
 
 def check_finite(environment: str, what: str, stored: Array, given: Array | None = None) -> None:
-    """`stored` has the dtype that replay keeps. `given` has the same values before that conversion, for the message."""
+    """Raise NotFiniteError if what an environment gave, named by `what`, holds NaN or infinity.
+
+    `stored` is [environments, ...], in the dtype that replay keeps. `given` has the same values before that conversion,
+    which may itself overflow, and is used for the message.
+    """
     if stored.dtype.kind != "f" or np.isfinite(stored).all():
         return
     place = int(np.flatnonzero(~np.isfinite(stored))[0])

@@ -16,6 +16,8 @@ UNLIMITED = 2**53  # the credit of a table that never holds its writers back
 
 
 class Request(Struct, forbid_unknown_fields=True):
+    """The body of a request. `needs_control` limits its instruction to clients with the key in control.json."""
+
     instruction: ClassVar[str]
     needs_control: ClassVar[bool] = False
 
@@ -27,14 +29,16 @@ class AddExperience(Request):
 
 
 class Added(Struct):
-    credit: dict[str, int]
+    """The reply to ADD_EXPERIENCE."""
+
+    credit: dict[str, int]  # how many more items each table's rate limiter wants
 
 
 class Share(Struct, forbid_unknown_fields=True):
-    """One rank's part in a draw that a group of samplers divides."""
+    """One rank's part in a draw of `count * world` items, which the ranks of a group divide among them."""
 
     group: Name
-    draw: Count
+    draw: Count  # requests of one group with the same number get slices of the same draw
     rank: Count
     world: Annotated[int, Meta(ge=1, le=MAX_WORLD)]
 
@@ -53,32 +57,34 @@ class Sample(Request, omit_defaults=True):
     timeout: Annotated[float, Meta(ge=0)] | None = None
     fields: list[str] | None = None
     windows: dict[str, Window] = {}
-    passive: bool = False
+    passive: bool = False  # bypass samples_per_insert, and leave a sweep's pass alone
     share: Share | None = None
     sequences: Sequences | None = None  # `count` is then a budget of rows
     lend: bool = False  # a queue's items return to it unless the client keeps them with `Settle`
 
     @property
     def total(self) -> int:
-        """The items of the whole draw."""
+        """The number of items in the whole draw, over all ranks."""
         return self.count * (self.share.world if self.share else 1)
 
 
 class Sampled(Struct, omit_defaults=True):
-    size: int
-    env_steps: int
-    sweep_end: bool = False
+    """The reply to SAMPLE, beside its arrays."""
+
+    size: int  # of the table
+    env_steps: int  # over all tables
+    sweep_end: bool = False  # this batch finishes a pass over the table
     least_probability: float | None = None  # in all ranks' slices of a shared draw
     sequences: int = 0
     rows: int = 0
 
 
 class Settle(Request, omit_defaults=True):
-    """Names earlier SAMPLE requests of this connection by their ids."""
+    """Closes loans of queue items. It names earlier SAMPLE requests of this connection by their ids."""
 
     instruction = "SETTLE"
-    keep: Annotated[list[int], Meta(max_length=4096)] = []
-    cancel: Annotated[list[int], Meta(max_length=4096)] = []
+    keep: Annotated[list[int], Meta(max_length=4096)] = []  # their replies were read, so the items leave the queue
+    cancel: Annotated[list[int], Meta(max_length=4096)] = []  # abandoned, so the items return to the queue
 
 
 class UpdateExperience(Request):
@@ -87,7 +93,7 @@ class UpdateExperience(Request):
 
 
 class Updated(Struct):
-    ignored: int
+    ignored: int  # ids that were evicted, or drawn before a restart
 
 
 class Episode(Struct, forbid_unknown_fields=True):
@@ -103,6 +109,8 @@ class AddTrajectoryResult(Request, omit_defaults=True):
 
 
 class WeightsInfo(Struct, frozen=True, forbid_unknown_fields=True):
+    """The version of published weights, and how far training had come when they were published."""
+
     version: Count = 0
     updates: Count = 0
     env_steps: Count = 0
@@ -112,7 +120,7 @@ class WeightsInfo(Struct, frozen=True, forbid_unknown_fields=True):
 class PutWeights(Request):
     instruction = "PUT_WEIGHTS"
     needs_control = True
-    info: WeightsInfo = WeightsInfo()  # the server numbers them, above `info.version`
+    info: WeightsInfo = WeightsInfo()  # the server gives the weights a version above `info.version`
 
 
 class GetWeights(Request):
@@ -134,16 +142,16 @@ class Report(Struct, forbid_unknown_fields=True):
     host: Name = ""
     pid: Count = 0
     weights_version: Count = 0
-    updates: Count = 0  # behind the weights that it holds
+    updates: Count = 0  # the learner's update count when it published the weights that this role holds
     rate: Real = 0.0  # steps or updates per second
-    waiting: Real = 0.0  # share of its time
+    waiting: Real = 0.0  # the fraction of its time that it spends waiting
     device: Name = ""
     threads: Count = 0
     outside: bool = False  # the supervisor did not start it
 
     @property
     def name(self) -> str:
-        """As the supervisor and the logs call it."""
+        """The role's name, as the supervisor and the logs give it."""
         if self.outside:
             return "outside"
         return f"{self.role}-{self.slot}" if self.role == "actor" or self.slot else self.role
@@ -164,14 +172,14 @@ class TableStatus(Struct):
     credit: int
     bytes: int
     ignored_updates: int
-    dropped: int
+    dropped: int  # queue items that were given back after their loan had been written off
     inserts_per_second: float
     samples_per_second: float
     fields: dict[str, Field]
 
 
 class Results(Struct):
-    """Over the last hundred episodes; `best_return` since the server started."""
+    """Episode statistics. The means are over the last 100 episodes, and the rest since the server started."""
 
     episodes: int
     mean_return: float
@@ -183,10 +191,10 @@ class Results(Struct):
 class ServerStatus(Struct):
     host: str
     pid: int
-    epoch: int
+    epoch: int  # how often the server has started
     weights_version: int
     env_steps: int
-    busy: float
+    busy: float  # the fraction of its time that the server spends working
     tables: dict[str, TableStatus]
     results: Results | None = None
     reports: list[Report] = []
@@ -205,5 +213,7 @@ class Stop(Request):
 
 
 class Failure(Struct):
+    """The body of an ERROR reply."""
+
     kind: Literal["invalid", "timeout", "forbidden", "storage"]
     message: str

@@ -1,4 +1,4 @@
-"""Rates, and the heartbeat that carries them to `status`."""
+"""Rates and means for monitoring, and the heartbeat that carries a role's report to `status`."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ from protocol.transport.wire import Message
 
 
 def mean_statistics(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Each name's mean, over the episodes that have it."""
+    """The mean of each named statistic, over the episodes that have it."""
     values: dict[str, list[float]] = {}
     for statistics in episodes:
         for name, value in statistics.items():
@@ -22,42 +22,48 @@ def mean_statistics(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]
 
 
 class Rate:
-    """How fast a total has grown over the last few seconds."""
+    """Measures how fast a running total grows, over about the last `seconds`."""
 
     def __init__(self, total: float = 0.0, seconds: float = 5.0) -> None:
         self._seconds = seconds
-        self._marks = deque([(time.monotonic(), total)])
+        self._readings = deque([(time.monotonic(), total)])
 
     def measure(self, total: float) -> float:
+        """Take the total's current value, and return its growth per second."""
         now = time.monotonic()
-        if now - self._marks[-1][0] > self._seconds / 10:
-            self._marks.append((now, total))
-        while len(self._marks) > 2 and now - self._marks[1][0] > self._seconds:
-            self._marks.popleft()
-        then, before = self._marks[0]
+        if now - self._readings[-1][0] > self._seconds / 10:
+            self._readings.append((now, total))
+        while len(self._readings) > 2 and now - self._readings[1][0] > self._seconds:
+            self._readings.popleft()
+        then, before = self._readings[0]
         return (total - before) / max(now - then, 1e-3)
 
 
 class Heartbeat:
-    """Sends a role's report to the replay server twice a second."""
+    """Sends a role's report to the replay server twice a second. The role adds to `work` and `waited`."""
 
     def __init__(self, channel: Channel, report: Report, brief: bool = True) -> None:
         self.work = 0  # steps or updates done
         self.waited = 0.0  # seconds
-        self.server: ServerStatus | None = None
+        self.server: ServerStatus | None = None  # the reply to the latest report
         self.report = report
-        report.host, report.pid = socket.gethostname(), os.getpid()
-        self._channel, self._brief = channel, brief
-        self._rate, self._waiting = Rate(), Rate()
+        report.host = socket.gethostname()
+        report.pid = os.getpid()
+        self._channel = channel
+        self._brief = brief
+        self._rate = Rate()
+        self._waiting = Rate()
         self._due = 0.0
         self._ticket: Ticket | None = None
 
     def beat(self, weights: WeightsInfo) -> None:
+        """Send a report if one is due and the last was answered. `weights` are those that the role holds."""
         now = time.monotonic()
         if now < self._due or (self._ticket and self._ticket.reply is None):
             return
         self._due = now + 0.5
-        self.report.weights_version, self.report.updates = weights.version, weights.updates
+        self.report.weights_version = weights.version
+        self.report.updates = weights.updates
         self.report.rate = self._rate.measure(self.work)
         self.report.waiting = min(1.0, self._waiting.measure(self.waited))
         self._ticket = self._channel.send(Status(self.report, self._brief), on_reply=self._on_status)

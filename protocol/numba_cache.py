@@ -5,12 +5,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-# A read-only container may have only the last.
+# In a read-only container, /dev/shm may be the only one that can be written.
 TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 def provide_numba_cache(package_file: str) -> None:
-    """Called from the `__init__.py` of each package that has kernels. It changes nothing where numba has a folder."""
+    """Point NUMBA_CACHE_DIR at a temporary folder, if numba can write none of its usual ones.
+
+    Each package that has kernels calls this from its `__init__.py`, with that file's path.
+    """
     if "NUMBA_CACHE_DIR" in os.environ and _writable(Path(os.environ["NUMBA_CACHE_DIR"])):
         return
     user_cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))  # noqa: PTH111 - Path's may raise
@@ -29,13 +32,16 @@ def provide_numba_cache(package_file: str) -> None:
 
 
 def _writable(folder: Path) -> bool:
-    """Whether files could be written there, once it is made."""
+    """Whether this folder can be written, or else made."""
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     return os.access(existing, os.W_OK | os.X_OK) and existing.is_dir()
 
 
 def _private_folder(parent: Path) -> Path:
-    """The same one each time, if it is this user's alone: numba unpickles what it finds there."""
+    """A folder in `parent` that only this user can write, since numba unpickles what it finds there.
+
+    It is the same folder each time, unless somebody else owns or can access that one.
+    """
     folder = parent / f"repertory-numba-{os.getuid()}"
     if not os.path.lexists(folder):
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -21,14 +21,16 @@ MAX_AXES = 12
 Shape = Annotated[tuple[Annotated[int, Meta(ge=0, le=2**31)], ...], Meta(max_length=MAX_AXES)]
 MAX_CAPACITY = 2**31
 MAX_HISTORY = 256
-# What the server keeps beside an item's fields: its row, chunk, priority and place in the sum tree.
+# Bytes that the server keeps beside an item's fields: its row, chunk, priority and place in the sum tree.
 ITEM_OVERHEAD = 32
 
 
 class Field(Struct, frozen=True, forbid_unknown_fields=True):
+    """One column of a table."""
+
     dtype: Annotated[Dtype, Meta(description="A numpy name: `bool`, `uint8`, `int64`, `float32` and so on.")]
     shape: Annotated[Shape, Meta(description="The shape of one row's value.")] = ()
-    per_chunk: Annotated[bool, Meta(description="One value for a whole chunk, not one for each row.")] = False
+    per_chunk: Annotated[bool, Meta(description="Store one value for each chunk, and not for each row.")] = False
 
     @property
     def nbytes(self) -> int:
@@ -36,23 +38,38 @@ class Field(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class TableSpec(Struct, frozen=True, forbid_unknown_fields=True):
-    capacity: Annotated[int, Meta(ge=1, le=MAX_CAPACITY, description="Items kept. The oldest chunk goes first.")]
+    """A table's size, selector (`order`), rate limiter (`min_size`, `samples_per_insert`, `slack`) and fields."""
+
+    capacity: Annotated[
+        int,
+        Meta(ge=1, le=MAX_CAPACITY, description="Most items that the table keeps. It evicts its oldest chunk first."),
+    ]
     min_size: Annotated[int, Meta(ge=1, description="Items to insert before any can be sampled.")] = 1
-    order: Annotated[Literal["uniform", "priority", "queue", "sweep"], Meta(description="How items are drawn.")] = (
-        "uniform"
-    )
+    order: Annotated[
+        Literal["uniform", "priority", "queue", "sweep"],
+        Meta(description="The selector: uniform, prioritized, first in first out, or shuffled passes."),
+    ] = "uniform"
     priority_exponent: Annotated[
         float, Meta(ge=0, le=2, description="An item is drawn in proportion to its priority to this power.")
     ] = 1.0
     samples_per_insert: Annotated[
-        float, Meta(ge=0, le=1e9, description="Hold back whichever side runs ahead of this ratio. 0 is off.")
+        float,
+        Meta(
+            ge=0,
+            le=1e9,
+            description="The rate limiter's target of sampled items per inserted item. "
+            "Writers or samplers wait when they run ahead of it. 0 is off.",
+        ),
     ] = 0.0
     slack: Annotated[
-        int, Meta(ge=1, le=2**40, description="Items by which either side may run ahead of the ratio.")
+        int,
+        Meta(ge=1, le=2**40, description="Items by which writers or samplers may run ahead of `samples_per_insert`."),
     ] = 1000
-    max_bytes: Annotated[int, Meta(ge=0, description="Also evict above this much memory. 0 is off.")] = 0
+    max_bytes: Annotated[
+        int, Meta(ge=0, description="Most memory that the table's items may take before it evicts. 0 is no limit.")
+    ] = 0
     fields: Annotated[
-        dict[str, Field], Meta(description="The columns. If there are none, the first chunk fixes them.")
+        dict[str, Field], Meta(description="The table's columns. If none are given, the first chunk fixes them.")
     ] = {}
 
     def check(self, name: str) -> None:
@@ -91,7 +108,7 @@ class Window(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass
 class Chunks:
-    """Several chunks, laid end to end."""
+    """Chunks to insert, laid end to end. A chunk is a run of consecutive rows of one environment."""
 
     rows: dict[str, Array]  # [rows, ...]
     lengths: Array | None = None  # [chunks]. None: one chunk
@@ -112,7 +129,7 @@ class Chunks:
         return np.asarray(np.minimum(np.arange(len(final))[:, None] + np.arange(steps + 1), final[:, None]))
 
     def arrays(self) -> dict[str, Column]:
-        """As ADD_EXPERIENCE carries them."""
+        """The arrays of an ADD_EXPERIENCE message for these chunks."""
         optional = {"lengths": self.lengths, "item": self.item, "priority": self.priority}
         return {
             **{name: value for name, value in optional.items() if value is not None},

@@ -1,4 +1,4 @@
-"""What clients tell the server for others to read: episode results, and reports on themselves."""
+"""Statistics that clients send for STATUS to show: episode results, and each client's report on itself."""
 
 import math
 import time
@@ -10,10 +10,12 @@ from protocol.errors import InputError
 from protocol.messages import MAX_ACTORS, MAX_TASKS, Episode, Report, Results
 from protocol.meters import Rate, mean_statistics
 
-REPORT_SECONDS = 10.0
+REPORT_SECONDS = 10.0  # a client that is silent for longer is left out of STATUS
 
 
 class Scores:
+    """The last 100 episodes, the count of all episodes, and the best return."""
+
     def __init__(self) -> None:
         self._recent: deque[Episode] = deque(maxlen=100)
         self._episodes = 0
@@ -38,13 +40,17 @@ class Scores:
 
 @dataclass(slots=True)
 class _Client:
-    heard: float
+    """The latest report of one client."""
+
+    last_heard: float
     report: Report
     steps: int = 0
-    rate: Rate | None = None  # of one that sends no reports of its own
+    rate: Rate | None = None  # measures steps per second, for a writer that sends no reports of its own
 
 
 class ClientStats:
+    """Episode results, overall and for each task, and the reports of the clients that were heard from lately."""
+
     def __init__(self) -> None:
         self.scores = Scores()  # of all tasks together
         self._tasks: dict[str, Scores] = {}
@@ -61,25 +67,27 @@ class ClientStats:
         return {task: results for task, scores in self._tasks.items() if (results := scores.results())}
 
     def add_report(self, client: object, report: Report) -> None:
-        self._hear(client, _Client(0.0, report))
+        self._mark_heard(client, _Client(0.0, report))
 
     def add_steps(self, client: object, host: str, steps: int) -> None:
-        """A writer that says nothing of itself is reported as an outside actor."""
+        """Count a writer's environment steps. One that sends no report is shown as an outside actor."""
         known = self._clients.get(client) or _Client(0.0, Report("actor", host=host, outside=True), rate=Rate())
         if known.rate and steps:
             known.steps += steps
-            self._hear(client, known)
+            self._mark_heard(client, known)
 
-    def _hear(self, client: object, entry: _Client) -> None:
+    def _mark_heard(self, client: object, entry: _Client) -> None:
+        """Move the client to the end of the dict, whose first entry is dropped when there are too many."""
         self._clients.pop(client, None)
-        self._clients[client], entry.heard = entry, time.monotonic()
+        self._clients[client] = entry
+        entry.last_heard = time.monotonic()
         if len(self._clients) > 2 * MAX_ACTORS:
             del self._clients[next(iter(self._clients))]
 
     def reports(self) -> list[Report]:
-        """Of the clients heard from lately, the newest last."""
+        """The reports of the last REPORT_SECONDS, newest last."""
         oldest = time.monotonic() - REPORT_SECONDS
-        self._clients = {client: entry for client, entry in self._clients.items() if entry.heard > oldest}
+        self._clients = {client: entry for client, entry in self._clients.items() if entry.last_heard > oldest}
         for entry in self._clients.values():
             if entry.rate:
                 entry.report.rate = entry.rate.measure(entry.steps)

@@ -1,4 +1,4 @@
-"""Which numbered messages have been stored, so that a retry is stored once."""
+"""Deduplication: clients send unanswered messages again, and each must be stored only once."""
 
 from bisect import insort
 
@@ -8,12 +8,16 @@ MAX_CLIENTS = 20_000
 
 
 class Deduplicator:
-    """A set for each client, not a high-water mark: a lost message may come again after a later one."""
+    """Remembers the last MAX_OUTSTANDING message numbers that each client had stored.
+
+    The highest number alone would not do: a lost message may be sent again after a later one has arrived.
+    """
 
     def __init__(self) -> None:
-        self.numbers: dict[str, list[int]] = {}
+        self.numbers: dict[str, list[int]] = {}  # each list is sorted; the least recent client comes first
 
     def has(self, client: str, number: int) -> bool:
+        """Whether this message was stored. One that is older than a full list counts as stored."""
         numbers = self.numbers.get(client, [])
         return number in numbers or (len(numbers) == MAX_OUTSTANDING and number < numbers[0])
 

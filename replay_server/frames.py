@@ -1,4 +1,4 @@
-"""One field's lz4 blocks, kept as they arrived."""
+"""Storage for an image field, whose frames stay lz4-compressed from the actor to the learner."""
 
 import numba
 import numpy as np
@@ -8,13 +8,14 @@ from replay_server.ring import Ring
 
 
 class FrameStore:
-    """Its ids are the table's row ids."""
+    """The compressed frames of one field: a ring of bytes, and each row's start and size in it, by row id."""
 
     def __init__(self, first_row: int) -> None:
         self._rows = Ring(first_row)
         self._bytes = Ring()
 
     def append(self, sizes: Array, blocks: Array, fill: float) -> None:
+        """Add frames. sizes: [rows]. blocks: their bytes, end to end. `fill` is as for `Ring.append`."""
         starts = self._bytes.stop + np.cumsum(sizes) - sizes
         self._rows.append({"start": starts, "size": sizes.astype(np.int32)}, fill)
         self._bytes.append({"data": blocks}, fill)
@@ -24,7 +25,7 @@ class FrameStore:
         self._bytes.first = self._rows.at("start", row) if len(self._rows) else self._bytes.stop
 
     def gather(self, rows: Array) -> Array:
-        """These rows in the `lz4` encoding. Stacks overlap, and each distinct frame goes once."""
+        """These rows in the `lz4` encoding. Frame stacks overlap, so each distinct frame is included only once."""
         distinct, index = np.unique(rows, return_inverse=True)
         sizes = self._rows.take("size", distinct)
         starts = self._bytes.slots(self._rows.take("start", distinct))
@@ -33,6 +34,7 @@ class FrameStore:
 
 @numba.njit(cache=True)
 def _copy_spans(ring: Array, starts: Array, sizes: Array) -> Array:
+    """Concatenate spans of a byte ring, any of which may wrap around its end. starts, sizes: [spans]."""
     out = np.empty(sizes.sum(), np.uint8)
     position = 0
     for span in range(len(starts)):

@@ -28,7 +28,7 @@ FORMAT = 1
 SNAPSHOT_SECONDS = 10.0
 MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES = 2**16, 2**26
 SEGMENTS_PER_TABLE = 8
-# Evicted segments wait for a snapshot. Past this much, waiting for the disk is better than filling it.
+# Evicted segments are deleted only after a snapshot. Once they take this much, the server waits for the disk.
 MAX_EVICTED_BYTES = 2**30
 # A record always has `lengths`, `item` and `priority`, which its message may have left out.
 MAX_RECORD_ARRAYS = wire.MAX_ARRAYS + 3
@@ -46,19 +46,22 @@ class Entry(Struct):
 
 
 class Journal:
+    """A table's write-ahead log: it appends records to segments, and writes snapshots in the background."""
+
     def __init__(self, folder: Path, spec: TableSpec) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self._spec = folder, spec
+        self.folder = folder
+        self._spec = spec
         self.snapshot_path = folder / "snapshot"
-        self.torn = False
-        # Each is named for its first item.
+        self.torn = False  # reading dropped records that a crash had left incomplete
+        # A segment is known by the number of its first item, which is also its file's name.
         self._segments = sorted(int(path.stem) for path in folder.glob("*.segment") if path.stem.isdecimal())
         self._sizes = {first: self._path(first).stat().st_size for first in self._segments}  # of closed segments
         self._synced_before = 0  # segments that start before this item are on the disk
         self.behind = False  # the last snapshot could not be written, and is due again
-        self._descriptor: int | None = None
-        self._size = 0
-        # Syncing takes long, and the learner would wait for it.
+        self._descriptor: int | None = None  # of the segment that is open for appending
+        self._size = 0  # of that segment, in bytes
+        # Syncing is slow, and on the serving thread it would stall the learner.
         self._saver = ThreadPoolExecutor(1)
         self._saving: Future[tuple[int, list[int]]] | None = None
         self._due = time.monotonic() + SNAPSHOT_SECONDS
@@ -90,7 +93,10 @@ class Journal:
                 return
 
     def cut_before(self, path: Path, synced: bool) -> None:
-        """Records are missing before this segment. Unless they were synced, a power cut took them."""
+        """Set aside this segment and all later ones, because a power cut took the records before it.
+
+        If the missing records were `synced`, no power cut explains the gap, and it is raised as damage.
+        """
         if synced or int(path.stem) == self._segments[0]:
             raise InputError(f"{path}: is damaged, or the segment before it is missing")
         while self._segments[-1] >= int(path.stem):
@@ -100,7 +106,7 @@ class Journal:
         self.torn = True
 
     def read_snapshot(self) -> Snapshot | None:
-        """None for a new table."""
+        """The stored snapshot, or None for a new table."""
         return Snapshot.read(self.snapshot_path) if self._segments or self.snapshot_path.exists() else None
 
     def append(self, sender: Header, entry: Entry, arrays: Mapping[str, Column]) -> None:
@@ -120,6 +126,7 @@ class Journal:
         self._size += written
 
     def _is_full(self, next_item: int) -> bool:
+        """Whether to start a new segment: this one is large, or holds its share of the table and is not tiny."""
         share = (next_item - self._segments[-1]) / self._spec.capacity
         if self._spec.max_bytes:
             share = max(share, self._size / self._spec.max_bytes)
@@ -135,8 +142,9 @@ class Journal:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._sizes[self._segments[-1]] = self._size
-        self._descriptor, self._size = descriptor, 0
-        if first_item not in self._segments[-1:]:  # it may be there, empty
+        self._descriptor = descriptor
+        self._size = 0
+        if first_item not in self._segments[-1:]:  # a crash may have left this segment empty
             self._segments.append(first_item)
 
     def _evicted(self, first_item: int) -> list[int]:
@@ -144,6 +152,7 @@ class Journal:
         return [first for first, stop in zip(self._segments, self._segments[1:], strict=False) if stop <= first_item]
 
     def wants_snapshot(self, first_item: int) -> bool:
+        """Whether a snapshot is due, or would let a segment be deleted. `first_item` is the oldest live item."""
         if self._saving and not self._saving.done():
             return sum(self._sizes.get(first, 0) for first in self._evicted(first_item)) >= MAX_EVICTED_BYTES
         self.wait()
@@ -168,7 +177,7 @@ class Journal:
         return max(unsynced, default=0), evicted
 
     def wait(self) -> None:
-        """For the snapshot that is being written, and raise its error."""
+        """Wait for the snapshot that is being written, if any, and raise its error."""
         saving, self._saving = self._saving, None
         if not saving:
             return

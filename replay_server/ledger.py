@@ -1,4 +1,4 @@
-"""server.json: the server's epoch, and the weights versions that it may have given out."""
+"""server.json, which keeps the server's epoch (its count of starts) and weights versions rising across restarts."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +19,8 @@ class _Stored(msgspec.Struct):
 
 
 class Ledger:
+    """Opening it begins a new epoch. It then gives out weights versions above all that were given out before."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "server.json"
         used = self._path.exists() or (folder / "tables").exists()
@@ -30,7 +32,10 @@ class Ledger:
         self._reserving: Future[int] | None = None
 
     def next_version(self, above: int) -> int:
-        """The next block is reserved in the background, half a block early, so that nobody waits for the disk."""
+        """A new weights version, higher than `above` and than every earlier one.
+
+        The next block is reserved in the background, half a block early, so that nobody waits for the disk.
+        """
         version = max(self._last_version, above) + 1
         while version > self._reserved:
             reserving = self._reserving or self._writer.submit(self._reserve, version + VERSION_BLOCK - 1)
@@ -42,6 +47,7 @@ class Ledger:
         return version
 
     def _reserve(self, versions: int) -> int:
+        """Record on disk that versions up to this one may be in use, and return it."""
         files.write_json(self._path, _Stored(FORMAT, self.epoch, versions))
         return versions
 

@@ -1,4 +1,4 @@
-"""The `queue` order: each item once, oldest first. An item leaves only when a sampler has taken it."""
+"""The selector of `order = "queue"`: first in, first out, each item once. An item leaves only when it was read."""
 
 from collections.abc import Hashable
 
@@ -8,7 +8,7 @@ from msgspec import Struct
 from protocol.tables import TableSpec
 from protocol.transport.packing import Array
 from replay_server.ring import Ring
-from replay_server.selectors import Draw, Uniform
+from replay_server.selectors import Draw, UniformSelector
 
 
 class QueueState(Struct):
@@ -18,13 +18,18 @@ class QueueState(Struct):
     unread: list[int]
 
 
-class Queue(Uniform):
-    """A drawn item may be on loan: it is not drawn again, but stays stored until its sampler keeps or returns it."""
+class QueueSelector(UniformSelector):
+    """Draws the oldest unread items, and tracks those on loan.
+
+    An item is on loan from the time its reply is sent until the sampler keeps it or gives it back. Meanwhile it is not
+    drawn again, but stays stored, so a sampler that dies loses nothing. A loan that is left open for too long is
+    written off: its items are evicted, and are lost if it is then given back.
+    """
 
     def __init__(self, spec: TableSpec, items: Ring, random: np.random.Generator) -> None:
         super().__init__(spec, items, random)
         self.next = items.first  # the oldest item that was never drawn
-        self._returned = np.zeros(0, np.int64)  # sorted, and all below `next`
+        self._returned = np.zeros(0, np.int64)  # items that were given back: sorted, and all below `next`
         self._loans: dict[Hashable, Array] = {}
         self._written_off: dict[Hashable, int] = {}  # the sizes of loans whose items are no longer stored
 
@@ -32,6 +37,7 @@ class Queue(Uniform):
         return len(self._returned) + self._items.stop - self.next
 
     def oldest(self, count: int) -> Array:
+        """The numbers of the oldest unread items: [count]."""
         returned = self._returned[:count]
         return np.concatenate([returned, self.next + np.arange(count - len(returned))])
 
@@ -43,14 +49,16 @@ class Queue(Uniform):
         return Draw(self.oldest(count), np.ones(count))
 
     def take(self, count: int) -> None:
+        """Remove the oldest `count` items from the unread ones."""
         self.next += max(0, count - len(self._returned))
         self._returned = self._returned[count:]
 
     def lend(self, loan: Hashable, items: Array) -> None:
-        """Keep these taken items stored, under the name `loan`."""
+        """Keep these taken items stored, under the key `loan`."""
         self._loans[loan] = items
 
     def keep(self, loan: Hashable) -> None:
+        """Close a loan whose items the sampler has read."""
         self._loans.pop(loan, None)
         self._written_off.pop(loan, None)
 
@@ -69,11 +77,11 @@ class Queue(Uniform):
 
     @property
     def first_needed(self) -> int:
-        """Every older item may be evicted."""
+        """The oldest item that is unread or on loan. Every older one may be evicted."""
         return int(min([self.next, *self._returned[:1], *(items[0] for items in self._loans.values())]))
 
     def state(self) -> QueueState:
-        """A restart ends every connection, so items on loan are saved as unread."""
+        """The state for a snapshot. A restart ends every connection, so items on loan are saved as unread."""
         return QueueState(self.next, np.sort(np.concatenate([self._returned, *self._loans.values()])).tolist())
 
     def resume(self, state: QueueState | None) -> None:

@@ -1,37 +1,48 @@
-"""The gate and the ratio: when a table may be sampled, and how much more it wants."""
+"""The rate limiter: when a table may be sampled, and how many more items it wants. Compare Reverb's RateLimiter.
+
+No sample is served until `inserted >= min_size`. With `samples_per_insert`, the writers' lead, in items, is
+
+    lead = inserted - min_size - sampled / samples_per_insert
+
+and the rate limiter keeps
+
+    -slack <= lead <= slack
+
+A sampler waits while its batch would take the lead below -slack. Writers have `slack - lead` items of credit, and stop
+by themselves when it runs out: the server stores what arrives, so they may overshoot.
+
+A queue has no ratio. Its samplers wait for a full batch, and its writers' credit is its free room.
+"""
 
 import math
 
 from protocol.messages import UNLIMITED
 from protocol.tables import TableSpec
 
-# Writers that were told of the same credit overshoot it together, and a queue stores all that they send. Only
-# when it is both this many times too full, and this many bytes, does it refuse them to protect the server.
+# Writers that were told of the same credit overshoot it together, and a queue stores all that they send. To protect
+# the server it refuses them once it is both QUEUE_HEADROOM times its limit and QUEUE_SPARE_BYTES above it.
 QUEUE_HEADROOM = 16
 QUEUE_SPARE_BYTES = 2**30
 
 
 class RateLimiter:
-    """Writers lead by the items past the gate that sampling has not yet paid for.
-
-    Samplers wait while the lead would fall below -slack, and writers while it is above +slack.
-    """
+    """One table's rate limiter. `inserted` is always the items ever inserted, and `size` those that can be drawn."""
 
     def __init__(self, spec: TableSpec) -> None:
         self._spec = spec
-        # In items, not samples, so that a resumed run may change its ratio.
+        # sampled / samples_per_insert, summed batch by batch, so that a resumed run may change its ratio.
         self.paid = 0.0
         self.item_bytes = 0.0  # the mean size of a queue's items. 0 until it has had one
-        self._wanted = 0  # the batch that a sampler last found the queue too short for
+        self._awaited_batch = 0  # the largest batch size that a sampler is waiting for the queue to reach
 
     def _queue_limit(self, inserted: int) -> int:
-        """How many unread items a queue asks for."""
+        """The number of unread items at which a queue's credit is 0."""
         spec = self._spec
         if not spec.max_bytes:
             return spec.capacity
         fitting = int(spec.max_bytes / self.item_bytes) if self.item_bytes else 1
-        # Below the gate or a sampler's batch, writers and samplers would wait for each other for ever.
-        needed = max(1, self._wanted, spec.min_size if inserted < spec.min_size else 0)
+        # With a limit below min_size or a sampler's batch, writers and samplers would wait for each other for ever.
+        needed = max(1, self._awaited_batch, spec.min_size if inserted < spec.min_size else 0)
         return min(spec.capacity, max(fitting, needed))
 
     def overrun(self, inserted: int, size: int) -> bool:
@@ -50,12 +61,12 @@ class RateLimiter:
             return math.ceil(self._spec.slack - self._lead(inserted))
         return UNLIMITED
 
-    def obstacle(self, inserted: int, size: int, count: int, passive: bool) -> str | None:
-        """Why `count` items cannot be drawn now, or None."""
+    def wait_reason(self, inserted: int, size: int, count: int, passive: bool) -> str | None:
+        """Why `count` items cannot be sampled yet, or None if they can. A `passive` read ignores the ratio."""
         spec = self._spec
         if size < count:
-            self._wanted = max(self._wanted, count)
-        # Once open the gate stays so, although evicting a whole chunk can take the size below it.
+            self._awaited_batch = max(self._awaited_batch, count)
+        # Inserts are compared, and not the size, which evicting a whole chunk can take below min_size again.
         if inserted < spec.min_size or not size:
             return f"is waiting for its minimum size: it has {size} of {spec.min_size} items"
         if spec.order == "queue" and size < count:
@@ -67,16 +78,19 @@ class RateLimiter:
         return None
 
     def resume(self, paid: float, inserted_then: int, inserted: int) -> None:
-        """From a snapshot, which knows nothing of later samples. Writers were held to their slack meanwhile, so the
-        items beyond it are taken as paid for. Else a crash would stop the writers for as long as the snapshot was old.
+        """Continue from a snapshot, taken at `inserted_then` items, that knows nothing of later samples.
+
+        Writers were held to their slack meanwhile, so any lead beyond it must have been sampled. Without this, a crash
+        would stop the writers for as long as the snapshot was old.
         """
         self.paid = paid
         self.paid += max(0.0, self._lead(inserted) - max(self._spec.slack, self._lead(inserted_then)))
 
-    def pay(self, inserted: int, count: int) -> None:
-        if count >= self._wanted:
-            self._wanted = 0
+    def record_sample(self, inserted: int, count: int) -> None:
+        """Count a delivered batch of `count` items against the writers' lead."""
+        if count >= self._awaited_batch:
+            self._awaited_batch = 0
         if self._spec.samples_per_insert:
             self.paid += count / self._spec.samples_per_insert
-        else:
+        else:  # keep the lead at 0, in case a resumed run turns the ratio on
             self.paid = inserted - self._spec.min_size

@@ -25,13 +25,16 @@ class TornError(InputError):
 
 
 def encode_record(frames: Frames) -> bytes:
+    """A message's frames as one record, with its checksums."""
     payload = b"".join([struct.pack(f"<I{len(frames)}Q", len(frames), *map(len, frames)), *frames])
     head = _HEAD.pack(len(payload), zlib.crc32(struct.pack("<Q", len(payload))))
     return b"".join([head, payload, struct.pack("<I", zlib.crc32(payload))])
 
 
 def read_records(path: Path) -> Iterator[Frames]:
-    data, offset = path.read_bytes(), 0
+    """The frames of each record in a file. Raises TornError at an incomplete end, and InputError at damage."""
+    data = path.read_bytes()
+    offset = 0
     view = memoryview(data)
     while offset < len(data):
         start = offset + _HEAD.size
@@ -39,19 +42,19 @@ def read_records(path: Path) -> Iterator[Frames]:
             raise TornError(path, offset)
         size, crc = _HEAD.unpack_from(data, offset)
         if crc != zlib.crc32(view[offset : offset + 8]):
-            raise _failure(path, data, offset, checksum_at=offset + 8)
+            raise _checksum_error(path, data, offset, checksum_at=offset + 8)
         stop = start + size
         if stop + 4 > len(data):
             raise TornError(path, offset)
         if struct.unpack_from("<I", data, stop)[0] != zlib.crc32(view[start:stop]):
-            raise _failure(path, data, offset, checksum_at=stop)
+            raise _checksum_error(path, data, offset, checksum_at=stop)
         (count,) = struct.unpack_from("<I", data, start)
         bounds = accumulate(struct.unpack_from(f"<{count}Q", data, start + 4), initial=start + 4 + 8 * count)
         yield [data[first:last] for first, last in pairwise(bounds)]
         offset = stop + 4
 
 
-def _failure(path: Path, data: bytes, offset: int, checksum_at: int) -> InputError:
+def _checksum_error(path: Path, data: bytes, offset: int, checksum_at: int) -> InputError:
     # After a power cut a file can have its new length, with zeros for what never reached the disk.
     if len(data.rstrip(b"\0")) <= checksum_at:
         return TornError(path, offset)

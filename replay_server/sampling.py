@@ -1,4 +1,7 @@
-"""SAMPLE requests: those that wait for their table to open, and those whose queue items are on loan."""
+"""Scheduling of SAMPLE requests. A request is parked until the rate limiter allows it, or its timeout passes.
+
+This module also holds the slices of a draw that several learner ranks share, and each sampler's loans from a queue.
+"""
 
 import heapq
 import itertools
@@ -23,14 +26,16 @@ DrawKey = tuple[str, int, int]  # a shared draw's group, number and world
 
 @dataclass(slots=True, eq=False)
 class _Parked:
+    """A SAMPLE request that has not been answered."""
+
     call: Call
     request: Sample
     deadline: float
-    arrival: int
+    arrival: int  # its place in the order of arrival
 
     @property
     def need(self) -> Hashable:
-        """The table is open to all requests of one need, or to none."""
+        """What the request asks of the table. Requests with equal needs can all be served, or none can."""
         return self.request.sequences or (self.request.total, self.request.passive)
 
     @property
@@ -41,9 +46,11 @@ class _Parked:
 
 @dataclass(slots=True)
 class _Slice:
+    """One rank's part of a draw, ready to be sent."""
+
     body: Sampled
     arrays: dict[str, Column]
-    loan: Hashable  # None unless it comes from a queue
+    loan: Hashable  # the key under which a queue keeps these items stored. None for other tables
 
     @property
     def nbytes(self) -> int:
@@ -61,6 +68,8 @@ class _SharedDraw:
 
 @dataclass(slots=True)
 class _Sampler:
+    """The open requests and loans of one connection."""
+
     parked: dict[int, _Parked] = field(default_factory=dict)  # by arrival
     loans: list[tuple[int, Hashable]] = field(default_factory=list)  # each with the id of its request
 
@@ -72,15 +81,17 @@ class Sampling:
     """
 
     def __init__(self, table: Table, env_steps: Callable[[], int]) -> None:
-        self._table, self._env_steps = table, env_steps
+        self._table = table
+        self._env_steps = env_steps
         self._arrivals = itertools.count()
         self._samplers: dict[Peer, _Sampler] = {}
         self._lines: dict[Hashable, dict[int, _Parked]] = {}
         self._deadlines: list[tuple[float, int, _Parked]] = []  # a heap, which may hold answered requests
         self._shared: dict[DrawKey, _SharedDraw] = {}
-        self.backlogged: dict[Peer, None] = {}  # samplers whose requests stand aside until they read their replies
+        self.backlogged: dict[Peer, None] = {}  # an ordered set of samplers that must read their replies first
 
     def request(self, call: Call, request: Sample) -> None:
+        """Check a new request, then answer it or park it."""
         if (part := request.share or request.sequences) and part.rank >= part.world:
             raise InputError(f"rank {part.rank} is not in a world of {part.world}")
         if request.sequences and (request.share or request.passive):
@@ -101,10 +112,10 @@ class Sampling:
         self._attempt(parked)
 
     def serve(self) -> None:
-        """Answer the requests to which the table has opened."""
+        """Answer the parked requests that the table can now serve, oldest first."""
         while self._lines:
             heads = [next(iter(line.values())) for line in self._lines.values()]
-            ready = [parked for parked in heads if not self._table.obstacle(parked.request)]
+            ready = [parked for parked in heads if not self._table.wait_reason(parked.request)]
             if not ready:
                 return
             self._attempt(min(ready, key=lambda parked: parked.arrival))
@@ -140,6 +151,7 @@ class Sampling:
             self.serve()
 
     def _leave(self, peer: Peer) -> None:
+        """A sampler has disconnected: drop its requests, and return its loans to the queue."""
         for parked in list(self._samplers[peer].parked.values()):
             self._remove(parked)
         self.backlogged.pop(peer, None)
@@ -152,7 +164,9 @@ class Sampling:
 
     def _attempt(self, parked: _Parked) -> None:
         """Answer the request, or put it where it has to wait."""
-        peer, share, key = parked.call.peer, parked.request.share, parked.draw_key
+        peer = parked.call.peer
+        share = parked.request.share
+        key = parked.draw_key
         if parked.arrival not in self._samplers[peer].parked:  # answered along with another rank's
             return
         if not peer.connected:
@@ -165,16 +179,18 @@ class Sampling:
             self._reply(parked, self._shared[key].slices.pop(share.rank))
             if not self._shared[key].slices:
                 del self._shared[key]
-        elif obstacle := self._table.obstacle(parked.request):
+        elif wait_reason := self._table.wait_reason(parked.request):
             if time.monotonic() >= parked.deadline:
-                self._refuse(parked, Failure("timeout", obstacle))
+                self._refuse(parked, Failure("timeout", wait_reason))
             else:
                 self._join_line(parked)
         else:
             self._draw(parked)
 
     def _draw(self, parked: _Parked) -> None:
-        table, request = self._table, parked.request
+        """Draw a batch and send this request its slice. Other ranks' slices are kept for them."""
+        table = self._table
+        request = parked.request
         try:
             drawn = table.draw(request)
         except InputError as error:  # the fields were not yet known when it was parked
@@ -185,7 +201,7 @@ class Sampling:
         slices = {
             rank: _Slice(drawn.body, part, object() if is_queue else None) for rank, part in enumerate(drawn.slices)
         }
-        loans = [one.loan for one in slices.values()]
+        loans = [piece.loan for piece in slices.values()]
         own = slices.pop(request.share.rank if request.share else 0)
         # A sampler that has gone uses up neither the queue nor the ratio.
         if not self._send(parked, own):
@@ -194,12 +210,13 @@ class Sampling:
             table.delivered(drawn, loans)
         self._hand_over(parked, own)
         if (key := parked.draw_key) and slices:
-            self._share(key, _SharedDraw(parked.call.peer, slices, sum(one.nbytes for one in slices.values())))
+            self._share(key, _SharedDraw(parked.call.peer, slices, sum(piece.nbytes for piece in slices.values())))
 
     def _share(self, key: DrawKey, draw: _SharedDraw) -> None:
+        """Keep a draw's other slices, answer the ranks that already wait for them, and drop the oldest draws."""
         self._drop_shared(key)
         self._shared[key] = draw
-        for other in [one for line in self._lines.values() for one in line.values() if one.draw_key == key]:
+        for other in [each for line in self._lines.values() for each in line.values() if each.draw_key == key]:
             if other.request.share and other.request.share.rank in draw.slices:
                 self._attempt(other)
         while len(self._shared) > MAX_SHARED_DRAWS or sum(d.nbytes for d in self._shared.values()) > MAX_SHARED_BYTES:
@@ -207,27 +224,28 @@ class Sampling:
 
     def _drop_shared(self, key: DrawKey) -> None:
         if draw := self._shared.pop(key, None):
-            for one in draw.slices.values():
-                self._table.give_back(one.loan)
+            for piece in draw.slices.values():
+                self._table.give_back(piece.loan)
 
-    def _reply(self, parked: _Parked, one: _Slice) -> None:
-        if self._send(parked, one):
-            self._hand_over(parked, one)
+    def _reply(self, parked: _Parked, piece: _Slice) -> None:
+        """Send a slice that another rank's request drew."""
+        if self._send(parked, piece):
+            self._hand_over(parked, piece)
         else:
-            self._table.give_back(one.loan)
+            self._table.give_back(piece.loan)
 
-    def _send(self, parked: _Parked, one: _Slice) -> bool:
+    def _send(self, parked: _Parked, piece: _Slice) -> bool:
         self._remove(parked)
-        return parked.call.reply(one.body, one.arrays, lent=parked.request.lend and one.loan is not None)
+        return parked.call.reply(piece.body, piece.arrays, lent=parked.request.lend and piece.loan is not None)
 
-    def _hand_over(self, parked: _Parked, one: _Slice) -> None:
-        """A queue's items stay on loan only to a sampler that will settle them."""
-        if one.loan is None:
+    def _hand_over(self, parked: _Parked, piece: _Slice) -> None:
+        """Record a sent slice of a queue as on loan if its sampler asked for that, and otherwise as read."""
+        if piece.loan is None:
             return
         if parked.request.lend:
-            self._samplers[parked.call.peer].loans.append((parked.call.message.header.id, one.loan))
+            self._samplers[parked.call.peer].loans.append((parked.call.message.header.id, piece.loan))
         else:
-            self._table.keep(one.loan)
+            self._table.keep(piece.loan)
 
     def _refuse(self, parked: _Parked, failure: Failure) -> None:
         self._remove(parked)
@@ -241,6 +259,7 @@ class Sampling:
         if parked.deadline == math.inf:
             return
         heapq.heappush(self._deadlines, (parked.deadline, next(self._arrivals), parked))
+        # Answered requests stay in the heap until their deadline, so clear them out once they outnumber the others.
         if len(self._deadlines) > 2 * sum(map(len, self._lines.values())) + MAX_OUTSTANDING:
             self._deadlines = sorted(entry for entry in self._deadlines if self._in_line(entry[2]))
 

@@ -1,4 +1,7 @@
-"""Which items a table gives next."""
+"""Selectors choose which items a table gives next, as in Reverb. A table's `order` names its selector.
+
+Uniform and prioritized sampling are here. The other two are in `queue.py` and `sweep.py`.
+"""
 
 from typing import NamedTuple
 
@@ -11,32 +14,41 @@ from replay_server.sum_tree import SumTree
 
 
 class Draw(NamedTuple):
-    ids: Array
-    probability: Array
-    sweep_end: bool = False
+    ids: Array  # [count], item numbers
+    probability: Array  # [count], each item's chance in one draw
+    sweep_end: bool = False  # this draw finishes a pass over the table
 
 
-class Uniform:
+class UniformSelector:
+    """Uniform sampling with replacement. It is also the base class, whose hooks the other selectors fill in."""
+
     def __init__(self, spec: TableSpec, items: Ring, random: np.random.Generator) -> None:
-        self._spec, self._items, self._random = spec, items, random
+        self._spec = spec
+        self._items = items
+        self._random = random
 
     def draw(self, count: int) -> Draw:
-        """Drawing uses nothing up."""
+        """Choose `count` items. It uses nothing up, since the reply may never reach its sampler."""
         items = self._items
         return Draw(self._random.integers(items.first, items.stop, count), np.full(count, 1 / len(items)))
 
     def delivered(self) -> None:
-        """The last draw has reached its sampler."""
+        """Called when the last draw has been sent to its sampler."""
 
     def reprioritize(self, ids: Array) -> None:
-        """These items are new, or their priority is."""
+        """Called with items that are new, or have a new priority."""
 
     def forget(self, first: int, stop: int) -> None:
-        """These items were evicted."""
+        """Called when the items from `first` up to `stop` have been evicted."""
 
 
-class Prioritized(Uniform):
-    # Keeps a table whose priorities are all zero drawable, uniformly.
+class PrioritizedSelector(UniformSelector):
+    """Prioritized replay (Schaul et al., 2016): P(item) is proportional to priority ** priority_exponent.
+
+    An item's leaf in the sum tree is its number modulo the capacity.
+    """
+
+    # The least weight of a stored item, so that a table whose priorities are all zero is sampled uniformly.
     FLOOR = 1e-30
 
     def __init__(self, spec: TableSpec, items: Ring, random: np.random.Generator) -> None:
@@ -44,7 +56,8 @@ class Prioritized(Uniform):
         self._tree = SumTree(spec.capacity)
 
     def draw(self, count: int) -> Draw:
-        leaves, first = self._tree.find(self._random.random(count)), self._items.first
+        leaves = self._tree.find(self._random.random(count))
+        first = self._items.first
         return Draw(first + (leaves - first) % self._spec.capacity, self._tree.get(leaves) / self._tree.total)
 
     def reprioritize(self, ids: Array) -> None:

@@ -38,26 +38,31 @@ from protocol.transport.peers import Peer
 from protocol.transport.wire import MAX_OUTSTANDING
 from replay_server.client_stats import ClientStats
 from replay_server.deduplicator import Deduplicator
+from replay_server.journalled_table import JournalledTable
 from replay_server.ledger import Ledger
 from replay_server.sampling import Sampling
-from replay_server.table import Table
-from replay_server.validation import vector
+from replay_server.validation import validate_vector
 
 # Nothing wakes the server when a client catches up on its replies, so it looks this often while one is behind.
 BACKLOG_POLL_SECONDS = 0.005
+# How long a starting server waits for an earlier one, which may be shutting down, to release the folder.
+LOCK_SECONDS = 3.0
 
 Handler = Callable[[Call, Any], None]
 
 
 class ReplayServer:
+    """Serves the tables in `specs` and the newest weights, from one thread. `folder` holds the journal."""
+
     def __init__(
         self, specs: Mapping[str, TableSpec], folder: Path, address: str, keys: Keys, seed: int | None = None
     ) -> None:
-        self.finite_only = False  # a run's server sets it, as its learner survives no NaN. `repertory serve` stores any
+        # Refuse NaN and infinity. A run sets this, as one would ruin its learner; `repertory serve` stores any value.
+        self.finite_only = False
         for name, spec in specs.items():
             spec.check(name)
         folder.mkdir(parents=True, exist_ok=True)
-        self._lock = files.lock(folder / "lock", "another replay server", patience=3.0)
+        self._lock = files.lock(folder / "lock", "another replay server", patience=LOCK_SECONDS)
         try:
             self._open(specs, folder, seed)
             self._listener = Listener(address, keys)
@@ -66,8 +71,10 @@ class ReplayServer:
             raise
         self.address = self._listener.address
         self._weights: tuple[WeightsInfo, Array] | None = None
-        self._board, self._result_receipts = ClientStats(), Deduplicator()
-        self._busy_seconds, self._busy = 0.0, Rate()
+        self._client_stats = ClientStats()
+        self._result_deduplicator = Deduplicator()
+        self._busy_seconds = 0.0
+        self._busy = Rate()
         self._deferred: dict[Peer, list[tuple[Handler, Call, Any]]] = {}
         handlers: Handlers = {
             AddExperience: self._add_experience,
@@ -76,8 +83,8 @@ class ReplayServer:
             UpdateExperience: self._update_experience,
             AddTrajectoryResult: self._add_trajectory_result,
             PutWeights: self._put_weights,
-            GetWeights: self._once_reading(self._get_weights),
-            Status: self._once_reading(self._status),
+            GetWeights: self._deferred_while_backlogged(self._get_weights),
+            Status: self._deferred_while_backlogged(self._status),
         }
         self.handle = Dispatcher(handlers, lambda: (self._ledger.epoch, self._weights_version))
 
@@ -86,19 +93,21 @@ class ReplayServer:
         epoch = self._ledger.epoch
         random = np.random.default_rng(None if seed is None else [seed, epoch])
         self._tables = {
-            name: Table(name, spec, folder / "tables" / name, epoch, random) for name, spec in specs.items()
+            name: JournalledTable(name, spec, folder / "tables" / name, epoch, random) for name, spec in specs.items()
         }
-        self._samplers = {name: Sampling(table, lambda: self._env_steps) for name, table in self._tables.items()}
+        self._sampling = {name: Sampling(table, lambda: self._env_steps) for name, table in self._tables.items()}
 
     def step(self, wait: float) -> bool:
-        if self._deferred or any(sampling.backlogged for sampling in self._samplers.values()):
+        """Wait up to `wait` seconds for requests and answer them. Then see to timeouts and snapshots."""
+        if self._deferred or any(sampling.backlogged for sampling in self._sampling.values()):
             wait = min(wait, BACKLOG_POLL_SECONDS)
         arrived = self._listener.wait(wait)
         began = time.monotonic()
-        for peer, frames in self._listener.requests() if arrived else ():
-            self.handle(peer, frames)
+        if arrived:
+            for peer, frames in self._listener.requests():
+                self.handle(peer, frames)
         self._answer_deferred()
-        for sampling in self._samplers.values():
+        for sampling in self._sampling.values():
             sampling.maintain()
         for table in self._tables.values():
             table.maintain()
@@ -120,18 +129,18 @@ class ReplayServer:
 
     @property
     def _env_steps(self) -> int:
-        return sum(table.tally.env_steps for table in self._tables.values())
+        return sum(table.counters.env_steps for table in self._tables.values())
 
     def tables(self) -> dict[str, TableStatus]:
         return {name: table.status() for name, table in self._tables.items()}
 
-    def _table(self, name: str) -> Table:
+    def _table(self, name: str) -> JournalledTable:
         if name not in self._tables:
             raise unknown("table", name, self._tables)
         return self._tables[name]
 
-    def _once_reading(self, handler: Handler) -> Handler:
-        """For an instruction whose reply may be large: it waits while its client has too many replies unread."""
+    def _deferred_while_backlogged(self, handler: Handler) -> Handler:
+        """Wrap a handler whose reply may be large, so that it waits while its client has too many replies unread."""
 
         def handle(call: Call, request: Any) -> None:
             if not call.peer.backlogged():
@@ -144,6 +153,7 @@ class ReplayServer:
         return handle
 
     def _answer_deferred(self) -> None:
+        """Answer the clients that have caught up on their replies, and forget those that have gone."""
         for peer in [peer for peer in self._deferred if not (peer.connected and peer.backlogged())]:
             for handle, call, request in self._deferred.pop(peer):
                 if peer.connected:
@@ -152,27 +162,28 @@ class ReplayServer:
     def _add_experience(self, call: Call, request: AddExperience) -> None:
         table = self._table(request.table)
         self._check_finite(call)
-        before = table.tally.env_steps
+        before = table.counters.env_steps
         try:
             table.add(call.message, request.steps)
         except TimeoutError as error:
             call.refuse(Failure("timeout", str(error)))
             return
-        self._board.add_steps(_sender(call), call.peer.host, table.tally.env_steps - before)
-        self._samplers[table.name].serve()
+        self._client_stats.add_steps(_sender(call), call.peer.host, table.counters.env_steps - before)
+        self._sampling[table.name].serve()
         call.reply(Added({name: table.credit for name, table in self._tables.items()}))
 
     def _check_finite(self, call: Call) -> None:
         if self.finite_only:
             for name, values in not_finite(call.message.arrays).items():
-                field, value = name.partition("/")[2], values[~np.isfinite(values)][0]
+                field = name.partition("/")[2]
+                value = values[~np.isfinite(values)][0]
                 raise InputError(f"field {field!r} holds {value}, which a run cannot learn from. Nothing was stored")
 
     def _sample(self, call: Call, request: Sample) -> None:
-        self._samplers[self._table(request.table).name].request(call, request)
+        self._sampling[self._table(request.table).name].request(call, request)
 
     def _settle(self, call: Call, request: Settle) -> None:
-        for sampling in self._samplers.values():
+        for sampling in self._sampling.values():
             sampling.settle(call.peer, request.keep, request.cancel)
         call.reply({})
 
@@ -182,13 +193,13 @@ class ReplayServer:
 
     def _add_trajectory_result(self, call: Call, request: AddTrajectoryResult) -> None:
         sender = call.message.header
-        if not self._result_receipts.has(sender.client, sender.id):
-            self._board.add_episodes(request.episodes, request.task)
-            self._result_receipts.add(sender.client, sender.id)
+        if not self._result_deduplicator.has(sender.client, sender.id):
+            self._client_stats.add_episodes(request.episodes, request.task)
+            self._result_deduplicator.add(sender.client, sender.id)
         call.reply({})
 
     def _put_weights(self, call: Call, request: PutWeights) -> None:
-        weights = vector(call.message.arrays, "weights", "u")
+        weights = validate_vector(call.message.arrays, "weights", "u")
         if weights.dtype != np.uint8:
             raise InputError("'weights' must be the uint8 bytes of a safetensors file")
         version = self._ledger.next_version(above=request.info.version)
@@ -203,7 +214,7 @@ class ReplayServer:
 
     def _status(self, call: Call, request: Status) -> None:
         if request.report:
-            self._board.add_report(_sender(call), request.report)
+            self._client_stats.add_report(_sender(call), request.report)
         status = ServerStatus(
             host=socket.gethostname(),
             pid=os.getpid(),
@@ -214,10 +225,11 @@ class ReplayServer:
             tables=self.tables(),
         )
         if not request.brief:
-            status.results, status.reports = self._board.scores.results(), self._board.reports()
-            status.task_results = self._board.task_results()
+            status.results, status.reports = self._client_stats.scores.results(), self._client_stats.reports()
+            status.task_results = self._client_stats.task_results()
         call.reply(status)
 
 
 def _sender(call: Call) -> object:
+    """A key for the calling client: the id that it chose, or else that of its connection."""
     return call.message.header.client or call.peer.identity

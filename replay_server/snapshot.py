@@ -1,4 +1,7 @@
-"""What changes in a table after insertion, as one record: the counters, then a safetensors file."""
+"""A table's snapshot: what changes after insertion, and so is not in the journal's segments.
+
+It is one record of two frames: `TableState` in msgpack, then a safetensors file of priorities and rewritten fields.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +20,9 @@ from replay_server.sweep import Pass
 FORMAT = 1
 
 
-class Tally(msgspec.Struct):
+class Counters(msgspec.Struct):
+    """A table's running totals, and the highest priority that it has seen."""
+
     env_steps: int = 0
     sampled: int = 0
     ignored_updates: int = 0
@@ -26,13 +31,15 @@ class Tally(msgspec.Struct):
 
 
 class TableState(msgspec.Struct):
+    """All of a snapshot but its arrays. The names of these fields are keys of the stored format."""
+
     format: int
     first: Position  # the oldest row and item
-    stop: Position
+    stop: Position  # the next row and item to be inserted
     fields: dict[str, Field]
-    tally: Tally
-    paid: float
-    receipts: dict[str, list[int]]
+    tally: Counters
+    paid: float  # of the rate limiter: sampled / samples_per_insert
+    receipts: dict[str, list[int]]  # of the deduplicator: each client's stored message numbers
     sweep: Pass | None = None
     queue: QueueState | None = None
 

@@ -9,7 +9,7 @@ from protocol.tables import MAX_HISTORY, Field, Window
 from protocol.transport.packing import Array, Column, Packed, encoding_for, split_lz4
 from replay_server.frames import FrameStore
 from replay_server.ring import Ring
-from replay_server.validation import Validator
+from replay_server.validation import ValidChunks
 
 
 class Position(Struct, frozen=True):
@@ -20,6 +20,8 @@ class Position(Struct, frozen=True):
 
 
 class Storage:
+    """Ring buffers of a table's rows, items and chunks. Each item points to its row and its chunk."""
+
     def __init__(self, fields: dict[str, Field], start: Position) -> None:
         self.fields = fields
         self.rows = Ring(start.row)  # the fields, and `depth`: how far back a history may reach
@@ -41,18 +43,19 @@ class Storage:
         """The mean memory of an item in the stored chunks, of which there must be one."""
         return self.nbytes / (self.items.stop - self.chunks.at("item_start", self.chunks.first))
 
-    def append(self, intake: Validator, fill: float) -> None:
-        self.fields = intake.fields
-        stops = np.cumsum(intake.lengths)
-        rows = {"depth": _depths(intake, stops)}
+    def append(self, incoming: ValidChunks, fill: float) -> None:
+        """Append validated chunks, and evict nothing. `fill` is as for `Ring.append`."""
+        self.fields = incoming.fields
+        stops = np.cumsum(incoming.lengths)
+        rows = {"depth": _depths(incoming, stops)}
         chunks = {
-            "row_start": self.rows.stop + stops - intake.lengths,
+            "row_start": self.rows.stop + stops - incoming.lengths,
             "row_stop": self.rows.stop + stops,
-            "item_start": self.items.stop + np.cumsum(intake.items) - intake.items,
-            "item_stop": self.items.stop + np.cumsum(intake.items),
-            "byte_stop": self._bytes_added + np.cumsum(intake.nbytes),
+            "item_start": self.items.stop + np.cumsum(incoming.items) - incoming.items,
+            "item_stop": self.items.stop + np.cumsum(incoming.items),
+            "byte_stop": self._bytes_added + np.cumsum(incoming.nbytes),
         }
-        for name, column in intake.columns.items():
+        for name, column in incoming.columns.items():
             if not isinstance(column, Packed):
                 (chunks if self.fields[name].per_chunk else rows)[column_key(name)] = column
             elif column.encoding == "bits":
@@ -61,9 +64,9 @@ class Storage:
                 sizes, _, blocks = split_lz4(column)
                 self._frames.setdefault(name, FrameStore(self.rows.stop)).append(sizes, blocks, fill)
         items = {
-            "row": self.rows.stop + np.flatnonzero(intake.item),
-            "chunk": self.chunks.stop + np.repeat(np.arange(len(stops)), intake.items),
-            "priority": intake.priority[intake.item],
+            "row": self.rows.stop + np.flatnonzero(incoming.item),
+            "chunk": self.chunks.stop + np.repeat(np.arange(len(stops)), incoming.items),
+            "priority": incoming.priority[incoming.item],
         }
         self.rows.append(rows, fill)
         self.items.append(items, fill)
@@ -78,7 +81,7 @@ class Storage:
             self._evict_through(self.chunks.search("byte_stop", self._bytes_added - max_bytes))
 
     def evict_items_before(self, item: int) -> None:
-        """A chunk's rows go with the last of its items."""
+        """Evict the items older than this one. A chunk's rows stay until the last of its items goes."""
         self.items.first = max(self.items.first, item)
         kept = self.chunks.search("item_stop", item + 1)
         if kept > self.chunks.first:
@@ -93,16 +96,20 @@ class Storage:
             store.evict_before(self.rows.first)
 
     def read(self, items: Array, windows: Mapping[str, Window]) -> dict[str, Column]:
-        """Each field's window around each item, named as the reply to SAMPLE names them."""
+        """Each field's window around each item, as the reply to SAMPLE names them.
+
+        items: [batch]. Returns `data/NAME`: [batch, offsets, history, ...], and `mask/NAME`: [batch, offsets].
+        """
         chunks = self.items.take("chunk", items)
         return self._read(self.items.take("row", items), chunks, chunks, windows)
 
     def read_chunks(self, chunks: Array, lengths: Array, windows: Mapping[str, Window]) -> dict[str, Column]:
-        """The same for every row of these chunks, laid end to end. A per-chunk field has one value for each."""
+        """As `read`, for every row of these chunks, laid end to end. A per-chunk field has one value for each chunk."""
         starts = self.chunks.take("row_start", chunks) - (np.cumsum(lengths) - lengths)
         return self._read(np.arange(lengths.sum()) + starts.repeat(lengths), chunks.repeat(lengths), chunks, windows)
 
     def _read(self, own_rows: Array, owners: Array, chunks: Array, windows: Mapping[str, Window]) -> dict[str, Column]:
+        """Read windows around `own_rows`, which lie in the chunks `owners`, and the per-chunk fields of `chunks`."""
         located: dict[Window, tuple[Array, Array | None]] = {}
         arrays: dict[str, Column] = {}
         for name, window in windows.items():
@@ -118,6 +125,10 @@ class Storage:
         return arrays
 
     def _locate(self, rows: Array, chunks: Array, window: Window) -> tuple[Array, Array | None]:
+        """The rows that a window reads, [batch, offsets, history], and its mask, [batch, offsets] or None.
+
+        rows, chunks: [batch]. The mask is False where an offset was clipped to its chunk.
+        """
         mask = None
         if window.offsets is not None:
             wanted = rows[:, None] + np.array(window.offsets)
@@ -125,12 +136,13 @@ class Storage:
             rows = np.minimum(np.maximum(wanted, start), stop - 1)
             mask = rows == wanted if window.mask else None
         if window.history is not None:
-            # From the clipped offset, or a stack past a truncation would hold the final frame twice.
+            # Step back from the clipped offset. Otherwise a stack past a truncation would hold the final frame twice.
             back = np.arange(window.history - 1, -1, -1)
             rows = rows[..., None] - np.minimum(back, self.rows.take("depth", rows)[..., None])
         return rows, mask
 
     def _gather(self, name: str, rows: Array) -> Column:
+        """One field's values at these rows, still packed if the field is stored so."""
         field = self.fields[name]
         dtype = np.dtype(field.dtype)
         if not rows.size:  # a rank's share of a sweep's last batch
@@ -143,16 +155,16 @@ class Storage:
 
 
 def column_key(field: str) -> str:
-    """Keeps the users' names apart from the rings' own."""
+    """A field's column name in a ring. The prefix keeps it from colliding with the ring's own, such as `depth`."""
     return f"field/{field}"
 
 
-def _depths(intake: Validator, stops: Array) -> Array:
-    """How many earlier rows each row has in its own chunk and episode."""
+def _depths(incoming: ValidChunks, stops: Array) -> Array:
+    """How many earlier rows each row has in its own chunk and episode: [rows]. stops: [chunks], where each ends."""
     index = np.arange(stops[-1])
     begins = np.zeros(len(index), np.bool_)
     begins[stops[:-1]] = True
-    if intake.fields.get("last") == Field("bool"):
-        begins[1:] |= np.asarray(intake.columns["last"])[:-1]
+    if incoming.fields.get("last") == Field("bool"):
+        begins[1:] |= np.asarray(incoming.columns["last"])[:-1]
     depths: Array = index - np.maximum.accumulate(index * begins)
     return np.minimum(depths, MAX_HISTORY - 1).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Draws leaves in proportion to their weights (Schaul et al., 2016, appendix B.2.1)."""
+"""A sum tree, which draws leaves in proportion to their weights (Schaul et al., 2016, appendix B.2.1)."""
 
 import numba
 import numpy as np
@@ -10,13 +10,15 @@ WIDTH = 8
 
 
 class SumTree:
+    """Each node holds the sum of its WIDTH children. All methods take a batch of leaves."""
+
     def __init__(self, leaves: int) -> None:
         sizes = [leaves]
         while sizes[-1] > 1:
             sizes.append(-(-sizes[-1] // WIDTH))
         # Levels lie end to end, leaves first, each padded to whole groups of children.
         bounds = np.cumsum([0, *(-(-size // WIDTH) * WIDTH for size in sizes)])
-        self._levels = bounds[:-1]
+        self._levels = bounds[:-1]  # where each level starts in `_nodes`
         self._nodes = np.zeros(bounds[-1])
 
     @property
@@ -30,12 +32,13 @@ class SumTree:
         _set(self._nodes, self._levels, leaves, weights)
 
     def find(self, shares: Array) -> Array:
-        """The leaf at each share, from 0 to 1, of the total. Never one of weight zero."""
+        """The leaves at which the running sum reaches these fractions of the total. None of them has weight zero."""
         return _find(self._nodes, self._levels, shares * self.total)
 
 
 @numba.njit(cache=True)
 def _set(nodes: Array, levels: Array, leaves: Array, weights: Array) -> None:
+    """Write the leaves' weights, then recompute their ancestors one level at a time."""
     for position in range(len(leaves)):
         nodes[leaves[position]] = weights[position]
     changed = leaves.copy()
@@ -54,15 +57,21 @@ def _set(nodes: Array, levels: Array, leaves: Array, weights: Array) -> None:
 
 @numba.njit(cache=True)
 def _find(nodes: Array, levels: Array, targets: Array) -> Array:
+    """Walk from the root to the leaf that holds each target sum. `targets` is overwritten."""
     found = np.zeros(len(targets), np.int64)
     for level in range(len(levels) - 2, -1, -1):
         for position in range(len(targets)):
-            first, target = found[position] * WIDTH, targets[position]
+            first = found[position] * WIDTH
+            target = targets[position]
             children = nodes[levels[level] + first : levels[level] + first + WIDTH]
-            chosen, before, total = 0, 0.0, 0.0
-            for child in range(WIDTH):  # with no early exit, whose branch no processor could predict
+            chosen = 0
+            before = 0.0  # the sum of the children before the chosen one
+            total = 0.0
+            for child in range(WIDTH):  # no early exit: the processor could not predict that branch
                 reached = (children[child] > 0) & (total <= target)
-                chosen, before = (child if reached else chosen), (total if reached else before)
+                chosen = child if reached else chosen
+                before = total if reached else before
                 total += children[child]
-            found[position], targets[position] = first + chosen, target - before
+            found[position] = first + chosen
+            targets[position] = target - before
     return found

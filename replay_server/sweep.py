@@ -1,4 +1,4 @@
-"""The `sweep` order: shuffled passes without replacement."""
+"""The selector of `order = "sweep"`: shuffled passes without replacement, like epochs over a data set."""
 
 import numpy as np
 from msgspec import Struct
@@ -6,19 +6,19 @@ from msgspec import Struct
 from protocol.tables import TableSpec
 from protocol.transport.packing import Array
 from replay_server.ring import Ring
-from replay_server.selectors import Draw, Uniform
+from replay_server.selectors import Draw, UniformSelector
 
 
 class Pass(Struct):
-    """Where a pass stands. Its order is worked out again from this after a restart."""
+    """The progress of one pass. After a restart its shuffled order is computed again from the seed."""
 
-    first: int  # the items that the table held at its start
+    first: int  # the table held the items from `first` up to `stop` when the pass began
     stop: int
     seed: int
-    done: int = 0  # places of its order
+    done: int = 0  # how many places of the shuffled order have been delivered or skipped
 
 
-class Sweep(Uniform):
+class SweepSelector(UniformSelector):
     """A pass fixes its items at its start, and skips those evicted since. Its last batch may be short."""
 
     def __init__(self, spec: TableSpec, items: Ring, random: np.random.Generator) -> None:

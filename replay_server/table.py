@@ -1,9 +1,9 @@
-"""A table: storage, an order and flow control, kept in step with a journal."""
+"""A replay table in memory: its storage, a selector that picks items, and a rate limiter that says when.
 
-import copy
-import logging
+`journalled_table.py` adds the part that keeps a table on disk.
+"""
+
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,59 +14,73 @@ from protocol.meters import Rate
 from protocol.tables import TableSpec
 from protocol.transport import wire
 from protocol.transport.packing import Array, Column
-from replay_server import journal, rate_limiter, snapshot
+from replay_server import rate_limiter
 from replay_server.deduplicator import Deduplicator
-from replay_server.journal import Entry, Journal
-from replay_server.queue import Queue
+from replay_server.queue import QueueSelector
 from replay_server.rate_limiter import RateLimiter
-from replay_server.selectors import Prioritized, Uniform
-from replay_server.sequences import SequencePasses, fitting, own_chunks
-from replay_server.snapshot import Snapshot, TableState, Tally
+from replay_server.selectors import PrioritizedSelector, UniformSelector
+from replay_server.sequences import SequencePasses, count_fitting, own_chunks
+from replay_server.snapshot import Counters
 from replay_server.storage import Position, Storage, column_key
-from replay_server.sweep import Sweep
-from replay_server.validation import Validator, admit, check_fits, priorities, rewritable, vector, windows_of
+from replay_server.sweep import SweepSelector
+from replay_server.validation import (
+    ValidChunks,
+    check_fits,
+    validate_chunks,
+    validate_priorities,
+    validate_rewrite,
+    validate_vector,
+    validate_windows,
+)
 
-# An id is the server's epoch above the item's number. A power cut can hand a number out again.
+# The id that a client sees has the server's epoch in its high bits and the item's number in its low ones. After a
+# power cut a number may be given to another item, and the epoch keeps a late update from reaching that one.
 EPOCH_SHIFT = 44
-ORDERS = {"uniform": Uniform, "priority": Prioritized, "queue": Queue, "sweep": Sweep}
-
-log = logging.getLogger("repertory.replay")
+SELECTORS = {
+    "uniform": UniformSelector,
+    "priority": PrioritizedSelector,
+    "queue": QueueSelector,
+    "sweep": SweepSelector,
+}
 
 
 class Drawn(NamedTuple):
+    """A batch that has been read from storage, but counts as sampled only once it is `Table.delivered`."""
+
     body: Sampled
     slices: list[dict[str, Column]]  # a reply's arrays for each rank
     items: int
-    move_on: Callable[[], None]
-    queue_items: Array | None = None  # their numbers
+    advance: Callable[[], None]  # moves a shuffled pass past these items
+    queue_items: Array | None = None  # the items' numbers, if they come from a queue
 
 
 class Table:
-    def __init__(self, name: str, spec: TableSpec, folder: Path, epoch: int, random: np.random.Generator) -> None:
-        self.name, self.spec = name, spec
-        self.tally = Tally()
-        self._epoch, self._random = epoch, random
-        self._flow = RateLimiter(spec)
-        self._receipts = Deduplicator()
-        self._rewritten: set[str] = set()
-        self._changed = False
+    """Stores chunks, draws batches, and takes updates. Items are numbered from 0 in the order of their insertion."""
+
+    def __init__(self, name: str, spec: TableSpec, epoch: int, random: np.random.Generator) -> None:
+        self.name = name
+        self.spec = spec
+        self.counters = Counters()
+        self._epoch = epoch
+        self._random = random
+        self._rate_limiter = RateLimiter(spec)
+        self._deduplicator = Deduplicator()
+        self._rewritten: set[str] = set()  # fields that `update` has changed, so that a snapshot must hold them
+        self._changed = False  # since the last snapshot
+        self._insert_rate = Rate()
+        self._sample_rate = Rate()
         self._start_at(Position())
-        self._journal = Journal(folder, spec)
-        if saved := self._journal.read_snapshot():
-            self._recover(saved)
-        self._save()
-        self._journal.wait()
-        self._inserts, self._samples = Rate(self.inserted), Rate(self.tally.sampled)
 
     def _start_at(self, position: Position) -> None:
+        """Begin with empty storage, whose first row and item get the numbers in `position`."""
         self._storage = Storage(self.spec.fields, position)
-        self._order = ORDERS[self.spec.order](self.spec, self._storage.items, self._random)
-        self._queue = self._order if isinstance(self._order, Queue) else None
+        self._selector = SELECTORS[self.spec.order](self.spec, self._storage.items, self._random)
+        self._queue = self._selector if isinstance(self._selector, QueueSelector) else None
         self._passes = SequencePasses(self._storage.chunks, self._random)
 
     @property
     def size(self) -> int:
-        """The items that can be drawn."""
+        """The number of items that can be drawn."""
         return len(self._storage.items if self._queue is None else self._queue)
 
     @property
@@ -75,41 +89,37 @@ class Table:
 
     @property
     def credit(self) -> int:
-        return self._flow.credit(self.inserted, self.size)
+        """How many more items the rate limiter wants from writers."""
+        return self._rate_limiter.credit(self.inserted, self.size)
 
-    def add(self, message: wire.Message, steps: int | None) -> None:
-        """Raises TimeoutError if the table is a queue that its writers have overrun."""
-        sender = message.header
-        if self._receipts.has(sender.client, sender.id):
-            return
-        if self._queue is not None and self._flow.overrun(self.inserted, self.size):
+    def _validate(self, arrays: Mapping[str, Column]) -> ValidChunks:
+        """Check that the table can take these chunks. Raises TimeoutError if writers have overrun a queue."""
+        if self._queue is not None and self._rate_limiter.overrun(self.inserted, self.size):
             raise TimeoutError(
                 f"queue {self.name!r} holds {self.size:,} unread items, far past its limit, and takes no more until "
                 "some are sampled. Send only while it has credit, or use fewer writers or smaller messages"
             )
-        intake = admit(message.arrays, self._storage.fields, self.tally.max_priority)
-        check_fits(intake, self.spec)
-        steps = int(intake.items.sum()) if steps is None else steps
-        entry = Entry(journal.FORMAT, self._storage.position, self.tally.env_steps + steps)
-        self._journal.append(sender, entry, intake.arrays())
-        self._store(sender, entry, intake)
+        incoming = validate_chunks(arrays, self._storage.fields, self.counters.max_priority)
+        check_fits(incoming, self.spec)
+        return incoming
 
-    def _store(self, sender: wire.Header, entry: Entry, intake: Validator) -> None:
+    def _store(self, sender: wire.Header, incoming: ValidChunks, env_steps: int) -> None:
+        """Append chunks, evict what no longer fits, and tell the selector. `env_steps` is the table's new total."""
         storage, items, spec = self._storage, self._storage.items, self.spec
         first, stop = items.first, items.stop
-        fill = (len(items) + intake.items.sum()) / spec.capacity
+        fill = (len(items) + incoming.items.sum()) / spec.capacity
         if spec.max_bytes:
-            fill = max(fill, (storage.nbytes + intake.nbytes.sum()) / spec.max_bytes)
-        storage.append(intake, fill)
+            fill = max(fill, (storage.nbytes + incoming.nbytes.sum()) / spec.max_bytes)
+        storage.append(incoming, fill)
         if self._queue is not None:
-            self._flow.item_bytes = storage.item_bytes
+            self._rate_limiter.item_bytes = storage.item_bytes
         else:
             storage.shrink(spec.capacity, spec.max_bytes)
-        self._order.forget(first, min(items.first, stop))
-        self._order.reprioritize(np.arange(max(items.first, stop), items.stop))
-        self._receipts.add(sender.client, sender.id)
-        self.tally.env_steps = entry.env_steps
-        self.tally.max_priority = max(self.tally.max_priority, float(intake.priority.max()))
+        self._selector.forget(first, min(items.first, stop))
+        self._selector.reprioritize(np.arange(max(items.first, stop), items.stop))
+        self._deduplicator.add(sender.client, sender.id)
+        self.counters.env_steps = env_steps
+        self.counters.max_priority = max(self.counters.max_priority, float(incoming.priority.max()))
         self._changed = True
 
     def check(self, request: Sample) -> None:
@@ -119,23 +129,30 @@ class Table:
         if not (request.passive or request.sequences):
             self.spec.check_batch(self.name, request.total)
         if self._storage.fields:
-            windows_of(self._storage.fields, request, request.total)
+            validate_windows(self._storage.fields, request, request.total)
 
-    def obstacle(self, request: Sample) -> str | None:
-        part, chunks = request.sequences, self._storage.chunks
-        obstacle = self._flow.obstacle(self.inserted, self.size, 1 if part else request.total, request.passive)
-        if part and not obstacle and self.spec.order != "queue" and not own_chunks(chunks, part):
-            obstacle = f"is waiting for a sequence for each rank: it has {len(chunks)} of {part.world}"
-        return obstacle and f"table {self.name!r} {obstacle}"
+    def wait_reason(self, request: Sample) -> str | None:
+        """Why this request cannot be served yet, as a sentence for its timeout error. None if it can be."""
+        part = request.sequences
+        chunks = self._storage.chunks
+        wait_reason = self._rate_limiter.wait_reason(
+            self.inserted, self.size, 1 if part else request.total, request.passive
+        )
+        if part and not wait_reason and self.spec.order != "queue" and not own_chunks(chunks, part):
+            wait_reason = f"is waiting for a sequence for each rank: it has {len(chunks)} of {part.world}"
+        return f"table {self.name!r} {wait_reason}" if wait_reason else None
 
     def draw(self, request: Sample) -> Drawn:
-        """It counts once it is `delivered`."""
+        """Select and read a batch, with one slice for each rank. Nothing is used up until it is `delivered`."""
         if request.sequences:
             return self._draw_sequences(request, request.sequences)
-        windows, world = windows_of(self._storage.fields, request, request.total), request.total // request.count
-        # A passive reader must not take items out of the others' pass.
-        draw = Uniform.draw if request.passive and self.spec.order == "sweep" else type(self._order).draw
-        items, probability, sweep_end = draw(self._order, request.total)
+        windows = validate_windows(self._storage.fields, request, request.total)
+        world = request.total // request.count
+        if request.passive and self.spec.order == "sweep":
+            # A passive reader must not take items out of the other samplers' pass.
+            items, probability, sweep_end = UniformSelector.draw(self._selector, request.total)
+        else:
+            items, probability, sweep_end = self._selector.draw(request.total)
         slices = [
             {
                 "ids": items[rank::world] | self._epoch << EPOCH_SHIFT,
@@ -145,85 +162,100 @@ class Table:
             for rank in range(world)
         ]
         body = Sampled(self.size, 0, sweep_end, float(probability.min()) if request.share else None)
-        return Drawn(body, slices, len(items), self._order.delivered, None if self._queue is None else items)
+        return Drawn(body, slices, len(items), self._selector.delivered, None if self._queue is None else items)
 
     def _draw_sequences(self, request: Sample, part: Sequences) -> Drawn:
-        chunks, budget = self._storage.chunks, request.count
+        """Draw whole chunks, up to a budget of `request.count` rows."""
+        chunks = self._storage.chunks
+        budget = request.count
         if self._queue is not None:
             ids, queue_items = self._oldest_chunks(self._queue, budget)
             first_items = queue_items[queue_items.searchsorted(chunks.take("item_start", ids))]
-            count, sweep_end, move_on = len(queue_items), False, self._order.delivered
+            count = len(queue_items)
+            sweep_end = False
+            advance = self._selector.delivered
         else:
-            ids, sweep_end, move_on = self._passes.draw(part, budget)
+            ids, sweep_end, advance = self._passes.draw(part, budget)
             first_items = np.maximum(chunks.take("item_start", ids), self._storage.items.first)
-            count, queue_items = int((chunks.take("item_stop", ids) - first_items).sum()), None
+            count = int((chunks.take("item_stop", ids) - first_items).sum())
+            queue_items = None
         lengths = chunks.take("row_stop", ids) - chunks.take("row_start", ids)
+        windows = validate_windows(self._storage.fields, request, int(lengths.sum()))
         arrays: dict[str, Column] = {
             "ids": first_items | self._epoch << EPOCH_SHIFT,
             "probability": np.ones(len(ids)),
             "lengths": lengths,
-            **self._storage.read_chunks(ids, lengths, windows_of(self._storage.fields, request, int(lengths.sum()))),
+            **self._storage.read_chunks(ids, lengths, windows),
         }
         body = Sampled(self.size, 0, sweep_end, sequences=len(ids), rows=int(lengths.sum()))
-        return Drawn(body, [arrays], count, move_on, queue_items)
+        return Drawn(body, [arrays], count, advance, queue_items)
 
-    def _oldest_chunks(self, queue: Queue, budget: int) -> tuple[Array, Array]:
+    def _oldest_chunks(self, queue: QueueSelector, budget: int) -> tuple[Array, Array]:
         """The oldest chunks with unread items that fit a budget of rows, and those items."""
         chunks = self._storage.chunks
         ids = np.unique(self._storage.items.take("chunk", queue.oldest(min(len(queue), budget))))
-        ids = ids[: fitting(chunks, ids, budget)]
+        ids = ids[: count_fitting(chunks, ids, budget)]
         return ids, queue.oldest(queue.count_before(chunks.at("item_stop", int(ids[-1]))))
 
     def delivered(self, drawn: Drawn, loans: Sequence[Hashable]) -> None:
-        """Each rank's slice of a queue stays stored, under its name in `loans`, until `keep` or `give_back`."""
-        drawn.move_on()
-        self.tally.sampled += drawn.items
-        self._flow.pay(self.inserted, drawn.items)
+        """Count a batch as sampled, now that its reply has been sent.
+
+        Each rank's slice of a queue stays stored, under its key in `loans`, until `keep` or `give_back`.
+        """
+        drawn.advance()
+        self.counters.sampled += drawn.items
+        self._rate_limiter.record_sample(self.inserted, drawn.items)
         self._changed = True
         if self._queue is None or drawn.queue_items is None:
             return
         self._queue.take(drawn.items)
         for rank, loan in enumerate(loans):
             self._queue.lend(loan, drawn.queue_items[rank :: len(loans)])
-        # Items leave memory oldest first, so a sampler that sits on a loan holds all later ones there too.
-        too_old = self._queue.next - drawn.items - int(rate_limiter.QUEUE_SPARE_BYTES / self._flow.item_bytes)
+        # Items leave memory oldest first, so a loan that is never settled would keep all later items in memory.
+        too_old = self._queue.next - drawn.items - int(rate_limiter.QUEUE_SPARE_BYTES / self._rate_limiter.item_bytes)
         if self._storage.items.first < too_old:
             self._queue.write_off_before(too_old)
             self._storage.evict_items_before(self._queue.first_needed)
 
     def keep(self, loan: Hashable) -> None:
+        """The sampler has read these queue items, so they may be evicted."""
         if self._queue is not None:
             self._queue.keep(loan)
             self._storage.evict_items_before(self._queue.first_needed)
             self._changed = True
 
     def give_back(self, loan: Hashable) -> None:
+        """The sampler did not read these queue items, so they return to the front of the queue."""
         if self._queue is not None:
             returned, lost = self._queue.give_back(loan)
-            self.tally.sampled -= returned
-            self.tally.dropped += lost
+            self.counters.sampled -= returned
+            self.counters.dropped += lost
             self._changed = True
 
     def update(self, arrays: Mapping[str, Column]) -> int:
-        """Returns how many ids were ignored: evicted, or drawn before a restart."""
-        ids = vector(arrays, "ids", "iu").astype(np.int64)
-        priority = priorities(arrays, len(ids)) if "priority" in arrays else None
+        """Give items new priorities or field values. Returns how many ids were evicted or drawn before a restart."""
+        ids = validate_vector(arrays, "ids", "iu").astype(np.int64)
+        priority = validate_priorities(arrays, len(ids)) if "priority" in arrays else None
         columns = {
-            name.removeprefix("row/"): rewritable(self._storage.fields, name.removeprefix("row/"), column, len(ids))
+            name.removeprefix("row/"): validate_rewrite(
+                self._storage.fields, name.removeprefix("row/"), column, len(ids)
+            )
             for name, column in arrays.items()
             if name not in ("ids", "priority")
         }
-        ring, items = self._storage.items, ids - (self._epoch << EPOCH_SHIFT)
+        ring = self._storage.items
+        items = ids - (self._epoch << EPOCH_SHIFT)
         live = (items >= ring.first) & (items < ring.stop)
         items = items[live]
         if len(items) and priority is not None:
             ring.put("priority", items, priority[live])
-            self._order.reprioritize(items)
-            self.tally.max_priority = max(self.tally.max_priority, float(priority[live].max()))
-        for name, column in columns.items() if len(items) else ():
-            self._storage.rows.put(column_key(name), ring.take("row", items), column[live])
-            self._rewritten.add(name)
-        self.tally.ignored_updates += len(ids) - len(items)
+            self._selector.reprioritize(items)
+            self.counters.max_priority = max(self.counters.max_priority, float(priority[live].max()))
+        if len(items):
+            for name, column in columns.items():
+                self._storage.rows.put(column_key(name), ring.take("row", items), column[live])
+                self._rewritten.add(name)
+        self.counters.ignored_updates += len(ids) - len(items)
         self._changed = True
         return len(ids) - len(items)
 
@@ -233,106 +265,12 @@ class Table:
             capacity=self.spec.capacity,
             min_size=self.spec.min_size,
             inserted=self.inserted,
-            sampled=self.tally.sampled,
+            sampled=self.counters.sampled,
             credit=self.credit,
             bytes=self._storage.nbytes,
-            ignored_updates=self.tally.ignored_updates,
-            dropped=self.tally.dropped,
-            inserts_per_second=self._inserts.measure(self.inserted),
-            samples_per_second=self._samples.measure(self.tally.sampled),
+            ignored_updates=self.counters.ignored_updates,
+            dropped=self.counters.dropped,
+            inserts_per_second=self._insert_rate.measure(self.inserted),
+            samples_per_second=self._sample_rate.measure(self.counters.sampled),
             fields=self._storage.fields,
         )
-
-    def maintain(self) -> None:
-        if self._journal.wants_snapshot(self._storage.items.first) and (self._changed or self._journal.behind):
-            self._save()
-
-    def close(self) -> None:
-        self._save()
-        self._journal.close()
-
-    def _save(self) -> None:
-        rows, items = self._storage.rows, self._storage.items
-        state = TableState(
-            format=snapshot.FORMAT,
-            first=Position(rows.first, items.first),
-            stop=self._storage.position,
-            fields=self._storage.fields,
-            tally=copy.copy(self.tally),
-            paid=self._flow.paid,
-            receipts={client: list(numbers) for client, numbers in self._receipts.numbers.items()},
-            sweep=copy.copy(self._order.current) if isinstance(self._order, Sweep) else None,
-            queue=None if self._queue is None else self._queue.state(),
-        )
-        columns = {f"row/{name}": rows.live(column_key(name)) for name in self._rewritten}
-        if len(items):
-            columns["priority"] = items.live("priority")
-        self._journal.save(Snapshot(state, columns))
-        self._changed = False
-
-    def _recover(self, saved: Snapshot) -> None:
-        state, source = saved.state, self._journal.snapshot_path
-        if state.stop.item and self.spec.fields not in ({}, state.fields):
-            raise InputError(f"{source}: holds the fields {state.fields}, but the table declares {self.spec.fields}")
-        start = None
-        for path, entry, message in self._journal.read(state.first.item, state.stop.item):
-            if start is None:
-                start = entry.position
-                self._start_at(start)
-            if entry.position != self._storage.position:
-                self._journal.cut_before(path, synced=self.inserted < state.stop.item)
-                break
-            intake = admit(message.arrays, self._storage.fields, 1.0, trusted=True)
-            if self._queue is None and self.inserted + intake.items.sum() > state.first.item:
-                self._check_stored_fits(intake)
-            self._store(message.header, entry, intake)
-            self._evict_before(min(state.first.item, self.inserted))
-        if start is None:
-            start = state.first
-            self._start_at(start)
-        whole = self.inserted >= state.stop.item
-        if start.item > state.first.item or not (whole or self._journal.torn):
-            raise InputError(f"{source}: lists items that no segment holds: a segment is missing or cut short")
-
-        replayed, self.tally = self.tally, state.tally
-        self.tally.env_steps = replayed.env_steps or state.tally.env_steps
-        self.tally.max_priority = max(self.tally.max_priority, replayed.max_priority)
-        self._flow.resume(state.paid, state.stop.item, self.inserted)
-        for client, numbers in state.receipts.items() if whole else ():
-            for number in numbers:
-                self._receipts.add(client, number)
-        self._restore_columns(saved)
-        if state.sweep and isinstance(self._order, Sweep):
-            self._order.resume(state.sweep)
-        if self._queue is not None:
-            self._queue.resume(state.queue)
-        log.info("table %r: restored %d items of %d inserted", self.name, self.size, self.inserted)
-
-    def _check_stored_fits(self, intake: Validator) -> None:
-        """Eviction would take such a chunk, and every older one."""
-        try:
-            check_fits(intake, self.spec)
-        except InputError as error:
-            raise InputError(
-                f"table {self.name!r} cannot keep what it has stored: {error}. "
-                f"Raise that limit, or delete {self._journal.folder} to start empty"
-            ) from None
-
-    def _evict_before(self, item: int) -> None:
-        first = self._storage.items.first
-        self._storage.evict_items_before(item)
-        self._order.forget(first, self._storage.items.first)
-
-    def _restore_columns(self, saved: Snapshot) -> None:
-        first = saved.state.first
-        for name, values in saved.columns.items():
-            ring, start = (self._storage.items, first.item) if name == "priority" else (self._storage.rows, first.row)
-            ids = np.arange(max(start, ring.first), min(start + len(values), ring.stop))
-            if not len(ids):
-                continue
-            if name == "priority":
-                ring.put(name, ids, values[ids - start])
-                self._order.reprioritize(ids)
-            else:
-                self._rewritten.add(name.removeprefix("row/"))
-                ring.put(column_key(name.removeprefix("row/")), ids, values[ids - start])

@@ -1,4 +1,4 @@
-"""Checks what a client wants written or read, whole, before any of it is."""
+"""Validation of what a client wants written or read. A message is checked whole, before any of it takes effect."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,51 +16,58 @@ MAX_ROWS = 2**22
 
 
 @dataclass(frozen=True)
-class Validator:
+class ValidChunks:
     """The chunks of one message, checked, with each column in its stored form."""
 
     fields: dict[str, Field]
     lengths: Array  # [chunks]
-    item: Array  # [rows]
+    item: Array  # [rows], False for a row that is never drawn
     priority: Array  # [rows]
     columns: dict[str, Column]
-    items: Array  # [chunks], how many each holds
+    items: Array  # [chunks], the number of items in each
     nbytes: Array  # [chunks], the memory that each takes
 
     def arrays(self) -> dict[str, Column]:
-        """Arrays from which `admit` makes the same intake."""
+        """The arrays for the journal, from which `validate_chunks` makes the same chunks again."""
         columns = {_array_name(name, self.fields[name]): column for name, column in self.columns.items()}
         return {"lengths": self.lengths, "item": self.item, "priority": self.priority, **columns}
 
 
-def admit(
+def validate_chunks(
     arrays: Mapping[str, Column], fields: dict[str, Field], default_priority: float, trusted: bool = False
-) -> Validator:
-    """`fields` is empty for a table that has none yet. A `trusted` lz4 block is not test-decoded."""
+) -> ValidChunks:
+    """Check the arrays of an ADD_EXPERIENCE message against a table's `fields`, and fill in the optional ones.
+
+    If `fields` is empty, they are inferred from the arrays. The lz4 blocks of a `trusted` message, which comes from the
+    journal, are not decompressed to test them.
+    """
     given = {name: column for name, column in arrays.items() if name not in ("lengths", "item", "priority")}
     fields = fields or _infer_fields(given)
     _check_names(given, fields)
-    rows = next((column.shape[0] for name, column in given.items() if name[:4] == "row/" and column.shape), 0)
+    rows = next((column.shape[0] for name, column in given.items() if name.startswith("row/") and column.shape), 0)
     if not rows:
         raise InputError("a chunk needs at least one row: each field's first axis counts them")
     if rows > MAX_ROWS:
         raise InputError(f"the message has {rows:,} rows, past the size limit of {MAX_ROWS:,}")
-    lengths = vector(arrays, "lengths", "iu").astype(np.int64) if "lengths" in arrays else np.array([rows])
+    lengths = validate_vector(arrays, "lengths", "iu").astype(np.int64) if "lengths" in arrays else np.array([rows])
     if not len(lengths) or lengths.min() < 1 or lengths.max() > rows or lengths.sum() != rows:
         raise InputError(f"'lengths' must be positive and add up to the {rows} rows")
-    item = vector(arrays, "item", "b", rows) != 0 if "item" in arrays else np.ones(rows, np.bool_)
-    priority = priorities(arrays, rows) if "priority" in arrays else np.full(rows, default_priority, np.float32)
+    item = validate_vector(arrays, "item", "b", rows) != 0 if "item" in arrays else np.ones(rows, np.bool_)
+    priority = (
+        validate_priorities(arrays, rows) if "priority" in arrays else np.full(rows, default_priority, np.float32)
+    )
     starts = np.cumsum(lengths) - lengths
     items = np.add.reduceat(item, starts, dtype=np.int64)
     if not items.all():
         raise InputError("every chunk needs at least one row that is an item")
 
-    columns, nbytes = {}, items * ITEM_OVERHEAD
+    columns = {}
+    nbytes = items * ITEM_OVERHEAD
     for name, field in fields.items():
         column = given[_array_name(name, field)]
         check_column(name, column, field, len(lengths) if field.per_chunk else rows)
         try:
-            column = columns[name] = unpack(column) if field.per_chunk else _stored(column, trusted)
+            column = columns[name] = unpack(column) if field.per_chunk else _stored_form(column, trusted)
         except InputError as error:
             raise InputError(f"field {name!r}: {error}") from None
         if isinstance(column, Packed) and column.encoding == "lz4":
@@ -68,18 +75,19 @@ def admit(
         else:
             size = len(column.data) // rows if isinstance(column, Packed) else field.nbytes
             nbytes += size * (1 if field.per_chunk else lengths)
-    return Validator(fields, lengths, item, priority, columns, items, nbytes)
+    return ValidChunks(fields, lengths, item, priority, columns, items, nbytes)
 
 
-def check_fits(intake: Validator, spec: TableSpec) -> None:
-    if intake.items.max() > spec.capacity:
-        raise InputError(f"a chunk of {intake.items.max():,} items is above the capacity of {spec.capacity:,}")
-    if 0 < spec.max_bytes < intake.nbytes.max():
-        raise InputError(f"a chunk of {intake.nbytes.max():,} bytes is above max_bytes of {spec.max_bytes:,}")
+def check_fits(incoming: ValidChunks, spec: TableSpec) -> None:
+    """Refuse a chunk that alone is above one of the table's limits."""
+    if incoming.items.max() > spec.capacity:
+        raise InputError(f"a chunk of {incoming.items.max():,} items is above the capacity of {spec.capacity:,}")
+    if 0 < spec.max_bytes < incoming.nbytes.max():
+        raise InputError(f"a chunk of {incoming.nbytes.max():,} bytes is above max_bytes of {spec.max_bytes:,}")
 
 
-def windows_of(fields: Mapping[str, Field], request: Sample, count: int) -> dict[str, Window]:
-    """The window of each field that a read of `count` rows takes."""
+def validate_windows(fields: Mapping[str, Field], request: Sample, count: int) -> dict[str, Window]:
+    """Check a read of `count` rows against the fields and the limits of a reply. Returns each field's window."""
     windows = dict.fromkeys(fields if request.fields is None else request.fields, Window()) | request.windows
     size = 0
     arrays = 3 if request.sequences else 2  # ids, probability, and the sequences' lengths
@@ -99,7 +107,8 @@ def windows_of(fields: Mapping[str, Field], request: Sample, count: int) -> dict
     return windows
 
 
-def rewritable(fields: Mapping[str, Field], name: str, column: Column, count: int) -> Array:
+def validate_rewrite(fields: Mapping[str, Field], name: str, column: Column, count: int) -> Array:
+    """Check the new values, [count, ...], that UPDATE_EXPERIENCE gives a field, and return them unpacked."""
     if name not in fields:
         raise unknown("field", name, fields)
     field = fields[name]
@@ -116,8 +125,8 @@ def check_column(name: str, column: Column, field: Field, count: int) -> None:
         raise InputError(f"field {name!r} has shape {column.shape}, but {(count, *field.shape)} was expected")
 
 
-def vector(arrays: Mapping[str, Column], name: str, kinds: str, length: int | None = None) -> Array:
-    """A one-dimensional array whose dtype is of one of numpy's `kinds`."""
+def validate_vector(arrays: Mapping[str, Column], name: str, kinds: str, length: int | None = None) -> Array:
+    """The array `name`, which must have one axis, and a dtype of one of numpy's `kinds`, such as "iu" for integers."""
     if name not in arrays:
         raise InputError(f"the array {name!r} is missing")
     values = unpack(arrays[name])
@@ -129,8 +138,9 @@ def vector(arrays: Mapping[str, Column], name: str, kinds: str, length: int | No
     return values
 
 
-def priorities(arrays: Mapping[str, Column], length: int) -> Array:
-    values = vector(arrays, "priority", "fiu", length)
+def validate_priorities(arrays: Mapping[str, Column], length: int) -> Array:
+    """The array `priority` as float32, [length]. Each value must be finite and not negative."""
+    values = validate_vector(arrays, "priority", "fiu", length)
     valid = (values >= 0) & (values <= np.finfo(np.float32).max)
     if not valid.all():
         raise InputError(f"'priority' must be a finite float32 and not negative, but holds {values[~valid][0]}")
@@ -153,17 +163,18 @@ def _infer_fields(given: Mapping[str, Column]) -> dict[str, Field]:
 
 def _check_names(given: Mapping[str, Column], fields: Mapping[str, Field]) -> None:
     expected = {_array_name(name, field) for name, field in fields.items()}
-    for array in sorted(given.keys() ^ expected):
-        name = array.partition("/")[2] or array
+    mismatched = [array.partition("/")[2] or array for array in sorted(given.keys() ^ expected)]
+    for name in mismatched:
         if name not in fields:
             raise unknown("field", name, fields)
-    for array in sorted(given.keys() ^ expected):
-        name = array.partition("/")[2] or array
+    if mismatched:
+        name = mismatched[0]
         unit = "chunk" if fields[name].per_chunk else "row"
         raise InputError(f"field {name!r} is missing or misplaced: the table takes one value for each {unit}")
 
 
-def _stored(column: Column, trusted: bool) -> Column:
+def _stored_form(column: Column, trusted: bool) -> Column:
+    """A column, [rows, ...], in the encoding that the table stores, with one lz4 block for each row if any."""
     if not isinstance(column, Packed):
         return pack(column)
     if column.lead != 1 or column.encoding != encoding_for(column.dtype, column.shape[1:]):

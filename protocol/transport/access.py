@@ -16,7 +16,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class Access(Struct, frozen=True, omit_defaults=True):
-    """connection.json or control.json."""
+    """What a client needs to connect: the addresses and its keys. It is stored as connection.json or control.json."""
 
     format: int
     replay: str
@@ -41,7 +41,7 @@ class KeyPair(Struct, frozen=True):
 
 
 class Keys(Struct, frozen=True):
-    """keys.json, which stays with the servers."""
+    """The key pairs of the servers, of ordinary clients and of controlling clients. They are stored as keys.json."""
 
     format: int
     server: KeyPair
@@ -58,7 +58,7 @@ class Keys(Struct, frozen=True):
         return read_json(path, Keys, FORMAT)
 
     def grant(self, folder: Path, replay: str, supervisor: str = "", act: str = "") -> None:
-        """Write control.json, then connection.json."""
+        """Write the clients' access files. connection.json comes last, so whoever sees it finds control.json too."""
         for name, pair in (("control", self.control), ("connection", self.connection)):
             access = Access(FORMAT, replay, self.server.public, pair.public, pair.secret, supervisor, act)
             write_json(folder / f"{name}.json", access, mode=0o600)
@@ -67,7 +67,10 @@ class Keys(Struct, frozen=True):
 def free_address(
     folder: Path, service: Literal["replay", "act"] = "replay", host: str = LOOPBACK, taken: str = ""
 ) -> str:
-    """With the port that the folder's clients already know, if it can be."""
+    """An address on `host` at which `service` can listen, other than `taken`.
+
+    The port in the folder's connection.json is tried first, so that existing clients find a restarted server.
+    """
     # Below the ports that the system lends to outgoing connections, so none takes it during a restart.
     ports = random.SystemRandom().sample(range(20_000, 32_000), 100)
     if (folder / "connection.json").exists() and (known := getattr(Access.read(folder / "connection.json"), service)):

@@ -17,14 +17,16 @@ from protocol.transport.link import Link
 from protocol.transport.packing import Column
 from protocol.transport.wire import Frames, Header, Message
 
-PROBE_SECONDS = 5.0
+PROBE_SECONDS = 5.0  # the longest silence before a health check, while a reply may take for ever
 _ERRORS = {"invalid": InputError, "timeout": TimeoutError, "forbidden": PermissionError, "storage": StorageError}
 
 
 @dataclass(slots=True)
 class Ticket:
+    """A request that has been sent, like a future: `reply` is set once the channel has received it."""
+
     number: int
-    frames: Frames
+    frames: Frames  # kept, to be sent again after a reconnection
     on_reply: Callable[[Message], None] | None
     lends: bool  # it is a SAMPLE, whose queue items will be on loan until its reply is read
     reply: Message | None = None
@@ -45,19 +47,22 @@ class Ticket:
 
 
 class Channel:
-    """For one thread. `patience` is how long the server may be silent while a caller waits."""
+    """The client's side of the protocol, for one thread: it matches replies to requests, and settles queue loans.
+
+    `patience` is how many seconds the server may be silent while a caller waits.
+    """
 
     def __init__(self, link: Link, patience: float = math.inf) -> None:
         self.link = link
         self.epoch = 0  # of the server that answered last
         self._patience = patience
-        self._client = secrets.token_hex(12)
+        self._client = secrets.token_hex(12)  # the server deduplicates retries by this id and the request's number
         self._number = 0
-        self._outstanding: dict[int, Ticket] = {}
-        self._refused: deque[Ticket] = deque()
+        self._outstanding: dict[int, Ticket] = {}  # sent, and not yet answered
+        self._refused: deque[Ticket] = deque()  # errors that `check` has yet to raise
         self._lent: dict[int, Ticket] = {}  # answered with queue items, and not yet read
-        self._settling: Ticket | None = None
-        self._probe: Ticket | None = None
+        self._settling: Ticket | None = None  # the latest SETTLE request
+        self._probe: Ticket | None = None  # the latest health check
 
     def send(
         self,
@@ -65,7 +70,7 @@ class Channel:
         arrays: Mapping[str, Column] | None = None,
         on_reply: Callable[[Message], None] | None = None,
     ) -> Ticket:
-        """Send without waiting. With `on_reply`, nobody reads the ticket, so `check` raises a refusal."""
+        """Send without waiting for the reply. With `on_reply`, that is called with it, and `check` raises a refusal."""
         if len(self._outstanding) >= wire.MAX_OUTSTANDING:
             self.wait(lambda: len(self._outstanding) < wire.MAX_OUTSTANDING)
         lends = isinstance(request, Sample) and on_reply is None
@@ -76,7 +81,7 @@ class Channel:
             Header(wire.VERSION, self._number, request.instruction, self._client), request, arrays or {}
         )
         wire.check_size(sum(map(len, frames)))
-        wire.decode_header(frames)  # the server's refusal of an unreadable header could name no request
+        wire.decode_header(frames)  # fail here: the server cannot say which request had an unreadable header
         ticket = self._outstanding[self._number] = Ticket(self._number, frames, on_reply, lends)
         self.link.send(frames)
         return ticket
@@ -93,16 +98,17 @@ class Channel:
             raise
         reply = ticket.result()
         if reply.header.lent:
-            # Or a caller that ends right away would leave its items to be given out again.
+            # Otherwise a caller that exits at once would leave its items to be given out again.
             with suppress(TimeoutError):
                 self.wait(self.settled)
         return reply
 
     def cancel(self, tickets: Iterable[Ticket]) -> None:
         """Abandon these SAMPLE requests: the server drops those that wait, and a queue gets its items back."""
-        numbers = [
-            one.number for one in tickets if self._outstanding.pop(one.number, None) or self._lent.pop(one.number, None)
-        ]
+        numbers = []
+        for ticket in tickets:
+            if self._outstanding.pop(ticket.number, None) or self._lent.pop(ticket.number, None):
+                numbers.append(ticket.number)
         if numbers:
             self._settling = self.send(Settle(cancel=numbers))
 
@@ -111,6 +117,7 @@ class Channel:
         self.cancel([ticket for ticket in (self._lent | self._outstanding).values() if ticket.lends])
 
     def _keep(self, ticket: Ticket) -> None:
+        """Tell the server that this reply was read, so that its items leave the queue."""
         ticket.keep = None
         del self._lent[ticket.number]
         self._settling = self.send(Settle(keep=[ticket.number]))
@@ -134,6 +141,7 @@ class Channel:
             self._deliver(wire.decode(frames))
 
     def _send_again(self) -> None:
+        """After a reconnection, send every request that is unanswered or whose queue items are unread."""
         # The server takes back what it lent over the broken connection, so those batches are asked for anew.
         for ticket in self._lent.values():
             ticket.reply = ticket.keep = None
@@ -159,14 +167,17 @@ class Channel:
             ticket.on_reply(reply)
 
     def wait_for(self, ticket: Ticket, parked: float = 0.0) -> None:
-        """For a reply that the server may hold back for `parked` seconds. If for ever, it must answer health checks."""
+        """Wait for a reply that the server may hold back for `parked` seconds. An endless wait uses health checks."""
         if parked == math.inf:
             self.wait(ticket.answered, probe=True)
         else:
             self.wait(ticket.answered, self._patience + parked)
 
     def wait(self, done: Callable[[], bool], patience: float | None = None, probe: bool = False) -> None:
-        """With `probe`, a silent server is asked for its status, and has `patience` to answer."""
+        """Poll until `done()`. Raises TimeoutError once the server has been silent for `patience` seconds.
+
+        With `probe`, a silent server is first sent a STATUS as a health check, and has `patience` to answer that.
+        """
         patience = self._patience if patience is None else patience
         heard = time.monotonic()
         while not done():

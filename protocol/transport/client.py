@@ -24,20 +24,23 @@ from protocol.transport.wire import Message
 
 
 def ignore(reply: Message) -> None:
-    """For a request of which only a refusal matters."""
+    """An `on_reply` for a request whose reply matters only if it is a refusal."""
 
 
 class ReplayClient:
+    """Sends chunks, updates and results, and tracks the credit that each table's rate limiter gives writers."""
+
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.newest_weights = 0
+        self.newest_weights = 0  # the server's weights version, as last heard
         self._credit: dict[str, int] = {}
-        self._adds: deque[tuple[Ticket, str, int]] = deque()
-        self._asked: Ticket | None = None
-        self._updated: Ticket | None = None
-        self._reported: Ticket | None = None
+        self._adds: deque[tuple[Ticket, str, int]] = deque()  # chunks in flight, with their table and item count
+        self._last_status: Ticket | None = None
+        self._last_update: Ticket | None = None
+        self._last_results: Ticket | None = None
 
     def poll(self, wait: float = 0.0) -> None:
+        """Take the replies that have arrived, waiting up to `wait` seconds, and raise a refusal among them."""
         self.channel.poll(wait)
         self.channel.check()
 
@@ -56,6 +59,7 @@ class ReplayClient:
 
     @property
     def unacknowledged(self) -> int:
+        """The number of ADD_EXPERIENCE messages in flight."""
         self._forget_acknowledged()
         return len(self._adds)
 
@@ -64,7 +68,7 @@ class ReplayClient:
         return bool(self._credit)
 
     def without_credit(self) -> list[str]:
-        """The tables that want no more items for now, counting those on their way."""
+        """The tables whose credit is used up, counting the items that are still in flight to them."""
         in_flight: Counter[str] = Counter()
         if self.unacknowledged:
             for _, table, items in self._adds:
@@ -73,9 +77,9 @@ class ReplayClient:
 
     def refresh(self) -> Ticket:
         """Ask for the credits and the newest weights version, unless that question is already out."""
-        if self._asked is None or self._asked.reply is not None:
-            self._asked = self.channel.send(Status(brief=True), on_reply=self._on_status)
-        return self._asked
+        if self._last_status is None or self._last_status.reply is not None:
+            self._last_status = self.channel.send(Status(brief=True), on_reply=self._on_status)
+        return self._last_status
 
     def _on_status(self, reply: Message) -> None:
         self.note(reply.body(ServerStatus))
@@ -86,10 +90,10 @@ class ReplayClient:
         self.newest_weights = status.weights_version
 
     def add_results(self, episodes: list[Episode], task: str = "") -> None:
-        self._reported = self.channel.send(AddTrajectoryResult(episodes, task), on_reply=ignore)
+        self._last_results = self.channel.send(AddTrajectoryResult(episodes, task), on_reply=ignore)
 
     def update(self, table: str, ids: Array, priority: Array | None, columns: Mapping[str, Array]) -> None:
-        self._updated = self.channel.send(UpdateExperience(table), update_arrays(ids, priority, columns), ignore)
+        self._last_update = self.channel.send(UpdateExperience(table), update_arrays(ids, priority, columns), ignore)
 
     def get_weights(self, newer_than: int, on_weights: Callable[[WeightsInfo, bytes], None]) -> Ticket:
         """`on_weights` is called only if the server has newer ones."""
@@ -102,12 +106,13 @@ class ReplayClient:
 
     def flush(self, patience: float | None = None) -> None:
         """Wait until every chunk, update and result is acknowledged. The server answers each kind in order."""
-        last = [ticket for ticket in (self._updated, self._reported) if ticket]
+        last = [ticket for ticket in (self._last_update, self._last_results) if ticket]
         self.channel.wait(lambda: not self.unacknowledged and all(ticket.answered() for ticket in last), patience)
         self.channel.check()
 
 
 def update_arrays(ids: Array, priority: Array | None, columns: Mapping[str, Array]) -> dict[str, Column]:
+    """The arrays of an UPDATE_EXPERIENCE message. ids, priority: [count]. Each column: [count, ...]."""
     arrays: dict[str, Column] = {"ids": ids, **{f"row/{name}": column for name, column in columns.items()}}
     if priority is not None:
         arrays["priority"] = priority
@@ -120,6 +125,15 @@ def read_batch(reply: Message) -> Batch[Array]:
     for name, column in reply.arrays.items():
         group, field = name.split("/", 1) if "/" in name else ("", name)
         groups[group][field] = unpack(column) if isinstance(column, Packed) else np.array(column)
-    rest, body = groups[""], reply.body(Sampled)
-    about = (body.size, body.sweep_end, rest.get("lengths"), body.least_probability)
-    return Batch(groups["data"], groups["mask"], rest["probability"], rest["ids"], *about)
+    ungrouped = groups[""]
+    body = reply.body(Sampled)
+    return Batch(
+        data=groups["data"],
+        mask=groups["mask"],
+        probability=ungrouped["probability"],
+        ids=ungrouped["ids"],
+        table_size=body.size,
+        sweep_end=body.sweep_end,
+        lengths=ungrouped.get("lengths"),
+        least_probability=body.least_probability,
+    )

@@ -1,4 +1,4 @@
-"""The calling end of a connection: it moves frames, and says when it has broken."""
+"""The client's end of a connection: it moves frames, and reports when the connection has broken."""
 
 import os
 import time
@@ -26,13 +26,16 @@ MAX_SOCKETS = 2**14  # each link takes three, and ZeroMQ's default is 1,023
 
 
 class Link(Protocol):
+    """What a `Channel` sends over: a socket, or direct calls in a serial run."""
+
     address: str
 
     def send(self, frames: Frames) -> None: ...
 
     def receive(self, wait: float) -> Frames | None:
-        """The next reply, or None. No frames if there is none yet, but a large message is on its way in or out.
+        """The next reply, or None if none comes in `wait` seconds.
 
+        An empty list says that there is no reply yet, but the server is alive: a large message is being transferred.
         Raises ConnectionResetError if requests in flight may be lost.
         """
 
@@ -40,7 +43,7 @@ class Link(Protocol):
 
 
 class DirectLink:
-    """To a server in the same process."""
+    """A link to a server in the same process, whose handler runs inside `send`."""
 
     address = "this process"
 
@@ -69,9 +72,10 @@ class SocketLink:
     def __init__(self, address: str, access: Access) -> None:
         self.address = address
         self._access = access
-        self._failed_handshakes = self._refusals = 0
+        self._failed_handshakes = 0
+        self._refusals = 0  # failed handshakes in a row at which a ZeroMQ server was listening
         self._silent_seconds = SILENT_SECONDS
-        self._interrupted = False
+        self._interrupted = False  # Ctrl-C came in the middle of a message, so the socket must be replaced
         self._connect()
 
     def _connect(self) -> None:
@@ -88,10 +92,10 @@ class SocketLink:
             | zmq.EVENT_HANDSHAKE_FAILED_AUTH
         )
         self._monitor.linger = 0
-        # Also for a link that is dropped unclosed, whose sockets the collector would close in any order.
+        # A finalizer, because the garbage collector would close an unclosed link's sockets in any order.
         self._finalizer = weakref.finalize(self, _close, socket, self._monitor, os.getpid())
         self._finalizer.atexit = False
-        self._greeted = False
+        self._handshake_done = False
         self._traffic: Traffic | None = None
         self._poller = zmq.Poller()
         self._poller.register(socket, zmq.POLLIN)
@@ -106,7 +110,7 @@ class SocketLink:
             raise InputError(f"cannot connect to {self.address!r} with these keys: {error}") from None
 
     def send(self, frames: Frames) -> None:
-        if self._interrupted:  # the next `receive` has every request sent again
+        if self._interrupted:  # the next `receive` reconnects, and the channel then sends every request again
             return
         try:
             send_frames(self._socket, frames)
@@ -131,25 +135,30 @@ class SocketLink:
         if self._traffic and self._traffic.moving():
             return []
         if self._traffic and self._traffic.silent > self._silent_seconds:
-            self._silent_seconds *= 2  # a forwarder may be working through a large buffer, unseen
+            self._silent_seconds *= 2  # a TCP forwarder may be busy with a large buffer, which we cannot see
             self._reset()
         return None
 
     def _on_event(self, event: int, descriptor: int) -> None:
+        """Handle an event of the socket's monitor. Any that is not named here is a disconnection."""
         if event == zmq.EVENT_CONNECTED:
             self._traffic = Traffic(descriptor)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._greeted = True
+            self._handshake_done = True
             self._failed_handshakes = self._refusals = 0
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             raise PermissionError(f"the server at {self.address} does not accept this client's key")
         else:
-            if not self._greeted:
+            if not self._handshake_done:
                 self._on_failed_handshake()
             self._reset()
 
     def _on_failed_handshake(self) -> None:
-        """A server that cannot decrypt our greeting hangs up. So does a forwarder whose server is away."""
+        """Tell a wrong server key, which is an error, from a server that is away, which is waited for.
+
+        A server that cannot decrypt our greeting hangs up. So does a TCP forwarder whose server is away, but that sends
+        no ZeroMQ greeting first.
+        """
         self._failed_handshakes += 1
         if self._failed_handshakes > 5:
             self._refusals = self._refusals + 1 if speaks_zeromq(self.address) else 0
@@ -161,6 +170,7 @@ class SocketLink:
             time.sleep(RECONNECT_PAUSE)
 
     def _reset(self) -> NoReturn:
+        """Replace the socket, and tell the channel to send its requests again."""
         self.close()
         self._connect()
         self._interrupted = False
@@ -172,7 +182,7 @@ class SocketLink:
 
 @cache
 def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
-    """One for each process, since a context does not survive a fork."""
+    """The ZeroMQ context of the process `pid`. A context does not survive a fork."""
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
     return context

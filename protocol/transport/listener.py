@@ -1,4 +1,4 @@
-"""The serving end of a connection: a ROUTER socket that admits only known keys."""
+"""The server's end of a connection: a ROUTER socket that admits only known keys, and the dispatch of requests."""
 
 import resource
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,7 @@ from protocol.transport.packing import Column
 from protocol.transport.peers import Peer, Peers
 from protocol.transport.wire import Frames, Header, Message
 
-WANTED_FILES = 65_536
+WANTED_FILES = 65_536  # the limit on open files that a server asks for
 
 
 @dataclass(slots=True)
@@ -31,6 +31,7 @@ class Call:
     def reply(
         self, body: object, arrays: Mapping[str, Column] | None = None, instruction: str = "OK", lent: bool = False
     ) -> bool:
+        """Send the reply. Returns False if the client has gone, or its send queue is full."""
         header = Header(wire.VERSION, self.message.header.id, instruction, "", *self.stamp(), lent=lent)
         return self.peer.send(wire.encode(header, body, arrays or {}))
 
@@ -42,7 +43,7 @@ Handlers = Mapping[type[Request], Callable[[Call, Any], None]]
 
 
 class Dispatcher:
-    """Checks each request and passes it to its instruction's handler. A bad one gets an error."""
+    """Decodes and checks each request, and passes it to its instruction's handler. A bad one gets an ERROR reply."""
 
     def __init__(
         self,
@@ -73,6 +74,8 @@ class Dispatcher:
 
 
 class Listener:
+    """A CURVE server socket. Its owner calls `wait`, and then reads `requests`."""
+
     def __init__(self, address: str, keys: Keys) -> None:
         _raise_file_limit()
         self._users = {
@@ -92,9 +95,11 @@ class Listener:
         socket.backlog = 1024
         # A client whose host has vanished counts as gone after a minute.
         socket.tcp_keepalive = 1
-        socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 30, 10, 3
+        socket.tcp_keepalive_idle = 30
+        socket.tcp_keepalive_intvl = 10
+        socket.tcp_keepalive_cnt = 3
         socket.linger = 200
-        # ZeroMQ drops a larger frame without a word; up to here the sender is told the limit.
+        # ZeroMQ silently drops a larger frame. Up to this size, the sender gets an error that names the limit.
         socket.maxmsgsize = 2 * wire.MAX_MESSAGE_BYTES
         self._peers = Peers(socket)
         try:
@@ -109,13 +114,13 @@ class Listener:
         self._poller.register(self._peers.monitor, zmq.POLLIN)
 
     def wait(self, seconds: float) -> bool:
-        """Admit or refuse a new client, see off those that have left, and say whether a request has arrived."""
+        """Wait up to `seconds`, and return whether a request has arrived. It also handles connects and disconnects."""
         ready = dict(self._poller.poll(0 if self._peers.leaving else round(seconds * 1000)))
         if self._authenticator in ready:
             version, request, *_, key = self._authenticator.recv_multipart()
             user = self._users.get(key)
-            verdict = [b"200", b"OK", user] if user else [b"400", b"unknown key", b""]
-            self._authenticator.send_multipart([version, request, *verdict, b""])
+            answer = [b"200", b"OK", user] if user else [b"400", b"unknown key", b""]
+            self._authenticator.send_multipart([version, request, *answer, b""])
         if self._peers.monitor in ready:
             self._peers.read_events()
         if self._peers.leaving:
@@ -123,7 +128,7 @@ class Listener:
         return self._socket in ready
 
     def requests(self, limit: int = 64) -> Iterator[tuple[Peer, Frames]]:
-        """Those that have arrived; `limit` leaves the caller time for its other duties."""
+        """The requests that have arrived, but at most `limit`, to leave the caller time for its other work."""
         for _ in range(limit):
             try:
                 identity = self._socket.recv(zmq.NOBLOCK)

@@ -20,7 +20,10 @@ Encoding = Literal["raw", "bits", "lz4"]
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """An encoded array. Its first `lead` axes count frames, and the others are one frame's."""
+    """An encoded array. Its first `lead` axes count frames, and the others are the shape of one frame.
+
+    A frame is the unit that is encoded: one row's value, such as an image or a mask.
+    """
 
     encoding: Encoding
     dtype: np.dtype[Any]
@@ -50,7 +53,7 @@ def encoding_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Encoding:
 
 
 def pack(rows: Array) -> Column:
-    """Put [rows, ...] in the form in which it is stored."""
+    """Encode [rows, ...] as a table stores it. An array that is stored raw is returned as it is."""
     encoding = encoding_for(rows.dtype, rows.shape[1:])
     if encoding == "raw" or not len(rows):
         return rows
@@ -64,19 +67,21 @@ def pack(rows: Array) -> Column:
 
 
 def stored_bytes(rows: Array) -> int:
-    """What one of these rows takes on average, once packed."""
+    """The mean size in bytes of one of these rows, once packed."""
     stored = pack(rows)
     return int((stored.data if isinstance(stored, Packed) else stored).nbytes // len(rows))
 
 
 def unpack(column: Column) -> Array:
+    """Decode a column into a plain array. Raises InputError if its lz4 data is corrupt."""
     if not isinstance(column, Packed):
         return column
     if column.encoding == "bits":
         packed = column.data.reshape(column.frames, -1)
         return np.unpackbits(packed, axis=1, count=column.frame_bytes).view(np.bool_).reshape(column.shape)
     sizes, index, blocks = split_lz4(column)
-    size, source = column.frame_bytes, blocks.data
+    size = column.frame_bytes
+    source = blocks.data
     try:
         frames = [
             lz4.block.decompress(source[start:stop], uncompressed_size=size)
@@ -91,19 +96,23 @@ def unpack(column: Column) -> Array:
 
 
 def join_lz4(sizes: Array, index: Array, blocks: Array) -> Array:
-    """Lay out the count of blocks, their sizes, each frame's block, and the blocks."""
+    """The bytes of the `lz4` encoding: the count of blocks, their sizes, each frame's block, and the blocks.
+
+    sizes: [blocks]. index: [frames], block numbers. blocks: their bytes, end to end.
+    """
     numbers = np.concatenate([[len(sizes)], sizes, index.ravel()]).astype("<u4")
     return np.concatenate([numbers.view(np.uint8), blocks])
 
 
 def split_lz4(column: Packed) -> tuple[Array, Array, Array]:
-    """The inverse of `join_lz4`."""
+    """The inverse of `join_lz4`: returns `sizes`, `index` and `blocks`, checked against each other."""
     count = int.from_bytes(column.data[:4].tobytes(), "little")
     start = 4 * (1 + count + column.frames)
     if count > column.frames or len(column.data) < start:
         raise InputError("the lz4 data is truncated")
     numbers = column.data[4:start].view("<u4").astype(np.int64)
-    sizes, index, blocks = numbers[:count], numbers[count:], column.data[start:]
+    sizes, index = numbers[:count], numbers[count:]
+    blocks = column.data[start:]
     if sizes.sum() != len(blocks) or (index >= count).any():
         raise InputError("the lz4 data does not match its list of blocks")
     return sizes, index, blocks

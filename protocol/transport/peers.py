@@ -25,10 +25,10 @@ class Peer:
 
     identity: Hashable
     control: bool  # it holds control.json's key
-    send: Callable[[Frames], bool]  # False if it has gone, or reads nothing
+    send: Callable[[Frames], bool]  # returns False if the client has gone, or its send queue is full
     host: str = ""
     connected: bool = True
-    on_leave: dict[Callable[["Peer"], None], None] = field(default_factory=dict)  # an ordered set
+    on_leave: dict[Callable[["Peer"], None], None] = field(default_factory=dict)  # an ordered set of callbacks
     unsent: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)  # large replies and their sizes
 
     def backlogged(self) -> bool:
@@ -38,6 +38,7 @@ class Peer:
         return bool(self.unsent) and sum(size for _, size in self.unsent) >= MAX_UNSENT_BYTES
 
     def leave(self) -> None:
+        """Mark the connection as closed, and run each `on_leave` callback once."""
         self.connected = False
         callbacks, self.on_leave = self.on_leave, {}
         for callback in callbacks:
@@ -45,7 +46,11 @@ class Peer:
 
 
 class Peers:
-    """The connections of a ROUTER socket. Its monitor names a connection only by its file descriptor."""
+    """Tracks which connections of a ROUTER socket are open.
+
+    Messages name a connection by its identity, and the socket's monitor only by its file descriptor, so both are
+    indexed.
+    """
 
     def __init__(self, socket: "zmq.Socket[bytes]") -> None:
         self._socket = socket
@@ -57,7 +62,7 @@ class Peers:
         zmq.Frame(bytes(LARGE_REPLY_BYTES), track=True, copy=False)
         self._by_identity: dict[Hashable, Peer] = {}
         self._by_descriptor: dict[int, list[Peer]] = {}
-        self.leaving: deque[tuple[Peer, float]] = deque()
+        self.leaving: deque[tuple[Peer, float]] = deque()  # disconnected peers, each with its deadline to leave
 
     def sender(self, identity: bytes, frame: zmq.Frame) -> Peer:
         """The peer from which this frame came."""
@@ -69,7 +74,8 @@ class Peers:
         # ZeroMQ's own identities begin with a zero byte, and are not used again. One that a client chose may be.
         if known and not known.connected and (identity[0] == 0 or descriptor not in self._by_descriptor):
             return known
-        control, host = frame.get("User-Id") == "control", str(frame.get("Peer-Address"))
+        control = frame.get("User-Id") == "control"
+        host = str(frame.get("Peer-Address"))
         peer: Peer = Peer(identity, control, lambda frames: self._send(peer, identity, frames), host)
         self._by_identity[identity] = peer
         if descriptor in self._by_descriptor:
@@ -79,6 +85,7 @@ class Peers:
         return peer
 
     def read_events(self) -> None:
+        """Take the monitor's events. A disconnect ends a descriptor's peers, and so does its reuse."""
         while self.monitor.poll(0):
             event = parse_monitor_message(self.monitor.recv_multipart())
             for peer in self._by_descriptor.pop(int(event["value"]), ()):
@@ -100,6 +107,7 @@ class Peers:
             peer.leave()
 
     def _send(self, peer: Peer, identity: bytes, frames: Frames) -> bool:
+        """Send without blocking. A large reply is tracked until ZeroMQ has sent it, for `Peer.backlogged`."""
         if not peer.connected:
             return False
         size = sum(map(len, frames))

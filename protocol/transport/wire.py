@@ -1,4 +1,4 @@
-"""A message as frames: one msgpack header, then one frame for each array. Nothing is pickled."""
+"""The wire format: a message is one msgpack header frame, then one frame for each array. Nothing is pickled."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,6 +27,8 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class ArrayHeader(Struct, omit_defaults=True):
+    """Describes the array in one frame. `encoding` and `lead` are as in `Packed`."""
+
     name: Annotated[str, Meta(max_length=256)]
     dtype: str
     shape: Shape
@@ -35,6 +37,8 @@ class ArrayHeader(Struct, omit_defaults=True):
 
 
 class Header(Struct, omit_defaults=True):
+    """A message's first frame. docs/protocol.md describes each key."""
+
     version: int
     id: Annotated[int, Meta(ge=0)] = 0
     instruction: str = ""
@@ -42,7 +46,7 @@ class Header(Struct, omit_defaults=True):
     epoch: int = 0
     weights_version: int = 0
     lent: bool = False  # the reply holds queue items, which its client must settle
-    body: Raw = Raw(b"\x80")
+    body: Raw = Raw(b"\x80")  # an empty msgpack map
     arrays: list[ArrayHeader] = []
 
 
@@ -52,6 +56,7 @@ class Message:
     arrays: dict[str, Column]
 
     def body(self, kind: type[T]) -> T:
+        """Decode the body, and check it against the type `kind`."""
         try:
             return msgspec.msgpack.decode(self.header.body, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -63,7 +68,7 @@ _decode = msgspec.msgpack.Decoder(Header).decode
 
 
 def encode(header: Header, body: object, arrays: Mapping[str, Column]) -> list[bytes]:
-    """Complete `header` and lay out the frames."""
+    """Fill in the body and the array descriptions of `header`, and return the message's frames."""
     header.body = Raw(_encode(body))
     header.arrays = [_describe(name, column) for name, column in arrays.items()]
     # Copies, because ZeroMQ sends later, and a retry later still, when the arrays may have changed.
@@ -72,6 +77,7 @@ def encode(header: Header, body: object, arrays: Mapping[str, Column]) -> list[b
 
 
 def dtype_name(name: str, dtype: np.dtype[np.generic]) -> str:
+    """The wire's name for a dtype. If it has none, the error names the array `name`."""
     if dtype not in _NAMES:
         raise InputError(f"{name!r} has dtype {dtype}. Use one of: {', '.join(_DTYPES)}")
     return _NAMES[dtype]
@@ -121,6 +127,7 @@ def unpacked_size(arrays: Mapping[str, Column]) -> int:
 
 
 def _view(array: ArrayHeader, frame: bytes) -> Column:
+    """The array that a frame holds, without a copy, once its size has been checked against its description."""
     if array.dtype not in _DTYPES:
         raise InputError(f"{array.name!r} has dtype {array.dtype!r}. Use one of: {', '.join(_DTYPES)}")
     dtype = _DTYPES[array.dtype]

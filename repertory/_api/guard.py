@@ -1,9 +1,10 @@
-"""Keeps a client, and its writers, to one thread at a time."""
+"""Keeps a replay client, and its writers, to one thread at a time."""
 
 import threading
 
 
 def in_use() -> RuntimeError:
+    """The error for a second thread."""
     return RuntimeError(
         "another thread is using this replay client, which serves one at a time. "
         "Give each thread its own, from repertory.connect"
@@ -11,7 +12,7 @@ def in_use() -> RuntimeError:
 
 
 class Guard:
-    """A second thread is refused and not made to wait, since the first may be waiting for it."""
+    """A reentrant lock that refuses a second thread. Waiting could deadlock, as the first may be waiting for it."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -27,5 +28,6 @@ class Guard:
         self.lock.release()
 
     def reset(self) -> None:
-        """After a fork, which copies no thread but its caller."""
-        self.lock, self.depth = threading.RLock(), 0
+        """Unlock in a forked child, where the thread that held the lock does not exist."""
+        self.lock = threading.RLock()
+        self.depth = 0

@@ -49,19 +49,24 @@ SETTLE_SECONDS = 1.0
 
 
 def connect(path: str | os.PathLike[str], *, timeout: float = 30.0) -> "Replay":
-    """Connect with a connection.json. A call raises TimeoutError once the server is silent for `timeout` s."""
+    """Connect to a replay server, or to a run, with its connection.json.
+
+    A call on the client raises TimeoutError once the server has been silent for `timeout` seconds.
+    """
     access = Access.read(Path(path).expanduser())
     return Replay(access, timeout)
 
 
 class Acted(NamedTuple):
+    """What `Replay.act` returns: the actions, [count, ...], the policy's other outputs, and its weights version."""
+
     action: Array
     columns: dict[str, Array]
     weights_version: int
 
 
 def _guarded(method: Callable[Concatenate["Replay", P], T]) -> Callable[Concatenate["Replay", P], T]:
-    """Runs a method in one thread at a time, over a connection of this process's own."""
+    """Make a method of `Replay` refuse a second thread, reconnect after a fork, and cancel dropped streams."""
 
     @wraps(method)
     def guarded(self: "Replay", /, *arguments: P.args, **options: P.kwargs) -> T:
@@ -76,17 +81,21 @@ def _guarded(method: Callable[Concatenate["Replay", P], T]) -> Callable[Concaten
 
 
 class Replay:
-    """For one thread at a time. It outlives a restart of the server, and a forked child connects anew."""
+    """A client of the replay server, for one thread at a time.
+
+    It outlives a restart of the server, and a forked child connects anew.
+    """
 
     def __init__(self, access: Access, timeout: float) -> None:
-        self._access, self._timeout = access, timeout
+        self._access = access
+        self._timeout = timeout
         self._guard = Guard()
         self._acted_version = 0
         self._closed = False
         self._connect()
-        self._writers: dict[Writer, None] = {}
+        self._writers: dict[Writer, None] = {}  # an ordered set of the writers that hold steps
         try:
-            self._per_chunk = {
+            self._per_chunk_fields = {
                 name: {key for key, field in table.fields.items() if field.per_chunk}
                 for name, table in self._status().tables.items()
             }
@@ -98,13 +107,13 @@ class Replay:
     def _connect(self) -> None:
         self._channel = Channel(SocketLink(self._access.replay, self._access), self._timeout)
         self._client = ReplayClient(self._channel)
-        self._service: Channel | None = None
+        self._act_channel: Channel | None = None
         self._heartbeat = Heartbeat(self._channel, Report("actor", outside=True))
-        self._abandoned: deque[Ticket] = deque()  # of streams that were dropped
-        self._inherited = False
+        self._abandoned: deque[Ticket] = deque()  # requests of dropped streams, yet to be cancelled
+        self._inherited = False  # True in a forked child, while the connection is still the parent's
 
     def _after_fork(self) -> None:
-        """In the child. The requests in flight and the writers' steps are the parent's to finish."""
+        """Runs in a forked child. The requests in flight and the writers' steps are the parent's to finish."""
         self._inherited = True
         self._guard.reset()
         for writer in list(self._writers):
@@ -120,24 +129,27 @@ class Replay:
     ) -> None:
         """Send one chunk, whose first axis is rows, without waiting for its acknowledgement.
 
-        It waits, up to `timeout` seconds, while the table's ratio or queue holds writers back.
+        It waits, up to `timeout` seconds, while the table's rate limiter gives writers no credit.
         If the server refuses the chunk, the next call raises that.
         """
         self._check_table(table)
         rows = {name: np.asarray(column) for name, column in data.items()}
-        per_chunk = {name: rows.pop(name)[None] for name in self._per_chunk[table] & rows.keys()}
+        per_chunk = {name: rows.pop(name)[None] for name in self._per_chunk_fields[table] & rows.keys()}
         if not rows or any(column.ndim == 0 for column in rows.values()):
             raise InputError("a chunk needs fields, each with a first axis that counts its rows")
         count = len(next(iter(rows.values())))
         self._send(table, Chunks(rows, priority=per_item(priority, count), per_chunk=per_chunk), timeout)
 
     def _check_table(self, table: str) -> None:
-        if table not in self._per_chunk:
-            raise unknown("table", table, self._per_chunk)
+        if table not in self._per_chunk_fields:
+            raise unknown("table", table, self._per_chunk_fields)
 
     @_guarded
     def _send(self, table: str, chunks: Chunks, timeout: float | None = None) -> None:
-        client, began, pause = self._client, time.monotonic(), 0.001
+        """Send chunks once the table has credit, asking the server for it with exponential backoff."""
+        client = self._client
+        began = time.monotonic()
+        pause = 0.001
         client.poll()
         if not client.knows_credit:
             self._channel.wait(client.refresh().answered)
@@ -147,14 +159,16 @@ class Replay:
             if table in client.without_credit():
                 if timeout is not None and time.monotonic() > began + timeout:
                     raise TimeoutError(f"table {table!r} takes no more items until some are sampled")
-                time.sleep(pause := min(2 * pause, 0.05))
+                pause = min(2 * pause, 0.05)
+                time.sleep(pause)
                 self._heartbeat.waited += pause
         client.add(table, chunks)
 
     def writer(self, table: str, *, length: int = 100, before: int = 0, after: int = 0, whole: bool = False) -> Writer:
-        """Takes one step at a time. Windows may reach `before` rows back and `after` rows ahead.
+        """A writer that takes one environment's steps one at a time, and sends chunks of up to `length` steps.
 
-        With `whole`, each episode is one chunk, of at most `length` steps.
+        Windows may reach `before` rows back and `after` rows ahead, wherever the chunks are cut. With `whole`, each
+        episode is one chunk, of at most `length` steps.
         """
         if length < 1 or before < 0 or after < 0:
             raise InputError("length must be at least 1, and before and after at least 0")
@@ -165,12 +179,12 @@ class Replay:
         return Writer(tables[table].fields, cut, send, self._writers, self._guard, self._weights_version)
 
     def _weights_version(self) -> int:
-        """Of the weights behind the last `act`, or else the newest that the server has spoken of."""
+        """The version of the weights behind the last `act`, or else the newest that the server has reported."""
         return self._acted_version or self._client.newest_weights
 
     @_guarded
     def flush(self) -> None:
-        """Send what the writers can, and return once all is acknowledged, and so journalled."""
+        """Send the writers' finished steps, and return once everything is acknowledged, and so journalled."""
         for writer in self._writers:
             writer.send_ready()
         self._client.flush()
@@ -185,7 +199,11 @@ class Replay:
         windows: Mapping[str, Window] | None = None,
         fields: Sequence[str] | None = None,
     ) -> Batch[Array]:
-        """Waits while the gate or the ratio is closed. After `timeout` s, raises a TimeoutError that says which."""
+        """Draw a batch of `count` items, waiting while the table's rate limiter holds samplers back.
+
+        After `timeout` seconds it raises a TimeoutError that says what the table is waiting for. `windows` gives the
+        rows to read around each item. `fields` limits the other fields that are read.
+        """
         return self._sample(sample_request(table, count, timeout, windows, fields))
 
     def stream(
@@ -198,13 +216,14 @@ class Replay:
         windows: Mapping[str, Window] | None = None,
         fields: Sequence[str] | None = None,
     ) -> Iterator[Batch[Array]]:
-        """Batches without end, as `sample` gives them, with `prefetch` of them asked for ahead."""
+        """An endless iterator of batches as `sample` gives them, with `prefetch` requests kept in flight."""
         if not 1 <= prefetch <= MAX_PREFETCH:
             raise InputError(f"prefetch must be from 1 to {MAX_PREFETCH}, not {prefetch}")
         return self._stream(sample_request(table, count, timeout, windows, fields), prefetch)
 
     def _stream(self, request: Sample, prefetch: int) -> Iterator[Batch[Array]]:
-        channel, tickets = self._channel, deque[Ticket]()
+        channel = self._channel
+        tickets: deque[Ticket] = deque()
 
         @_guarded
         def next_batch(replay: Replay) -> Batch[Array]:
@@ -230,7 +249,10 @@ class Replay:
                 self._abandon(tickets)
 
     def _abandon(self, tickets: deque[Ticket]) -> None:
-        """The collector may drop a stream in any thread, even in the middle of a call. The next call then cancels."""
+        """Cancel a dropped stream's requests now if the client is idle, and otherwise at its next call.
+
+        The garbage collector may drop a stream in any thread, even in the middle of a call.
+        """
         self._abandoned.extend(tickets)
         with suppress(RuntimeError), self._guard:
             if self._guard.depth == 1 and not self._closed:
@@ -266,7 +288,7 @@ class Replay:
         priority: ArrayLike | None = None,
         data: Mapping[str, ArrayLike] | None = None,
     ) -> int:
-        """Give sampled items new priorities or field values. Returns how many of them are gone."""
+        """Give sampled items new priorities or field values. Returns how many ids were ignored as out of date."""
         self._channel.check()
         arrays = update_arrays(*update_columns(ids, priority, data))
         return self._channel.call(UpdateExperience(table), arrays).body(Updated).ignored
@@ -295,12 +317,12 @@ class Replay:
         """The newest policy's actions for a batch of observations, from a run that serves ACT."""
         if not self._access.act:
             raise InputError("this connection file has no `act` address. Start the run with actors.serve_act = true")
-        self._service = self._service or Channel(SocketLink(self._access.act, self._access), self._timeout)
+        self._act_channel = self._act_channel or Channel(SocketLink(self._access.act, self._access), self._timeout)
         parts = observation if isinstance(observation, Mapping) else {"observation": observation}
         arrays = {name: np.asarray(part) for name, part in parts.items()}
         if legal is not None:
             arrays["legal"] = np.asarray(legal) != 0
-        reply = self._service.call(Act(bool(explore), task), arrays)
+        reply = self._act_channel.call(Act(bool(explore), task), arrays)
         columns = {name.removeprefix("column/"): unpack(column).copy() for name, column in reply.arrays.items()}
         action, info = columns.pop("action"), reply.body(WeightsInfo)
         self._acted_version = info.version
@@ -313,12 +335,13 @@ class Replay:
     def add_result(
         self, score: float, length: int, statistics: Mapping[str, float] | None = None, *, task: str = ""
     ) -> None:
-        """An episode's return, for `status` and the learner's log. A refusal is raised by a later call, or `flush`."""
+        """Report an episode's return, for `status` and the learner's log. A later call raises a refusal."""
         self._client.poll()
         numbers = {name: float(value) for name, value in (statistics or {}).items()}
         self._client.add_results([Episode(float(score), int(length), numbers)], task)
 
     def status(self) -> dict[str, Any]:
+        """The server's reply to STATUS, as plain dicts and lists."""
         status: dict[str, Any] = msgspec.to_builtins(self._status())
         return status
 
@@ -345,8 +368,8 @@ class Replay:
         self._closed = True
         _clients.discard(self)
         self._channel.close()
-        if self._service:
-            self._service.close()
+        if self._act_channel:
+            self._act_channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -354,13 +377,14 @@ class Replay:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
-        else:  # a flush could wait for ever, or hide the error behind its own
-            with self._guard:
-                if not self._closed and not self._inherited:
-                    # Or the last batch that a stream gave might be given out again.
-                    with suppress(OSError):
-                        self._channel.wait(self._channel.settled, SETTLE_SECONDS)
-                self._disconnect()
+            return
+        # No flush after an error: it could wait for ever, or hide that error behind its own.
+        with self._guard:
+            if not self._closed and not self._inherited:
+                # The server must hear of the last batch that a stream gave, or a queue would give it out again.
+                with suppress(OSError):
+                    self._channel.wait(self._channel.settled, SETTLE_SECONDS)
+            self._disconnect()
 
 
 _clients: weakref.WeakSet[Replay] = weakref.WeakSet()

@@ -20,23 +20,31 @@ def sample_request(
     fields: Sequence[str] | None,
     sequences: Sequences | None = None,
 ) -> Sample:
-    seconds, wanted = None if timeout is None else float(timeout), None if fields is None else list(fields)
-    plain = {name: _plain(window) for name, window in (windows or {}).items()}
-    return Sample(table, int(count), seconds, wanted, plain, sequences=sequences)
+    return Sample(
+        table,
+        int(count),
+        timeout=None if timeout is None else float(timeout),
+        fields=None if fields is None else list(fields),
+        windows={name: _plain(window) for name, window in (windows or {}).items()},
+        sequences=sequences,
+    )
 
 
 def parked_seconds(request: Sample) -> float:
+    """How long the server may hold this request before it answers."""
     return math.inf if request.timeout is None else request.timeout
 
 
 def update_columns(
     ids: ArrayLike, priority: ArrayLike | None, data: Mapping[str, ArrayLike] | None
 ) -> tuple[Array, Array | None, dict[str, Array]]:
+    """The ids, priorities and field values of an update as arrays, each [count, ...]."""
     ids = np.atleast_1d(ids)
     return ids, per_item(priority, len(ids)), {name: np.asarray(column) for name, column in (data or {}).items()}
 
 
 def per_item(priority: ArrayLike | None, count: int) -> Array | None:
+    """Priorities as [count]. A single number is repeated."""
     if priority is None:
         return None
     values = np.asarray(priority)
@@ -44,6 +52,6 @@ def per_item(priority: ArrayLike | None, count: int) -> Array | None:
 
 
 def _plain(window: Window) -> Window:
-    """Offsets may be a range or an array."""
+    """The window with its offsets, which may be a range or an array, as a tuple of ints."""
     offsets = None if window.offsets is None else tuple(map(int, window.offsets))
     return msgspec.structs.replace(window, offsets=offsets)

@@ -13,6 +13,7 @@ from protocol.transport.wire import dtype_name
 from repertory._api.guard import Guard, in_use
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+# For each kind of dtype, the types of a single number that a column takes without a check.
 _SAFE_TYPES: dict[str, list[type]] = {
     "b": [bool],
     "i": [bool, int],
@@ -22,9 +23,10 @@ _SAFE_TYPES: dict[str, list[type]] = {
 
 
 class Writer:
-    """A step is sent once its `after` rows have come, or its episode has ended.
+    """Buffers one environment's steps, and sends them as chunks with the context rows that windows need.
 
-    A per-chunk field is given with each step, and a chunk takes the value of its first item.
+    A step is sent once its `after` rows have come, or its episode has ended. A per-chunk field is given with each step,
+    and a chunk takes the value of its first item.
     """
 
     def __init__(
@@ -36,32 +38,41 @@ class Writer:
         guard: Guard,
         weights_version: Callable[[], int],
     ) -> None:
-        self._cut, self._send, self._guard = cut, send, guard
+        self._cut = cut
+        self._send = send
+        self._guard = guard
         self._per_chunk = [name for name, field in fields.items() if field.per_chunk]
         # A run's tables have this field, and the writer fills in what a run's own actors would.
-        self._of_run = "weights_version" in self._per_chunk
-        self._marks_last = self._of_run and "last" in fields
+        self._in_run_table = "weights_version" in self._per_chunk
+        self._marks_last = self._in_run_table and "last" in fields
         self._weights_version = weights_version
         self._holding = holding  # the client's writers that hold steps, which it flushes
-        self._width = cut.before + cut.length + cut.after + 1
-        self._use({name: np.zeros((self._width, *field.shape), field.dtype) for name, field in fields.items()})
+        self._buffer_rows = cut.before + cut.length + cut.after + 1
+        self._set_buffers(
+            {name: np.zeros((self._buffer_rows, *field.shape), field.dtype) for name, field in fields.items()}
+        )
         self._priority: list[float | None] = []  # one for each buffered row
         self._context = 0  # rows at the front that were items of the chunk before
 
-    def _use(self, columns: dict[str, Array]) -> None:
+    def _set_buffers(self, columns: dict[str, Array]) -> None:
+        """Take a buffer for each field, and work out once what `_write_row` checks at every step."""
         self._columns = columns
-        self._slots = {name: (one, one.dtype, one.shape[1:], _safe_types(one)) for name, one in columns.items()}
+        self._layouts = {
+            name: (column, column.dtype, column.shape[1:], _safe_types(column)) for name, column in columns.items()
+        }
 
     def append(self, step: Mapping[str, Any], priority: float | None = None) -> None:
+        """Copy one step, which has a value for each field. Give a priority with all of an episode's steps, or none."""
         lock = self._guard.lock  # directly, since `with guard` would cost a quarter of a step's time
         if not lock.acquire(False):
             raise in_use()
         try:
-            self._append(self._completed(step, last=False) if self._of_run else step, priority)
+            self._append(self._with_run_fields(step, last=False) if self._in_run_table else step, priority)
         finally:
             lock.release()
 
-    def _completed(self, step: Mapping[str, Any], last: bool) -> Mapping[str, Any]:
+    def _with_run_fields(self, step: Mapping[str, Any], last: bool) -> Mapping[str, Any]:
+        """The step with `weights_version` and `last` filled in, unless it gives them."""
         defaults: dict[str, Any] = {"weights_version": self._weights_version()}
         if self._marks_last:
             defaults["last"] = last
@@ -73,22 +84,26 @@ class Writer:
         if self._priority and (priority is None) != (self._priority[0] is None):
             raise InputError("give a priority with every step of an episode, or with none")
         if not self._columns:
-            self._use({name: self._new_column(name, value) for name, value in step.items()})
+            self._set_buffers({name: self._new_column(name, value) for name, value in step.items()})
         if len(step) < len(self._columns):
             raise InputError(f"field {min(self._columns.keys() - step.keys())!r} is missing from this step")
-        held, due = len(self._priority) - self._context, self._cut.length + self._cut.after
-        if self._cut.whole and held == self._cut.length:
+        unsent = len(self._priority) - self._context
+        due = self._cut.length + self._cut.after  # this many unsent rows make a full chunk
+        if self._cut.whole and unsent == self._cut.length:
             raise InputError(f"the episode is longer than this writer's length of {self._cut.length:,} steps")
-        if held >= due:  # the last send raised
+        if unsent >= due:  # the last send raised
             self.send_ready()
-        self._put(step)
+        self._write_row(step)
         self._priority.append(priority)
         self._holding[self] = None
         if len(self._priority) - self._context >= due:
             self.send_ready()
 
     def end_episode(self, final: Mapping[str, Any] | None = None) -> None:
-        """`final` is one more row, for the final observation. It is never drawn; fields left out are zero."""
+        """Send the rest of the episode.
+
+        `final` is one more row, for the final observation. It is never drawn, and fields left out of it are zero.
+        """
         with self._guard:
             stop = len(self._priority)
             if final is None and stop and self._marks_last:
@@ -96,16 +111,18 @@ class Writer:
             if final is not None and stop:
                 for column in self._columns.values():
                     column[stop] = 0
-                self._put(self._completed(final, last=True) if self._of_run else final)
+                self._write_row(self._with_run_fields(final, last=True) if self._in_run_table else final)
             self._send_items(stop, rows=stop + (final is not None))
             self.forget()
 
     def forget(self) -> None:
-        """Let go of the steps that it holds."""
-        self._priority, self._context = [], 0
+        """Drop the buffered steps without sending them."""
+        self._priority = []
+        self._context = 0
         self._holding.pop(self, None)
 
     def send_ready(self) -> None:
+        """Send the steps whose `after` rows have come, and keep the rows that the next chunk needs as context."""
         rows = len(self._priority)
         stop = rows - self._cut.after
         if stop > self._context and not self._cut.whole:
@@ -113,9 +130,11 @@ class Writer:
             kept = max(0, stop - self._cut.before)
             for column in self._columns.values():
                 column[: rows - kept] = column[kept:rows]
-            self._priority, self._context = self._priority[kept:], stop - kept
+            self._priority = self._priority[kept:]
+            self._context = stop - kept
 
     def _send_items(self, stop: int, rows: int) -> None:
+        """Send the unsent rows before `stop` as items, in chunks that hold the first `rows` buffered rows."""
         while stop > self._context:  # an episode's end frees up to `after` more items than `length`
             sent = min(stop, self._context + self._cut.length)
             item = (np.arange(rows) >= self._context) & (np.arange(rows) < sent)
@@ -126,16 +145,19 @@ class Writer:
             self._context = sent
 
     def _new_column(self, name: str, value: Any) -> Array:
+        """A buffer for a table that has no fields yet, typed by its first value. A Python float gives float32."""
         array = np.asarray(value, np.float32 if type(value) is float else None)
-        return np.zeros((self._width, *array.shape), dtype_name(name, array.dtype))
+        return np.zeros((self._buffer_rows, *array.shape), dtype_name(name, array.dtype))
 
-    def _put(self, step: Mapping[str, Any]) -> None:
-        row, slots = len(self._priority), self._slots
+    def _write_row(self, step: Mapping[str, Any]) -> None:
+        """Check a step's values, and copy them into the next row of the buffers."""
+        row = len(self._priority)
+        layouts = self._layouts
         for name, value in step.items():
             try:
-                column, dtype, shape, safe = slots[name]
+                column, dtype, shape, safe = layouts[name]
             except KeyError:
-                raise unknown("field", name, slots) from None
+                raise unknown("field", name, layouts) from None
             kind = type(value)
             if kind is np.ndarray:
                 fits = value.dtype is dtype and value.shape == shape
@@ -153,11 +175,12 @@ class Writer:
 
 
 def _safe_types(column: Array) -> set[type]:
-    """Single numbers that need no check, which would cost more than all else. An int must also be small."""
+    """The types of single numbers that skip `_checked`, which would dominate a step's time. An int must be small."""
     return {*_SAFE_TYPES[column.dtype.kind], column.dtype.type} if column.ndim == 1 else set()
 
 
 def _checked(name: str, value: Any, column: Array) -> Array:
+    """The value as an array, if it has the shape of the column's rows and can be stored in its dtype."""
     array = np.asarray(value)
     if array.shape != column.shape[1:]:
         raise InputError(f"field {name!r} has shape {array.shape}, but {column.shape[1:]} was expected")

@@ -1,3 +1,5 @@
+"""What a table keeps through restarts, kills, torn writes and damaged files."""
+
 import random
 import resource
 import shutil
@@ -31,6 +33,7 @@ def fill(served, items):
     served.stop()
 
 
+@pytest.mark.slow
 def test_every_chunk_is_stored_exactly_once_through_repeated_kills(spawn, tmp_path):
     tables = tmp_path / "tables.toml"
     tables.write_text('[tables.t]\ncapacity = 4e6\norder = "queue"\n')
@@ -160,7 +163,8 @@ def test_a_write_that_fails_is_refused_and_leaves_the_journal_whole(serve):
         assert set(replay.sample("t", 1000).data["n"]) == {*range(10), *range(20, 30)}
 
 
-def test_a_folder_serves_one_server_and_one_set_of_fields(serve, tmp_path):
+def test_a_folder_serves_one_server_and_one_set_of_fields(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("replay_server.server.LOCK_SECONDS", 0.05)
     served = serve()
     with pytest.raises(InputError, match="in use by another replay server"):
         serve()

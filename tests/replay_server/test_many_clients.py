@@ -1,3 +1,5 @@
+"""A server stays within its memory, time and file limits, however many clients it has and however slow they are."""
+
 import errno
 import os
 import resource
@@ -59,13 +61,13 @@ def test_a_client_that_reads_nothing_gets_few_replies_until_it_does(serve, conte
 
 
 def test_parked_requests_cost_one_check_and_go_with_their_clients(serve, monkeypatch):
-    served, checks, obstacle = serve(min_size=100), [], Table.obstacle
+    served, checks, wait_reason = serve(min_size=100), [], Table.wait_reason
     channels = [Channel(served.link()) for _ in range(10)]
     for channel in channels:
         for _ in range(30):
             channel.send(Sample("t", 8))
         channel.call(Status())
-    monkeypatch.setattr(Table, "obstacle", lambda *parts: checks.append(1) or obstacle(*parts))
+    monkeypatch.setattr(Table, "wait_reason", lambda *parts: checks.append(1) or wait_reason(*parts))
     served.stopping.set()
     served.thread.join()
     checks.clear()
@@ -76,6 +78,7 @@ def test_parked_requests_cost_one_check_and_go_with_their_clients(serve, monkeyp
     wait_for(lambda: checks.clear() or (served.server.step(0.01) and not checks))
 
 
+@pytest.mark.slow
 def test_a_thousand_clients_are_served_under_a_soft_limit_of_1024_files(spawn, context, tmp_path):
     (tmp_path / "tables.toml").write_text("[tables.t]\ncapacity = 100\n")
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -1,3 +1,5 @@
+"""A queue holds its writers back, gives each item once, and loses none to a sampler that leaves."""
+
 import shutil
 import signal
 import subprocess
@@ -21,7 +23,7 @@ from replay_server import rate_limiter
 from replay_server.server import ReplayServer
 
 
-def table(replay):
+def table_status(replay):
     return replay.status()["tables"]["t"]
 
 
@@ -40,10 +42,10 @@ def test_a_full_queue_holds_back_a_writer_from_its_first_chunk_on(serve, spec, o
             replay.flush()
         with served.connect() as other, pytest.raises(TimeoutError, match="until some are sampled"):
             (replay if one_client else other).add("t", numbered(100, 200), timeout=0.05)
-        assert (table(replay)["size"], table(replay)["dropped"]) == (100, 0)
+        assert (table_status(replay)["size"], table_status(replay)["dropped"]) == (100, 0)
 
 
-def test_a_queue_past_max_bytes_still_asks_for_its_gate_and_for_a_waiting_batch(serve):
+def test_a_queue_past_max_bytes_still_asks_for_its_min_size_and_for_a_waiting_batch(serve):
     with serve(order="queue", min_size=15, max_bytes=400).connect() as replay:
         for start in (0, 10):
             replay.add("t", numbered(start, start + 10), timeout=5)
@@ -51,7 +53,7 @@ def test_a_queue_past_max_bytes_still_asks_for_its_gate_and_for_a_waiting_batch(
             replay.sample("t", 30, timeout=0)
         replay.add("t", numbered(20, 30), timeout=5)
         assert replay.sample("t", 30, timeout=5).data["n"].tolist() == list(range(30))
-        assert table(replay)["credit"] == 10
+        assert table_status(replay)["credit"] == 10
 
 
 def test_a_writer_that_ignores_its_credit_is_refused_in_the_end_and_no_item_is_lost(serve, monkeypatch):
@@ -74,7 +76,7 @@ def test_a_closed_stream_gives_back_what_it_had_prefetched_and_what_it_was_waiti
         replay.add("t", numbered(6, 20))
         replay.flush()
         assert drain(served, 18) == list(range(2, 20))
-        assert (table(replay)["sampled"], table(replay)["bytes"]) == (20, 0)
+        assert (table_status(replay)["sampled"], table_status(replay)["bytes"]) == (20, 0)
 
 
 def test_a_stream_gives_each_item_once_across_a_restart(serve):
@@ -116,7 +118,7 @@ def test_a_killed_client_gives_back_the_batches_that_it_had_not_read(serve, tmp_
         with subprocess.Popen(
             [sys.executable, "-c", program, tmp_path / "connection.json"], stdin=subprocess.PIPE
         ) as child:
-            wait_for(lambda: table(replay)["sampled"] == 6)
+            wait_for(lambda: table_status(replay)["sampled"] == 6)
             child.kill()
     assert drain(served, 6) == list(range(6))
 
@@ -132,7 +134,7 @@ def test_a_client_that_asks_for_no_loan_takes_its_items_with_the_reply(serve):
     assert (reply.arrays["data/n"].tolist(), drain(served, 2)) == ([0, 1], [2, 3])
 
 
-def test_a_sampler_that_sits_on_a_batch_cannot_hold_later_items_in_memory(serve, monkeypatch):
+def test_a_sampler_that_never_settles_a_loan_cannot_hold_later_items_in_memory(serve, monkeypatch):
     monkeypatch.setattr(rate_limiter, "QUEUE_SPARE_BYTES", 1000)
     served = serve(10, order="queue")
     idle = Channel(served.link())
@@ -142,9 +144,9 @@ def test_a_sampler_that_sits_on_a_batch_cannot_hold_later_items_in_memory(serve,
         for start in range(10, 100, 10):
             replay.add("t", numbered(start, start + 10))
             replay.sample("t", 10)
-        assert (table(replay)["bytes"], table(replay)["dropped"]) == (0, 0)
+        assert (table_status(replay)["bytes"], table_status(replay)["dropped"]) == (0, 0)
         idle.close()
-        wait_for(lambda: table(replay)["dropped"] == 10)
+        wait_for(lambda: table_status(replay)["dropped"] == 10)
 
 
 def test_unread_items_outlive_a_crash_and_a_smaller_capacity(serve, tmp_path_factory):
@@ -159,10 +161,13 @@ def test_unread_items_outlive_a_crash_and_a_smaller_capacity(serve, tmp_path_fac
 
 
 class Model:
-    """A server with three samplers, beside a record of what was added and what they read."""
+    """A server with three samplers, and a record of what was added and read. Each move takes a sampler and a count."""
 
     def __init__(self, folder, spec):
-        self.folder, self.added, self.read, self.draws = folder, 0, [], 0
+        self.folder = folder
+        self.added = 0
+        self.read = []
+        self.draws = 0
         self.open(spec)
 
     def open(self, spec):
@@ -171,7 +176,7 @@ class Model:
         self.tickets = [[], [], []]
 
     def add(self, who, count):
-        for _ in range(1 + 20 * (who == 0)):  # whatever the credit
+        for _ in range(21 if who == 0 else 1):  # ignoring the credit, so that the queue overflows at times
             self.writer.call(AddExperience("t"), {"row/n": np.arange(self.added, self.added + count)})
             self.added += count
 

@@ -1,3 +1,5 @@
+"""Validation: a bad request is refused whole, with an error that names the cause."""
+
 import os
 import pickle
 
@@ -20,7 +22,7 @@ GOOD = {"x": np.zeros((3, 2), np.float32), "frame": np.zeros((3, 2048), np.uint8
 
 @pytest.fixture
 def served(serve):
-    """Afterwards its table is unchanged, on disk too, and another client is served."""
+    """A server with three items. After the test its table must be unchanged, on disk too, and still be served."""
     served = serve(10, order="priority", fields=FIELDS)
     with served.connect() as replay:
         replay.add("t", GOOD)

@@ -1,3 +1,5 @@
+"""Whatever a server has acknowledged can be opened again, and a slow disk does not stall it."""
+
 import os
 import shutil
 import threading

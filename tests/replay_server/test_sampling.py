@@ -1,3 +1,5 @@
+"""The rate limiter, and the uniform, prioritized and queue selectors."""
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +18,7 @@ from replay_server.server import ReplayServer
 from replay_server.sum_tree import SumTree
 
 
-def test_the_gate_is_closed_at_99_open_at_100_and_open_after_a_restart(serve):
+def test_sampling_waits_at_99_of_min_size_100_starts_at_100_and_goes_on_after_a_restart(serve):
     served = serve(min_size=100)
     with served.connect() as replay:
         replay.add("t", numbered(0, 99))
@@ -29,14 +31,14 @@ def test_the_gate_is_closed_at_99_open_at_100_and_open_after_a_restart(serve):
         assert replay.sample("t", 8, timeout=0).table_size == 100
 
 
-def test_a_gate_as_large_as_the_table_opens_although_whole_chunks_are_evicted(serve):
+def test_a_min_size_as_large_as_the_table_is_reached_although_whole_chunks_are_evicted(serve):
     with serve(100, min_size=100).connect() as replay:
         for start in range(0, 120, 30):
             replay.add("t", numbered(start, start + 30))
         assert set(replay.sample("t", 2000, timeout=0).data["n"]) == set(range(30, 120))
 
 
-def test_a_parked_sample_is_answered_when_the_gate_opens(serve):
+def test_a_parked_sample_is_answered_when_min_size_is_reached(serve):
     served = serve(min_size=3)
     channel = Channel(served.link())
     ticket = channel.send(Sample("t", 2))
@@ -145,7 +147,7 @@ def test_a_sampler_that_has_gone_takes_nothing_from_a_queue(tmp_path):
     server.close()
 
 
-def test_the_ratio_holds_back_whichever_side_runs_ahead(serve):
+def test_the_rate_limiter_holds_back_whichever_side_runs_ahead(serve):
     served = serve(min_size=10, samples_per_insert=2, slack=5)
     with served.connect() as replay:
         replay.add("t", numbered(0, 15))

@@ -1,3 +1,5 @@
+"""Sampling whole chunks, up to a budget of rows."""
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,7 @@ def fill(replay, lengths=LENGTHS, first=0):
 
 
 def episodes_in(batch):
-    """Each must be whole."""
+    """Also asserts that each episode in the batch is whole."""
     assert batch.data["step"].tolist() == [step for length in batch.lengths for step in range(length)]
     assert (batch.rows, batch.sequences) == (len(batch.data["step"]), len(batch.ids))
     return batch.data["episode"][batch.data["step"] == 0].tolist()
@@ -66,7 +68,7 @@ def test_a_queue_gives_its_oldest_episodes_once(serve):
             replay.sample_sequences("t", 11, timeout=0)
 
 
-def test_the_gate_the_ratio_and_an_empty_rank_say_what_they_wait_for(serve):
+def test_the_rate_limiter_and_an_empty_rank_say_what_they_wait_for(serve):
     with serve(min_size=5, samples_per_insert=1, slack=2).connect() as replay:
         fill(replay, [3])
         with pytest.raises(TimeoutError, match="3 of 5 items"):

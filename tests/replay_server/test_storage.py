@@ -1,3 +1,5 @@
+"""The ring buffers, against a slow and literal model of them."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from protocol.tables import Chunks, Window
 from protocol.transport.packing import split_lz4, unpack
 from replay_server.storage import Position, Storage
-from replay_server.validation import admit
+from replay_server.validation import validate_chunks
 
 chunk = st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=7).filter(
     lambda rows: any(item for item, _ in rows)
@@ -23,6 +25,7 @@ def columns(numbers):
 
 
 def plain_read(rows, last, position, offset, history):
+    """One offset's history, oldest first, read step by step from one chunk's list of rows."""
     position = min(max(position + offset, 0), len(rows) - 1)
     stack = [rows[position]]
     for _ in range(history - 1):
@@ -48,7 +51,7 @@ def test_reads_equal_a_plain_list_of_chunks_as_the_rings_grow_and_wrap(messages,
             counted += len(rows)
         chunks = Chunks(columns(numbers) | {"last": last}, np.array([len(rows) for rows in message]), item)
         chunks.per_chunk["start"] = np.array([rows[0] for rows, _, _ in kept[-len(message) :]])
-        storage.append(admit(chunks.arrays(), storage.fields, 1.0), fill=1.0)
+        storage.append(validate_chunks(chunks.arrays(), storage.fields, 1.0), fill=1.0)
         storage.shrink(capacity, 0)
         while sum(sum(items) for _, items, _ in kept) > capacity:
             kept.pop(0)

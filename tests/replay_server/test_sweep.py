@@ -1,3 +1,5 @@
+"""The `sweep` selector: shuffled passes without replacement."""
+
 import numpy as np
 from harness import numbered
 

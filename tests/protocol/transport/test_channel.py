@@ -1,3 +1,5 @@
+"""Retries, timeouts and keys, over real sockets."""
+
 import gc
 
 import msgspec

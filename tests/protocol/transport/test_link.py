@@ -1,3 +1,5 @@
+"""A client behind a TCP forwarder that is slow, goes silent, or loses its server."""
+
 import select
 import socket
 import threading
@@ -55,7 +57,7 @@ def forwarded(serve):
 
 
 def test_a_client_behind_a_forwarder_outlives_a_restart(forwarded, monkeypatch):
-    monkeypatch.setattr(link, "RECONNECT_PAUSE", 0.001, raising=False)
+    monkeypatch.setattr(link, "RECONNECT_PAUSE", 0.001)
     served, forwarder = forwarded
     with repertory.connect(forwarder.path) as replay:
         served.stop()
@@ -66,6 +68,7 @@ def test_a_client_behind_a_forwarder_outlives_a_restart(forwarded, monkeypatch):
         starter.join()
 
 
+@pytest.mark.slow
 def test_a_frame_that_takes_longer_than_every_timeout_arrives_both_ways(forwarded, monkeypatch):
     monkeypatch.setattr(link, "PING_MILLISECONDS", 100)
     monkeypatch.setattr(link, "SILENT_SECONDS", 1.5)

@@ -13,6 +13,8 @@ from harness import ROOT, command, metrics, wait_for
 
 import repertory
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"stop.updates": 800, "learner.log_seconds": 0.5}
 
 

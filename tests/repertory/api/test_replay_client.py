@@ -1,3 +1,5 @@
+"""The client of `repertory.connect` under forks, threads and a dead server, and against a run's table."""
+
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -46,6 +48,7 @@ def test_threads_may_take_turns_and_a_second_at_once_is_told_why_not(serve):
         assert sampled.result().data["n"].tolist() == replay.sample("t", 1).data["n"].tolist() == [7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", [lambda replay: replay.sample("t", 1), lambda replay: next(replay.stream("t", 1))])
 def test_a_read_without_a_timeout_waits_for_a_live_server_and_notices_a_dead_one(serve, read):
     served = serve()

@@ -1,3 +1,5 @@
+"""The step writer, streams and updates of the client that `repertory.connect` returns."""
+
 import numpy as np
 import pytest
 
@@ -81,7 +83,7 @@ def test_a_per_chunk_field_is_added_once_and_read_with_each_item(serve):
         assert replay.sample("t", 3, timeout=5).data["of"].tolist() == [7, 7, 8]
 
 
-def test_a_stream_gives_each_queue_item_once_in_order_and_names_a_closed_gate(serve):
+def test_a_stream_gives_each_queue_item_once_in_order_and_says_what_it_waits_for(serve):
     with serve(order="queue").connect() as replay:
         replay.add("t", {"n": np.arange(50)})
         batches = replay.stream("t", 10, prefetch=3, timeout=0.2)
