@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from protocol.transport.packing import Array, Column, Packed
+from protocol.transport.packing import Array, Column, unpack
 
 # The float columns that environments give, and that the built-in policies derive from those. Other columns are left to
 # their algorithm, which may mean something by NaN, as `info/KEY` does.
@@ -19,11 +19,13 @@ class NotFiniteError(ValueError):
 
 def not_finite(arrays: Mapping[str, Column]) -> dict[str, Array]:
     """The arrays of FINITE_FIELDS, named `row/FIELD` or `chunk/FIELD` as in a message, that hold NaN or infinity."""
-    return {
-        name: column
-        for name, column in arrays.items()
-        if name.partition("/")[2] in FINITE_FIELDS and not isinstance(column, Packed) and not np.isfinite(column).all()
-    }
+    found = {}
+    for name, column in arrays.items():
+        if column.dtype.kind == "f" and name.partition("/")[2] in FINITE_FIELDS:
+            values = unpack(column)  # tables store floats raw, but a client may send them compressed
+            if not np.isfinite(values).all():
+                found[name] = values
+    return found
 
 
 def check_finite(environment: str, what: str, stored: Array, given: Array | None = None) -> None:

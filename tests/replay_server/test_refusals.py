@@ -3,6 +3,7 @@
 import os
 import pickle
 
+import lz4.block
 import msgspec
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ from harness import exchange, numbered
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from protocol.messages import Failure
+from protocol.messages import AddExperience, Failure, Sample, UpdateExperience
 from protocol.tables import Field
 from protocol.transport import wire
-from protocol.transport.packing import join_lz4
+from protocol.transport.channel import Channel
+from protocol.transport.packing import Packed, join_lz4
 from repertory import InputError, Window
 
 FIELDS = {"x": Field("float32", (2,)), "frame": Field("uint8", (2048,))}
@@ -187,3 +189,25 @@ def test_the_first_chunk_fixes_the_fields_for_good(serve):
     served.restart()
     with pytest.raises(InputError, match="'n' has dtype float64"), served.connect() as replay:
         replay.add("t", {"n": np.zeros(2)})
+
+
+@pytest.mark.parametrize("encoding", ["raw", "lz4"])
+def test_a_runs_server_refuses_nan_in_every_encoding(serve, encoding):
+    def rewards(*values):
+        array = np.array([values], np.float32)
+        if encoding == "raw":
+            return {"row/reward": array}
+        block = np.frombuffer(lz4.block.compress(array.tobytes(), store_size=False), np.uint8)
+        data = join_lz4(np.array([len(block)]), np.array([0]), block)
+        return {"row/reward": Packed("lz4", array.dtype, array.shape, 1, data)}
+
+    served = serve()
+    served.server.finite_only = True
+    channel = Channel(served.link())
+    channel.call(AddExperience("t"), rewards(1, 2))
+    ids = channel.call(Sample("t", 1)).arrays["ids"]
+    with pytest.raises(InputError, match="'reward' holds nan"):
+        channel.call(AddExperience("t"), rewards(1, np.nan))
+    with pytest.raises(InputError, match="'reward' holds inf"):
+        channel.call(UpdateExperience("t"), {"ids": ids} | rewards(np.inf, 2))
+    assert channel.call(Sample("t", 20)).arrays["data/reward"].tolist() == [[1, 2]] * 20
