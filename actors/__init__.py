@@ -1,4 +1,4 @@
-"""Playing: the acting loop, the chunk cutter, the evaluator, the environments and the board games."""
+"""Everything that plays: the actor, the evaluator, the inference server, environments and board games."""
 
 from protocol.numba_cache import provide_numba_cache
 

@@ -1,4 +1,4 @@
-"""The acting loop: step each task's environments while its tables have credit, and follow the learner's weights."""
+"""The actor role: it plays with the learner's newest weights, and sends the experience to the replay server."""
 
 import time
 
@@ -14,12 +14,14 @@ from protocol.role import RoleContext, seeds
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 
-# Enough never to wait for an acknowledgement in flight, and a bound on memory while the server is away.
+# Messages that may await the server's acknowledgement. This hides the round trip, and bounds memory if it is down.
 MAX_UNACKNOWLEDGED = 8
-FIRST_PAUSE = 0.002
+FIRST_PAUSE = 0.002  # seconds. A blocked actor backs off exponentially from this
 
 
 class Actor:
+    """Steps one `TaskRunner` per task, whenever the rate limiter of that task's tables allows more inserts."""
+
     def __init__(self, experiment: Experiment, role_context: RoleContext) -> None:
         self._settings = settings = experiment.run.actors
         prepare_process(settings.threads)
@@ -37,31 +39,35 @@ class Actor:
         self._heartbeat = Heartbeat(self._replay.channel, report)
 
     def step(self, wait: float) -> bool:
+        """Handle the server's replies, then advance every task that can, or back off if none can."""
         replay = self._replay
         replay.poll()
         self._heartbeat.beat(self._weights.info)
         if replay.newest_weights > self._weights.info.version:
             self._weights.ask()
-        worked = [self._advance(runner) for runner in self._runners] if self._weights.info.version else []
+        worked = []
+        if self._weights.loaded:
+            worked = [self._advance(runner) for runner in self._runners]
         if any(worked):
             self._pause = FIRST_PAUSE
         else:
-            self._wait(wait)
+            self._back_off(wait)
         return True
 
     def _advance(self, runner: TaskRunner) -> bool:
-        """False if it has to wait."""
+        """Reanalyse one batch if that is due, or else play one step. Returns False if the task is blocked."""
         if runner.reanalyser and runner.reanalyser.due:
             return runner.reanalyser.reanalyse(self._weights.info.progress)
-        if self._replay.unacknowledged >= MAX_UNACKNOWLEDGED or runner.tables.intersection(
-            self._replay.without_credit()
-        ):
+        if self._replay.unacknowledged >= MAX_UNACKNOWLEDGED:
+            return False
+        if runner.tables.intersection(self._replay.without_credit()):
             return False
         runner.play()
         self._heartbeat.work += self._settings.environments
         return True
 
-    def _wait(self, longest: float) -> None:
+    def _back_off(self, longest: float) -> None:
+        """Sleep a little longer each time, then ask the server again for insert credit and the weights' version."""
         began = time.monotonic()
         time.sleep(min(self._pause, longest))
         self._pause = min(1.5 * self._pause, 1.0)
@@ -70,7 +76,8 @@ class Actor:
         self._heartbeat.waited += time.monotonic() - began
 
     def close(self) -> None:
+        """Send the steps that are still buffered, and wait until the server has acknowledged them."""
         for runner in self._runners:
             runner.close()
-        self._replay.flush()  # the supervisor ends it if the server stays away too long
+        self._replay.flush()  # if the server stays down, the supervisor kills this process
         self._replay.channel.close()

@@ -1,4 +1,8 @@
-"""Cuts the rows of many environments into chunks that are complete in themselves."""
+"""Buffers the rows of a batch of environments, and cuts them into chunks for the replay server.
+
+A chunk is consecutive rows of one environment, with all the context that its items need. Each chunker is used in the
+same way: `append` every step, `take` while it is `full`, and `drain` when play ends.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -12,12 +16,16 @@ from protocol.transport.packing import Array
 
 # Episodes that end together are divided over messages of about this size.
 MESSAGE_BYTES = 2**25
-# A block is divided above half of what the server takes at once, which leaves room for what `record` adds.
-BLOCK_BYTES, BLOCK_ROWS = 2**27, 2**21
+# The most that one message carries: half the server's limits, which leaves room for what `Algorithm.record` adds.
+BLOCK_BYTES = 2**27
+BLOCK_ROWS = 2**21
 
 
 class Chunker:
-    """Rows wait in a block of [environments, before + length + after], which is cut all at once."""
+    """Cuts chunks of at most `cut.length` items, which also end where an episode ends.
+
+    Rows are buffered in a block of [environments, before + length + after], which is cut all at once.
+    """
 
     def __init__(self, cut: Cut) -> None:
         self._cut = cut
@@ -30,7 +38,7 @@ class Chunker:
         return self._filled == self._width
 
     def append(self, row: Mapping[str, Array]) -> None:
-        """One step: [environments, ...] for each column."""
+        """Buffer one step: [environments, ...] for each column."""
         if not self._block:
             for name, values in row.items():
                 self._block[name] = np.zeros((len(values), self._width, *values.shape[1:]), values.dtype)
@@ -40,7 +48,7 @@ class Chunker:
         self._filled += 1
 
     def take(self) -> Chunks | None:
-        """The chunks of a full block. Its end stays, as the start of the next."""
+        """Cut the full block into chunks, or None if it has no items. Its last rows stay, as the next block's first."""
         cut = self._cut
         chunks = self._cut_block()
         self._filled = cut.before + cut.after
@@ -49,44 +57,50 @@ class Chunker:
         return chunks
 
     def _cut_block(self) -> Chunks | None:
-        return self._chunks(~self._block["last"] & (np.arange(self._width) < self._cut.before + self._cut.length))
+        has_context = np.arange(self._width) < self._cut.before + self._cut.length
+        return self._chunks(~self._block["last"] & has_context)
 
     def drain(self) -> Chunks | None:
-        """When play ends: every row whose context is there, or whose episode is over."""
+        """Cut a partly filled block. A row is an item if the context after it is there, or its episode has ended."""
         if not self._block:
             return None
         last = self._block["last"][:, : self._filled]
-        over = np.logical_or.accumulate(last[:, ::-1], axis=1)[:, ::-1]
-        return self._chunks(~last & (over | (np.arange(self._filled) < self._filled - self._cut.after)))
+        episode_ended = np.logical_or.accumulate(last[:, ::-1], axis=1)[:, ::-1]
+        has_context = np.arange(self._filled) < self._filled - self._cut.after
+        return self._chunks(~last & (episode_ended | has_context))
 
     def _chunks(self, item: Array) -> Chunks | None:
-        """item: [environments, filled]. A chunk is one environment's rows of one episode."""
+        """Split the block by environment and episode, and keep the chunks that have items.
+
+        item: [environments, filled].
+        """
         item[:, : self._cut.before] = False  # they were items of the previous block
         if not item.any():
             return None
-        begins = np.ones_like(item)
-        begins[:, 1:] = self._block["last"][:, : self._filled - 1]
-        piece = np.cumsum(begins).reshape(item.shape) - 1
-        wanted = np.bincount(piece.ravel(), weights=item.ravel()) > 0
-        kept = wanted[piece]
+        starts_chunk = np.ones_like(item)
+        starts_chunk[:, 1:] = self._block["last"][:, : self._filled - 1]
+        chunk_index = np.cumsum(starts_chunk).reshape(item.shape) - 1
+        has_items = np.bincount(chunk_index.ravel(), weights=item.ravel()) > 0
+        kept = has_items[chunk_index]
         rows = {name: column[:, : self._filled][kept] for name, column in self._block.items()}
-        return Chunks(rows, np.bincount(piece.ravel())[wanted], item[kept])
+        return Chunks(rows, np.bincount(chunk_index.ravel())[has_items], item[kept])
 
 
 class UnrollChunker(Chunker):
-    """Each environment's row of the block is one chunk, whatever episodes end in it."""
+    """Cuts fixed-length unrolls, as IMPALA needs: one chunk per environment, even across episode ends."""
 
     def _cut_block(self) -> Chunks:
         count = len(self._block["last"])
         rows = {name: column.copy().reshape(-1, *column.shape[2:]) for name, column in self._block.items()}
-        return Chunks(rows, np.full(count, self._width), np.tile(np.arange(self._width) == self._cut.before, count))
+        item = np.arange(self._width) == self._cut.before
+        return Chunks(rows, np.full(count, self._width), np.tile(item, count))
 
     def drain(self) -> None:
-        """A batch has no place for a short unroll."""
+        """Drop the unfinished unrolls, because all unrolls in a batch must have the same length."""
 
 
 class EpisodeChunker:
-    """Holds each environment's rows until its episode ends. The block widens to the longest episode so far."""
+    """Cuts one chunk per whole episode. Its block, [environments, steps], doubles in width when an episode fills it."""
 
     def __init__(self, longest: int) -> None:
         self._longest = longest
@@ -111,10 +125,13 @@ class EpisodeChunker:
         ended = np.flatnonzero(row["last"])
         if len(ended):
             size = self._filled[ended].sum() * sum(values[0].nbytes for values in row.values())
-            self._ready += map(self._episodes, np.array_split(ended, min(len(ended), 1 + size // MESSAGE_BYTES)))
+            messages = min(len(ended), 1 + size // MESSAGE_BYTES)
+            for environments in np.array_split(ended, messages):
+                self._ready.append(self._episodes(environments))
             self._filled[ended] = 0
 
     def _episodes(self, environments: Array) -> Chunks:
+        """The finished episodes of the environments with these indices."""
         lengths = self._filled[environments]
         which, step = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
         rows = {name: column[environments[which], step] for name, column in self._block.items()}
@@ -124,19 +141,19 @@ class EpisodeChunker:
         return self._ready.popleft()
 
     def drain(self) -> Chunks | None:
-        """An unfinished episode has no outcome to learn from."""
+        """Drop the unfinished episodes, because they have no outcome to learn from."""
         return None
 
 
 def divided(played: Chunks, most_items: int) -> Iterator[Chunks]:
-    """A cutter's chunks, in groups that each fit a message and hold at most `most_items`. A chunk is never split."""
+    """Split chunks into groups that each fit one message and hold at most `most_items`. A chunk is never split."""
     assert played.lengths is not None and played.item is not None
     row_bytes = sum(column[0].nbytes for column in played.rows.values())
     most_rows = min(BLOCK_ROWS, BLOCK_BYTES // row_bytes)
     if len(played.item) <= most_rows and played.items <= most_items:
         yield played
         return
-    # The rows and the items before each chunk, and after the last.
+    # [chunks + 1]: the number of rows, and of items, before each chunk, followed by the total.
     rows = np.append(0, played.lengths.cumsum())
     items = np.append(0, played.item.cumsum())[rows]
     first = 0
@@ -151,4 +168,8 @@ def divided(played: Chunks, most_items: int) -> Iterator[Chunks]:
 
 
 def chunker_for(cut: Cut) -> Chunker | EpisodeChunker:
-    return EpisodeChunker(cut.length) if cut.whole else UnrollChunker(cut) if cut.unroll else Chunker(cut)
+    if cut.whole:
+        return EpisodeChunker(cut.length)
+    if cut.unroll:
+        return UnrollChunker(cut)
+    return Chunker(cut)

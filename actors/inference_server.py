@@ -1,4 +1,4 @@
-"""The role that answers ACT, so that outside actors need no torch."""
+"""The inference server role: it answers ACT requests with the policy's actions, so outside actors need no torch."""
 
 import time
 import zlib
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from actors.task_runner import ranks
+from actors.task_runner import exploration_ranks
 from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm, Explore
 from protocol.devices import choose_device, prepare_process
@@ -26,12 +26,14 @@ from protocol.transport.client import ReplayClient
 from protocol.transport.listener import Call, Dispatcher, Listener
 from protocol.transport.packing import Array, Column, unpack
 
-MAX_ROWS = 4096  # of one request. A batch takes no further request once it has as many
-RELOAD_SECONDS = 0.05
+MAX_ROWS = 4096  # the most observations in one request. A batch that has this many takes no more requests
+RELOAD_SECONDS = 0.05  # between requests for newer weights
 
 
 @dataclass(frozen=True, slots=True)
-class _Asked:
+class _Request:
+    """A validated ACT request that waits for the next forward pass."""
+
     call: Call
     observation: Array
     legal: Array | None
@@ -39,7 +41,10 @@ class _Asked:
 
 
 class InferenceServer:
-    """All requests that came while it computed share the next forward pass, so none waits for a batch to fill."""
+    """Batches requests dynamically: all that arrive during one forward pass share the next.
+
+    No request waits for a batch to fill.
+    """
 
     def __init__(self, experiment: Experiment, role_context: RoleContext, address: str) -> None:
         settings = experiment.run.actors
@@ -47,14 +52,16 @@ class InferenceServer:
         device = choose_device(settings.device, "actors.device")
         seed = seeds(experiment.run.seed, "act", *role_context.incarnation)
         torch.manual_seed(int(seed.generate_state(1)[0]))
-        self._random, self._experiment = np.random.default_rng(seed), experiment
+        self._random = np.random.default_rng(seed)
+        self._experiment = experiment
         self._replay = ReplayClient(Channel(role_context.connect()))
-        self._weights, self._reload_due = WeightsClient(experiment, self._replay, device), 0.0
+        self._weights = WeightsClient(experiment, self._replay, device)
+        self._reload_due = 0.0
         report = Report("act", device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
-        self._asked: dict[tuple[str, bool], list[_Asked]] = defaultdict(list)
-        self._rows = 0
-        self._dispatch = Dispatcher({Act: self._take}, lambda: (0, self._weights.info.version))
+        self._pending: dict[tuple[str, bool], list[_Request]] = defaultdict(list)  # by task and `explore`
+        self._pending_rows = 0
+        self._dispatch = Dispatcher({Act: self._enqueue}, lambda: (0, self._weights.info.version))
         self._listener = Listener(address, Keys.of(role_context.folder.path))
 
     def step(self, wait: float) -> bool:
@@ -63,40 +70,46 @@ class InferenceServer:
             self._reload_due = began + RELOAD_SECONDS
             self._weights.ask()
         self._heartbeat.beat(self._weights.info)
-        self._replay.poll(0.0 if self._weights.info.version else wait)
-        arrived = self._listener.wait(wait if self._weights.info.version else 0.0)
+        # Requests stay in the socket until the first weights are loaded, so until then wait on the replay server.
+        self._replay.poll(0.0 if self._weights.loaded else wait)
+        arrived = self._listener.wait(wait if self._weights.loaded else 0.0)
         self._heartbeat.waited += time.monotonic() - began
-        for peer, frames in self._listener.requests(MAX_ROWS) if arrived and self._weights.info.version else ():
-            self._dispatch(peer, frames)
-            if self._rows >= MAX_ROWS:
-                break
-        for (task, explore), asked in self._asked.items():
-            self._answer(self._experiment.algorithm(task), explore, asked)
-        self._heartbeat.work += self._rows
-        self._asked.clear()
-        self._rows = 0
+        if arrived and self._weights.loaded:
+            for peer, frames in self._listener.requests(MAX_ROWS):
+                self._dispatch(peer, frames)
+                if self._pending_rows >= MAX_ROWS:
+                    break
+        for (task, explore), requests in self._pending.items():
+            self._answer(self._experiment.algorithm(task), explore, requests)
+        self._heartbeat.work += self._pending_rows
+        self._pending.clear()
+        self._pending_rows = 0
         return True
 
-    def _take(self, call: Call, request: Act) -> None:
+    def _enqueue(self, call: Call, request: Act) -> None:
         task = self._experiment.algorithm(request.task or None).task
-        observation, legal = _read(task, call.message.arrays)
+        observation, legal = _read_observations(task, call.message.arrays)
+        # An outside actor has no slot, so its name decides how much it explores.
         slot = zlib.crc32(call.message.header.client.encode()) % MAX_ACTORS
-        self._asked[task.name, request.explore].append(_Asked(call, observation, legal, ranks(slot, len(observation))))
-        self._rows += len(observation)
+        rank = exploration_ranks(slot, len(observation))
+        self._pending[task.name, request.explore].append(_Request(call, observation, legal, rank))
+        self._pending_rows += len(observation)
 
-    def _answer(self, algorithm: Algorithm[Section], exploring: bool, asked: list[_Asked]) -> None:
-        observation, info = np.concatenate([one.observation for one in asked]), self._weights.info
-        masks = [one.legal for one in asked if one.legal is not None]
+    def _answer(self, algorithm: Algorithm[Section], exploring: bool, requests: list[_Request]) -> None:
+        """Run the policy once on all these requests' observations, and reply to each with its own rows."""
+        observation = np.concatenate([request.observation for request in requests])
+        info = self._weights.info
+        masks = [request.legal for request in requests if request.legal is not None]
         situation = Situation(observation, np.concatenate(masks) if masks else None, np.ones(len(observation), bool))
-        explore = Explore(self._random, np.concatenate([one.rank for one in asked])) if exploring else None
+        explore = Explore(self._random, np.concatenate([request.rank for request in requests])) if exploring else None
         with torch.inference_mode():
             decision = algorithm.policy(self._weights.networks, explore).act(situation, info.progress)
         arrays = {"action": decision.action.astype(algorithm.task.row_fields()["action"].dtype)}
         arrays |= {f"column/{name}": column for name, column in decision.columns.items()}
         start = 0
-        for one in asked:
-            stop = start + len(one.observation)
-            one.call.reply(info, {name: array[start:stop] for name, array in arrays.items()})
+        for request in requests:
+            stop = start + len(request.observation)
+            request.call.reply(info, {name: array[start:stop] for name, array in arrays.items()})
             start = stop
 
     def close(self) -> None:
@@ -104,22 +117,28 @@ class InferenceServer:
         self._replay.channel.close()
 
 
-def _read(task: Task, arrays: Mapping[str, Column]) -> tuple[Array, Array | None]:
-    """The observations, as [rows, history, *frame], and the masks."""
-    shapes = dict(task.layout) if task.layout and "observation" not in arrays else {"observation": task.frame.shape}
-    for name in arrays.keys() - shapes.keys() - ({"legal"} if task.masked else set()):
-        raise unknown("array", name, shapes)
+def _read_observations(task: Task, arrays: Mapping[str, Column]) -> tuple[Array, Array | None]:
+    """A request's observations, [rows, history, *frame], and action masks, [rows, actions] or None.
+
+    A Dict observation may come flat as `observation`, or as one array per part.
+    """
+    in_parts = task.layout and "observation" not in arrays
+    shapes = dict(task.layout) if in_parts else {"observation": task.frame.shape}
+    for name in arrays:
+        if name not in shapes and not (name == "legal" and task.masked):
+            raise unknown("array", name, shapes)
     rows = next((column.shape[0] for column in arrays.values() if column.shape), 0)
     if not 1 <= rows <= MAX_ROWS:
         raise InputError(f"ACT takes from 1 to {MAX_ROWS:,} observations along each array's first axis, not {rows:,}")
-    lead = (rows, task.history) if task.history > 1 else (rows,)
-    parts = [_array(arrays, name, (*lead, *shape), task.frame.dtype) for name, shape in shapes.items()]
+    leading = (rows, task.history) if task.history > 1 else (rows,)
+    parts = [_checked_array(arrays, name, (*leading, *shape), task.frame.dtype) for name, shape in shapes.items()]
     frames = np.concatenate([part.reshape(rows, task.history, -1) for part in parts], axis=2)
-    legal = _array(arrays, "legal", (rows, task.actions), "bool") if task.masked else None
+    legal = _checked_array(arrays, "legal", (rows, task.actions), "bool") if task.masked else None
     return frames.reshape(rows, task.history, *task.frame.shape), legal
 
 
-def _array(arrays: Mapping[str, Column], name: str, shape: tuple[int, ...], dtype: str) -> Array:
+def _checked_array(arrays: Mapping[str, Column], name: str, shape: tuple[int, ...], dtype: str) -> Array:
+    """The named array as `dtype`. Refuses it if it is missing, has the wrong shape or dtype, or is not finite."""
     if name not in arrays:
         raise InputError(f"the array {name!r} is missing")
     column = arrays[name]

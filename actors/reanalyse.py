@@ -1,4 +1,4 @@
-"""The part of an actor's work that goes to rewriting stored items."""
+"""MuZero's reanalyse: between its steps, an actor recomputes the targets of stored items with newer weights."""
 
 import torch
 
@@ -7,28 +7,39 @@ from protocol.transport.client import ReplayClient, read_batch
 
 
 class Reanalyser:
-    """Keeps one batch asked for. Play owes nothing until the first has come, as the gate is closed until then."""
+    """Schedules reanalysis so that it makes up `Reanalysis.share` of the actor's work.
+
+    One sample request is always in flight. Steps played before the first reply do not count, because the table is below
+    its `min_size` until then.
+    """
 
     def __init__(self, reanalysis: Reanalysis, replay: ReplayClient) -> None:
-        self._reanalysis, self._replay = reanalysis, replay
-        self._asked = replay.channel.send(reanalysis.read.request())
-        self._open, self._owed = False, 0.0
+        self._reanalysis = reanalysis
+        self._replay = replay
+        self._request = replay.channel.send(reanalysis.read.request())
+        self._started = False
+        self._items_due = 0.0
 
     def played(self, steps: int) -> None:
-        self._open |= self._asked.answered()
-        self._owed += self._open * steps * self._reanalysis.share / (1 - self._reanalysis.share)
+        """Count newly played environment steps towards the next batch."""
+        self._started |= self._request.answered()
+        if self._started:
+            share = self._reanalysis.share
+            self._items_due += steps * share / (1 - share)
 
     @property
     def due(self) -> bool:
-        return self._owed >= self._reanalysis.read.count
+        """Whether enough steps have been played to reanalyse a whole batch."""
+        return self._items_due >= self._reanalysis.read.count
 
     def reanalyse(self, progress: float) -> bool:
-        """False if the batch has not come yet."""
-        if not self._asked.answered():
+        """Recompute one batch's targets and write them back. Returns False if the batch has not arrived yet."""
+        if not self._request.answered():
             return False
-        read, batch = self._reanalysis.read, read_batch(self._asked.result())
-        self._asked = self._replay.channel.send(read.request())
+        read = self._reanalysis.read
+        batch = read_batch(self._request.result())
+        self._request = self._replay.channel.send(read.request())
         with torch.inference_mode():
             self._replay.update(read.table, batch.ids, None, self._reanalysis.reanalyse(batch.data, progress))
-        self._owed -= read.count
+        self._items_due -= read.count
         return True

@@ -1,4 +1,4 @@
-"""An actor's work on one task: its environments, its policy and its rows on their way to replay."""
+"""An actor's work on one task: it steps the environments with the policy, and sends their rows to replay."""
 
 import math
 
@@ -18,18 +18,21 @@ from protocol.transport.channel import Ticket
 from protocol.transport.client import ReplayClient
 from protocol.transport.packing import Array
 
-GOLDEN = (math.sqrt(5) - 1) / 2
-# Results travel in a message's header, which has room for this many with the most statistics that one may have.
+GOLDEN_RATIO_STEP = (math.sqrt(5) - 1) / 2
+# Episode results travel in a message's header, which fits this many even if each has the most statistics allowed.
 EPISODES_IN_MESSAGE = 200
 
 
-def ranks(slot: int, environments: int) -> Array:
-    """Evenly spread over [0, 1), and shifted for each slot so that actors fill each other's gaps."""
-    return (np.arange(environments) + slot * GOLDEN % 1) / environments
+def exploration_ranks(slot: int, environments: int) -> Array:
+    """[environments]: each environment's position in [0, 1) on a scale of exploration, such as Ape-X's epsilons.
+
+    The positions are evenly spaced, and shifted for each actor's slot so that actors fill each other's gaps.
+    """
+    return (np.arange(environments) + slot * GOLDEN_RATIO_STEP % 1) / environments
 
 
 def first_items(chunks: Chunks) -> Array:
-    """[chunks]: the row of each one's oldest item."""
+    """[chunks]: the index of the row that holds each chunk's first item."""
     assert chunks.lengths is not None and chunks.item is not None
     items = np.flatnonzero(chunks.item)
     return np.asarray(items[items.searchsorted(chunks.lengths.cumsum() - chunks.lengths)])
@@ -47,24 +50,29 @@ class TaskRunner:
         slot: int,
         seeds: list[np.random.SeedSequence],
     ) -> None:
-        run, (games, exploration) = algorithm.run, seeds
-        self.tables: set[str] = set()  # those that it feeds. One that the learner feeds must not hold it up
-        self._algorithm, self._weights, self._replay = algorithm, weights, replay
+        run = algorithm.run
+        environment_seed, exploration_seed = seeds
+        # The tables that this runner inserts into. A table that only the learner fills must not block it.
+        self.tables: set[str] = set()
+        self._algorithm = algorithm
+        self._weights = weights
+        self._replay = replay
         self._task = algorithm.task.name if multitask else ""  # as ADD_TRAJECTORY_RESULT names it
         self._environments = make_environments(
             run, algorithm.task, run.actors.environments, run.actors.opening_moves, algorithm.info_keys
         )
-        self._environments.reset(games)
-        explore = Explore(np.random.default_rng(exploration), ranks(slot, run.actors.environments))
+        self._environments.reset(environment_seed)
+        explore = Explore(np.random.default_rng(exploration_seed), exploration_ranks(slot, run.actors.environments))
         self._policy = algorithm.policy(weights.networks, explore)
         self._reanalysis = algorithm.reanalysis(weights.networks, explore)
         self.reanalyser = Reanalyser(self._reanalysis, replay) if self._reanalysis and not multitask else None
-        self._status: Ticket | None = None
+        self._status_request: Ticket | None = None
         self._chunker = chunker_for(algorithm.cut)
         self._episodes: list[Episode] = []
         self._steps = 0
 
     def play(self) -> None:
+        """Step every environment once, and send any chunks that this completes."""
         with torch.inference_mode():
             decision = self._policy.act(self._environments.situation, self._weights.info.progress)
         version = np.full(self._environments.count, self._weights.info.version)
@@ -72,7 +80,7 @@ class TaskRunner:
         self._episodes += self._environments.episodes()
         if self.reanalyser:
             self.reanalyser.played(self._environments.count)
-        elif self._reanalysis and self._gate_is_open(self._reanalysis.read.table):
+        elif self._reanalysis and self._reached_min_size(self._reanalysis.read.table):
             self.reanalyser = Reanalyser(self._reanalysis, self._replay)
         self._steps += 1
         if not self._chunker.full and self._steps % self._algorithm.run.actors.reload_every == 0:
@@ -80,16 +88,22 @@ class TaskRunner:
         while self._chunker.full:
             self._send(self._chunker.take())
 
-    def _gate_is_open(self, table: str) -> bool:
-        """One of many tasks asks for stored items only then: the requests that waited would fill the channel."""
-        asked, self._status = self._status, self._status or self._replay.refresh()
-        if asked is None or not asked.answered():
+    def _reached_min_size(self, table: str) -> bool:
+        """Poll, without blocking, whether the table holds enough items to be sampled.
+
+        A multi-task run starts reanalysing only then: one waiting sample request per task would fill the channel.
+        """
+        if self._status_request is None:
+            self._status_request = self._replay.refresh()
             return False
-        self._status = None
-        status = asked.result().body(ServerStatus).tables[table]
+        if not self._status_request.answered():
+            return False
+        request, self._status_request = self._status_request, None
+        status = request.result().body(ServerStatus).tables[table]
         return status.inserted >= status.min_size
 
     def _send(self, played: Chunks | None) -> None:
+        """Send these chunks, if any, and the results of the episodes that have ended since the last call."""
         if played is not None:
             for part in divided(played, self._algorithm.run.replay.capacity):
                 self._add(part)
@@ -98,7 +112,8 @@ class TaskRunner:
         self._episodes = []
 
     def _add(self, played: Chunks) -> None:
-        # A Gymnasium environment's own values are checked as they come. Here are a board game's, and the policy's.
+        """Let the algorithm turn played rows into rows of its tables, and insert those."""
+        # The Gymnasium adapter checks its own values at each step. This covers a board game's, and the policy's.
         for name in played.rows:
             if name in FINITE_FIELDS:
                 check_finite(self._algorithm.task.name, f"a step with {name!r}", played.rows[name])
@@ -107,7 +122,7 @@ class TaskRunner:
         for table, chunks in self._algorithm.record(played).items():
             self.tables.add(table)
             self._replay.add(table, chunks, steps)
-            steps = 0  # counted once, however many tables take them
+            steps = 0  # count the environment steps once, however many tables store them
 
     def close(self) -> None:
         self._send(self._chunker.drain())

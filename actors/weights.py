@@ -1,4 +1,4 @@
-"""A copy of the networks that follows the learner's."""
+"""Keeps a role's copy of the networks up to date with the weights that the learner publishes."""
 
 import safetensors.torch
 import torch
@@ -11,19 +11,27 @@ from protocol.transport.client import ReplayClient
 
 
 class WeightsClient:
+    """Fetches weights from the replay server, and loads them into `networks` in place."""
+
     def __init__(self, experiment: Experiment, replay: ReplayClient, device: torch.device) -> None:
         # In evaluation mode, so that acting changes no BatchNorm buffer.
         self.networks = experiment.networks().to(device).eval().requires_grad_(False)
-        self.info = WeightsInfo()  # version 0 until the first have come
+        self.info = WeightsInfo()  # its version is 0 until the first weights arrive
         self._replay = replay
         self._asked: Ticket | None = None
 
     @property
+    def loaded(self) -> bool:
+        """Whether any of the learner's weights have arrived. Until then the networks hold random ones."""
+        return self.info.version > 0
+
+    @property
     def asking(self) -> bool:
+        """Whether a request for weights is still unanswered."""
         return self._asked is not None and self._asked.reply is None
 
     def ask(self) -> None:
-        """For newer weights, without waiting. They are loaded while the client is polled."""
+        """Request newer weights without blocking. They are loaded during a later poll of the replay client."""
         if not self.asking:
             self._asked = self._replay.get_weights(self.info.version, self._load)
 

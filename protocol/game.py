@@ -1,4 +1,4 @@
-"""A board game's rules, as actors and searches see them: many positions at a time."""
+"""The interface to a board game's rules that actors and searches use. It works on batches of positions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,17 +9,19 @@ import numpy as np
 from protocol.tables import Field
 from protocol.transport.packing import Array
 
-CHANCE, OVER = -1, -4  # in place of a mover. The numbers are OpenSpiel's
+CHANCE, OVER = -1, -4  # `Positions.mover` at a chance node and at the end of a game, as in OpenSpiel
 State = Any  # one position as an object: a `pyspiel.State`, or a user's `GameState`
 
 
 @dataclass(frozen=True, slots=True)
 class Positions:
-    observation: Array  # [states, *frame], which tells the mover too. Zero where no player is to move
-    mover: Array  # [states]: 0, 1, CHANCE or OVER
+    """What `Game.inspect` reports about a batch of states."""
+
+    observation: Array  # [states, *frame], which also shows who is to move. Zero where no player is
+    mover: Array  # [states], the player to move: 0, 1, CHANCE or OVER
     score: Array  # [states], player 0's return so far
     counts: Array  # [states], how many moves or chance outcomes each has
-    moves: Array  # [sum of counts], laid end to end
+    moves: Array  # [sum of counts], each state's legal moves or chance outcomes, concatenated
     chances: Array  # [sum of counts], an outcome's probability. 1 for a move
 
     @property
@@ -29,11 +31,11 @@ class Positions:
 
     @property
     def owners(self) -> Array:
-        """[sum of counts]: the state that each move belongs to."""
+        """[sum of counts]: the index of the state that each entry of `moves` belongs to."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     def legal(self, actions: int) -> Array:
-        """[states, actions], for states that are not chance nodes."""
+        """[states, actions]: the mask of legal moves. None of the states may be a chance node."""
         legal = np.zeros((len(self.counts), actions), np.bool_)
         legal[self.owners, self.moves] = True
         return legal
@@ -41,36 +43,46 @@ class Positions:
 
 @dataclass(frozen=True)
 class Symmetries:
-    """Under symmetry s, a flattened observation becomes `flat[features[s]]` and a policy `policy[actions[s]]`."""
+    """A board's rotations and reflections, as permutations for data augmentation.
+
+    Under symmetry s, a flattened observation becomes `flat[features[s]]` and a policy `policy[actions[s]]`.
+    """
 
     features: Array  # [symmetries, frame size]
     actions: Array  # [symmetries, actions]
 
 
 class Game(Protocol):
-    """`states` is an array whose first axis counts positions. What it holds is the game's own affair."""
+    """The rules of a turn-based game of perfect information.
+
+    A batch of `states` is an array whose first axis counts positions. Each implementation chooses what it holds. A
+    `State` is a single position as an object, which `adopt` converts.
+    """
 
     name: str
-    players: int  # 1, or 2 with zero sum
-    actions: int
-    frame: Field
-    longest: int  # moves in a game, at most
-    max_return: float  # no return is further from 0
+    players: int  # 1, or 2 in a zero-sum game
+    actions: int  # the number of distinct moves
+    frame: Field  # the dtype and shape of one observation
+    longest: int  # the most moves that a game can have
+    max_return: float  # an upper bound on the absolute value of a return
     pays_at_end: bool  # every reward before the end is 0
     has_chance: bool
     symmetries: Symmetries | None
 
-    def initial(self, count: int) -> Array: ...
+    def initial(self, count: int) -> Array:
+        """A batch of `count` starting positions."""
 
     def play(self, states: Array, moves: Array) -> Array:
-        """The states that follow. Those given stay as they are."""
+        """The states after one move or chance outcome each, [states]. The given states are left unchanged."""
 
-    def inspect(self, states: Array) -> Positions: ...
+    def inspect(self, states: Array) -> Positions:
+        """Each state's observation, player to move, score and legal moves."""
 
-    def new_state(self) -> State: ...
+    def new_state(self) -> State:
+        """The starting position, as an object."""
 
     def adopt(self, states: Sequence[State]) -> Array:
-        """Refuses what is not a state of this game."""
+        """Convert state objects to a batch. Raises `InputError` for one that is not of this game."""
 
     def rollout_search(self, simulations: int, seed: int) -> Callable[[State], int]:
-        """OpenSpiel's MCTS with random rollouts, as a function that gives its move."""
+        """OpenSpiel's MCTS with random rollouts, as a function from a state to its move."""

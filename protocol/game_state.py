@@ -1,4 +1,4 @@
-"""`repertory.GameState`: what a user writes to add a board game."""
+"""`repertory.GameState`: the class that a user extends to add a board game."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -11,17 +11,20 @@ from protocol.game import CHANCE
 
 
 class GameState(ABC):
-    """One position. The constructor takes `env.kwargs`, and gives the first. The names are OpenSpiel's."""
+    """One position of a game. The methods have the names and meanings of OpenSpiel's.
+
+    The constructor takes `env.kwargs`, and builds the starting position.
+    """
 
     CHANCE: ClassVar[int] = CHANCE
 
-    actions: int  # moves are numbered from 0 up to this
+    actions: int  # the number of distinct moves, which count from 0
     players: int = 2  # or 1
-    max_return: float = 1.0  # no return is further from 0
+    max_return: float = 1.0  # an upper bound on the absolute value of a return
 
     @abstractmethod
     def current_player(self) -> int:
-        """0, 1 or `CHANCE`. Not asked once the game is over."""
+        """The player to move: 0, 1 or `CHANCE`. It is not called once the game is over."""
 
     @abstractmethod
     def legal_actions(self) -> Sequence[int]: ...
@@ -35,7 +38,7 @@ class GameState(ABC):
 
     @abstractmethod
     def returns(self) -> Sequence[float]:
-        """Each player's result, once the game is over. Two players' sum to 0."""
+        """Each player's result, once the game is over. With two players, the results must sum to 0."""
 
     @abstractmethod
     def observation(self) -> ArrayLike:
@@ -46,13 +49,15 @@ class GameState(ABC):
         return []
 
     def action_to_string(self, action: int) -> str:
+        """A move's name, as `repertory play` shows it."""
         return str(action)
 
     def clone(self) -> Self:
-        """A search spends most of its time here, so a faster copy pays."""
+        """An independent copy. A search spends most of its time here, so it pays to override this with a faster one."""
         return copy.deepcopy(self)
 
     def child(self, action: int) -> Self:
+        """The position after `action`. This one is left unchanged."""
         state = self.clone()
         state.apply_action(action)
         return state

@@ -1,22 +1,24 @@
-"""How a run of many tasks names each one's tables, layers and metrics."""
+"""How a multi-task run names each task's tables, layers and metrics."""
 
 import re
 
 
 def task_key(task: str) -> str:
-    """An environment's id, fit to be part of a table's or a layer's name."""
+    """An environment's id, shortened and cleared of punctuation for use in a table's, layer's or file's name."""
     return re.sub(r"\W", "-", task, flags=re.ASCII)[-48:]
 
 
 def table_of(task: str, table: str) -> str:
+    """The name of a task's own copy of a table."""
     return f"{table}-{task_key(task)}"
 
 
 def of_task(task: str, name: str) -> str:
-    """A name that belongs to one of several tasks."""
+    """Prefix a name with the task that it belongs to, as `TASK|NAME`."""
     return f"{task}|{name}"
 
 
 def task_and_name(name: str) -> tuple[str, str]:
-    task, _, own = name.rpartition("|")
-    return task, own
+    """The inverse of `of_task`. The task is empty for a name with no prefix."""
+    task, _, plain_name = name.rpartition("|")
+    return task, plain_name

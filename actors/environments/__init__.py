@@ -1,1 +1,1 @@
-"""Environments, stepped many at a time."""
+"""Adapters that step Gymnasium environments and board games in batches, behind `BatchedEnvironments`."""

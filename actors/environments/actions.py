@@ -1,4 +1,4 @@
-"""From a policy's actions to an environment's."""
+"""Converts a policy's actions to an environment's."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from protocol.transport.packing import Array
 
 
 class Choices:
-    """A policy numbers them from 0, wherever the environment starts."""
+    """A Discrete action space. A policy numbers the actions from 0, whatever the space's `start`."""
 
     continuous = False
     shape: tuple[int, ...] = ()
@@ -30,7 +30,10 @@ class Choices:
 
 
 class Continuous:
-    """A policy gives a flat vector in which -1 and 1 are the bounds, where there are two. All is clipped to the box."""
+    """A Box action space. A policy gives a flat vector, which is rescaled and then clipped to the Box.
+
+    -1 and 1 map to the bounds in each dimension that has both. Other dimensions are not rescaled.
+    """
 
     continuous = True
 

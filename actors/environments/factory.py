@@ -1,8 +1,9 @@
-"""Whatever `env.id` names, a Gymnasium environment or a board game, behind one interface."""
+"""Builds what `env.id` names, a Gymnasium environment or a board game, as `BatchedEnvironments`."""
 
 from collections.abc import Sequence
 
 from actors.environments import vector
+from actors.environments.batched import BatchedEnvironments
 from actors.environments.boards import Boards
 from actors.environments.registry import import_users_module
 from actors.environments.vector import Environments
@@ -13,18 +14,21 @@ from protocol.settings import EnvSettings, Settings
 from protocol.task import Task
 from protocol.transport.packing import stored_bytes
 
-AnyEnvironments = Environments | Boards
-
 
 def make_environments(
     run: Settings, task: Task, count: int, opening_moves: int = 0, info_keys: Sequence[str] = ()
-) -> AnyEnvironments:
+) -> BatchedEnvironments:
+    """Make `count` environments of the task.
+
+    `opening_moves` applies only to a board game, and `info_keys` only to a Gymnasium environment.
+    """
     if task.game:
         return Boards(task.game, count, run.env.max_moves, opening_moves)
     return Environments(run.env, count, run.actors.threads, info_keys)
 
 
 def describe(settings: EnvSettings) -> Task:
+    """Try out the environment, and return its observation and action spaces as a `Task`."""
     game = find_game(settings)
     if game is None:
         return vector.describe(settings)
@@ -35,16 +39,20 @@ def describe(settings: EnvSettings) -> Task:
 
 
 def find_game(settings: EnvSettings) -> Game | None:
-    """OpenSpiel is imported only for a run that needs it."""
+    """The board game that `env.id` names, or None. OpenSpiel is imported only for a run that needs it."""
     source, _, name = settings.name.partition(":")
     if source == "openspiel":
         from actors.games import in_a_row, openspiel
 
         game = openspiel.load(name, settings.kwargs)
-        return (in_a_row.InARow if game.get_type().short_name in in_a_row.NAMES else openspiel.OpenSpielGame)(game)
-    kind = getattr(import_users_module(source, settings.name), name, None) if source and name else None
-    if isinstance(kind, type) and issubclass(kind, GameState):
+        if game.get_type().short_name in in_a_row.NAMES:
+            return in_a_row.InARow(game)
+        return openspiel.OpenSpielGame(game)
+    if not (source and name):
+        return None
+    state_class = getattr(import_users_module(source, settings.name), name, None)
+    if isinstance(state_class, type) and issubclass(state_class, GameState):
         from actors.games.own import OwnGame
 
-        return OwnGame(kind, settings.kwargs)
+        return OwnGame(state_class, settings.kwargs)
     return None

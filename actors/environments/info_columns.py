@@ -10,7 +10,7 @@ from protocol.transport.packing import Array
 
 
 class InfoColumns:
-    """The mean of each noted key over an episode joins that episode's statistics."""
+    """Records the `keys` of each step's `info` as columns. Each key's mean over an episode joins its statistics."""
 
     def __init__(self, environment: str, keys: Sequence[str], count: int) -> None:
         self._environment = environment
@@ -27,7 +27,7 @@ class InfoColumns:
         return columns
 
     def statistics(self, ended: Array, lengths: Array) -> list[dict[str, float]]:
-        """Of the environments numbered in `ended`."""
+        """The statistics of the episodes that have just ended in the environments with the indices `ended`."""
         given = self._info.get("statistics", {}) if len(ended) else {}
         columns = {key: sums / np.maximum(lengths, 1) for key, sums in self._sums.items()}
         if isinstance(given, dict):

@@ -1,4 +1,4 @@
-"""From what an environment shows to frames: float vectors, or images with their channels last."""
+"""Encodes an environment's observations as frames: float vectors, or images with their channels last."""
 
 from functools import cache
 from typing import Any, Literal, Protocol
@@ -22,10 +22,10 @@ class Encoder(Protocol):
     layout: Layout
 
     def many(self, observations: Any) -> Array:
-        """From a vector environment. Always a copy, as environments may reuse their arrays."""
+        """Encode a vector environment's batch. The result is a copy, as environments may reuse their arrays."""
 
     def one(self, observation: Any) -> Array:
-        """From a single environment, as a batch of one."""
+        """Encode a single environment's observation, as a batch of one."""
 
 
 class Flat:

@@ -1,4 +1,4 @@
-"""From an id to a Gymnasium vector environment."""
+"""Finds an environment by its id, and makes a Gymnasium vector environment of it."""
 
 import importlib
 from functools import cache
@@ -65,7 +65,7 @@ def is_atari(settings: EnvSettings) -> bool:
 
 
 def renders(settings: EnvSettings) -> bool:
-    """Whether it can draw itself. ale-py's vector environment cannot, but its frames are pictures."""
+    """Whether the environment can render RGB arrays. ale-py's vector environment cannot, but its frames are images."""
     spec = find_spec(settings.name)
     source = spec.entry_point or spec.vector_entry_point
     kind = load_env_creator(source) if isinstance(source, str) else source
@@ -73,7 +73,7 @@ def renders(settings: EnvSettings) -> bool:
 
 
 def make_vector(settings: EnvSettings, count: int, threads: int) -> AnyVectorEnv:
-    """The native one where there is one. Its episodes restart on the step after they end."""
+    """Make `count` environments with next-step autoreset, natively vectorised if the environment offers that."""
     spec, kwargs = find_spec(settings.name), settings.kwargs
     if is_atari(settings):
         if kwargs.get("stack_num", 1) != 1:

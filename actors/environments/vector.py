@@ -1,4 +1,4 @@
-"""Many Gymnasium environments that each give one row of the storage model at each step.
+"""`BatchedEnvironments` for Gymnasium.
 
 Gymnasium spends the step after an episode's end on the reset, and ignores its action. That step's row
 is the episode's `last`: the final observation, and nothing else.
@@ -26,10 +26,13 @@ from protocol.transport.packing import Array, stored_bytes
 
 
 class Environments:
+    """A Gymnasium vector environment, with its observations encoded and stacked for the policy."""
+
     situation: Situation
 
     def __init__(self, settings: EnvSettings, count: int, threads: int = 1, info_keys: Sequence[str] = ()) -> None:
-        self.count, self._info_keys = count, info_keys
+        self.count = count
+        self._info_keys = info_keys
         self._name = settings.name
         self._history = settings.history
         self._vector = make_vector(settings, count, threads)
@@ -51,10 +54,8 @@ class Environments:
         self.masked = "action_mask" in info and not self.actions.continuous
         self.ended = np.zeros(self.count, np.bool_)  # the situation is an episode's final one
         self.scores, self.lengths = np.zeros(self.count), np.zeros(self.count, np.int64)
-        self._stack, self._info_columns = (
-            FrameStack(self._history),
-            InfoColumns(self._name, self._info_keys, self.count),
-        )
+        self._stack = FrameStack(self._history)
+        self._info_columns = InfoColumns(self._name, self._info_keys, self.count)
         self._observe(observations, info, first=~self.ended)
 
     def step(self, actions: Array) -> dict[str, Array]:
@@ -86,7 +87,7 @@ class Environments:
         return self.actions.random(self.situation, random)
 
     def episodes(self) -> list[Episode]:
-        """Those that the last step ended."""
+        """The results of the episodes that the last step ended."""
         ended = np.flatnonzero(self.ended)
         return list(map(Episode, self.scores[ended].tolist(), self.lengths[ended].tolist(), self.statistics(ended)))
 
@@ -114,7 +115,7 @@ class Environments:
         return legal
 
     def render(self) -> Array:
-        """The first one's picture."""
+        """The first environment's rendering, [height, width, 3]."""
         pictures: Any = self._vector.render()
         return np.asarray(pictures[0])
 

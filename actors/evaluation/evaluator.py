@@ -1,58 +1,67 @@
-"""The role that scores the untrained, each newer and the final weights, and keeps `best`."""
+"""The evaluator role: it scores the learner's weights during a run, and saves the best as `checkpoints/best`."""
 
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from actors.evaluation.ladder import Ladder
-from actors.evaluation.scorers import AllTasks, MeanReturn, Scorer
+from actors.evaluation.modes import evaluation_mode
+from actors.evaluation.scorers import AllTasks, Scorer
 from actors.evaluation.video import record, write_video
 from actors.weights import WeightsClient
-from protocol.algorithm import Algorithm
 from protocol.devices import prepare_process
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters, load_into
 from protocol.messages import Report
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
-from protocol.settings import Section
 from protocol.task_names import task_key
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 
-# The work below is written as generators that yield after each step: True if there is nothing to do.
+# Evaluations are generators, so that `step` never blocks. They yield True while idle, and False after a piece of
+# work. They return whether the weights reached `stop.score`.
 Work = Generator[bool, None, bool]
 
 
 class Evaluator:
-    """It ends once weights earn `stop.score`. A `final` one scores the checkpoint `latest` and ends."""
+    """Evaluates the untrained weights and then the newest ones, until some reach `stop.score`.
+
+    With `final`, it evaluates `checkpoints/latest` once instead.
+    """
 
     def __init__(self, experiment: Experiment, role_context: RoleContext, final: bool = False) -> None:
-        self._run, self._role_context = experiment.run, role_context
+        self._experiment = experiment
+        self._run = experiment.run
+        self._role_context = role_context
         prepare_process(self._run.actors.threads)
         self._replay = ReplayClient(Channel(role_context.connect()))
         self._weights = WeightsClient(experiment, self._replay, torch.device("cpu"))
         self._best_path = role_context.folder.checkpoint("best")
         report = Report("evaluator", device="cpu", threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
-        seed = seeds(self._run.seed, "evaluator", *role_context.incarnation)
-        judges = {task: self._judge_for(part, seed) for task, part in experiment.algorithms.items()}
-        self._experiment, self._seed, self._evaluations = experiment, seed, 0
-        self._judge = AllTasks(judges) if experiment.multitask else next(iter(judges.values()))
-        self._work: Iterator[bool] = (
-            self._score_file(role_context.folder.checkpoint("latest")) if final else self._follow()
-        )
+        self._seed = seeds(self._run.seed, "evaluator", *role_context.incarnation)
+        self._evaluations = 0
+        self._scorer = self._make_scorer()
+        self._work: Iterator[bool]
+        if final:
+            self._work = self._evaluate_checkpoint(role_context.folder.checkpoint("latest"))
+        else:
+            self._work = self._evaluate_during_training()
 
-    def _judge_for(self, algorithm: Algorithm[Section], seed: np.random.SeedSequence) -> Scorer:
-        policy, game = algorithm.policy(self._weights.networks, None), algorithm.task.game
-        if game and game.players == 2:
-            return Ladder(algorithm, game, policy, self._role_context, seed, self._heartbeat)
-        return MeanReturn(algorithm, policy, seed, self._heartbeat)
+    def _make_scorer(self) -> Scorer:
+        scorers = {}
+        for task, algorithm in self._experiment.algorithms.items():
+            mode = evaluation_mode(algorithm, self._weights.networks)
+            scorers[task] = mode.scorer(self._role_context, self._seed, self._heartbeat)
+        if self._experiment.multitask:
+            return AllTasks(scorers)
+        (scorer,) = scorers.values()
+        return scorer
 
     def step(self, wait: float) -> bool:
+        """Do one small piece of work, or sleep for `wait` seconds if there is none. Returns False once finished."""
         idle = next(self._work, None)
         self._replay.poll()
         self._heartbeat.beat(self._weights.info)
@@ -61,68 +70,74 @@ class Evaluator:
             self._heartbeat.waited += wait
         return idle is not None
 
-    def _follow(self) -> Iterator[bool]:
-        folder, resumed = self._role_context.folder, self._role_context.incarnation[0] > 0
-        # After a reset of `best`, the untrained weights are no candidate for it.
+    def _evaluate_during_training(self) -> Iterator[bool]:
+        """Evaluate newer weights again and again, resting in between to stay within `evaluation.share`."""
+        folder = self._role_context.folder
+        resumed = self._role_context.incarnation[0] > 0
+        # If a resume has set `best` aside, the untrained weights must not take its place.
         if not (self._best_path.exists() or any(folder.checkpoints.glob(f"{SET_ASIDE}*/best"))):
             untrained = folder.checkpoint(0)
             while not (untrained.exists() or (resumed and folder.checkpoint("latest").exists())):
                 yield True
-            if untrained.exists() and (yield from self._score_file(untrained)):
+            if untrained.exists() and (yield from self._evaluate_checkpoint(untrained)):
                 return
         clock = self._role_context.clock
         while True:
-            scored = self._weights.info
-            while self._weights.info.updates == scored.updates:
+            evaluated = self._weights.info
+            while self._weights.info.updates == evaluated.updates:
                 self._weights.ask()
                 while self._weights.asking:
                     yield True
             began = clock()
-            if (yield from self._score()):
+            if (yield from self._evaluate()):
                 return
-            rested = began + (clock() - began) / self._run.evaluation.share
-            while clock() < rested:
+            rest_until = began + (clock() - began) / self._run.evaluation.share
+            while clock() < rest_until:
                 yield True
 
-    def _score_file(self, path: Path) -> Work:
+    def _evaluate_checkpoint(self, path: Path) -> Work:
         checkpoint = Checkpoint.read(path)
         load_into(self._weights.networks, checkpoint.networks, path)
         self._weights.info = checkpoint.counters.weights
-        return (yield from self._score())
+        return (yield from self._evaluate())
 
-    def _score(self) -> Work:
-        """Returns whether the weights have earned `stop.score`."""
-        settings, goal, info = self._run.evaluation, self._run.stop.score, self._weights.info
+    def _evaluate(self) -> Work:
+        """Score the current weights, log the result, and save them if they are the best so far."""
+        settings = self._run.evaluation
+        goal = self._run.stop.score
+        info = self._weights.info
         best = Checkpoint.read(self._best_path) if self._best_path.exists() else None
-        verdict = yield from self._judge.assess(info.updates, settings.episodes, best)
-        if verdict.score >= goal:
-            # Fresh episodes: those that picked these weights out flatter them.
-            verdict = yield from self._judge.assess(info.updates, settings.full_episodes, best)
-        earned = verdict.score >= goal
-        kept = earned or verdict.beats_best
-        if kept:
-            counters = Counters(info, info.updates, info.env_steps, score=verdict.score)
+        result = yield from self._scorer.assess(info.updates, settings.episodes, best)
+        if result.score >= goal:
+            # Confirm on fresh episodes: the score that singled these weights out is biased upwards.
+            result = yield from self._scorer.assess(info.updates, settings.full_episodes, best)
+        reached_goal = result.score >= goal
+        is_best = reached_goal or result.beats_best
+        if is_best:
+            counters = Counters(info, info.updates, info.env_steps, score=result.score)
             Checkpoint(counters, self._weights.networks.state_dict()).write(self._best_path)
         folder = self._role_context.folder
-        where = {"step": info.updates, "env_steps": info.env_steps, "seconds": self._role_context.seconds}
-        folder.record("evaluation", where | verdict.values)
-        folder.log(f"Evaluation of step {info.updates:,}: {verdict.text}{', kept as best' if kept else ''}")
-        for task, own in verdict.tasks.items():
-            folder.record("evaluation", where | own.values, task)
-            folder.log(f"  {task}: {own.text}")
+        progress = {"step": info.updates, "env_steps": info.env_steps, "seconds": self._role_context.seconds}
+        folder.record("evaluation", progress | result.values)
+        saved = ", saved as checkpoints/best" if is_best else ""
+        folder.log(f"Evaluation after {info.updates:,} updates: {result.text}{saved}")
+        for task, task_result in result.tasks.items():
+            folder.record("evaluation", progress | task_result.values, task)
+            folder.log(f"  {task}: {task_result.text}")
         if settings.video_every and self._evaluations % settings.video_every == 0:
-            yield from self._record(info.updates)
+            yield from self._record_videos(info.updates)
         self._evaluations += 1
-        return earned
+        return reached_goal
 
-    def _record(self, step: int) -> Iterator[bool]:
+    def _record_videos(self, updates: int) -> Iterator[bool]:
         videos = self._role_context.folder.path / "videos"
         videos.mkdir(exist_ok=True)
-        for task, part in self._experiment.algorithms.items():
-            recording = yield from record(part, part.policy(self._weights.networks, None), self._seed.spawn(1)[0])
-            name = f"step-{step}-{task_key(task)}" if self._experiment.multitask else f"step-{step}"
+        for task, algorithm in self._experiment.algorithms.items():
+            policy = algorithm.policy(self._weights.networks, None)
+            recording = yield from record(algorithm, policy, self._seed.spawn(1)[0])
+            name = f"step-{updates}-{task_key(task)}" if self._experiment.multitask else f"step-{updates}"
             write_video(recording, videos / f"{name}.gif")
 
     def close(self) -> None:
         self._replay.channel.close()
-        self._judge.close()
+        self._scorer.close()

@@ -1,4 +1,4 @@
-"""Two players over a number of games, with seats alternating and openings varied."""
+"""A match: two players over a number of games, with alternating sides and random openings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,11 +13,12 @@ from protocol.errors import InputError
 from protocol.game import Game, State
 from protocol.task import Situation
 
-Player = Callable[[Sequence[State]], Sequence[int]]
+Player = Callable[[Sequence[State]], Sequence[int]]  # from a batch of positions to a move in each
 MAX_OPENING_TRIES = 20
 
 
 def situation_for(game: Game, states: Sequence[State]) -> Situation:
+    """Turn state objects into a policy's input. Refuses a state in which no player is to move."""
     adopted = game.adopt(states)
     positions = game.inspect(adopted)
     if (positions.mover < 0).any():
@@ -26,6 +27,7 @@ def situation_for(game: Game, states: Sequence[State]) -> Situation:
 
 
 def decide(game: Game, policy: Policy, states: Sequence[State]) -> Decision:
+    """Run the policy on a batch of state objects."""
     with torch.inference_mode():
         return policy.act(situation_for(game, states), 1.0)
 
@@ -35,12 +37,13 @@ def policy_player(game: Game, policy: Policy) -> Player:
 
 
 def rollout_player(game: Game, simulations: int, random: np.random.Generator) -> Player:
+    """OpenSpiel's MCTS with random rollouts, at `simulations` per move."""
     search = game.rollout_search(simulations, int(random.integers(2**31)))
     return lambda states: [search(state) for state in states]
 
 
 def play_chance(state: State, random: np.random.Generator) -> list[str]:
-    """In place. Returns the outcomes' names."""
+    """Sample and apply chance outcomes, in place, until the state is no chance node. Returns their names."""
     names = []
     while state.is_chance_node():
         outcomes, chances = zip(*state.chance_outcomes(), strict=True)
@@ -52,7 +55,7 @@ def play_chance(state: State, random: np.random.Generator) -> list[str]:
 
 @dataclass
 class Tally:
-    """From the first player's side."""
+    """A match's results, from the side of the first of its two players."""
 
     wins: int = 0
     draws: int = 0
@@ -71,7 +74,10 @@ class Tally:
 
 
 class Match:
-    """Each opening is played twice, once from each seat. A game that reaches `max_moves` is a draw."""
+    """Plays all its games at once, so that each player gets batches of positions.
+
+    Each opening is played twice, once from each side. A game that reaches `max_moves` is a draw.
+    """
 
     def __init__(
         self,
@@ -82,27 +88,32 @@ class Match:
         max_moves: int,
         random: np.random.Generator,
     ) -> None:
-        self._players, self._max_moves, self._random = players, max_moves, random
+        self._players = players
+        self._max_moves = max_moves
+        self._random = random
         openings = self._openings(game, (games + 1) // 2, opening_moves)
         self.states = [openings[index // 2].clone() for index in range(games)]
         self.lengths = [0] * games
         self._playing = [index for index, state in enumerate(self.states) if not state.is_terminal()]
 
     def _openings(self, game: Game, count: int, moves: int) -> list[State]:
-        """Unfinished and distinct, as far as a few tries can make them."""
-        openings, seen = [], set()
+        """`count` positions after up to `moves` random moves: unfinished, and distinct if a few tries suffice."""
+        openings = []
+        seen = set()
         for _ in range(count):
             for _ in range(MAX_OPENING_TRIES):
                 state = game.new_state()
-                line: list[object] = [*play_chance(state, self._random)]
+                history: list[object] = [*play_chance(state, self._random)]
                 for _ in range(moves):
-                    child = state.child(move := int(self._random.choice(state.legal_actions())))
+                    move = int(self._random.choice(state.legal_actions()))
+                    child = state.child(move)
                     outcomes = play_chance(child, self._random)
                     if not child.is_terminal():
-                        state, line = child, [*line, move, *outcomes]
-                if tuple(line) not in seen:
+                        state = child
+                        history += [move, *outcomes]
+                if tuple(history) not in seen:
                     break
-            seen.add(tuple(line))
+            seen.add(tuple(history))
             openings.append(state)
         return openings
 
@@ -111,10 +122,13 @@ class Match:
         return not self._playing
 
     def step(self) -> None:
-        """A move of each player, in every game where it is to move. The first has seat `index % 2`."""
-        for who, player in enumerate(self._players):
-            turn = [index for index in self._playing if self.states[index].current_player() == (index + who) % 2]
-            for index, move in zip(turn, player([self.states[index] for index in turn]) if turn else (), strict=True):
+        """Let each player move in every game where it is its turn. The first player has side `index % 2`."""
+        for order, player in enumerate(self._players):
+            turn = [index for index in self._playing if self.states[index].current_player() == (index + order) % 2]
+            if not turn:
+                continue
+            moves = player([self.states[index] for index in turn])
+            for index, move in zip(turn, moves, strict=True):
                 self.states[index].apply_action(move)
                 play_chance(self.states[index], self._random)
                 self.lengths[index] += 1
@@ -125,13 +139,14 @@ class Match:
             ]
 
     def finish(self) -> Tally:
+        """Play every game to its end."""
         while not self.done:
             self.step()
         return self.tally
 
     @property
     def returns(self) -> list[float]:
-        """The first player's."""
+        """Each game's return for the first of the two players. 0 for an unfinished game."""
         return [state.returns()[index % 2] if state.is_terminal() else 0.0 for index, state in enumerate(self.states)]
 
     @property
@@ -140,6 +155,7 @@ class Match:
         return Tally(signs.count(1), signs.count(0), signs.count(-1))
 
     def summary(self) -> dict[str, float]:
-        tally, cut_off = self.tally, sum(not state.is_terminal() for state in self.states)
+        tally = self.tally
+        cut_off = sum(not state.is_terminal() for state in self.states)
         results = {**vars(tally), "win_rate": tally.wins / tally.games}
         return summarise(self.returns, self.lengths, cut_off) | results

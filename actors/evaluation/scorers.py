@@ -1,4 +1,4 @@
-"""How the evaluator scores one set of weights."""
+"""The interface by which the evaluator scores a set of weights, and the scorers of mean return."""
 
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from actors.environments.factory import AnyEnvironments, make_environments
+from actors.environments.batched import BatchedEnvironments
+from actors.environments.factory import make_environments
 from actors.evaluation.episodes import MAX_ENVIRONMENTS, Evaluation
 from protocol.algorithm import Algorithm, Policy
 from protocol.formats.checkpoint import Checkpoint
@@ -18,31 +19,41 @@ from protocol.settings import Section
 
 @dataclass(frozen=True)
 class EvalResult:
+    """The outcome of evaluating one set of weights."""
+
     score: float  # what `stop.score` is compared with
-    beats_best: bool
+    beats_best: bool  # the weights are at least as good as those in checkpoints/best
     values: dict[str, float]  # for metrics.jsonl
     text: str  # for the log
-    tasks: Mapping[str, "EvalResult"] = field(default_factory=dict)  # each one's own, if there are several
+    tasks: Mapping[str, "EvalResult"] = field(default_factory=dict)  # each task's result, in a multi-task run
 
 
 class Scorer(Protocol):
-    def assess(self, step: int, episodes: int, best: Checkpoint | None, /) -> Generator[bool, None, EvalResult]:
-        """Yields False after each small piece of work."""
+    """Evaluates a policy whose weights the evaluator replaces between calls."""
+
+    def assess(self, updates: int, episodes: int, best: Checkpoint | None, /) -> Generator[bool, None, EvalResult]:
+        """Evaluate the current weights, trained for `updates` updates, and compare them with the checkpoint `best`.
+
+        The generator yields False after each small piece of work, and returns the result.
+        """
 
     def close(self) -> None: ...
 
 
 class MeanReturn:
-    """For a task of one player."""
+    """Scores a single-player task by the mean return of fresh episodes."""
 
     def __init__(
         self, algorithm: Algorithm[Section], policy: Policy, seed: np.random.SeedSequence, heartbeat: Heartbeat
     ) -> None:
-        self._run, self._task = algorithm.run, algorithm.task
-        self._policy, self._seed, self._heartbeat = policy, seed, heartbeat
-        self._environments: dict[int, AnyEnvironments] = {}
+        self._run = algorithm.run
+        self._task = algorithm.task
+        self._policy = policy
+        self._seed = seed
+        self._heartbeat = heartbeat
+        self._environments: dict[int, BatchedEnvironments] = {}  # by batch size, reused between evaluations
 
-    def assess(self, step: int, episodes: int, best: Checkpoint | None) -> Generator[bool, None, EvalResult]:
+    def assess(self, updates: int, episodes: int, best: Checkpoint | None) -> Generator[bool, None, EvalResult]:
         count = min(episodes, MAX_ENVIRONMENTS)
         if count not in self._environments:
             self._environments[count] = make_environments(self._run, self._task, count)
@@ -55,7 +66,7 @@ class MeanReturn:
         values = evaluation.summary()
         score = values["mean_return"]
         text = f"{format_score(score)} ± {format_score(values['std_return'])} over {episodes} episodes"
-        return EvalResult(score, _beats(score, best), values, text)
+        return EvalResult(score, _beats_best(score, best), values, text)
 
     def close(self) -> None:
         for environments in self._environments.values():
@@ -63,23 +74,23 @@ class MeanReturn:
 
 
 class AllTasks:
-    """Scores the mean of the tasks' mean returns."""
+    """Scores a multi-task run by the mean of its tasks' mean returns."""
 
-    def __init__(self, judges: Mapping[str, Scorer]) -> None:
-        self._judges = judges
+    def __init__(self, scorers: Mapping[str, Scorer]) -> None:
+        self._scorers = scorers
 
-    def assess(self, step: int, episodes: int, best: Checkpoint | None) -> Generator[bool, None, EvalResult]:
-        verdicts = {}
-        for task, judge in self._judges.items():
-            verdicts[task] = yield from judge.assess(step, episodes, None)
-        score = fmean(verdict.score for verdict in verdicts.values())
-        text = f"{format_score(score)} on average over {len(verdicts)} tasks"
-        return EvalResult(score, _beats(score, best), {"mean_return": score}, text, verdicts)
+    def assess(self, updates: int, episodes: int, best: Checkpoint | None) -> Generator[bool, None, EvalResult]:
+        results = {}
+        for task, scorer in self._scorers.items():
+            results[task] = yield from scorer.assess(updates, episodes, None)
+        score = fmean(result.score for result in results.values())
+        text = f"{format_score(score)} on average over {len(results)} tasks"
+        return EvalResult(score, _beats_best(score, best), {"mean_return": score}, text, results)
 
     def close(self) -> None:
-        for judge in self._judges.values():
-            judge.close()
+        for scorer in self._scorers.values():
+            scorer.close()
 
 
-def _beats(score: float, best: Checkpoint | None) -> bool:
+def _beats_best(score: float, best: Checkpoint | None) -> bool:
     return best is None or best.counters.score is None or score >= best.counters.score

@@ -1,4 +1,4 @@
-"""One episode or game as a video."""
+"""Records one episode or game, and writes it as a video."""
 
 import io
 import os
@@ -39,16 +39,19 @@ class Recording:
     caption: str
 
 
-class _Reel(Generic[T]):
-    """Evenly spaced shots of an episode of any length."""
+class _Subsampler(Generic[T]):
+    """Keeps at most `MAX_FRAMES` evenly spaced frames of an episode whose length is not known in advance."""
 
     def __init__(self) -> None:
-        self.shots: list[T] = []
-        self._offered, self._stride = -1, 1
+        self.frames: list[T] = []
+        self._offered = -1
+        self._stride = 1
 
     def wants_next(self) -> bool:
-        if len(self.shots) >= MAX_FRAMES:
-            self.shots, self._stride = self.shots[::2], 2 * self._stride
+        """Whether to keep the next frame. When full, it drops every other frame and doubles its stride."""
+        if len(self.frames) >= MAX_FRAMES:
+            self.frames = self.frames[::2]
+            self._stride *= 2
         self._offered += 1
         return self._offered % self._stride == 0
 
@@ -56,49 +59,54 @@ class _Reel(Generic[T]):
 def record(
     algorithm: Algorithm[Section], policy: Policy, seed: np.random.SeedSequence
 ) -> Generator[bool, None, Recording]:
-    """Yields False after each step. In a board game the policy plays both sides."""
+    """Play and record one episode, yielding False after each step. In a board game the policy plays both sides."""
     run, task = algorithm.run, algorithm.task
     if task.game:
         return (yield from _record_game(task.game, policy, run, np.random.default_rng(seed)))
     # Most environments draw with pygame, which would greet the user, and look for a sound card and a display.
     os.environ.update(PYGAME_HIDE_SUPPORT_PROMPT="1", SDL_AUDIODRIVER="dummy", SDL_VIDEODRIVER="dummy")
-    drawing = renders(run.env)
-    settings = replace(run.env, kwargs=run.env.kwargs | {"render_mode": "rgb_array"}) if drawing else run.env
-    reel = _Reel[Image.Image]()
+    can_render = renders(run.env)
+    settings = replace(run.env, kwargs=run.env.kwargs | {"render_mode": "rgb_array"}) if can_render else run.env
+    subsampler = _Subsampler[Image.Image]()
     with closing(Environments(settings, 1)) as environment:
         evaluation = Evaluation(environment, policy, run.evaluation, 1, seed)
         while not evaluation.done:
             evaluation.step()
-            if reel.wants_next() or evaluation.done:
-                seen = environment.situation.observation[0, -1]
-                shot = pictures.from_pixels(environment.render()) if drawing else pictures.from_frame(seen, task.scale)
-                reel.shots.append(shot)
+            if subsampler.wants_next() or evaluation.done:
+                if can_render:
+                    frame = pictures.from_pixels(environment.render())
+                else:
+                    frame = pictures.from_frame(environment.situation.observation[0, -1], task.scale)
+                subsampler.frames.append(frame)
             yield False
-    (score,), (length,) = evaluation.scores, evaluation.lengths
+    (score,) = evaluation.scores
+    (length,) = evaluation.lengths
     rate = float(np.clip(length / 5, MOVES_PER_SECOND, FRAMES_PER_SECOND))
-    return Recording(reel.shots, rate, f"{task.name}, return {score:g} in {length:,} steps")
+    return Recording(subsampler.frames, rate, f"{task.name}, return {score:g} in {length:,} steps")
 
 
 def _record_game(
     game: Game, policy: Policy, run: Settings, random: np.random.Generator
 ) -> Generator[bool, None, Recording]:
-    reel, player = _Reel[str](), policy_player(game, policy)
+    subsampler = _Subsampler[str]()
+    player = policy_player(game, policy)
 
-    def watched(states: Sequence[State]) -> Sequence[int]:
-        if reel.wants_next():
-            reel.shots.append(str(states[0]))
+    def recording_player(states: Sequence[State]) -> Sequence[int]:
+        if subsampler.wants_next():
+            subsampler.frames.append(str(states[0]))
         return player(states)
 
-    opening = run.evaluation.opening_moves * (game.players == 2)
-    match = Match(game, (watched, watched), 1, opening, run.env.max_moves, random)
+    opening = run.evaluation.opening_moves if game.players == 2 else 0
+    match = Match(game, (recording_player, recording_player), 1, opening, run.env.max_moves, random)
     while not match.done:
         match.step()
         yield False
-    frames = pictures.from_texts([*reel.shots, str(match.states[0])])
+    frames = pictures.from_texts([*subsampler.frames, str(match.states[0])])
     return Recording(frames, MOVES_PER_SECOND, f"{game.name}, return {match.returns[0]:g} for the first player")
 
 
 def check_video(path: Path) -> None:
+    """Refuse a path that `write_video` could not write, before any episode is played."""
     suffix = path.suffix.lower()
     if suffix not in (*PILLOW_FORMATS, *FFMPEG_FORMATS):
         raise InputError(f"{path}: a video's name must end in {', '.join((*PILLOW_FORMATS, *FFMPEG_FORMATS))}")
@@ -109,14 +117,17 @@ def check_video(path: Path) -> None:
 
 
 def save_video(recording: Recording, file: io.BytesIO, suffix: str = ".gif") -> None:
+    """Encode a recording in memory, in one of `PILLOW_FORMATS`."""
     first, *others = recording.frames
-    durations = [round(1000 / recording.rate)] * len(others) + [1500]
+    durations = [round(1000 / recording.rate)] * len(others) + [1500]  # milliseconds. The last frame lingers
     first.save(file, PILLOW_FORMATS[suffix], save_all=True, append_images=others, duration=durations, loop=0)
 
 
 def write_video(recording: Recording, path: Path) -> None:
+    """Write a recording in the format that the path's suffix names, with Pillow or ffmpeg."""
     if path.suffix.lower() in PILLOW_FORMATS:
-        save_video(recording, file := io.BytesIO(), path.suffix.lower())
+        file = io.BytesIO()
+        save_video(recording, file, path.suffix.lower())
         write_atomically(path, file.getvalue(), durable=False)
         return
     size = "{}x{}".format(*recording.frames[0].size)

@@ -1,1 +1,1 @@
-"""Board games: OpenSpiel's, compiled ones and the user's own, and matches between players of them."""
+"""Implementations of `protocol.game.Game`: OpenSpiel's games, compiled ones, and a user's own."""

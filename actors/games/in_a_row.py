@@ -18,19 +18,22 @@ from protocol.tables import Field
 from protocol.transport.packing import Array
 
 NAMES = ("connect_four", "tic_tac_toe")
-MOVES, WINNER = -2, -1
+MOVES, WINNER = -2, -1  # indices in a state, after the cells
 # The planes of an observation. Each of the first three comes as a pair: the mover's, then the other player's.
-STONES, BOTH = 0, 0b11
+STONES = 0
 ONE_SHORT = 2  # empty cells of a line that lacks one stone, and holds none of the opponent's
-TWO_SHORT = 4
-PLAYABLE = 6
-SECOND_PLAYER = 7  # is to move
+TWO_SHORT = 4  # the same, for a line that lacks two stones
+PLAYABLE = 6  # cells where a stone can be placed now
+SECOND_PLAYER = 7  # all ones if the second player is to move
 PLANES = 8
-# A byte that has a bit for each plane, to a word that has a byte for each.
+BOTH = 0b11  # the bits of both STONES planes
+# A lookup table that unpacks a cell's planes, from one bit each in a byte to one byte each in an int64.
 SPREAD = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").view(np.int64)
 
 
 class InARow(OpenSpielGame):
+    """Replaces OpenSpiel's batched rules and observations with compiled ones. Single states stay OpenSpiel's."""
+
     def __init__(self, game: Any) -> None:
         super().__init__(game)
         _, self._rows, self._columns = game.observation_tensor_shape()
@@ -57,7 +60,7 @@ class InARow(OpenSpielGame):
         )
 
     def adopt(self, states: Sequence[State]) -> Array:
-        """From the picture of the board, since a state that was set up by hand has no history."""
+        """Convert OpenSpiel's states by reading their printed boards, since one set up by hand has no move history."""
         adopted = self.initial(len(states))
         for row, state in zip(adopted, super().adopt(states), strict=True):
             lines = str(state).split()
@@ -67,7 +70,7 @@ class InARow(OpenSpielGame):
 
 
 def _lines(cells: Array, length: int) -> Array:
-    """[lines, length]: every run of cells that would win."""
+    """[lines, length]: the cell numbers of every horizontal, vertical and diagonal line that would win."""
     rays = [*cells, *cells.T]
     rays += [board.diagonal(shift) for board in (cells, cells[::-1]) for shift in range(-len(cells), cells.shape[1])]
     runs = [ray[start : start + length] for ray in rays for start in range(len(ray) - length + 1)]
@@ -76,6 +79,7 @@ def _lines(cells: Array, length: int) -> Array:
 
 @numba.njit(cache=True)
 def _play(states: Array, moves: Array, rows: int, columns: int, length: int, gravity: bool) -> Array:
+    """Place a stone in a copy of each state, and record the winner if it completes a line."""
     following = states.copy()
     for index in range(len(states)):
         state, cell = following[index], moves[index]
@@ -90,7 +94,8 @@ def _play(states: Array, moves: Array, rows: int, columns: int, length: int, gra
             for sign in (1, -1):
                 row, column = cell // columns + sign * down, cell % columns + sign * right
                 while 0 <= row < rows and 0 <= column < columns and state[row * columns + column] == stone:
-                    run, row, column = run + 1, row + sign * down, column + sign * right
+                    run += 1
+                    row, column = row + sign * down, column + sign * right
             if run >= length:
                 state[WINNER] = stone
     return following
@@ -98,11 +103,14 @@ def _play(states: Array, moves: Array, rows: int, columns: int, length: int, gra
 
 @numba.njit(cache=True)
 def _near_lines(stones: Array, lines: Array) -> Array:
-    """stones: [cells, states], of the two STONES bits. Returns the ONE_SHORT and TWO_SHORT bits in the same shape.
+    """Mark the cells of lines that one player has nearly completed.
 
-    The states are innermost, so that the processor does dozens at once.
+    stones: [cells, states], holding the two STONES bits. Returns the ONE_SHORT and TWO_SHORT bits in the same shape.
+    States are the innermost axis so that the loops vectorise.
     """
-    marks, count, length = np.zeros_like(stones), stones.shape[1], lines.shape[1]
+    marks = np.zeros_like(stones)
+    count = stones.shape[1]
+    length = lines.shape[1]
     filled, mark = np.empty(count, np.uint8), np.empty(count, np.uint8)
     for line in lines:
         filled[:], mark[:] = 0, 0
@@ -122,22 +130,28 @@ def _near_lines(stones: Array, lines: Array) -> Array:
 
 @numba.njit(cache=True)
 def _inspect(states: Array, actions: int, lines: Array) -> tuple[Array, Array, Array, Array, Array]:
+    """The fields of `Positions`, in order, without `chances`. The planes are [states, cells], one int64 per cell."""
     count, cells = len(states), states.shape[1] - 2
     stones = np.empty((cells, count), np.uint8)
     for index in range(count):
         player = states[index, MOVES] & 1
         for cell in range(cells):
+            # Swap the colours when the second player is to move, so that bit 0 is always the mover's stone.
             stones[cell, index] = states[index, cell] ^ (BOTH * player * (states[index, cell] != 0))
     bits = _near_lines(stones, lines)
     for cell in range(cells):
+        # A cell is playable if the one below is filled. In tic-tac-toe `actions == cells`, so every empty one is.
         below = stones[cell - actions] if cell >= actions else np.ones(count, np.uint8)
         for index in range(count):
             empty = bits[cell, index] | (below[index] != 0) << PLAYABLE
             bits[cell, index] = stones[cell, index] | empty * (stones[cell, index] == 0)
 
     planes = np.zeros((count, cells), np.int64)
-    mover, score, counts = np.full(count, OVER), np.zeros(count), np.zeros(count, np.int64)
-    moves, total = np.empty(count * actions, np.int64), 0
+    mover = np.full(count, OVER)
+    score = np.zeros(count)
+    counts = np.zeros(count, np.int64)
+    moves = np.empty(count * actions, np.int64)
+    total = 0
     for index in range(count):
         state = states[index]
         if state[WINNER] or state[MOVES] == cells:

@@ -1,4 +1,4 @@
-"""Games whose states are objects with OpenSpiel's methods."""
+"""The batched `Game` interface over states that are Python objects with OpenSpiel's methods."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,30 +10,35 @@ from protocol.tables import Field
 from protocol.transport.packing import Array
 
 MIN_BOARD_SIDE = 3
-# OpenSpiel's MCTS as its AlphaZero sets it up: one rollout a leaf, and a solver.
+# The rollout opponent is set up as in OpenSpiel's AlphaZero: this constant, one rollout per leaf, and a solver.
 UCT_EXPLORATION = 2.0
 
 
 class ObjectGame(ABC):
-    """An observation is shown as planes, [planes, height, width], or as any other array, which is flattened.
+    """A game whose batch of states is an array of objects.
 
-    Either gains a plane or a feature that holds the mover, since some games leave that out.
+    An observation of [planes, height, width] is a board, and its planes move to the last axis. Any other is flattened.
+    One more plane or feature holds the player to move, because some games leave that out.
     """
 
     symmetries: Symmetries | None = None
 
-    def __init__(self, shown: Sequence[int], pays_at_end: bool) -> None:
+    def __init__(self, shape: Sequence[int], pays_at_end: bool) -> None:
         self.pays_at_end = pays_at_end
-        self._shown = tuple(shown)
-        self._board = len(shown) == 3 and min(shown[1:]) >= MIN_BOARD_SIDE
-        self.frame = Field("float32", (*shown[1:], shown[0] + 1) if self._board else (int(np.prod(shown)) + 1,))
+        self._observation_shape = tuple(shape)
+        self._is_board = len(shape) == 3 and min(shape[1:]) >= MIN_BOARD_SIDE
+        if self._is_board:
+            planes, height, width = shape
+            self.frame = Field("float32", (height, width, planes + 1))
+        else:
+            self.frame = Field("float32", (int(np.prod(shape)) + 1,))
 
     @abstractmethod
     def new_state(self) -> State: ...
 
     @abstractmethod
     def _observe(self, state: State, mover: int) -> Array:
-        """Flat. The caller copies it."""
+        """The state's observation for `mover`, flattened. The caller copies it, so a buffer may be reused."""
 
     def initial(self, count: int) -> Array:
         return as_array([self.new_state() for _ in range(count)])
@@ -43,32 +48,37 @@ class ObjectGame(ABC):
 
     def inspect(self, states: Array) -> Positions:
         count = len(states)
-        shown, score = np.zeros((count, np.prod(self._shown)), np.float32), np.zeros(count)
+        observations = np.zeros((count, np.prod(self._observation_shape)), np.float32)
+        score = np.zeros(count)
         movers, counts = [], []
         moves: list[int] = []
-        odds: dict[int, float] = {}  # by place in `moves`
+        chance_by_index: dict[int, float] = {}  # by index in `moves`
         for index, state in enumerate(states):
             mover = OVER if state.is_terminal() else state.current_player()
             before = len(moves)
             if mover == CHANCE:
                 for outcome, chance in state.chance_outcomes():
-                    odds[len(moves)] = chance
+                    chance_by_index[len(moves)] = chance
                     moves.append(outcome)
             elif mover != OVER:
                 moves += state.legal_actions()
-                shown[index] = self._observe(state, mover)
+                observations[index] = self._observe(state, mover)
             if mover == OVER or not self.pays_at_end:
                 score[index] = state.returns()[0]
             movers.append(mover)
             counts.append(len(moves) - before)
         chances = np.ones(len(moves), np.float32)
-        chances[list(odds)] = list(odds.values())
+        chances[list(chance_by_index)] = list(chance_by_index.values())
         to_move = np.array(movers, np.int64)
         frames = np.empty((count, *self.frame.shape), np.float32)
-        frames[..., :-1] = np.moveaxis(shown.reshape(count, *self._shown), 1, -1) if self._board else shown
-        frames[..., -1].T[...] = to_move == 1
+        if self._is_board:
+            frames[..., :-1] = np.moveaxis(observations.reshape(count, *self._observation_shape), 1, -1)
+        else:
+            frames[..., :-1] = observations
+        frames[..., -1].T[...] = to_move == 1  # transposed, so that [states] broadcasts over a whole plane
         return Positions(frames, to_move, score, np.array(counts, np.int64), np.array(moves, np.int64), chances)
 
 
 def as_array(states: Sequence[State]) -> Array:
+    """A one-dimensional object array of the states, even if they look like sequences to numpy."""
     return np.fromiter(states, object, len(states))

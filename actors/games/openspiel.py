@@ -1,4 +1,4 @@
-"""OpenSpiel's games, as far as a search of the true state may play them."""
+"""Loads OpenSpiel's games, and refuses those in which a search of the true state would cheat."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,25 +16,25 @@ SEARCH_MEGABYTES = 1000
 
 
 def load(text: str, kwargs: Mapping[str, Any]) -> Any:
-    """`text` is a name, or a name with parameters: `pig(winscore=20)`."""
+    """Load a `pyspiel.Game`. `text` is a name, or a name with parameters, such as `pig(winscore=20)`."""
     name = text.partition("(")[0].strip()
     # OpenSpiel prints its errors as well as raising them, so the likely ones are caught first.
     kinds = {kind.short_name: kind for kind in pyspiel.registered_games()}
     if name not in kinds:
         raise unknown("OpenSpiel game", name, kinds)
     try:
-        given = {**pyspiel.game_parameters_from_string("".join(text.split())), **kwargs, "name": name}
-        for parameter in given.keys() - {"name"} - kinds[name].parameter_specification.keys():
+        parameters = {**pyspiel.game_parameters_from_string("".join(text.split())), **kwargs, "name": name}
+        for parameter in parameters.keys() - {"name"} - kinds[name].parameter_specification.keys():
             raise unknown(f"parameter of {name}", parameter, kinds[name].parameter_specification)
-        game = pyspiel.load_game(given.pop("name"), given)
+        game = pyspiel.load_game(parameters.pop("name"), parameters)
     except (pyspiel.SpielError, TypeError) as error:
         raise InputError(f"OpenSpiel cannot load {text!r}: {str(error).splitlines()[0]}") from None
-    if reason := _unsupported(game):
+    if reason := _why_unsupported(game):
         raise InputError(f"OpenSpiel's {name} is not supported: {reason}")
     return game
 
 
-def _unsupported(game: Any) -> str | None:
+def _why_unsupported(game: Any) -> str | None:
     kind, players = game.get_type(), game.num_players()
     if kind.dynamics == Kind.Dynamics.SIMULTANEOUS:
         return "it has simultaneous moves, and a search of the true state would cheat"
@@ -52,6 +52,8 @@ def _unsupported(game: Any) -> str | None:
 
 
 class OpenSpielGame(ObjectGame):
+    """A `pyspiel.Game` behind the `Game` interface."""
+
     def __init__(self, game: Any) -> None:
         super().__init__(game.observation_tensor_shape(), game.get_type().reward_model == Kind.RewardModel.TERMINAL)
         self.name: str = game.get_type().short_name
@@ -60,10 +62,11 @@ class OpenSpielGame(ObjectGame):
         self.longest: int = game.max_game_length()
         self.max_return: float = max(-game.min_utility(), game.max_utility())
         self.has_chance: bool = game.get_type().chance_mode != Kind.ChanceMode.DETERMINISTIC
-        self._game, self._observer = game, make_observation(game)
+        self._game = game
+        self._observer = make_observation(game)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For Ray. An observer cannot be sent."""
+        """Rebuild from the game when Ray pickles this object, because the observer cannot be pickled."""
         return type(self), (self._game,)
 
     def new_state(self) -> State:
@@ -78,9 +81,12 @@ class OpenSpielGame(ObjectGame):
         for state in states:
             if not isinstance(state, pyspiel.State):
                 raise InputError(f"expected a pyspiel.State of {self._game}, not a {type(state).__name__}")
-            theirs = state.get_game()
-            if (theirs.get_type().short_name, theirs.get_parameters()) != (self.name, self._game.get_parameters()):
-                raise InputError(f"expected a state of {self._game}, not of {theirs}")
+            states_game = state.get_game()
+            if (states_game.get_type().short_name, states_game.get_parameters()) != (
+                self.name,
+                self._game.get_parameters(),
+            ):
+                raise InputError(f"expected a state of {self._game}, not of {states_game}")
         return as_array(states)
 
     def rollout_search(self, simulations: int, seed: int) -> Callable[[State], int]:

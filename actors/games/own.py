@@ -1,4 +1,4 @@
-"""A game of the user's, written as a `GameState`."""
+"""A user's own game, written as a subclass of `GameState`."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -20,51 +20,63 @@ MAX_ROLLOUT = 1000
 
 
 class OwnGame(ObjectGame):
+    """A `GameState` subclass behind the `Game` interface. It is checked when this is built."""
+
     longest = sys.maxsize
 
-    def __init__(self, kind: type[GameState], kwargs: Mapping[str, Any]) -> None:
-        self.name, self._kind, self._kwargs = kind.__name__, kind, kwargs
-        if isabstract(kind):
-            raise InputError(f"{self.name} lacks these methods: {', '.join(sorted(kind.__abstractmethods__))}")
+    def __init__(self, state_class: type[GameState], kwargs: Mapping[str, Any]) -> None:
+        self.name = state_class.__name__
+        self._state_class = state_class
+        self._kwargs = kwargs
+        if isabstract(state_class):
+            raise InputError(f"{self.name} lacks these methods: {', '.join(sorted(state_class.__abstractmethods__))}")
         try:
-            signature(kind).bind(**kwargs)
+            signature(state_class).bind(**kwargs)
         except TypeError as error:
             raise InputError(f"{self.name} does not take these env.kwargs: {error}") from None
-        self.has_chance = kind.chance_outcomes is not GameState.chance_outcomes
+        self.has_chance = state_class.chance_outcomes is not GameState.chance_outcomes
         first = self.new_state()
-        self.actions, self.players, self.max_return = getattr(first, "actions", 0), first.players, first.max_return
+        self.actions = getattr(first, "actions", 0)
+        self.players = first.players
+        self.max_return = first.max_return
         if self.actions < 1 or self.players not in (1, 2) or not self.max_return > 0:
             raise InputError(f"{self.name} needs `actions` of at least 1, `players` of 1 or 2, `max_return` above 0")
         super().__init__(np.shape(first.observation()), pays_at_end=True)
 
     def new_state(self) -> State:
-        return self._kind(**self._kwargs)
+        return self._state_class(**self._kwargs)
 
     def _observe(self, state: State, mover: int) -> Array:
-        shown = np.asarray(state.observation())
-        if shown.shape != self._shown:
-            raise InputError(f"{self.name}: an observation has shape {shown.shape}, but the first had {self._shown}")
-        return shown.ravel()
+        observation = np.asarray(state.observation())
+        if observation.shape != self._observation_shape:
+            raise InputError(
+                f"{self.name}: an observation has shape {observation.shape}, "
+                f"but the first had {self._observation_shape}"
+            )
+        return observation.ravel()
 
     def adopt(self, states: Sequence[State]) -> Array:
         for state in states:
-            if not isinstance(state, self._kind):
+            if not isinstance(state, self._state_class):
                 raise InputError(f"expected a {self.name}, not a {type(state).__name__}")
         return as_array(states)
 
     def rollout_search(self, simulations: int, seed: int) -> Callable[[State], int]:
-        """OpenSpiel's Python MCTS, which takes any state that has its methods."""
-        kind = SimpleNamespace(
+        """OpenSpiel's Python MCTS, which accepts any state that has OpenSpiel's methods."""
+        game_type = SimpleNamespace(
             reward_model=pyspiel.GameType.RewardModel.TERMINAL, dynamics=pyspiel.GameType.Dynamics.SEQUENTIAL
         )
-        game = SimpleNamespace(get_type=lambda: kind, max_utility=lambda: self.max_return)
+        game = SimpleNamespace(get_type=lambda: game_type, max_utility=lambda: self.max_return)
         random = np.random.RandomState(seed)
         bot = mcts.MCTSBot(game, UCT_EXPLORATION, simulations, _Rollouts(random), random_state=random)
         return lambda state: int(bot.mcts_search(state).best_child().action)
 
 
 class _Rollouts:
-    """A game that can cycle need never end under random play, so a long rollout counts as a draw."""
+    """The leaf evaluator for OpenSpiel's MCTS: a uniform prior, and one random rollout.
+
+    Random play need never end in a game that can cycle, so a rollout of `MAX_ROLLOUT` moves counts as a draw.
+    """
 
     def __init__(self, random: np.random.RandomState) -> None:
         self._random = random

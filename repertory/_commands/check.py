@@ -1,4 +1,4 @@
-"""`repertory check`: a rehearsal of a config, in seconds and in a temporary folder."""
+"""`repertory check`: tries out a config with a tiny serial run, in seconds and in a temporary folder."""
 
 import io
 import math
@@ -11,22 +11,26 @@ from typing import Any
 
 from actors.games.rules_check import check_rules
 from deploy.placement import Placement
-from repertory._api.agent import evaluate
+from repertory._commands.eval import evaluate
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory._launch.launch import check_runnable, prepare_new
 
+# The size of the trial run.
 UPDATES = 4
 ENVIRONMENTS = 4
 MOVES = 20
 
 
 def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
-    """Yields a line for each stage that passes."""
+    """Check the environments, settings and networks, then train and evaluate briefly.
+
+    Yields a line of text for each stage that passes, and raises at the first that fails.
+    """
     experiment = build_experiment(read_settings(source, changes))
     run = experiment.run
     for task in experiment.tasks:
-        actions = f"{task.actions} {'continuous ' * task.continuous}actions"
+        actions = f"{task.actions} continuous actions" if task.continuous else f"{task.actions} actions"
         yield f"{task.name}: observations of {task.frame.dtype} {list(task.frame.shape)}, {actions}"
         if task.game:
             yield check_rules(task.game, run.env.max_moves)
@@ -34,7 +38,7 @@ def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
     for name, network in experiment.networks().items():
         yield f"{name}: {sum(parameter.numel() for parameter in network.parameters()):,} parameters"
     if any(task.outside for task in experiment.tasks):
-        return
+        return  # only outside actors can play it, so there is no trial run
     smaller = {
         "env.max_moves": min(run.env.max_moves, MOVES),
         "actors.count": 1,
@@ -50,7 +54,7 @@ def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
             launch.supervise(Placement(serial=True))
         status = launch.folder.status()
         if status.state != "finished":
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt  # a failure would have raised, so the user stopped the trial
         yield f"Played {status.env_steps:,} steps into replay, took {status.updates} updates and saved"
         evaluate(Path(folder), "latest", episodes=2, seed=0)
         yield "Loaded the checkpoint and played with it"

@@ -14,6 +14,7 @@ SHOWN_MOVES = 5
 
 
 def play(run: Path, checkpoint: str, simulations: int | None, second: bool) -> None:
+    """Play one game. With `second`, the agent moves first."""
     experiment, networks, _ = open_checkpoint(run, checkpoint, simulations)
     game = experiment.tasks[0].game
     if game is None:
@@ -21,15 +22,17 @@ def play(run: Path, checkpoint: str, simulations: int | None, second: bool) -> N
             f"{run} learned {experiment.tasks[0].name}, and only board games can be played in the terminal"
         )
     policy = experiment.algorithm().policy(networks, None)
-    state, random, person = game.new_state(), np.random.default_rng(), int(second)
+    state = game.new_state()
+    random = np.random.default_rng()
+    person = 1 if second else 0
     for _ in range(experiment.run.env.max_moves):
         for outcome in play_chance(state, random):
             print(f"Chance: {outcome}")
         print(f"\n{str(state).rstrip()}\n")
         if state.is_terminal():
-            print(_ending(state.returns(), person))
+            print(_describe_result(state.returns(), person))
             return
-        move = _ask(state) if state.current_player() == person else _agents_move(game, policy, state)
+        move = _ask_for_move(state) if state.current_player() == person else _agents_move(game, policy, state)
         if move is None:
             return
         state.apply_action(move)
@@ -37,43 +40,48 @@ def play(run: Path, checkpoint: str, simulations: int | None, second: bool) -> N
 
 
 def _agents_move(game: Game, policy: Policy, state: State) -> int:
+    """Choose the agent's move, and print it with the search's preferences and value."""
     decision = decide(game, policy, [state])
     move = int(decision.action[0])
     print(f"The agent plays {state.action_to_string(move)}")
-    if "policy" in decision.columns:  # it searches
+    if "policy" in decision.columns:  # only an agent that searches reports a policy and a value
         shares = decision.columns["policy"][0]
-        liked = sorted(state.legal_actions(), key=lambda option: -shares[option])[:SHOWN_MOVES]
-        print("  preferences:", ", ".join(f"{state.action_to_string(one)} {shares[one]:.0%}" for one in liked))
+        preferred = sorted(state.legal_actions(), key=lambda option: -shares[option])[:SHOWN_MOVES]
+        print("  preferences:", ", ".join(f"{state.action_to_string(one)} {shares[one]:.0%}" for one in preferred))
         print(f"  value for the agent: {decision.columns['value'][0] * game.max_return:+.2f}")
     return move
 
 
-def _ask(state: State) -> int | None:
-    """None if the person leaves."""
+def _ask_for_move(state: State) -> int | None:
+    """Prompt until the person types a legal move, by name or number. Returns None if they quit."""
     names = {move: state.action_to_string(move) for move in state.legal_actions()}
-    typed = {_plain(name): move for move, name in names.items()}
-    if any(name.isdecimal() for name in typed):  # a move's number could then be another's name
+    accepted = {_without_spaces(name): move for move, name in names.items()}
+    if any(name.isdecimal() for name in accepted):  # action numbers would be confused with such names
         print("Moves:", "  ".join(names.values()))
     else:
-        typed |= {str(move): move for move in names}
+        accepted |= {str(move): move for move in names}
         print("Moves:", "  ".join(f"{move}={name}" for move, name in names.items()))
     while True:
         try:
             answer = input("Your move, or quit: ")
         except (EOFError, KeyboardInterrupt):
             return None
-        if _plain(answer) in typed:
-            return int(typed[_plain(answer)])
-        if _plain(answer) in ("q", "quit"):
+        if _without_spaces(answer) in accepted:
+            return int(accepted[_without_spaces(answer)])
+        if _without_spaces(answer) in ("q", "quit"):
             return None
         print(f"{answer!r} is not a legal move. Type one of those above.")
 
 
-def _plain(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def _ending(returns: list[float], person: int) -> str:
+def _describe_result(returns: list[float], person: int) -> str:
     if len(returns) == 1:
         return f"The game is over, with a return of {returns[0]:g}."
-    return "You win." if returns[person] > 0 else "The agent wins." if returns[person] < 0 else "A draw."
+    if returns[person] > 0:
+        return "You win."
+    if returns[person] < 0:
+        return "The agent wins."
+    return "A draw."

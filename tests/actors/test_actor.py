@@ -1,4 +1,7 @@
+"""The actor and evaluator roles, against a real replay server in this process."""
+
 import gc
+import re
 import tracemalloc
 
 import numpy as np
@@ -10,7 +13,7 @@ from actors.actor import MAX_UNACKNOWLEDGED, Actor
 from actors.environments.vector import Environments
 from actors.evaluation.episodes import Evaluation
 from actors.evaluation.evaluator import Evaluator
-from actors.task_runner import ranks
+from actors.task_runner import exploration_ranks
 from learner.loop import Learner
 from protocol.formats.checkpoint import Checkpoint
 from protocol.settings import EnvSettings, EvaluationSettings
@@ -23,7 +26,7 @@ GREEDY = {
 }
 
 
-def forcing(algorithm, action):
+def networks_that_choose(algorithm, action):
     networks = algorithm.networks().requires_grad_(False)
     networks["q"].head.bias[action] = 1000
     return networks
@@ -34,10 +37,10 @@ def test_every_actor_switches_to_new_weights_new_and_restarted_ones_too(stage):
     old = Actor(staged.experiment, staged.role_context())
     turns(20, old)
     assert staged.status().env_steps == 0, "no actor plays weights of its own"
-    staged.publish(forcing(staged.algorithm, 0))
+    staged.publish(networks_that_choose(staged.algorithm, 0))
     turns(50, old)
     assert set(staged.sample(500).data["action"]) == {0}
-    staged.publish(forcing(staged.algorithm, 1))
+    staged.publish(networks_that_choose(staged.algorithm, 1))
     for actor in (
         old,
         Actor(staged.experiment, staged.role_context(slot=1)),
@@ -74,20 +77,21 @@ def test_a_closing_actor_sends_its_finished_steps(stage):
     staged = stage(GREEDY | {"algorithm.chunk_length": 100})
     staged.publish(staged.algorithm.networks())
     actor = Actor(staged.experiment, staged.role_context())
-    while actor._lanes[0]._steps < 12:  # two episodes of five steps and a last row
+    while actor._runners[0]._steps < 12:  # two episodes of five steps and a last row
         actor.step(0.0)
     actor.close()
     assert (staged.status().env_steps, staged.status().results.episodes) == (40, 8)
 
 
-def test_a_place_on_the_epsilon_ladder_is_shared_by_no_two_environments():
-    places = np.concatenate([ranks(slot, 16) for slot in range(100)])
+def test_no_two_environments_share_an_exploration_rank():
+    places = np.concatenate([exploration_ranks(slot, 16) for slot in range(100)])
     assert len(set(places)) == 1600
-    assert ranks(0, 4).tolist() == [0, 0.25, 0.5, 0.75]
+    assert exploration_ranks(0, 4).tolist() == [0, 0.25, 0.5, 0.75]
     assert places.max() < 1
 
 
 @pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.slow
 def test_the_measured_ratio_stays_within_a_tenth(stage, count):
     staged = stage({"replay.samples_per_insert": 4})
     actors = [Actor(staged.experiment, staged.role_context(slot=slot)) for slot in range(count)]
@@ -109,6 +113,7 @@ def test_acting_changes_no_batch_norm_buffer_and_publishing_and_target_sync_copy
     assert torch.equal(learner._jobs["q"].state["target"].body.batch_norm.running_mean, published)
 
 
+@pytest.mark.slow
 def test_a_thousand_publish_and_reload_cycles_keep_memory_and_disk_bounded(stage):
     changes = {
         "learner.publish_every": 1,
@@ -146,7 +151,7 @@ def test_an_evaluation_has_a_step_limit_and_a_soft_epsilon(stage, epsilon, score
     environments = Environments(EnvSettings(id="games:Probe-v0", kwargs={"endless": True}), 5)
     settings = EvaluationSettings(epsilon=epsilon, max_steps=200)
     evaluation = Evaluation(
-        environments, algorithm.policy(forcing(algorithm, 1), None), settings, 5, np.random.SeedSequence(0)
+        environments, algorithm.policy(networks_that_choose(algorithm, 1), None), settings, 5, np.random.SeedSequence(0)
     )
     while not evaluation.done:
         evaluation.step()
@@ -159,10 +164,8 @@ def test_the_evaluator_keeps_to_its_share_and_a_restarted_one_keeps_best(stage):
     Learner(staged.experiment, staged.role_context())
 
     def evaluate(action, first_update):
-        evaluator, networks = (
-            Evaluator(staged.experiment, staged.role_context(clock=lambda: now[0])),
-            forcing(staged.algorithm, action),
-        )
+        evaluator = Evaluator(staged.experiment, staged.role_context(clock=lambda: now[0]))
+        networks = networks_that_choose(staged.algorithm, action)
         for now[0] in range(500):
             staged.publish(networks, updates=first_update + now[0])
             evaluator.step(0.0)
@@ -174,3 +177,6 @@ def test_the_evaluator_keeps_to_its_share_and_a_restarted_one_keeps_best(stage):
     evaluate(0, 1000)
     assert metrics(staged.folder.path, "evaluation")[-1]["mean_return"] == 0
     assert Checkpoint.read(staged.folder.checkpoint("best")).counters.score == 5
+    log = (staged.folder.path / "learner.log").read_text()
+    assert re.search(r"Evaluation after \d+ updates: 5\S* ± 0\S* over \d+ episodes, saved as checkpoints/best\n", log)
+    assert re.search(r"Evaluation after 1,\d+ updates: 0\S* ± 0\S* over \d+ episodes\n", log)

@@ -22,7 +22,7 @@ SEEN, LEGAL = np.zeros((2, 3), np.float32), np.ones((2, 4), bool)
 
 @pytest.fixture
 def served(stage):
-    """A stage, its ACT service and a way to connect to that."""
+    """A stage, its inference server, and a function that opens a channel to that server."""
     stage = stage(OUTSIDE | {"algorithm.prioritized": True, "algorithm.actor_priorities": True})
     path = stage.folder.path
     address = free_address(path, "act")
@@ -37,9 +37,19 @@ def favouring(algorithm, action):
     return networks
 
 
+def serve_until_answered(service, channels, tickets):
+    def answered():
+        service.step(0.01)
+        for channel in channels:
+            channel.poll()
+        return all(ticket.answered() for ticket in tickets)
+
+    wait_for(answered)
+
+
 def ask(service, channel, arrays, **body):
     ticket = channel.send(Act(**body), arrays)
-    wait_for(lambda: (service.step(0.01), channel.poll(), ticket.answered())[-1])
+    serve_until_answered(service, [channel], [ticket])
     return ticket.result()
 
 
@@ -57,7 +67,7 @@ def test_callers_wait_for_the_first_weights_then_share_one_pass_and_each_gets_it
     policy, passes = type(stage.algorithm).policy, []
     monkeypatch.setattr(type(stage.algorithm), "policy", lambda *given: passes.append(1) or policy(*given))
     stage.publish(networks)
-    wait_for(lambda: (service.step(0.01), *map(Channel.poll, channels)) and all(one.answered() for one in tickets))
+    serve_until_answered(service, channels, tickets)
     assert len(passes) == 1
     for ticket, own in zip(tickets, seen, strict=True):
         values, arrays = networks["q"](torch.from_numpy(own)[:, None])[..., 0].detach().numpy(), ticket.result().arrays
@@ -70,7 +80,8 @@ def test_actions_follow_the_newest_weights_and_the_mask(served):
 
     def loop():
         while not stopping.is_set():
-            stage.server.step(0.001), service.step(0.001)
+            stage.server.step(0.001)
+            service.step(0.001)
 
     stage.publish(favouring(stage.algorithm, 1))
     thread = threading.Thread(target=loop)
@@ -80,13 +91,17 @@ def test_actions_follow_the_newest_weights_and_the_mask(served):
             assert run.act(SEEN, LEGAL, explore=False).action.tolist() == [1, 1]
             assert run.act(SEEN, [[1, 1, 0, 0], [0, 0, 1, 0]], explore=False).action.tolist() == [1, 2]
             assert set(run.act(np.zeros((300, 3)), np.tile([1, 0, 1, 1], (300, 1))).action) == {0, 2, 3}
-            stopping.set(), thread.join(), stopping.clear()
+            stopping.set()
+            thread.join()
+            stopping.clear()
             stage.publish(favouring(stage.algorithm, 3))
-            (thread := threading.Thread(target=loop)).start()
+            thread = threading.Thread(target=loop)
+            thread.start()
             acted = wait_for(lambda: (acted := run.act(SEEN, LEGAL, explore=False)).weights_version == 2 and acted)
             assert acted.action.tolist() == [3, 3]
     finally:
-        stopping.set(), thread.join()
+        stopping.set()
+        thread.join()
 
 
 @pytest.mark.parametrize(
@@ -112,7 +127,7 @@ def test_a_bad_request_is_refused_and_the_next_is_served(served, arrays, message
         assert (reply.arrays["action"].dtype, reply.header.version) == (np.int32, wire.VERSION)
 
 
-def test_a_policy_that_remembers_is_not_served():
+def test_a_recurrent_policy_is_not_served():
     assert not serves_act(small_experiment({"actors.count": 0}, "impala-memory"))
     with pytest.raises(InputError, match="neither searches nor remembers"):
         serves_act(small_experiment({"actors.serve_act": True}, "impala-memory"))

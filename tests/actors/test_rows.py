@@ -1,4 +1,4 @@
-"""From environments, through the cutter and the server, to what a job reads."""
+"""From environments, through the chunker and the server, to what a job reads."""
 
 import gymnasium
 import numpy as np
@@ -16,6 +16,7 @@ SEED = np.random.SeedSequence(0)
 
 
 def plain_rows(seed, ending, count):
+    """The rows that a plain Gymnasium loop gives: (observation, action, reward, discount, last)."""
     env, rows = gymnasium.make("games:Counting-v0", ending=ending, disable_env_checker=True), []
     observation, _ = env.reset(seed=seed)
     while len(rows) < count:

@@ -8,13 +8,20 @@ import repertory
 
 
 class Glitch(gymnasium.Env):
-    """At step `at` of its life, one `part` holds `value`. Episodes take ten steps, and each step pays `pay`."""
+    """Gives `value` once, at its step number `at`, as its `part`: "reset", "observation", "reward" or "info".
+
+    Episodes take ten steps, and each step pays `pay`.
+    """
 
     observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
     action_space = spaces.Discrete(2)
 
     def __init__(self, part="", value=0.0, at=30, pay=1.0):
-        self.part, self.value, self.at, self.pay, self.steps = part, value, at, pay, 0
+        self.part = part
+        self.value = value
+        self.at = at
+        self.pay = pay
+        self.steps = 0
 
     def given(self, part, usual):
         return self.value if part == self.part and self.steps == self.at else usual
@@ -24,7 +31,8 @@ class Glitch(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
-        observation, info = np.array([0.0, self.given("observation", 1.0)]), {"value": self.given("info", 0.0)}
+        observation = np.array([0.0, self.given("observation", 1.0)])
+        info = {"value": self.given("info", 0.0)}
         return observation, self.given("reward", self.pay), self.steps % 10 == 0, False, info
 
 

@@ -34,7 +34,7 @@ class Counting(gymnasium.Env):
 
 
 class Noise(gymnasium.Env):
-    """Random observations of any space, and episodes that end at random, in either way."""
+    """Random observations of any space. Episodes terminate or are truncated at random."""
 
     action_space = spaces.Discrete(2)
 
@@ -77,15 +77,25 @@ class Masked(gymnasium.Env):
 
 
 class Probe(gymnasium.Env):
-    """Pays for action 1, and can be told to misbehave once it runs outside the launching process."""
+    """Pays `reward` for action 1, in episodes of five steps unless `endless`.
+
+    After 25 steps it can misbehave: `fail` raises, `chatter` prints that many characters, and `sleep` slows each step.
+    A file in the folder `orders` makes it crash once, or hang if the file is named "hang". Each seeded reset appends
+    its seed and $HOME to the file `notes`.
+    """
 
     observation_space = spaces.Box(0, 1, (1,))
     action_space = spaces.Discrete(2, start=0)
 
     def __init__(self, notes="", fail=False, chatter=0, sleep=0.0, reward=1.0, endless=False, orders=""):
         self.orders = orders
-        self.notes, self.fail, self.chatter, self.sleep = notes, fail, chatter, sleep
-        self.reward, self.endless, self.steps = reward, endless, 0
+        self.notes = notes
+        self.fail = fail
+        self.chatter = chatter
+        self.sleep = sleep
+        self.reward = reward
+        self.endless = endless
+        self.steps = 0
 
     def reset(self, *, seed=None, options=None):
         if seed is not None and self.notes:
@@ -95,27 +105,27 @@ class Probe(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
-        if self.steps > 25:  # past the launch's trial
+        if self.steps > 25:  # the launch tries the environment for 20 steps, which must succeed
             if self.fail:
                 raise ZeroDivisionError("the probe was told to fail")
             if self.chatter:
                 print("x" * self.chatter)
             time.sleep(self.sleep)
-            for order in Path(self.orders).iterdir() if self.orders else ():
-                order.unlink()
-                time.sleep(3600 if order.name == "hang" else 0)
-                raise OSError("the probe was told to crash")
-        return (
-            np.zeros(1, np.float32),
-            self.reward * action,
-            not self.endless and self.steps % 5 == 0,
-            False,
-            {},
-        )
+            if self.orders:
+                for order in Path(self.orders).iterdir():
+                    order.unlink()
+                    if order.name == "hang":
+                        time.sleep(3600)
+                    raise OSError("the probe was told to crash")
+        terminated = not self.endless and self.steps % 5 == 0
+        return np.zeros(1, np.float32), self.reward * action, terminated, False, {}
 
 
 class Aim(gymnasium.Env):
-    """Shows a target from -1 to 1. The best action is 15 + 4 times that, and twice that, which has no bounds."""
+    """One step that shows a target from -1 to 1. The best action is [15 + 4 * target, 2 * target].
+
+    The first dimension is bounded and the second is not.
+    """
 
     observation_space = spaces.Box(-1, 1, (1,))
     action_space = spaces.Box(np.array([[10], [-np.inf]], np.float32), np.array([[20], [np.inf]], np.float32))
@@ -132,6 +142,8 @@ class Aim(gymnasium.Env):
 
 
 class Keys(Noise):
+    """Has MultiDiscrete actions."""
+
     action_space = spaces.MultiDiscrete([2, 2])
 
 

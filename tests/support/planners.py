@@ -1,4 +1,4 @@
-"""A black box whose best params are a known function of the context."""
+"""A stand-in for a planner, whose best parameters are a known function of the context."""
 
 import gymnasium
 import numpy as np
@@ -11,6 +11,8 @@ def best_params(context, params):
 
 
 class BlackBox(gymnasium.Env):
+    """One step, which pays minus the squared distance from `best_params`. `params` picks the action space."""
+
     observation_space = spaces.Box(-1, 1, (2,))
 
     def __init__(self, params):

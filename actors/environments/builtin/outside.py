@@ -1,4 +1,4 @@
-"""`Repertory/Outside-v0`: the spaces of a task that only outside actors can play."""
+"""`Repertory/Outside-v0`: declares the spaces of a task that only the user's own actor processes can play."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,8 +19,10 @@ _Shape = Annotated[tuple[_Size, ...], Meta(min_length=1, max_length=3)]
 
 
 class _Declared(msgspec.Struct, forbid_unknown_fields=True):
+    """The `env.kwargs` that this environment takes."""
+
     observation: _Shape | Annotated[dict[str, _Shape], Meta(min_length=1)]
-    actions: _Size | _Shape  # so many choices, or the shape of a box from -1 to 1
+    actions: _Size | _Shape  # the number of discrete actions, or the shape of a Box from -1 to 1
     dtype: Literal["float32", "uint8", "bool"] = "float32"
     masked: bool = False
 
@@ -31,17 +33,18 @@ class Outside(gymnasium.Env[Any, Any]):
             declared = msgspec.convert(kwargs, _Declared)
         except msgspec.ValidationError as error:
             raise InputError(f"env.kwargs of {ID}: {error}") from None
-        seen, actions = declared.observation, declared.actions
+        observation = declared.observation
+        actions = declared.actions
         self.observation_space = (
-            spaces.Dict({name: _box(shape, "float32") for name, shape in seen.items()})
-            if isinstance(seen, Mapping)
-            else _box(seen, declared.dtype)
+            spaces.Dict({name: _box(shape, "float32") for name, shape in observation.items()})
+            if isinstance(observation, Mapping)
+            else _box(observation, declared.dtype)
         )
         self.action_space = spaces.Discrete(actions) if isinstance(actions, int) else _box(actions, "float32")
         self._info = {"action_mask": np.ones(actions, np.bool_)} if declared.masked and isinstance(actions, int) else {}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        """Any observation, to show its form."""
+        """Return an arbitrary observation, so that its dtype and shape can be inspected."""
         self.observation_space.seed(0)
         return self.observation_space.sample(), self._info
 

@@ -16,21 +16,24 @@ class Recall(gymnasium.Env[Array, Any]):
     """
 
     def __init__(self, cues: int = 4, delay: int = 8) -> None:
-        self.observation_space = spaces.Box(0, 1, (cues + 1,))  # the cue, and whether this step asks for it
+        self.observation_space = spaces.Box(0, 1, (cues + 1,))  # the one-hot cue, and a flag that asks for it
         self.action_space = spaces.Discrete(cues)
-        self._cues, self._delay = cues, delay
+        self._cues = cues
+        self._delay = delay
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
-        self._cue, self._steps = int(self.np_random.integers(self._cues)), 0
-        return self._show(), {}
+        self._cue = int(self.np_random.integers(self._cues))
+        self._steps = 0
+        return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         asked = self._steps > self._delay
         self._steps += 1
-        return self._show(), float(asked and action == self._cue), asked, False, {}
+        return self._observe(), float(asked and action == self._cue), asked, False, {}
 
-    def _show(self) -> Array:
-        shown = np.zeros(self._cues + 1, np.float32)
-        shown[self._cue], shown[-1] = self._steps == 0, self._steps == self._delay + 1
-        return shown
+    def _observe(self) -> Array:
+        observation = np.zeros(self._cues + 1, np.float32)
+        observation[self._cue] = self._steps == 0
+        observation[-1] = self._steps == self._delay + 1
+        return observation

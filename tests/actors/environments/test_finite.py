@@ -42,7 +42,7 @@ def test_a_value_that_is_no_finite_float32_is_named_and_never_stored(stage, part
     assert all(np.isfinite(column).all() for column in staged.sample(2000).data.values())
 
 
-def test_a_noted_value_that_overflows_float32_is_named():
+def test_an_info_value_that_overflows_float32_is_named():
     settings = EnvSettings(id="faulty:Glitch-v0", kwargs={"part": "info", "value": 1e39, "at": 1})
     environments = Environments(settings, 1, info_keys=["value"])
     environments.reset(np.random.SeedSequence(0))

@@ -13,6 +13,7 @@ NO_NOISE = np.zeros((20, 60, 2))
 
 
 def straight(*headings):
+    """The paths of macro-actions that go straight along these headings, in radians."""
     ends = np.stack([np.cos(headings), np.sin(headings)], axis=1)
     return curves.paths(np.concatenate([ends, 2 * ends, 3 * ends], axis=1))
 
@@ -83,12 +84,14 @@ def test_the_belief_recovers_when_all_its_particles_die():
         ((0, 0), 8, 0, -100 * 0.98**7 - 5 * (1 - 0.98**7)),  # the eighth move would be the sixtieth
     ],
 )
+@pytest.mark.slow  # compiles the planner
 def test_the_planner_finds_the_value_of_a_known_position(start, moves_left, choice, value):
     problem = despot.Problem(SCENE, moves_left, straight(0, np.pi / 2), np.full((20, 2), start, float), NO_NOISE)
     assert despot.plan(problem, 50)[:2] == (choice, pytest.approx(value))
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow  # compiles the planner
 def test_with_expansions_enough_the_planner_equals_a_full_search_of_its_scenarios(seed):
     random, scene = np.random.default_rng(seed), Scene(0, 0, 0, 4, 2)
     paths = np.concatenate([straight(0, np.pi, np.pi / 2), curves.paths(random.normal(size=(1, 6)))])
@@ -118,6 +121,7 @@ def test_with_expansions_enough_the_planner_equals_a_full_search_of_its_scenario
     assert despot.plan(problem, 1)[1] <= despot.plan(problem, 10)[1] <= exact + 1e-9
 
 
+@pytest.mark.slow  # compiles the planner
 def test_one_seed_is_one_scene_and_start_whatever_is_played():
     env, beginnings = LightDark(expansions=5), []
     for player in range(2):

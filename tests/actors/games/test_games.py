@@ -27,6 +27,7 @@ def boards_of(name, count=1, max_moves=500, opening_moves=0):
 
 
 def short_of_a_line(own, other, lack):
+    """The empty cells of lines in which `own` lacks `lack` stones and `other` has none, found by brute force."""
     marked, length = np.zeros_like(own), 4 if own.shape == (6, 7) else 3
     for (row, column), (down, right) in product(np.ndindex(own.shape), [(0, 1), (1, 0), (1, 1), (1, -1)]):
         line = [(row + step * down, column + step * right) for step in range(length)]
@@ -160,7 +161,7 @@ def test_two_deterministic_players_play_forty_games_not_two():
     match = Match(game_of("connect_four"), (first_legal, first_legal), 40, 2, 500, np.random.default_rng(0))
     tally = match.finish()
     assert len({tuple(state.history()) for state in match.states}) == 20
-    assert match.returns[::2] == [-result for result in match.returns[1::2]]  # each opening from both seats
+    assert match.returns[::2] == [-result for result in match.returns[1::2]]  # each opening from both sides
     assert tally.wins == tally.losses > 0
 
 

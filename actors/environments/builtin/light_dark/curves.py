@@ -1,4 +1,4 @@
-"""From a macro-action's six numbers to its moves."""
+"""Turns a macro-action's six parameters, the control points of a Bézier curve, into the robot's moves."""
 
 import numba
 import numpy as np
@@ -13,15 +13,16 @@ _WEIGHTS = np.stack([3 * (1 - _T) ** 2 * _T, 3 * (1 - _T) * _T**2, _T**3], axis=
 
 
 def paths(params: Array) -> Array:
-    """Cubic Bézier curves, [macros, 6], as the offset after each move: [macros, MOVES, 2].
+    """Convert cubic Bézier curves, [macros, 6], to the offset after each move, [macros, MOVES, 2].
 
-    A curve is cut into pieces of equal length, and each move heads along one piece. So its scale does not matter.
+    A curve is cut into pieces of equal length, and each move heads along one piece, so its scale does not matter.
     """
     return _walk(_WEIGHTS @ params.reshape(-1, 3, 2))
 
 
 @numba.njit(cache=True)
 def _walk(curves: Array) -> Array:
+    """The same conversion, from curves that are sampled as [macros, points, 2]."""
     offsets, lengths = np.empty((len(curves), MOVES, 2)), np.zeros(curves.shape[1])
     for macro, curve in enumerate(curves):
         for point in range(1, len(curve)):

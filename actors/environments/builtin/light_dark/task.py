@@ -19,7 +19,11 @@ MAX_EXPANSIONS = 100_000
 
 
 class LightDark(gymnasium.Env[Observation, Array]):
-    """The context is the goal, the light's x and the time used. It and the particles are relative to their mean."""
+    """An action is a set of macro-actions for the planner, [macros, 6]. `info["value"]` is the planner's value.
+
+    An observation has `context`, [4]: the goal, the light's x and the time used, and `state`, [particles, 2]: samples
+    of the belief. Positions are relative to the belief's mean.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 2}  # noqa: RUF012
 
@@ -38,7 +42,8 @@ class LightDark(gymnasium.Env[Observation, Array]):
             context=spaces.Box(-np.inf, np.inf, (4,)), state=spaces.Box(-np.inf, np.inf, (particles, 2))
         )
         self.action_space = spaces.Box(-1, 1, (macros, 6))
-        self._particles, self._expansions = particles, expansions
+        self._particles = particles
+        self._expansions = expansions
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
@@ -50,7 +55,8 @@ class LightDark(gymnasium.Env[Observation, Array]):
         return self._observe(), {}
 
     def step(self, action: Array) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        robot, paths = self.robot, curves.paths(action)
+        robot = self.robot
+        paths = curves.paths(action)
         starts = self._belief.draw(despot.SCENARIOS)
         problem = despot.Problem(robot.scene, MAX_MOVES - robot.moves, paths, starts, self._noise)
         choice, value, nodes, depth = despot.plan(problem, self._expansions)
@@ -62,13 +68,14 @@ class LightDark(gymnasium.Env[Observation, Array]):
             seen, reward = robot.follow(paths[choice])
             self._belief.update(paths[choice, : len(seen)], seen)
         info: dict[str, Any] = {"value": value}
-        if ended := choice == despot.STOP or robot.moves == MAX_MOVES:
+        ended = choice == despot.STOP or robot.moves == MAX_MOVES
+        if ended:
             nodes, depth = np.mean(self._trees, axis=0)
             info["statistics"] = {"success": float(reward > 0), "moves": robot.moves, "nodes": nodes, "depth": depth}
         return self._observe(), reward, ended, False, info
 
     def render(self) -> Any:
-        """The light, the goal, the belief and the true path."""
+        """Draw the light, the goal, the belief and the true path."""
         scene, image = self.robot.scene, Image.new("RGB", (SIDE, SIDE), "#111827")
         draw, zoom, origin = ImageDraw.Draw(image), SIDE / (4 * EXTENT), SIDE / 2
         left, right = (origin + zoom * (scene.light_x + side * LIGHT_REACH) for side in (-1, 1))

@@ -1,0 +1,41 @@
+"""The interface through which actors and evaluations step a batch of environments.
+
+`vector.Environments` implements it for Gymnasium, and `boards.Boards` for board games. `factory.make_environments`
+chooses between them.
+"""
+
+from typing import Protocol
+
+import numpy as np
+
+from protocol.messages import Episode
+from protocol.task import Situation
+from protocol.transport.packing import Array
+
+
+class BatchedEnvironments(Protocol):
+    """`count` environments that step together. Call `reset` once before anything else.
+
+    An environment whose episode has ended spends its next step on starting a new one. That step ignores its action,
+    and its row is flagged `last` and holds only the final observation.
+    """
+
+    count: int
+    situation: Situation  # what the policy acts on next
+    ended: Array  # [count], True where `situation` holds an episode's final observation
+    scores: Array  # [count], the current episode's return so far. Player 0's in a board game
+    lengths: Array  # [count], the current episode's steps so far
+
+    def reset(self, seed: np.random.SeedSequence) -> None:
+        """Seed every environment and start a new episode in each."""
+
+    def step(self, actions: Array) -> dict[str, Array]:
+        """Play one action in each environment, and return their rows: [count, ...] for each of `Task.row_fields`."""
+
+    def random_actions(self, random: np.random.Generator) -> Array:
+        """A uniformly random legal action for each environment."""
+
+    def episodes(self) -> list[Episode]:
+        """The results of the episodes that the last step ended, in the environments' order."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,60 @@
+"""`repertory eval`: score a run's checkpoint, or record it playing. `actors/evaluation` does the playing."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any, cast
+
+from actors.evaluation.modes import evaluation_mode
+from actors.evaluation.video import Recording, record
+from protocol.algorithm import Algorithm, Policy
+from protocol.devices import prepare_process
+from protocol.role import seeds
+from protocol.settings import Section
+from protocol.task import Task
+from repertory._api.agent import open_checkpoint, open_policy
+
+
+def evaluate(
+    run: Path,
+    checkpoint: str | int,
+    episodes: int,
+    seed: int,
+    against: str | None = None,
+    simulations: int | None = None,
+    task: str | None = None,
+) -> dict[str, Any]:
+    """Score a checkpoint on episodes that neither the actors nor the run's evaluator have played.
+
+    Returns what `eval --json` prints. A multi-task run is scored on every task, unless `task` names one.
+    """
+    experiment, networks, counters = open_checkpoint(run, checkpoint, simulations)
+    prepare_process(experiment.run.actors.threads)
+
+    def load_opponent(path: str) -> tuple[Task, Policy]:
+        algorithm, policy, _ = open_policy(Path(path), "latest", simulations)
+        return algorithm.task, policy
+
+    def score(algorithm: Algorithm[Section]) -> dict[str, Any]:
+        return evaluation_mode(algorithm, networks).evaluate(episodes, seeds(seed, "eval"), against, load_opponent)
+
+    progress = {"step": counters.weights.updates, "env_steps": counters.weights.env_steps}
+    if task is not None or not experiment.multitask:
+        return progress | score(experiment.algorithm(task))
+    results = {name: score(algorithm) for name, algorithm in experiment.algorithms.items()}
+    mean_return = fmean(result["mean_return"] for result in results.values())
+    return progress | {"mean_return": mean_return, "tasks": results}
+
+
+def record_episode(
+    run: Path, checkpoint: str | int, seed: int, simulations: int | None = None, task: str | None = None
+) -> Recording:
+    """Record a checkpoint playing one episode of `task`, or by default of the run's first task."""
+    experiment, networks, _ = open_checkpoint(run, checkpoint, simulations)
+    prepare_process(experiment.run.actors.threads)
+    algorithm = experiment.algorithm(task or experiment.tasks[0].name)
+    steps = record(algorithm, algorithm.policy(networks, None), seeds(seed, "eval"))
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return cast(Recording, end.value)
