@@ -39,7 +39,7 @@ def _plane_colours(count: int) -> Array:
     if count == 3:
         return np.eye(3)
     hues = [ImageColor.getrgb(f"hsv({360 * plane // count}, 70%, 100%)") for plane in range(count)]
-    return np.array(hues) / 255
+    return np.asarray(np.array(hues) / 255)
 
 
 def _bar_chart(vector: Array) -> Image.Image:
