@@ -1,1 +1,1 @@
-"""Learning: the training loop, its batches, its checkpoints and its log."""
+"""The learner: its loop, prefetching, the update itself, published weights, checkpoints and the log."""

@@ -1,4 +1,4 @@
-"""The learner's whole state, to and from the run's checkpoints."""
+"""Saving and restoring the learner's state, and starting new networks from the weights of another run."""
 
 import shlex
 from collections.abc import Mapping
@@ -16,26 +16,40 @@ from protocol.settings import LearnerSettings
 
 
 class Checkpoints:
+    """Saves and restores the networks, and the optimizers and modules that the jobs own."""
+
     def __init__(
         self, folder: RunFolder, settings: LearnerSettings, networks: nn.Module, jobs: Mapping[str, Job]
     ) -> None:
-        self._folder, self._settings, self._networks = folder, settings, networks
-        self._parts = {f"{name}/{part}/": owned for name, job in jobs.items() for part, owned in job.state.items()}
+        self._folder = folder
+        self._settings = settings
+        self._networks = networks
+        # Each optimizer and module of a job, under the prefix of its tensors in a checkpoint.
+        self._parts: dict[str, nn.Module | Optimizer] = {}
+        for job_name, job in jobs.items():
+            for part_name, part in job.state.items():
+                self._parts[f"{job_name}/{part_name}/"] = part
 
     def save(self, counters: Counters) -> None:
+        """Write `latest`. The first save and every `keep_every`-th are also kept, as `step-N` after N updates."""
+        folder = self._folder
+        settings = self._settings
         state: Tensors = {}
         for prefix, part in self._parts.items():
-            state |= prefixed(prefix, part.state_dict() if isinstance(part, nn.Module) else _moments(part))
-        folder, paths = self._folder, [self._folder.checkpoint("latest")]
-        if not counters.saves or (self._settings.keep and counters.saves % self._settings.keep_every == 0):
+            state |= prefixed(prefix, part.state_dict() if isinstance(part, nn.Module) else _optimizer_state(part))
+        paths = [folder.checkpoint("latest")]
+        if counters.saves == 0 or (settings.keep and counters.saves % settings.keep_every == 0):
             paths.append(folder.checkpoint(counters.updates))
         folder.checkpoints.mkdir(exist_ok=True)
         Checkpoint(counters, self._networks.state_dict(), state).write(*paths)
-        kept = [step for step in folder.kept_steps() if step]
-        for step in kept[: max(0, len(kept) - self._settings.keep)]:
-            folder.checkpoint(step).unlink()
+
+        trained = [update for update in folder.kept_steps() if update > 0]  # step-0 always stays
+        surplus = max(0, len(trained) - settings.keep)
+        for update in trained[:surplus]:
+            folder.checkpoint(update).unlink()
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Load all of the checkpoint. Raises InputError if it does not fit these networks and jobs."""
         source = self._folder.checkpoint("latest")
         load_into(self._networks, checkpoint.networks, source)
         for prefix, part in self._parts.items():
@@ -43,7 +57,7 @@ class Checkpoints:
             if isinstance(part, nn.Module):
                 load_into(part, tensors, f"{source}: {prefix}")
             else:
-                _load_moments(part, tensors, f"{source}: {prefix}")
+                _load_optimizer_state(part, tensors, f"{source}: {prefix}")
         if unused := [name for name in checkpoint.state if not name.startswith(tuple(self._parts))]:
             raise InputError(f"{source}: holds {unused[0]}, for which these settings have no place")
         if checkpoint.counters.updates and self._parts and not checkpoint.state:
@@ -51,7 +65,7 @@ class Checkpoints:
 
 
 def read_latest(folder: RunFolder) -> Checkpoint | None:
-    """None only for a run that has never saved."""
+    """Read `latest`, or return None if the run has never saved. A lost `latest` is an error, never a fresh start."""
     path = folder.checkpoint("latest")
     saved_before = folder.kept_steps() or folder.checkpoint("best").exists()
     if not (path.exists() or saved_before):
@@ -59,21 +73,21 @@ def read_latest(folder: RunFolder) -> Checkpoint | None:
     try:
         return Checkpoint.read(path)
     except InputError as error:
-        raise InputError(f"{error}. {_ways_on(folder)}") from None
+        raise InputError(f"{error}. {_recovery_advice(folder)}") from None
 
 
-def _ways_on(folder: RunFolder) -> str:
-    """What can be done without `latest`, from the checkpoints that can still be read."""
-    steps = [step for step in folder.kept_steps() if _readable(folder.checkpoint(step))]
-    best, ways = folder.checkpoint("best"), []
-    if steps:
-        ways.append(
-            f"The run has kept {', '.join(f'step-{step}' for step in steps)}. Continue from the newest with "
-            f"`repertory resume {shlex.quote(str(folder.path))} --checkpoint {steps[-1]}`"
+def _recovery_advice(folder: RunFolder) -> str:
+    """Tell the user how to go on without `latest`, from the checkpoints that can still be read."""
+    advice = []
+    if kept := [update for update in folder.kept_steps() if _readable(folder.checkpoint(update))]:
+        advice.append(
+            f"The run has kept {', '.join(f'step-{update}' for update in kept)}. Continue from the newest with "
+            f"`repertory resume {shlex.quote(str(folder.path))} --checkpoint {kept[-1]}`"
         )
+    best = folder.checkpoint("best")
     if _readable(best):
-        ways.append(f"A new run can start from the best weights, with --init-from {shlex.quote(str(best))}")
-    return ". ".join(ways) or "No other checkpoint can be read. Restore checkpoints/ from a copy"
+        advice.append(f"A new run can start from the best weights, with --init-from {shlex.quote(str(best))}")
+    return ". ".join(advice) or "No other checkpoint can be read. Restore checkpoints/ from a copy"
 
 
 def _readable(path: Path) -> bool:
@@ -85,41 +99,65 @@ def _readable(path: Path) -> bool:
 
 
 def settings_buffers(networks: nn.Module) -> Tensors:
-    """The buffers that settings fix and nothing learns, such as a value range. Modules list them in `from_settings`."""
+    """Return the buffers that are computed from settings and never learned, such as a categorical value support.
+
+    A module lists the names of such buffers in its attribute `from_settings`.
+    """
     state = networks.state_dict()
-    names = [
-        f"{path}.{own}" for path, module in networks.named_modules() for own in getattr(module, "from_settings", ())
-    ]
-    return {name: state[name] for name in names if name in state}
+    buffers = {}
+    for path, module in networks.named_modules():
+        for buffer_name in getattr(module, "from_settings", ()):
+            name = f"{path}.{buffer_name}"
+            if name in state:
+                buffers[name] = state[name]
+    return buffers
 
 
 def holds(saved: Tensors, name: str, buffer: Tensor) -> bool:
-    """Whether `saved` has this buffer, but for rounding: another processor may compute it a little differently."""
+    """Whether `saved[name]` equals `buffer`, up to the rounding by which two processors may differ."""
     rounding = 1e-6 * float(buffer.abs().max())
     return name in saved and saved[name].shape == buffer.shape and buffer.allclose(saved[name], atol=rounding)
 
 
+def copy_matching(networks: nn.Module, saved: Tensors, part_of: Mapping[str, str]) -> list[str]:
+    """Copy saved weights into `networks`, in parts that are copied whole or not at all. Returns the parts copied.
+
+    `part_of` maps the name of each tensor to its part, such as its layer or its network. A part is copied if both
+    sides have all its tensors, with equal shapes.
+    """
+    ours = networks.state_dict()
+    mismatched = set()
+    for name, part in part_of.items():
+        if name not in ours or name not in saved or ours[name].shape != saved[name].shape:
+            mismatched.add(part)
+    copied = {name: part for name, part in part_of.items() if part not in mismatched}
+    networks.load_state_dict({name: saved[name] for name in copied}, strict=False)
+    return list(dict.fromkeys(copied.values()))
+
+
 def warm_start(networks: nn.Module, source: Path) -> tuple[list[str], list[str]]:
-    """Copy the layers whose names and shapes match. Returns those taken, and those left fresh."""
-    theirs, fixed = Checkpoint.read(source).networks, settings_buffers(networks)
-    ours = {name: tensor for name, tensor in networks.state_dict().items() if name not in fixed}
-    layer = {name: name.rpartition(".")[0] for name in ours}
-    fresh = {layer[name] for name in ours if name not in theirs or theirs[name].shape != ours[name].shape}
-    taken = {name: theirs[name] for name in ours if layer[name] not in fresh}
-    if not taken:
+    """Copy the layers of the checkpoint `source` whose names and shapes match. Buffers that settings fix are kept.
+
+    Returns the layers copied, and what is left fresh: the other layers, and any such buffer that differs in `source`.
+    """
+    saved = Checkpoint.read(source).networks
+    fixed = settings_buffers(networks)
+    layer_of = {name: name.rpartition(".")[0] for name in networks.state_dict() if name not in fixed}
+    copied = copy_matching(networks, saved, layer_of)
+    if not copied:
         raise InputError(f"{source}: none of its layers fits this run's networks")
-    networks.load_state_dict(taken, strict=False)
-    fresh |= {name for name, buffer in fixed.items() if not holds(theirs, name, buffer)}
-    return list(dict.fromkeys(layer[name] for name in taken)), sorted(fresh)
+    fresh = set(layer_of.values()) - set(copied)
+    fresh |= {name for name, buffer in fixed.items() if not holds(saved, name, buffer)}
+    return copied, sorted(fresh)
 
 
-def _moments(optimizer: Optimizer) -> Tensors:
-    """Its state only: its options come from the settings, which a resume may change."""
+def _optimizer_state(optimizer: Optimizer) -> Tensors:
+    """The optimizer's tensors, as `PARAMETER_INDEX/NAME`. Hyperparameters are left out: a resume may change them."""
     state = optimizer.state_dict()["state"]
     return {f"{index}/{name}": value for index, values in state.items() for name, value in values.items()}
 
 
-def _load_moments(optimizer: Optimizer, tensors: Mapping[str, Tensor], source: str) -> None:
+def _load_optimizer_state(optimizer: Optimizer, tensors: Mapping[str, Tensor], source: str) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     state: dict[int, Tensors] = {}
     for key, tensor in tensors.items():
@@ -127,7 +165,8 @@ def _load_moments(optimizer: Optimizer, tensors: Mapping[str, Tensor], source: s
         if int(index) >= len(parameters):
             raise InputError(f"{source} holds the moments of more parameters than these settings give that optimizer")
         parameter = parameters[int(index)]
-        # A fused optimizer pairs a moment with its parameter by position in memory.
-        same_layout = torch.empty_like(parameter).copy_(tensor) if tensor.shape == parameter.shape else tensor
-        state.setdefault(int(index), {})[name] = same_layout
+        if tensor.shape == parameter.shape:
+            # A fused optimizer pairs a moment with its parameter by position in memory, so both need one layout.
+            tensor = torch.empty_like(parameter).copy_(tensor)
+        state.setdefault(int(index), {})[name] = tensor
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})

@@ -1,6 +1,14 @@
-"""What all jobs share: the device, precision, learning rate, clipping and the sum over learners."""
+"""One update, from a job's batches to the optimizer step and the writes back to replay.
 
+`Trainer.update` is the whole of it. A live run (loop.py) and `repertory fit` (fit.py) both train through it, and differ
+in where their batches come from.
+"""
+
+from collections import defaultdict, deque
 from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -8,11 +16,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from learner.group import Group
-from protocol.algorithm import Job, Outcome
+from protocol.algorithm import Add, Job, Outcome, Write
 from protocol.devices import has_bfloat16, subnormals_as_zero
 from protocol.messages import WeightsInfo
 from protocol.settings import LearnerSettings
-from protocol.tables import Batch
+from protocol.tables import Batch, Chunks
+from protocol.transport.client import ReplayClient
 from protocol.transport.packing import Array
 
 
@@ -20,20 +29,45 @@ class DivergedError(ArithmeticError):
     """A loss, a gradient or a weight is NaN or infinite."""
 
 
+class Trainer:
+    """Runs the algorithm's jobs on batches, and collects their metrics and their writes to replay."""
+
+    def __init__(self, jobs: Mapping[str, Job], context: "TrainingContext", replay: ReplayClient) -> None:
+        self.jobs = jobs
+        self.context = context
+        self.metrics = MetricMeans()
+        self.write_back = WriteBack(replay, context.device)
+
+    def update(self, job_name: str, batches: Mapping[str, Batch[Tensor]]) -> None:
+        """Make one update of a job, from a batch for each of its reads. Its writes wait in `write_back`."""
+        outcome = self.context.run(self.jobs[job_name], batches)
+        for write in outcome.writes:
+            self.write_back.add(write)
+        self.metrics.add(outcome.metrics)
+
+
 class TrainingContext:
-    """Nothing here waits for the device, except `check_finite`."""
+    """The `Context` that every job gets: counters, precision, learning rate, clipping and the gradient all-reduce.
+
+    Only `check_finite` synchronises with the device, so on a GPU the host prepares the next batch during an update.
+    """
 
     def __init__(self, settings: LearnerSettings, device: torch.device, group: Group | None = None) -> None:
-        self.updates, self.env_steps, self.progress, self.weights_version = 0, 0, 0.0, 0
-        self.share = 1.0  # of the whole batch, that this learner holds
-        self._group = group
+        self.updates = 0
+        self.env_steps = 0
+        self.progress = 0.0
+        self.weights_version = 0
+        self.batch_fraction = 1.0  # this rank's rows, divided by the rows of all ranks
         self.device = device
         self.mixed = settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device))
         self._settings = settings
-        self._unchecked: list[tuple[int, Tensor]] = []
+        self._group = group
+        self._autocast_device = "cuda" if device.type == "cuda" else "cpu"
+        self._unchecked: list[tuple[int, Tensor]] = []  # an update's number, and its loss plus its gradient norm
 
     @property
     def info(self) -> WeightsInfo:
+        """The counters that are published and saved with the current weights."""
         return WeightsInfo(self.weights_version, self.updates, self.env_steps, self.progress)
 
     @property
@@ -41,52 +75,55 @@ class TrainingContext:
         return self._settings.learning_rate.at(self.progress)
 
     def run(self, job: Job, batches: Mapping[str, Batch[Tensor]]) -> Outcome:
-        # No cache of cast weights: a job may use a network again after stepping it.
+        """Call the job's `step` in the run's precision, and count the update."""
+        # No cache of cast weights: a job may use a network again after its optimizer has changed it.
         precision = torch.autocast(self._autocast_device, torch.bfloat16, enabled=self.mixed, cache_enabled=False)
         with precision, subnormals_as_zero():
             outcome = job.step(batches, self)
         self.updates += 1
         return outcome
 
-    @property
-    def _autocast_device(self) -> str:
-        return "cuda" if self.device.type == "cuda" else "cpu"
-
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        parameters = [parameter for group in groups for parameter in group["params"]]
+        """Backpropagate `loss`, average the gradients over all ranks, clip them, and step the optimizers."""
+        param_groups = [param_group for optimizer in optimizers for param_group in optimizer.param_groups]
+        parameters = [parameter for param_group in param_groups for parameter in param_group["params"]]
         for parameter in parameters:
             parameter.grad = None
-        for group in groups:
-            group["lr"], group["mixed"] = self.learning_rate, self.mixed
+        for param_group in param_groups:
+            param_group["lr"] = self.learning_rate
+            param_group["mixed"] = self.mixed  # tells Muon whether it may orthogonalise in bfloat16
         with torch.autocast(self._autocast_device, enabled=False):
             if self._group:
-                (loss * self.share).backward()
+                (loss * self.batch_fraction).backward()
                 self._group.all_reduce([parameter.grad for parameter in parameters if parameter.grad is not None])
             else:
                 loss.backward()
-            watched = loss.detach().float()
-            if limit := self._settings.max_grad_norm:
+            to_check = loss.detach().float()
+            if max_norm := self._settings.max_grad_norm:
                 foreach = self.device.type in ("cpu", "cuda")
-                watched = watched + torch.nn.utils.clip_grad_norm_(parameters, limit, foreach=foreach)
+                gradient_norm = torch.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=foreach)
+                to_check = to_check + gradient_norm  # the sum is finite only if both are
             for optimizer in optimizers:
                 optimizer.step()
-        self._unchecked.append((self.updates + 1, watched))
+        self._unchecked.append((self.updates + 1, to_check))
 
     def check_finite(self, weights: Mapping[str, Tensor]) -> None:
-        """Called before weights leave the learner."""
+        """Raise DivergedError unless `weights`, and every loss and gradient norm since the last call, are finite.
+
+        Called before weights are published or saved, so that diverged ones never leave the learner.
+        """
         unchecked, self._unchecked = self._unchecked, []
         if unchecked:
             finite = torch.stack([value for _, value in unchecked]).isfinite().tolist()
             if not all(finite):
-                raise DivergedError(
-                    f"the loss or its gradient is not finite at step {unchecked[finite.index(False)][0]}"
-                )
+                update, _ = unchecked[finite.index(False)]
+                raise DivergedError(f"the loss or its gradient is not finite at update {update}")
         for name, tensor in weights.items():
             if not np.isfinite(tensor.sum().item()):
-                raise DivergedError(f"{name} is not finite at step {self.updates}")
+                raise DivergedError(f"{name} is not finite at update {self.updates}")
 
     def to_device(self, batch: Batch[Array]) -> Batch[Tensor]:
+        """Copy a sampled batch's arrays to the learner's device. Its ids and lengths stay on the host."""
         return Batch(
             data={name: self._tensor(array) for name, array in batch.data.items()},
             mask={name: self._tensor(array) for name, array in batch.mask.items()},
@@ -100,5 +137,97 @@ class TrainingContext:
 
     def _tensor(self, array: Array) -> Tensor:
         tensor = torch.from_numpy(array)
-        # From pinned memory the copy is only queued, so the next batch is unpacked while the GPU works.
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+        if self.device.type == "cuda":
+            # From pinned memory the copy is only queued, so the next batch is unpacked while the GPU works.
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+
+@dataclass(slots=True)
+class _PendingWrite:
+    """A write whose tensors are being copied to the host."""
+
+    write: Write | Add
+    copied: torch.cuda.Event | None  # None off CUDA, where a copy is complete at once
+
+    def on_host(self) -> bool:
+        return self.copied is None or self.copied.query()
+
+
+class WriteBack:
+    """Sends a job's new priorities, columns and rows to replay, without making the learner wait for the GPU."""
+
+    def __init__(self, replay: ReplayClient, device: torch.device) -> None:
+        self._replay = replay
+        self._device = device
+        self._pending: deque[_PendingWrite] = deque()
+
+    def add(self, write: Write | Add) -> None:
+        """Start to copy the write's tensors to the host."""
+        if isinstance(write, Add):
+            write = Add(write.table, {name: _to_host(column) for name, column in write.rows.items()})
+        else:
+            priority = None if write.priority is None else _to_host(write.priority.float())
+            columns = {name: _to_host(column) for name, column in write.columns.items()}
+            write = Write(write.table, write.ids, priority, columns)
+        copied = torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None
+        self._pending.append(_PendingWrite(write, copied))
+
+    def send(self) -> None:
+        """Send the writes that have reached the host. Consecutive writes to the same fields share one message."""
+        writes = []
+        while self._pending and self._pending[0].on_host():
+            write = self._pending.popleft().write
+            if isinstance(write, Add):
+                rows = {name: column.numpy() for name, column in write.rows.items()}
+                self._replay.add(write.table, Chunks(rows), 0)
+            else:
+                writes.append(write)
+        for _, alike in groupby(writes, lambda write: (write.table, write.priority is None, list(write.columns))):
+            self._send_together(list(alike))
+
+    def flush(self) -> None:
+        """Wait for the device, and send every write."""
+        if self._pending and (copied := self._pending[-1].copied):
+            copied.synchronize()
+        self.send()
+
+    def _send_together(self, writes: list[Write]) -> None:
+        priorities = [write.priority for write in writes if write.priority is not None]
+        priority = torch.cat(priorities).numpy() if priorities else None
+        columns = {name: torch.cat([write.columns[name] for write in writes]).numpy() for name in writes[0].columns}
+        # A diverged update must not spoil replay. `check_finite` reports it before weights are next published.
+        if all(np.isfinite(values).all() for values in (priority, *columns.values()) if values is not None):
+            ids = np.concatenate([write.ids for write in writes])
+            self._replay.update(writes[0].table, ids, priority, columns)
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    """Copy to the CPU, since the job may reuse its tensor. bfloat16, which NumPy lacks, becomes float32."""
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+    return tensor.detach().to("cpu", dtype, non_blocking=True, copy=True)
+
+
+class MetricMeans:
+    """Averages the metrics of many updates. Tensors stay on their device until the means are taken."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[Tensor | float]] = defaultdict(list)
+
+    def add(self, metrics: Mapping[str, Tensor | float]) -> None:
+        for name, value in metrics.items():
+            self._values[name].append(value.detach() if isinstance(value, Tensor) else value)
+
+    def clear(self) -> None:
+        self._values.clear()
+
+    def take(self) -> dict[str, float]:
+        """Return each metric's mean over the updates since the last call."""
+        means = {name: _mean(values) for name, values in self._values.items()}
+        self.clear()
+        return means
+
+
+def _mean(values: list[Tensor | float]) -> float:
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return torch.stack(tensors).float().mean().item() if tensors else fmean(values)

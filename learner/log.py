@@ -1,141 +1,142 @@
-"""The learner's lines in learner.log and metrics.jsonl."""
+"""The learner's lines in learner.log, and its rows in metrics.jsonl."""
 
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
 
-import torch
-from torch import Tensor
-
-from learner.context import TrainingContext
+from learner.context import Trainer
 from protocol.formats.metrics import prefix_collisions
 from protocol.messages import Results, ServerStatus
 from protocol.role import RoleContext
 from protocol.task_names import task_and_name
 
-GATE_SECONDS = 1.0
+Values = dict[str, float | None]
 
-
-class Means:
-    """Collects each step's metrics. Tensors stay on their device until the means are taken."""
-
-    def __init__(self) -> None:
-        self._values: dict[str, list[Tensor | float]] = defaultdict(list)
-
-    def add(self, metrics: Mapping[str, Tensor | float]) -> None:
-        for name, value in metrics.items():
-            self._values[name].append(value.detach() if isinstance(value, Tensor) else value)
-
-    def take(self) -> dict[str, float]:
-        """Since the last call."""
-        means = {name: _mean(values) for name, values in self._values.items()}
-        self._values.clear()
-        return means
+# The least time between two "Waiting for ..." lines that differ.
+WAITING_LINE_SECONDS = 1.0
+# The runtime's own keys in metrics.jsonl, each with its label in learner.log.
+_LABELS = {
+    "mean_return": "return",
+    "best_return": "max return",
+    "learning_rate": "lr",
+    "updates_per_second": "updates/s",
+    "steps_per_second": "env steps/s",
+    "weight_lag": "lag",
+}
+_SHOWN_FIRST = ("mean_return", "best_return")
 
 
 class LearnerLog:
-    def __init__(
-        self, role_context: RoleContext, context: TrainingContext, interval: float, best_return: float | None
-    ) -> None:
-        self.best_return = best_return
-        self._role_context, self._context, self._interval = role_context, context, interval
-        self.metrics = Means()
-        self._gate_line, self._gate_logged = "", 0.0
-        self._logged, self._updates = time.monotonic(), context.updates
-        self._env_steps: int | None = None
+    """Logs progress every `interval` seconds, or what the learner waits for while it makes no updates."""
+
+    def __init__(self, role_context: RoleContext, trainer: Trainer, interval: float, best_return: float | None) -> None:
+        self.best_return = best_return  # the highest return of a training episode, over all resumes
+        self._role_context = role_context
+        self._context = trainer.context
+        self._metrics = trainer.metrics
+        self._interval = interval
+        self._waiting_line = ""
+        self._waiting_logged_at = 0.0
+        # The start of the period that the next progress line's rates cover.
+        self._last_time = time.monotonic()
+        self._last_updates = self._context.updates
+        self._last_env_steps: int | None = None
 
     def write_if_due(self, server: ServerStatus | None, last: bool = False) -> None:
+        """Log from the replay server's newest status, if any. With `last`, do not wait for the interval to pass."""
         if server is None:
             return
         now = time.monotonic()
         if server.results and (self.best_return is None or server.results.best_return > self.best_return):
             self.best_return = server.results.best_return
-        if self._env_steps is None:
-            self._env_steps = server.env_steps
-        if self._context.updates > self._updates:
-            if last or now > self._logged + self._interval:
+        if self._last_env_steps is None:
+            self._last_env_steps = server.env_steps
+        if self._context.updates > self._last_updates:
+            if last or now > self._last_time + self._interval:
                 self._write_progress(server, now)
-        elif closed := [table for table in server.tables.values() if table.inserted < table.min_size]:
-            counts = ", ".join(f"{table.inserted}/{table.min_size}" for table in closed)
-            self._write_gate(f"Waiting for minimum buffer size ... {counts}", now)
-            self._logged, self._env_steps = now, server.env_steps
-        elif now > self._logged + 2 * self._interval:
-            self._write_gate(f"Waiting for the actors to send more steps ... {server.env_steps} so far", now)
+        elif filling := [table for table in server.tables.values() if table.inserted < table.min_size]:
+            counts = ", ".join(f"{table.inserted}/{table.min_size}" for table in filling)
+            self._write_waiting(f"Waiting for minimum buffer size ... {counts}", now)
+            self._last_time = now
+            self._last_env_steps = server.env_steps
+        elif now > self._last_time + 2 * self._interval:
+            self._write_waiting(f"Waiting for the actors to send more steps ... {server.env_steps} so far", now)
 
-    def _write_gate(self, line: str, now: float) -> None:
-        if now > self._gate_logged + (GATE_SECONDS if line != self._gate_line else 6 * self._interval):
+    def _write_waiting(self, line: str, now: float) -> None:
+        pause = 6 * self._interval if line == self._waiting_line else WAITING_LINE_SECONDS
+        if now > self._waiting_logged_at + pause:
             self._role_context.folder.log(line)
-            self._gate_line, self._gate_logged = line, now
+            self._waiting_line = line
+            self._waiting_logged_at = now
 
     def _write_progress(self, server: ServerStatus, now: float) -> None:
-        context, seconds = self._context, now - self._logged
-        reported = max((report.updates for report in server.reports), default=0)  # the learner's own
-        lags = [reported - report.updates for report in server.reports if report.role == "actor" and report.pid]
-        values, tasks = _by_task(self.metrics.take())
-        values = _with_statistics(values, None if tasks else server.results)
-        values |= {
-            "mean_return": server.results.mean_return if server.results and not tasks else None,
-            "best_return": None if tasks else self.best_return,
-            "learning_rate": context.learning_rate,
-            "updates_per_second": (context.updates - self._updates) / seconds,
-            "steps_per_second": (server.env_steps - (self._env_steps or 0)) / seconds,
-            "weight_lag": fmean(lags) if lags else None,
-        }
+        """Write the run's line and row. In a run of many tasks, returns and losses go in one more for each task."""
+        context = self._context
         folder = self._role_context.folder
-        where = {"step": context.updates, "env_steps": server.env_steps, "seconds": self._role_context.seconds}
-        folder.record("learner", values | where)
-        parts = describe_metrics(values)
-        folder.log(
-            " | ".join([f"step {context.updates:,}", f"env steps {server.env_steps:,}", *parts, "checkpoints/latest"])
-        )
-        for task, own in tasks.items():
+        seconds = now - self._last_time
+        position = {"step": context.updates, "env_steps": server.env_steps, "seconds": self._role_context.seconds}
+
+        values, by_task = _split_by_task(self._metrics.take())
+        results = None if by_task else server.results
+        values = _with_statistics(values, results)
+        values |= {
+            "mean_return": results.mean_return if results else None,
+            "best_return": None if by_task else self.best_return,
+            "learning_rate": context.learning_rate,
+            "updates_per_second": (context.updates - self._last_updates) / seconds,
+            "steps_per_second": (server.env_steps - (self._last_env_steps or 0)) / seconds,
+            "weight_lag": _weight_lag(server),
+        }
+        folder.record("learner", values | position)
+        counts = [f"update {context.updates:,}", f"env steps {server.env_steps:,}"]
+        folder.log(" | ".join([*counts, *describe_metrics(values)]))
+
+        for task, task_metrics in by_task.items():
             results = server.task_results.get(task)
-            own = _with_statistics(own, results)
+            values = _with_statistics(task_metrics, results)
             if results:
-                own |= {"mean_return": results.mean_return, "best_return": results.best_return}
-            folder.record("learner", own | where, task)
-            folder.log(" | ".join([f"  {task}", *describe_metrics(own)]))
-        self._logged, self._updates, self._env_steps = now, context.updates, server.env_steps
+                values |= {"mean_return": results.mean_return, "best_return": results.best_return}
+            folder.record("learner", values | position, task)
+            folder.log(" | ".join([f"  {task}", *describe_metrics(values)]))
+
+        self._last_time = now
+        self._last_updates = context.updates
+        self._last_env_steps = server.env_steps
 
 
-Values = dict[str, float | None]
+def _weight_lag(server: ServerStatus) -> float | None:
+    """The mean number of updates by which the actors' weights trail the learner's, going by everyone's last report."""
+    learner_updates = max((report.updates for report in server.reports), default=0)  # no role is ahead of the learner
+    lags = [learner_updates - report.updates for report in server.reports if report.role == "actor" and report.pid]
+    return fmean(lags) if lags else None
 
 
 def _with_statistics(metrics: Values, results: Results | None) -> Values:
-    """The algorithm's metrics and the episodes' statistics, under names that the log's own values do not have."""
+    """Merge the algorithm's metrics with the episodes' statistics. A name that is already in use gets a prefix."""
     metrics = prefix_collisions(metrics, _LABELS, "algorithm/")
     statistics = results.statistics if results else {}
     return {**metrics, **prefix_collisions(statistics, {*_LABELS, *metrics}, "statistics/")}
 
 
-def _by_task(means: Mapping[str, float]) -> tuple[Values, dict[str, Values]]:
-    """The run's own values, and each task's."""
-    tasks: dict[str, Values] = defaultdict(dict)
+def _split_by_task(means: Mapping[str, float]) -> tuple[Values, dict[str, Values]]:
+    """Return the metrics that name no task, and those of each task. A run of one task has only the former."""
+    by_task: dict[str, Values] = defaultdict(dict)
     for key, mean in means.items():
         task, name = task_and_name(key)
-        tasks[task][name] = mean
-    return tasks.pop("", {}), tasks
-
-
-_LABELS = {
-    "mean_return": "return",
-    "best_return": "best",
-    "learning_rate": "lr",
-    "updates_per_second": "updates/s",
-    "steps_per_second": "steps/s",
-    "weight_lag": "lag",
-}
+        by_task[task][name] = mean
+    return by_task.pop("", {}), by_task
 
 
 def describe_metrics(values: Mapping[str, float | None]) -> list[str]:
-    return [f"{_LABELS.get(name, name)} {_short(value)}" for name, value in values.items() if value is not None]
+    """Format each known value for a log line, such as `loss 90.4`, with the returns first."""
+    names = sorted(values, key=lambda name: name not in _SHOWN_FIRST)
+    parts = []
+    for name in names:
+        if (value := values[name]) is not None:
+            parts.append(f"{_LABELS.get(name, name)} {_format_number(value)}")
+    return parts
 
 
-def _mean(values: list[Tensor | float]) -> float:
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    return torch.stack(tensors).float().mean().item() if tensors else fmean(values)
-
-
-def _short(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -1,93 +1,118 @@
-"""A job's traffic with replay: batches asked for ahead, and writes sent once the device has them."""
+"""Prefetching: the learner requests batches from replay before its jobs need them."""
 
 from collections import deque
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Mapping
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from learner.context import TrainingContext
-from protocol.algorithm import Add, Read, Write
+from protocol.algorithm import Job, Read
 from protocol.messages import Sampled, Share
-from protocol.tables import Batch, Chunks
+from protocol.role import RoleContext
+from protocol.tables import Batch
 from protocol.transport.channel import Channel, Ticket
-from protocol.transport.client import ReplayClient, read_batch
+from protocol.transport.client import read_batch
+from protocol.transport.wire import MAX_OUTSTANDING
+
+# The rate limiter may hold a SAMPLE request for long. Half of each channel stays free for other requests.
+MAX_SAMPLES_IN_FLIGHT = MAX_OUTSTANDING // 2
 
 
 class Prefetcher:
-    """Keeps `depth` requests out. ZeroMQ's own thread receives and decrypts their replies."""
+    """Keeps `depth` SAMPLE requests of one read in flight. ZeroMQ's own thread receives and decrypts their replies.
+
+    With several learners, `share` says which slice of each batch is this rank's.
+    """
 
     def __init__(self, channel: Channel, read: Read, depth: int, context: TrainingContext, share: Share | None) -> None:
-        self.batches: deque[Batch[Tensor]] = deque()
-        self.env_steps = 0  # when the newest batch was drawn
-        self._channel, self._context = channel, context
-        self._read, self._share = read, share
-        self._tickets = deque(self._ask() for _ in range(depth))
+        self.batches: deque[Batch[Tensor]] = deque()  # on the learner's device, oldest first
+        self.env_steps = 0  # the run's environment steps when the newest batch was sampled
+        self.channel = channel
+        self._context = context
+        self._read = read
+        self._share = share
+        self._in_flight = deque(self._request() for _ in range(depth))
 
-    def _ask(self) -> Ticket:
+    def _request(self) -> Ticket:
         if self._share:
             self._share.draw += 1
-        return self._channel.send(self._read.request(self._share))
+        return self.channel.send(self._read.request(self._share))
 
     def refill(self) -> None:
-        """Once the batches in hand are used up, take all that have come, and ask for as many again."""
-        for _ in range(0 if self.batches else len(self._tickets)):
-            if not self._tickets[0].answered():
+        """If `batches` is empty, move every reply that has arrived into it, and request a new batch for each."""
+        if self.batches:
+            return
+        for _ in range(len(self._in_flight)):
+            if not self._in_flight[0].answered():
                 return
-            reply = self._tickets.popleft().result()
-            self._tickets.append(self._ask())
+            reply = self._in_flight.popleft().result()
+            self._in_flight.append(self._request())
             self.env_steps = reply.body(Sampled).env_steps
             self.batches.append(self._context.to_device(read_batch(reply)))
 
 
-@dataclass(slots=True)
-class _Copying:
-    write: Write | Add  # with its tensors on their way to the host
-    copied: torch.cuda.Event | None
+class JobBatches:
+    """The prefetched batches of all jobs, with one `Prefetcher` for each read of each job.
 
+    Every prefetcher needs at least one request in flight, so the reads that do not fit `channel` get further channels.
+    """
 
-class WriteBack:
-    def __init__(self, replay: ReplayClient, device: torch.device) -> None:
-        self._replay, self._device = replay, device
-        self._queue: deque[_Copying] = deque()
+    def __init__(
+        self,
+        jobs: Mapping[str, Job],
+        prefetch: int,
+        context: TrainingContext,
+        channel: Channel,
+        role_context: RoleContext,
+        world: int,
+    ) -> None:
+        self._by_job: dict[str, dict[str, Prefetcher]] = {name: {} for name in jobs}
+        self._prefetchers: list[Prefetcher] = []
+        self._extra_channels: list[Channel] = []
+        reads = sum(len(job.reads) for job in jobs.values())
+        depth = min(prefetch, max(1, MAX_SAMPLES_IN_FLIGHT // reads))
+        launch, start = role_context.incarnation
+        for job_name, job in jobs.items():
+            for index, (read_name, read) in enumerate(job.reads.items()):
+                if self._prefetchers and len(self._prefetchers) % MAX_SAMPLES_IN_FLIGHT == 0:
+                    channel = Channel(role_context.connect())
+                    self._extra_channels.append(channel)
+                share = None
+                if world > 1:
+                    share = Share(f"{launch}-{start}/{job_name}/{index}", 0, role_context.slot, world)
+                prefetcher = Prefetcher(channel, read, depth, context, share)
+                self._by_job[job_name][read_name] = prefetcher
+                self._prefetchers.append(prefetcher)
 
-    def add(self, write: Write | Add) -> None:
-        if isinstance(write, Add):
-            write = Add(write.table, {name: _to_host(column) for name, column in write.rows.items()})
-        else:
-            priority = None if write.priority is None else _to_host(write.priority.float())
-            write = Write(write.table, write.ids, priority, {name: _to_host(c) for name, c in write.columns.items()})
-        copied = torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None
-        self._queue.append(_Copying(write, copied))
+    @property
+    def ready_jobs(self) -> dict[str, int]:
+        """The jobs that have a batch for every read, each with the total rows of those batches."""
+        return {
+            name: sum(prefetcher.batches[0].rows for prefetcher in prefetchers.values())
+            for name, prefetchers in self._by_job.items()
+            if all(prefetcher.batches for prefetcher in prefetchers.values())
+        }
 
-    def flush(self) -> None:
-        """Wait for the device, and send every write."""
-        if self._queue and (copied := self._queue[-1].copied):
-            copied.synchronize()
-        self.send()
+    def pop(self, job_name: str) -> dict[str, Batch[Tensor]]:
+        """Remove and return the oldest batch of each of a ready job's reads."""
+        return {name: prefetcher.batches.popleft() for name, prefetcher in self._by_job[job_name].items()}
 
-    def send(self) -> None:
-        """Those that have reached the host. Writes of one kind share a message."""
-        arrived = []
-        while self._queue and ((copied := self._queue[0].copied) is None or copied.query()):
-            write = self._queue.popleft().write
-            if isinstance(write, Add):
-                self._replay.add(write.table, Chunks({name: rows.numpy() for name, rows in write.rows.items()}), 0)
-            else:
-                arrived.append(write)
-        for (table, _, names), group in groupby(arrived, lambda w: (w.table, w.priority is None, list(w.columns))):
-            writes = list(group)
-            priorities = [write.priority for write in writes if write.priority is not None]
-            priority = torch.cat(priorities).numpy() if priorities else None
-            columns = {name: torch.cat([write.columns[name] for write in writes]).numpy() for name in names}
-            # A diverged step writes nothing. The next publication reports it.
-            if all(np.isfinite(values).all() for values in (priority, *columns.values()) if values is not None):
-                self._replay.update(table, np.concatenate([write.ids for write in writes]), priority, columns)
+    def env_steps(self, job_name: str) -> int:
+        """The run's environment steps when this job's newest batch was sampled."""
+        return max((prefetcher.env_steps for prefetcher in self._by_job[job_name].values()), default=0)
 
+    def refill(self) -> None:
+        """Take in the batches that have arrived. The owner of the first channel polls that one beforehand."""
+        for channel in self._extra_channels:
+            channel.poll()
+        for prefetcher in self._prefetchers:
+            prefetcher.refill()
 
-def _to_host(tensor: Tensor) -> Tensor:
-    """A copy, since the job may reuse its tensor before the write is sent. NumPy has no bfloat16."""
-    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
-    return tensor.detach().to("cpu", dtype, non_blocking=True, copy=True)
+    def wait(self, seconds: float) -> None:
+        """Wait up to `seconds` for a message on the channel of the first read that has no batch."""
+        starved = next(prefetcher for prefetcher in self._prefetchers if not prefetcher.batches)
+        starved.channel.poll(seconds)
+
+    def close(self) -> None:
+        for channel in self._extra_channels:
+            channel.close()

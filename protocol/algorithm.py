@@ -1,4 +1,4 @@
-"""What an algorithm gives the runtime. Every interface is batched."""
+"""The interface between an algorithm and the runtime. Policies and jobs always work on batches."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,60 +20,65 @@ from protocol.task import Cut, Situation, Task
 from protocol.transport.packing import Array
 
 S = TypeVar("S", bound=Section)
-# Whole episodes arrive as they end, a few in each step, so their length says nothing of a message's size.
+# The rate limiter's slack, in steps for each environment, where actors send whole episodes. Those arrive as they end,
+# a few at a time, so their greatest length says nothing of a message's size.
 WHOLE_EPISODE_SLACK = 8
 
 
 @dataclass(frozen=True)
 class Explore:
-    """What sets one actor's exploration apart."""
+    """One actor's own sources of exploration, which its policy gets."""
 
     random: np.random.Generator
-    rank: Array  # [environments], each one's place in [0, 1) on a ladder such as Ape-X's epsilons
+    rank: Array  # [environments], in [0, 1): how much each one explores, as for Ape-X's ladder of epsilons
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """A policy's actions, with any further values to store beside them, such as their log-probabilities."""
+
     action: Array  # [environments], or [environments, actions] if they are continuous
     columns: dict[str, Array] = field(default_factory=dict)  # [environments, ...], passed on to `record`
 
 
 class Policy(Protocol):
-    """Keeps any recurrent state itself, and clears it where `situation.first`."""
+    """Acts in a batch of environments. It keeps any recurrent state itself, and resets it where `situation.first`."""
 
     def act(self, situation: Situation, progress: float) -> Decision: ...
 
 
 @dataclass(frozen=True)
 class Read:
-    """A batch that a job needs for each of its steps."""
+    """Describes a batch that a job samples from a replay table for each update."""
 
     table: str
-    count: int
-    fields: list[str] | None = None
+    count: int  # items in the batch, over all learners
+    fields: list[str] | None = None  # None reads all
     windows: dict[str, Window] = field(default_factory=dict)
-    passive: bool = False  # does not count towards the table's ratio
-    sequences: bool = False  # whole chunks, as many as fit `count` rows
+    passive: bool = False  # the rate limiter does not count these samples
+    sequences: bool = False  # sample whole chunks in place of items, as many as fit in `count` rows
 
     def request(self, share: Share | None = None) -> Sample:
-        """For the whole batch, or for one learner's share of it."""
+        """The SAMPLE request for the whole batch, or for one learner's `share` of it."""
         rank, world = (share.rank, share.world) if share else (0, 1)
-        parts = (None, Sequences(rank, world)) if self.sequences else (share, None)
-        return Sample(self.table, math.ceil(self.count / world), None, self.fields, self.windows, self.passive, *parts)
+        request = Sample(self.table, math.ceil(self.count / world), None, self.fields, self.windows, self.passive)
+        if self.sequences:
+            return replace(request, sequences=Sequences(rank, world))
+        return replace(request, share=share)
 
 
 @dataclass(frozen=True)
 class Reanalysis:
-    """Work that actors do on stored items between their steps, with the weights that they play with."""
+    """Recomputing the targets of stored items, as in MuZero Reanalyse. Actors do it between their steps."""
 
     read: Read
-    share: float  # revised items, of those and the played steps together
-    reanalyse: Callable[[Mapping[str, Array], float], dict[str, Array]]  # from a batch and the progress to new columns
+    share: float  # reanalysed items / (reanalysed items + environment steps played)
+    reanalyse: Callable[[Mapping[str, Array], float], dict[str, Array]]  # (batch, progress) -> the items' new columns
 
 
 @dataclass(frozen=True)
 class Write:
-    """New priorities or column values for sampled items."""
+    """New priorities or column values for sampled items. Every array has a first axis of items."""
 
     table: str
     ids: Array
@@ -83,7 +88,7 @@ class Write:
 
 @dataclass(frozen=True)
 class Add:
-    """New rows for a table, each an item. They count as no environment steps, and wait for no credit."""
+    """New rows from a job, each an item. They count as no environment steps, and the rate limiter never delays them."""
 
     table: str
     rows: dict[str, Tensor]
@@ -91,38 +96,46 @@ class Add:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one update of a job returns: values for the log, and changes to replay."""
+
     # Tensors stay on the device until they are logged. The log shows the means over its interval.
     metrics: dict[str, Tensor | float]
     writes: Sequence[Write | Add] = field(default_factory=list)
 
 
 class Context(Protocol):
-    updates: int  # done so far, by all jobs
-    progress: float  # where schedules stand, from 0 to 1
-    weights_version: int  # the newest that the actors can have
+    """What the learner gives a job for an update."""
+
+    updates: int  # made so far, by all jobs together
+    progress: float  # the position of schedules, from 0 to 1
+    weights_version: int  # of the newest weights published to the actors
 
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
-        """One gradient step, with the run's learning rate and clipping."""
+        """Take one gradient step on `loss`, with the run's learning rate and clipping, averaged over all learners."""
 
 
 class Job(Protocol):
-    """One kind of learner step. It runs whenever all its reads have a batch, whatever other jobs wait for."""
+    """One kind of learner update. It runs whenever all its reads have a batch, even while other jobs wait."""
 
     reads: dict[str, Read]
-    state: dict[str, nn.Module | Optimizer]  # what it owns beside the networks; checkpoints hold it
+    state: dict[str, nn.Module | Optimizer]  # its optimizers and unpublished modules, for checkpoints
 
-    def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome: ...
+    def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
+        """Make one update, from a batch under each key of `reads`."""
 
 
 class Algorithm(ABC, Generic[S]):
-    """Each role gets a copy, so it holds settings only: no network, no socket."""
+    """A factory for every role's part of an algorithm: networks, replay tables, the policy and the learner's jobs.
 
-    settings_type: ClassVar[type[Section]]
-    continuous: ClassVar[bool] = False  # it takes Box actions too
-    info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`, or NaN
-    stateless: bool = False  # a policy is cheap to make and remembers nothing, so that ACT can serve it
-    scored_by: tuple[str, ...] = ()  # its settings that change how evaluation plays, so that a change resets `best`
-    recorded_by: tuple[str, ...] = ()  # its settings that shape the stored targets, which `fit` cannot change
+    Each role's process gets a copy, so it must hold settings only, and no network or socket.
+    """
+
+    settings_type: ClassVar[type[Section]]  # declares the keys of `[algorithm]`
+    continuous: ClassVar[bool] = False  # whether it takes Box actions as well as Discrete ones
+    info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`. NaN where missing
+    stateless: bool = False  # whether its policy is cheap to build and has no memory, so that ACT can serve it
+    scored_by: tuple[str, ...] = ()  # settings that affect evaluation scores. Changing one resets checkpoints/best
+    recorded_by: tuple[str, ...] = ()  # settings that shape the targets stored in replay. `fit` cannot change them
 
     def __init__(self, settings: S, run: Settings, task: Task) -> None:
         self.settings = settings
@@ -135,44 +148,53 @@ class Algorithm(ABC, Generic[S]):
 
     @property
     @abstractmethod
-    def cut(self) -> Cut: ...
+    def cut(self) -> Cut:
+        """How actors divide their environments' steps into chunks."""
 
     @abstractmethod
     def networks(self) -> nn.ModuleDict:
-        """All that is published to the actors, freshly initialised."""
+        """Build, freshly initialised, the networks that the learner publishes to the actors."""
 
     @abstractmethod
-    def tables(self) -> dict[str, TableSpec]: ...
+    def tables(self) -> dict[str, TableSpec]:
+        """The replay tables, by name."""
 
     @abstractmethod
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> Policy:
-        """With `explore=None`, the policy to evaluate. The networks' weights change under it."""
+        """Build an actor's policy, or with `explore=None` the one to evaluate.
+
+        New weights are loaded into `networks` in place while the policy is in use.
+        """
 
     @abstractmethod
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         """Turn played rows, which include the policy's columns, into rows for each table.
 
-        Their per-chunk `weights_version` must go with them.
+        Every table's chunks must keep the per-chunk column `weights_version`.
         """
 
     @abstractmethod
-    def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]: ...
+    def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
+        """Build the learner's jobs that train `networks`, by name."""
 
     def reanalysis(self, networks: nn.ModuleDict, explore: Explore) -> Reanalysis | None:
+        """How actors recompute the targets of stored items, or None if they do not."""
         return None
 
     def graphs(self, networks: nn.ModuleDict) -> Mapping[str, Graph]:
-        """For `export`. The policy's has the empty name."""
+        """The functions that `repertory export` writes as ONNX, by name. The policy's name is the empty string."""
         return {}
 
     def whole_games(self) -> Cut:
-        """A cut for a board game, whose outcome its rows need."""
+        """A `cut` that makes each board game one chunk, for rows whose targets need the game's outcome."""
         assert self.task.game
         return Cut(min(self.task.game.longest, self.run.env.max_moves), whole=True)
 
     def table(self, fields: Mapping[str, Field], **options: Any) -> TableSpec:
-        """A table sized by the run's `[replay]` settings."""
-        replay, learner = self.run.replay, self.run.learner
+        """A table of `fields`, sized by the run's `[replay]` settings. `options` override fields of the `TableSpec`."""
+        replay = self.run.replay
+        learner = self.run.learner
+        # The rate limiter's slack, in inserted items, must cover an actor's message and the learner's prefetching.
         prefetched = 2 * learner.prefetch * learner.batch_size / (replay.samples_per_insert or np.inf)
         steps_in_message = WHOLE_EPISODE_SLACK if self.cut.whole else self.cut.items
         spec = TableSpec(

@@ -1,4 +1,4 @@
-"""Where, and on how many threads, a role's networks run."""
+"""Choosing the device for a role's networks, and setting up its process for fast torch code."""
 
 import ctypes
 import logging
@@ -12,17 +12,23 @@ import torch
 
 from protocol.errors import InputError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Parameters of glibc's mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 DEVICE_FILES = Path("/dev")
 TORCH_BUILDS = "https://pytorch.org/get-started"
 
 
 def choose_device(name: str, setting: str) -> torch.device:
-    """A GPU is taken only if a computation on it succeeds."""
+    """Resolve `name`, the value of the device setting called `setting`. A GPU must pass a test computation.
+
+    Without a usable GPU, `auto` gives the CPU, and `cuda` raises InputError.
+    """
     device = torch.device("cuda" if name == "auto" else name)
     if device.type != "cuda":
         return device
-    index, present = device.index or 0, gpus_present()
+    index = device.index or 0
+    present = gpus_present()
     fault = gpu_fault(index) if index < present else ""
     if index < present and not fault:
         return device
@@ -34,16 +40,18 @@ def choose_device(name: str, setting: str) -> torch.device:
 
 
 def no_such_gpu(name: str, setting: str, usable: int, fault: str) -> InputError:
+    """The error for a device setting that names a GPU which is missing, or which fails with `fault`."""
     cause = fault or f"torch {torch.__version__} finds {usable} CUDA devices"
     return InputError(f"{setting} is {name!r}, but {cause}. Use 'cpu' or 'auto' to run without it")
 
 
 def cpu_instead(setting: str, fault: str) -> str:
+    """The warning for an `auto` device setting that falls back to the CPU because the GPU fails with `fault`."""
     return f"Warning: {setting} 'auto' takes the CPU, because {fault}"
 
 
 def gpus_present() -> int:
-    """Usable or not. A torch that is built without CUDA counts none, so the driver's device file also counts."""
+    """Count the GPUs, usable or not. If torch sees none, as in a CPU build, any NVIDIA device file counts as one."""
     if counted := torch.cuda.device_count():
         return counted
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -51,7 +59,7 @@ def gpus_present() -> int:
 
 
 def gpu_fault(index: int) -> str:
-    """Why torch cannot compute on a GPU that is present, and the cure. Empty if it can."""
+    """Try a computation on a GPU that is present. Returns why it failed and the cure, or an empty string."""
     opening = f"GPU {index} is present and torch {torch.__version__} cannot use it"
     if not torch.backends.cuda.is_built():
         return f"{opening}: this torch is built without CUDA. Install a CUDA build from {TORCH_BUILDS}"
@@ -62,7 +70,7 @@ def gpu_fault(index: int) -> str:
         (features @ features).sum().item()
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        if "out of memory" in cause:  # it is only busy, and a role that finds it so is started again
+        if "out of memory" in cause:  # the GPU is only busy, and a role that fails for this is restarted
             return ""
         return (
             f"{opening}: {cause}. Update the NVIDIA driver, or install a torch built for an older CUDA from "
@@ -72,7 +80,7 @@ def gpu_fault(index: int) -> str:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is many times slower than float32."""
+    """Whether the device has bfloat16 in hardware. Emulated bfloat16 is many times slower than float32."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
@@ -81,7 +89,10 @@ def has_bfloat16(device: torch.device) -> bool:
 
 @contextmanager
 def subnormals_as_zero() -> Iterator[None]:
-    """A dead unit's momentum decays into the subnormal floats, on which a processor is up to ten times slower."""
+    """Flush subnormal floats to zero inside the block.
+
+    A dead unit's optimizer momentum decays into the subnormal range, where a CPU is up to ten times slower.
+    """
     torch.set_flush_denormal(True)
     try:
         yield
@@ -90,9 +101,10 @@ def subnormals_as_zero() -> Iterator[None]:
 
 
 def prepare_process(threads: int) -> None:
+    """Set torch's number of threads, and make malloc keep freed memory for reuse."""
     torch.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":
-        # By default each step's tensors go back to the system, and the page faults of getting them
+        # By default each update's tensors go back to the system, and the page faults of getting them
         # again take a fifth of a small network's update.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)

@@ -1,4 +1,4 @@
-"""The errors that are reported without a traceback."""
+"""The errors that Repertory reports by their message alone, and helpers that word the common ones."""
 
 import difflib
 import traceback
@@ -23,7 +23,7 @@ class StorageError(OSError):
 
 
 class PeerLostError(ConnectionError):
-    """Another process of a role's group has gone."""
+    """Another learner of a data-parallel run has died or stopped answering."""
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def exit_as_error() -> Iterator[None]:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that does not exist, with the nearest that does."""
+    """The error for an unknown name. It suggests the closest `known` name, or else lists them if they are few."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(name[:200], names, n=1):
         return InputError(f"unknown {kind} {name!r}. Did you mean {nearest[0]!r}?")
@@ -46,6 +46,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def check_format(source: object, found: object, supported: int) -> None:
-    """Refuse a stored file whose format this release does not know."""
+    """Refuse the stored file `source` unless its format version, `found`, is the one that this release reads."""
     if found != supported:
         raise InputError(f"{source}: has format {found!r}, and this release reads format {supported}")

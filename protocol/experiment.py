@@ -12,11 +12,11 @@ from protocol.task import Task
 
 
 class Experiment:
-    """Every role gets a copy. This class is a run of one task, and `learner/multitask` extends it to several."""
+    """A run of one task. `MultitaskExperiment` extends it to several. Every role's process gets a copy."""
 
     def __init__(self, run: Settings, algorithms: Mapping[str, Algorithm[Section]]) -> None:
         self.run = run
-        self.algorithms = algorithms  # by task id. Each takes the whole of `networks()`
+        self.algorithms = algorithms  # by task id. Pass any of them the whole of `networks()`
 
     @property
     def multitask(self) -> bool:

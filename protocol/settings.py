@@ -12,150 +12,342 @@ from protocol.tables import MAX_CAPACITY, MAX_HISTORY
 from protocol.task_names import task_key
 
 FORMAT = 1
-# What schedules span in a run that has no limit of minutes, steps or updates.
+# The environment steps that schedules span in a run that has no limit of minutes, steps or updates.
 NOMINAL_STEPS = 1_000_000
 
 Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda|cuda:\d+)$")]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """A table of a config file."""
+    """A group of settings: one TOML table of a config file. Unknown keys are refused."""
 
 
 class Schedule(Section, frozen=True):
-    """A value that moves in a straight line, then stays. A plain number means a constant."""
+    """A value that moves linearly from `start` to `end`, then stays there. In a config, a number is a constant one."""
 
     start: Annotated[float, Meta(ge=0, le=1e9)]
     end: Annotated[float, Meta(ge=0, le=1e9)]
-    over: Annotated[float, Meta(gt=0, le=1)] = 1.0  # the share of the run's budget that the move takes
+    over: Annotated[float, Meta(gt=0, le=1)] = 1.0  # the fraction of the run's budget that the move takes
 
     def at(self, progress: float) -> float:
+        """The value once the fraction `progress` of the run's budget is spent."""
         return self.start + (self.end - self.start) * min(1.0, progress / self.over)
 
 
 class EnvSettings(Section, frozen=True):
     id: Annotated[
         str | Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_TASKS)],
-        Meta(description="A Gymnasium id, `openspiel:GAME`, or `module:Name` for your own. Or a list of tasks."),
+        Meta(
+            description="The environment: a Gymnasium id, `openspiel:GAME`, or `module:Name` for your own. A list of "
+            "Gymnasium ids trains on them all, as several tasks."
+        ),
     ] = "CartPole-v1"
-    kwargs: Annotated[dict[str, Any], Meta(description="Keyword arguments for the environment.")] = {}
+    kwargs: Annotated[dict[str, Any], Meta(description="Keyword arguments for the environment's constructor.")] = {}
     task_kwargs: Annotated[
-        dict[str, dict[str, Any]], Meta(description="More of them for single tasks, under their ids.")
+        dict[str, dict[str, Any]],
+        Meta(
+            description="Keyword arguments for single tasks, keyed by environment id. They add to `env.kwargs` and "
+            "override it."
+        ),
     ] = {}
-    history: Annotated[int, Meta(ge=1, le=MAX_HISTORY, description="Observations stacked as one input.")] = 1
+    history: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=MAX_HISTORY,
+            description="Number of consecutive observations stacked into one network input (frame stacking).",
+        ),
+    ] = 1
     channels: Annotated[
         Literal["auto", "first", "last"],
-        Meta(description="Where an image has its channels. `auto` takes the shorter end axis."),
+        Meta(
+            description="Which axis of an image observation holds its channels. `auto` takes the shorter of the first "
+            "and the last axis."
+        ),
     ] = "auto"
-    max_moves: Annotated[int, Meta(ge=1, le=100_000, description="A board game is cut off after this many.")] = 500
+    max_moves: Annotated[
+        int, Meta(ge=1, le=100_000, description="Number of moves after which a board game is cut off.")
+    ] = 500
 
     @property
     def name(self) -> str:
-        """The id of settings that have only one."""
+        """The environment's id. Only for the settings of a single task, such as `each` returns."""
         assert isinstance(self.id, str)
         return self.id
 
     def each(self) -> list["EnvSettings"]:
-        """Every task's own settings."""
+        """Split into the settings of each task, with its `task_kwargs` merged into `kwargs`."""
         ids = [self.id] if isinstance(self.id, str) else self.id
-        return [replace(self, id=one, kwargs=self.kwargs | self.task_kwargs.get(one, {})) for one in ids]
+        return [replace(self, id=task, kwargs=self.kwargs | self.task_kwargs.get(task, {})) for task in ids]
 
     def check(self) -> None:
-        names: dict[str, str] = {}
-        for one in self.each():
-            if task_key(one.name) in names:
-                raise InputError(f"env.id lists {names[task_key(one.name)]!r} and {one.name!r}, which are too alike")
-            names[task_key(one.name)] = one.name
-        for name in self.task_kwargs.keys() - names.values():
-            raise unknown("task in env.task_kwargs", name, names.values())
+        """Refuse two tasks that would be stored under one key, and `task_kwargs` for a task that is not listed."""
+        id_by_key: dict[str, str] = {}
+        for task in self.each():
+            key = task_key(task.name)
+            if key in id_by_key:
+                raise InputError(f"env.id lists {id_by_key[key]!r} and {task.name!r}, which are too alike")
+            id_by_key[key] = task.name
+        for name in self.task_kwargs:
+            if name not in id_by_key.values():
+                raise unknown("task in env.task_kwargs", name, id_by_key.values())
 
 
 class ActorSettings(Section, frozen=True):
-    count: Annotated[int, Meta(ge=0, le=MAX_ACTORS, description="Actor processes.")] = 1
-    environments: Annotated[int, Meta(ge=1, le=65_536, description="Environments that each steps, for each task.")] = 16
+    count: Annotated[int, Meta(ge=0, le=MAX_ACTORS, description="Number of actor processes.")] = 1
+    environments: Annotated[
+        int,
+        Meta(ge=1, le=65_536, description="Number of environments that each actor steps as one batch, for each task."),
+    ] = 16
     opening_moves: Annotated[
-        int, Meta(ge=0, le=1000, description="A board game starts with up to this many random moves.")
+        int, Meta(ge=0, le=1000, description="Largest number of random moves with which an actor opens a board game.")
     ] = 0
     serve_act: Annotated[
-        bool, Meta(description="Answer ACT for outside actors. A run that starts with no actors does so anyway.")
+        bool,
+        Meta(
+            description="Run the inference server that answers `ACT` requests from outside actors. A run that starts "
+            "with no actors always has one."
+        ),
     ] = False
-    reload_every: Annotated[int, Meta(ge=1, description="Steps between looks for newer weights.")] = 25
-    device: Annotated[Device, Meta(description="`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA if there is one.")] = "cpu"
-    gpu_share: Annotated[float, Meta(ge=0.001, le=1, description="What an actor on CUDA asks Ray for.")] = 0.1
-    threads: Annotated[int, Meta(ge=1, le=1024, description="Threads for torch and native environments.")] = 1
+    reload_every: Annotated[
+        int, Meta(ge=1, description="Number of steps of an actor's environments between its checks for newer weights.")
+    ] = 25
+    device: Annotated[
+        Device,
+        Meta(
+            description="Device for the actors' networks: `cpu`, `cuda`, `cuda:N`, or `auto` for CUDA if there is a "
+            "usable GPU."
+        ),
+    ] = "cpu"
+    gpu_share: Annotated[
+        float,
+        Meta(
+            ge=0.001,
+            le=1,
+            description="Fraction of a GPU that each actor on CUDA reserves from Ray. It decides placement, and "
+            "limits no memory.",
+        ),
+    ] = 0.1
+    threads: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=1024,
+            description="Number of CPU threads that each actor, and the evaluator, uses for torch and for native "
+            "environments.",
+        ),
+    ] = 1
 
 
 class ReplaySettings(Section, frozen=True):
-    capacity: Annotated[int, Meta(ge=1, le=MAX_CAPACITY, description="Items kept.")] = 100_000
-    min_size: Annotated[int, Meta(ge=1, description="Items to collect before learning starts.")] = 1_000
+    capacity: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=MAX_CAPACITY,
+            description="Largest number of items (steps, or unrolls) in a replay table. The oldest are evicted first.",
+        ),
+    ] = 100_000
+    min_size: Annotated[
+        int, Meta(ge=1, description="Number of items that a replay table must receive before learning starts.")
+    ] = 1_000
     samples_per_insert: Annotated[
-        float, Meta(ge=0, le=1e9, description="Hold back whichever side runs ahead of this ratio. 0 is off.")
+        float,
+        Meta(
+            ge=0,
+            le=1e9,
+            description="Rate limiter: items that the learner samples for each item that the actors insert. Whichever "
+            "side runs ahead of this ratio waits. 0 turns it off.",
+        ),
     ] = 8.0
-    max_bytes: Annotated[int, Meta(ge=0, description="Also evict above this much memory. 0 is off.")] = 0
+    max_bytes: Annotated[
+        int,
+        Meta(
+            ge=0,
+            description="Largest size of a replay table in bytes. Above it the oldest items are evicted, even below "
+            "`replay.capacity`. 0 is no limit.",
+        ),
+    ] = 0
 
 
 class LearnerSettings(Section, frozen=True):
-    count: Annotated[int, Meta(ge=1, le=256, description="Learner processes, which share each batch.")] = 1
-    batch_size: Annotated[int, Meta(ge=1, le=2**20, description="Items in one update, from each task.")] = 128
-    learning_rate: Annotated[Schedule, Meta(description="The optimizer's step size.")] = Schedule(start=3e-4, end=3e-4)
-    max_grad_norm: Annotated[float, Meta(ge=0, description="Clip gradients to this norm. 0 is off.")] = 10.0
-    device: Annotated[Device, Meta(description="`auto` takes CUDA if there is one.")] = "auto"
+    count: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=256,
+            description="Number of data-parallel learner processes. Each batch is divided equally among them.",
+        ),
+    ] = 1
+    batch_size: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=2**20,
+            description="Number of items in the batch of one update, for each task and over all learners together.",
+        ),
+    ] = 128
+    learning_rate: Annotated[Schedule, Meta(description="The optimizer's learning rate.")] = Schedule(
+        start=3e-4, end=3e-4
+    )
+    max_grad_norm: Annotated[
+        float,
+        Meta(
+            ge=0,
+            description="Largest global L2 norm of the gradient, above which it is scaled down. 0 turns clipping off.",
+        ),
+    ] = 10.0
+    device: Annotated[
+        Device,
+        Meta(
+            description="Device that the learner trains on: `cpu`, `cuda`, `cuda:N`, or `auto` for CUDA if there is a "
+            "usable GPU."
+        ),
+    ] = "auto"
     precision: Annotated[
         Literal["auto", "float32", "bfloat16"],
         Meta(
-            description="`auto` mixes in bfloat16 where the device has hardware for it, in AlphaZero's self-play too."
+            description="Floating-point precision of training. `bfloat16` is mixed precision with float32 weights, "
+            "and `auto` uses it where the device has hardware for it. On such hardware AlphaZero's self- "
+            "play uses bfloat16 too, unless this is `float32`."
         ),
     ] = "auto"
-    threads: Annotated[int, Meta(ge=1, le=1024, description="Threads for torch.")] = 1
-    prefetch: Annotated[int, Meta(ge=1, le=16, description="Batches asked for at once, while as many are in hand.")] = 6
+    threads: Annotated[
+        int, Meta(ge=1, le=1024, description="Number of CPU threads that each learner uses for torch.")
+    ] = 1
+    prefetch: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=16,
+            description="Number of batches that the learner prefetches from replay. Up to twice this many are "
+            "buffered or in flight.",
+        ),
+    ] = 6
     publish_every: Annotated[
-        int, Meta(ge=0, description="Updates between new weights for the actors. 0: after each pass of a sweep.")
+        int,
+        Meta(
+            ge=0,
+            description="Number of updates between publications of new weights to the actors. 0 publishes after each "
+            "pass over a sweep table.",
+        ),
     ] = 50
-    checkpoint_seconds: Annotated[float, Meta(gt=0, description="Time between writes of `latest`.")] = 20.0
-    keep_every: Annotated[int, Meta(ge=1, description="Keep every k-th checkpoint as `step-N`.")] = 5
-    keep: Annotated[int, Meta(ge=0, description="How many of those stay, beside `step-0`.")] = 10
-    log_seconds: Annotated[float, Meta(gt=0, description="Time between log lines.")] = 5.0
-    init_from: Annotated[str, Meta(description="A run or checkpoint whose matching layers start this run.")] = ""
+    checkpoint_seconds: Annotated[float, Meta(gt=0, description="Seconds between saves of `checkpoints/latest`.")] = (
+        20.0
+    )
+    keep_every: Annotated[
+        int,
+        Meta(
+            ge=1, description="Keep one in this many saved checkpoints as `checkpoints/step-N`, where N counts updates."
+        ),
+    ] = 5
+    keep: Annotated[
+        int,
+        Meta(
+            ge=0,
+            description="Number of the newest `checkpoints/step-N` to keep. `step-0`, the untrained weights, always "
+            "stays as well.",
+        ),
+    ] = 10
+    log_seconds: Annotated[
+        float, Meta(gt=0, description="Seconds between the learner's entries in `learner.log` and `metrics.jsonl`.")
+    ] = 5.0
+    init_from: Annotated[
+        str,
+        Meta(
+            description="Run folder or checkpoint file to warm-start from. Its layers are copied where their names "
+            "and shapes match."
+        ),
+    ] = ""
 
 
 class EvaluationSettings(Section, frozen=True):
-    episodes: Annotated[int, Meta(ge=0, le=10**6, description="In a routine evaluation. 0 runs no evaluator.")] = 10
+    episodes: Annotated[
+        int, Meta(ge=0, le=10**6, description="Number of episodes in each routine evaluation. 0 runs no evaluator.")
+    ] = 10
     full_episodes: Annotated[
-        int, Meta(ge=1, le=10**6, description="In the full evaluation that must confirm `stop.score`.")
+        int,
+        Meta(
+            ge=1,
+            le=10**6,
+            description="Number of episodes in a full evaluation, which must confirm `stop.score` before the run ends.",
+        ),
     ] = 100
-    epsilon: Annotated[float, Meta(ge=0, le=1, description="Chance of a random action. 0 is greedy.")] = 0.0
-    max_steps: Annotated[int, Meta(ge=1, description="An episode is cut off after this many steps.")] = 27_000
+    epsilon: Annotated[
+        float, Meta(ge=0, le=1, description="Probability of a random action during evaluation. 0 is greedy.")
+    ] = 0.0
+    max_steps: Annotated[
+        int, Meta(ge=1, description="Number of steps after which an evaluation episode is cut off.")
+    ] = 27_000
     opening_moves: Annotated[
-        int, Meta(ge=0, le=1000, description="Random moves that start each pair of games between two players.")
+        int,
+        Meta(
+            ge=0,
+            le=1000,
+            description="Number of random moves that open an evaluation game of two players. Each opening is played "
+            "twice, once from each side.",
+        ),
     ] = 2
-    video_every: Annotated[int, Meta(ge=0, description="Record an episode after every k-th evaluation. 0: never.")] = 0
-    share: Annotated[float, Meta(gt=0, le=1, description="Of one core, at most.")] = 0.1
+    video_every: Annotated[
+        int, Meta(ge=0, description="Number of evaluations between recorded videos of an episode. 0 records none.")
+    ] = 0
+    share: Annotated[
+        float, Meta(gt=0, le=1, description="Largest fraction of one CPU core that the evaluator may use.")
+    ] = 0.1
 
 
 class StopSettings(Section, frozen=True):
-    minutes: Annotated[float, Meta(ge=0, le=1e9, description="Wall time, start-up included. 0 is no limit.")] = 0.0
-    steps: Annotated[int, Meta(ge=0, description="Environment steps. 0 is no limit.")] = 0
-    updates: Annotated[int, Meta(ge=0, description="Learner updates. 0 is no limit.")] = 0
+    minutes: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=1e9,
+            description="End the run after this many minutes of wall time, start-up included. 0 is no limit.",
+        ),
+    ] = 0.0
+    steps: Annotated[int, Meta(ge=0, description="End the run after this many environment steps. 0 is no limit.")] = 0
+    updates: Annotated[int, Meta(ge=0, description="End the run after this many learner updates. 0 is no limit.")] = 0
     score: Annotated[
-        float, Meta(ge=-1e300, description="End once a full evaluation averages this, or for two players has this Elo.")
+        float,
+        Meta(
+            ge=-1e300,
+            description="End the run once a full evaluation reaches this mean return, or this Elo rating in a game of "
+            "two players.",
+        ),
     ] = math.inf
 
     def spent(self, seconds: float, steps: int, updates: int) -> float:
-        """The share of the budget that is used, by whichever limit is nearest. 0 without a limit."""
+        """The fraction of the run's budget that is spent, by the limit that is nearest. 0 if there is no limit."""
         pairs = ((seconds / 60, self.minutes), (steps, self.steps), (updates, self.updates))
         return max((used / limit for used, limit in pairs if limit), default=0.0)
 
     def progress(self, seconds: float, steps: int, updates: int) -> float:
-        """Where schedules stand, from 0 to 1."""
+        """The position of schedules, from 0 to 1: the budget spent, or without a limit, steps of NOMINAL_STEPS."""
         limited = self.minutes or self.steps or self.updates
         return min(1.0, self.spent(seconds, steps, updates) if limited else steps / NOMINAL_STEPS)
 
 
 class Settings(Section, frozen=True):
-    format: Annotated[int, Meta(description="The version of this file's format.")] = FORMAT
-    seed: Annotated[int, Meta(ge=0, le=2**62, description="Every other seed derives from it.")] = 0
+    """All settings of a run, as its config.toml holds them."""
+
+    format: Annotated[int, Meta(description="Version of the config file's format.")] = FORMAT
+    seed: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=2**62,
+            description="The run's random seed, from which the seeds of all networks, environments and samplers "
+            "derive.",
+        ),
+    ] = 0
     patience: Annotated[
-        float, Meta(ge=0, le=1e9, description="Seconds without a step after which a role is restarted. 0: never.")
+        float,
+        Meta(
+            ge=0,
+            le=1e9,
+            description="Seconds that a process (actor, learner, replay server or evaluator) may hang before the "
+            "supervisor restarts it. 0 never restarts one for hanging.",
+        ),
     ] = 120.0
     env: EnvSettings = EnvSettings()
     algorithm: dict[str, Any] = {}  # `name`, and the settings that this algorithm declares

@@ -1,4 +1,4 @@
-"""Any algorithm on several tasks at once. It is built once for each, and never learns of the others."""
+"""Any algorithm on several tasks at once. Each task gets its own instance, which is unaware of the others."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,45 +20,51 @@ from protocol.task_names import table_of, task_key
 
 
 class TaskView(Algorithm[Section]):
-    """One task's algorithm, on tables of its own and on its view of the shared networks."""
+    """Wraps one task's algorithm: prefixes its table names with the task, and hands it only that task's networks."""
 
-    continuous = True  # each task's own algorithm has checked that
+    continuous = True  # the wrapped algorithm has already refused Box actions if it cannot take them
 
     def __init__(self, name: str, algorithm: Algorithm[Section]) -> None:
-        self._name, self._own = name, algorithm
-        super().__init__(self._own.settings, self._own.run, self._own.task)
-        self.info_keys, self.stateless = self._own.info_keys, self._own.stateless
-        self.scored_by, self.recorded_by = self._own.scored_by, self._own.recorded_by
+        super().__init__(algorithm.settings, algorithm.run, algorithm.task)
+        self._name = name
+        self._algorithm = algorithm
+        self.info_keys = algorithm.info_keys
+        self.stateless = algorithm.stateless
+        self.scored_by = algorithm.scored_by
+        self.recorded_by = algorithm.recorded_by
 
     @property
     def cut(self) -> Cut:
-        return self._own.cut
+        return self._algorithm.cut
 
     def networks(self) -> nn.ModuleDict:
         """This task's own networks, before their layers are shared."""
-        return self._own.networks()
+        return self._algorithm.networks()
 
-    def _view(self, networks: nn.ModuleDict) -> nn.ModuleDict:
+    def _task_networks(self, networks: nn.ModuleDict) -> nn.ModuleDict:
         return cast(nn.ModuleDict, networks[task_key(self._name)])
 
     def tables(self) -> dict[str, TableSpec]:
-        return {table_of(self._name, table): spec for table, spec in self._own.tables().items()}
+        return {table_of(self._name, table): spec for table, spec in self._algorithm.tables().items()}
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> Policy:
-        return self._own.policy(self._view(networks), explore)
+        return self._algorithm.policy(self._task_networks(networks), explore)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
-        return {table_of(self._name, table): rows for table, rows in self._own.record(chunks).items()}
+        return {table_of(self._name, table): rows for table, rows in self._algorithm.record(chunks).items()}
 
     def reanalysis(self, networks: nn.ModuleDict, explore: Explore) -> Reanalysis | None:
-        own = self._own.reanalysis(self._view(networks), explore)
-        return own and replace(own, read=replace(own.read, table=table_of(self._name, own.read.table)))
+        reanalysis = self._algorithm.reanalysis(self._task_networks(networks), explore)
+        if reanalysis is None:
+            return None
+        read = replace(reanalysis.read, table=table_of(self._name, reanalysis.read.table))
+        return replace(reanalysis, read=read)
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
-        return self._own.jobs(self._view(networks))
+        return self._algorithm.jobs(self._task_networks(networks))
 
     def graphs(self, networks: nn.ModuleDict) -> Mapping[str, Graph]:
-        return self._own.graphs(self._view(networks))
+        return self._algorithm.graphs(self._task_networks(networks))
 
 
 class MultitaskExperiment(Experiment):
@@ -74,6 +80,7 @@ class MultitaskExperiment(Experiment):
         return SharedNetworks({task_key(name): algorithm.networks() for name, algorithm in self.algorithms.items()})
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
+        """Join the tasks' jobs of the same name, so that one update trains on all tasks."""
         by_name: dict[str, dict[str, Job]] = defaultdict(dict)
         for task, algorithm in self.algorithms.items():
             for name, job in algorithm.jobs(networks).items():

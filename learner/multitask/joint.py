@@ -1,4 +1,4 @@
-"""One step for all tasks, from the same job of each."""
+"""One update for all tasks, from the summed losses of each task's own job."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,8 +13,8 @@ from protocol.task_names import of_task, table_of
 
 
 @dataclass
-class _Deferring:
-    """A context that keeps the losses in place of stepping."""
+class _LossCollector:
+    """A `Context` whose `optimize` only collects the loss, so that the optimizers step once for all tasks."""
 
     updates: int
     progress: float
@@ -26,7 +26,11 @@ class _Deferring:
 
 
 class JointJob:
-    """The gradient is the sum over all tasks' items, divided by their number. All the optimizers step together."""
+    """Runs one job of each task as a single job. `jobs` is keyed by task.
+
+    Each task's loss is weighted by its share of the rows, so the gradient is the mean over all tasks' items. Optimizers
+    of the same name are merged into one, and all optimizers step together.
+    """
 
     def __init__(self, jobs: Mapping[str, Job]) -> None:
         self._jobs = jobs
@@ -40,28 +44,30 @@ class JointJob:
         for task, job in jobs.items():
             for name, part in job.state.items():
                 if isinstance(part, Optimizer):
-                    self.state[name] = _take_over(self._optimizers.setdefault(name, part), part)
+                    joint = self._optimizers.setdefault(name, part)
+                    _merge_parameters(joint, part)
+                    self.state[name] = joint
                 else:
                     self.state[table_of(task, name)] = part
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        total = sum(batch.rows for batch in batches.values())
+        total_rows = sum(batch.rows for batch in batches.values())
         losses: list[Tensor] = []
         metrics: dict[str, Tensor | float] = {}
         writes: list[Write | Add] = []
         for task, job in self._jobs.items():
-            own = {key: batches[of_task(task, key)] for key in job.reads}
-            deferring = _Deferring(context.updates, context.progress, context.weights_version)
-            outcome = job.step(own, deferring)
-            losses += [loss * (sum(batch.rows for batch in own.values()) / total) for loss in deferring.losses]
+            task_batches = {key: batches[of_task(task, key)] for key in job.reads}
+            collector = _LossCollector(context.updates, context.progress, context.weights_version)
+            outcome = job.step(task_batches, collector)
+            row_fraction = sum(batch.rows for batch in task_batches.values()) / total_rows
+            losses += [loss * row_fraction for loss in collector.losses]
             metrics |= {of_task(task, name): value for name, value in outcome.metrics.items()}
             writes += [replace(write, table=table_of(task, write.table)) for write in outcome.writes]
         context.optimize(torch.stack(losses).sum(), *self._optimizers.values())
         return Outcome(metrics, writes)
 
 
-def _take_over(joint: Optimizer, own: Optimizer) -> Optimizer:
-    """The first task's optimizer gains the parameters that only this task has."""
-    for ours, theirs in zip(joint.param_groups, own.param_groups, strict=True):
-        ours["params"] = list(dict.fromkeys([*ours["params"], *theirs["params"]]))
-    return joint
+def _merge_parameters(joint: Optimizer, other: Optimizer) -> None:
+    """Add to `joint` those parameters of `other` that it lacks, which are the layers that a task does not share."""
+    for joint_group, other_group in zip(joint.param_groups, other.param_groups, strict=True):
+        joint_group["params"] = list(dict.fromkeys([*joint_group["params"], *other_group["params"]]))

@@ -1,4 +1,4 @@
-"""One set of layers under several tasks' networks."""
+"""Parameter sharing between the networks of several tasks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,21 +7,22 @@ from torch import Tensor, nn
 
 
 class SharedNetworks(nn.ModuleDict):
-    """Each task's networks, in which layers of the same name, kind and shapes are one and the same.
+    """The networks of every task, by task. Layers with the same name, type and shapes are one shared module.
 
-    So a task keeps its own only where its spaces give a layer other shapes. The state dict has each layer once.
+    So a task has a layer of its own only where its observation or action space changes that layer's shape. The state
+    dict holds a shared layer once, under the first task that has it.
     """
 
     def __init__(self, tasks: Mapping[str, nn.ModuleDict]) -> None:
         super().__init__(tasks)
-        self._aliases: dict[str, str] = {}
-        first: dict[object, tuple[str, nn.Module]] = {}
+        self._aliases: dict[str, str] = {}  # from a shared tensor's name in a later task to its name in the first
+        first_with_signature: dict[object, tuple[str, nn.Module]] = {}
         for task, networks in tasks.items():
             for name, layer in list(networks.named_modules()):
                 if any(layer.children()) or not (tensors := layer.state_dict()):
-                    continue
-                likeness = (name, type(layer), *(tensor.shape for tensor in tensors.values()))
-                owner, shared = first.setdefault(likeness, (task, layer))
+                    continue  # only leaf modules that have tensors are shared
+                signature = (name, type(layer), *(tensor.shape for tensor in tensors.values()))
+                owner, shared = first_with_signature.setdefault(signature, (task, layer))
                 if owner != task:
                     networks.set_submodule(name, shared)
                     self._aliases |= {f"{task}.{name}.{key}": f"{owner}.{name}.{key}" for key in tensors}

@@ -1,6 +1,6 @@
 """A checkpoint is one safetensors file, with its counters as JSON in the file's metadata.
 
-One file, so that a rename swaps weights, optimizer and counters together.
+Being one file, it is replaced by one atomic rename, so weights, optimizer state and counters always belong together.
 """
 
 import zlib
@@ -19,27 +19,32 @@ from protocol.formats.files import write_atomically
 from protocol.messages import WeightsInfo
 
 FORMAT = 1
-# With a resume's number, the folder in `checkpoints/` for the files that this resume stopped using.
+# The K-th resume moves the checkpoints that it stops using into `checkpoints/before-resume-K/`.
 SET_ASIDE = "before-resume-"
 Tensors = dict[str, Tensor]
 
 
 class Counters(msgspec.Struct, frozen=True):
-    weights: WeightsInfo  # of the networks in this file
-    updates: int = 0  # of the run: more than the networks', where earlier ones earned `stop.score`
+    """How far the run had come when a checkpoint was saved."""
+
+    weights: WeightsInfo  # when the networks in this file were made
+    updates: int = 0  # the run's total. Above `weights.updates` if earlier weights reached `stop.score`
     env_steps: int = 0
-    saves: int = 0
-    best_return: float | None = None  # of a training episode
-    score: float | None = None  # of an evaluation of these networks
+    saves: int = 0  # checkpoints saved after step-0
+    best_return: float | None = None  # the highest return of a training episode
+    score: float | None = None  # the evaluation score of these networks, if they have one
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The contents of a checkpoint file."""
+
     counters: Counters
     networks: Tensors
-    state: Tensors = field(default_factory=dict)  # the learner's own: optimizers, target networks
+    state: Tensors = field(default_factory=dict)  # what only the learner needs: optimizers, target networks
 
     def write(self, *paths: Path) -> None:
+        """Serialise once, and write atomically to each path."""
         tensors = on_host(prefixed("networks/", self.networks) | prefixed("state/", self.state))
         counters = msgspec.json.encode(self.counters).decode()
         metadata = {"repertory_format": str(FORMAT), "counters": counters, "crc32": _crc(counters, tensors)}
@@ -49,6 +54,7 @@ class Checkpoint:
 
     @staticmethod
     def read(path: Path) -> "Checkpoint":
+        """Read onto the CPU. Raises InputError for a file that is missing, damaged or of an unknown format."""
         try:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
@@ -67,16 +73,18 @@ def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """The tensors whose names start with `prefix`, with that prefix removed."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def on_host(tensors: Mapping[str, Tensor]) -> Tensors:
-    """Plain copies, as safetensors takes neither shared memory nor channels-last."""
+    """Contiguous copies on the CPU, as safetensors refuses tensors that share memory or are channels-last."""
     layout = torch.contiguous_format
     return {name: tensor.detach().to("cpu", copy=True, memory_format=layout) for name, tensor in tensors.items()}
 
 
 def load_into(module: nn.Module, tensors: Mapping[str, Tensor], source: object) -> None:
+    """Load a whole state dict, or raise an InputError that names its `source`."""
     try:
         module.load_state_dict(tensors)
     except RuntimeError as error:

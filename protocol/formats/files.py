@@ -1,4 +1,4 @@
-"""Files that survive a crash, and locks that do not."""
+"""Atomic writes, versioned JSON files, and file locks that end with their process."""
 
 import fcntl
 import os
@@ -18,7 +18,7 @@ class _Versioned(msgspec.Struct):
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
-    """Readers see the old file or the new, never a part. If `durable`, also after a power cut."""
+    """Replace a file so that readers see all of the old or all of the new. If `durable`, even after a power cut."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
@@ -35,7 +35,7 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, durable: boo
 
 
 def sync(path: Path) -> None:
-    """Push a file, or a folder's list of files, to the disk."""
+    """Flush a file, or a folder's list of files, to the disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -48,7 +48,7 @@ def write_json(path: Path, value: object, *, mode: int = 0o644, durable: bool = 
 
 
 def read_json(path: Path, kind: type[T], version: int) -> T:
-    """Read a JSON object whose `format` must be `version`."""
+    """Read a JSON object as `kind`. Its `format` must be `version`. A missing or bad file is a DamagedFileError."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         check_format(path, msgspec.json.decode(text, type=_Versioned).format, version)
@@ -62,9 +62,12 @@ def read_json(path: Path, kind: type[T], version: int) -> T:
 
 
 def lock(path: Path, holder: str, patience: float = 1.0) -> int:
-    """Lock `path` until the returned descriptor is closed or the process dies."""
+    """Lock `path` until the returned descriptor is closed or the process dies.
+
+    If it stays locked for `patience` seconds, raise an InputError that names `holder` as the folder's user.
+    """
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-    deadline = time.monotonic() + patience  # `is_locked` holds it for an instant
+    deadline = time.monotonic() + patience  # retry, since `is_locked` takes the lock for an instant
     while not _try_lock(descriptor, fcntl.LOCK_EX):
         if time.monotonic() > deadline:
             os.close(descriptor)

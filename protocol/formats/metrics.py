@@ -22,7 +22,7 @@ def decode_metrics(lines: Iterable[str]) -> Iterator[Row]:
 
 
 def prefix_collisions(values: Mapping[str, T], taken: Collection[str], prefix: str) -> dict[str, T]:
-    """Return values that a user named, with `prefix` before each name that is `taken` or that every row has."""
+    """Rename a user's metrics so that none overwrites another key: `prefix` goes before any in `taken` or ROW_KEYS."""
     renamed = {}
     for name, value in values.items():
         key = name

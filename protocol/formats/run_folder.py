@@ -1,4 +1,4 @@
-"""The files of a run. None holds the folder's own path, so it can be moved or copied."""
+"""A run's folder and its files. No file holds the folder's own path, so the folder can be moved or copied."""
 
 import os
 import time
@@ -27,22 +27,22 @@ NO_UPDATE_WARNING = "Warning: the run made no update. It needs a larger budget, 
 
 
 class RunStatus(Struct):
-    """status.json."""
+    """The contents of status.json, which `repertory status --json` prints."""
 
     format: int
     state: State = "starting"
     reason: str = ""  # why it ended
     launch: int = 0  # how often the run has been resumed
-    seconds: float = 0.0  # over all launches
-    progress: float = 0.0
+    seconds: float = 0.0  # the run's wall time, summed over its resumes
+    progress: float = 0.0  # the fraction of the budget that is spent
     env_steps: int = 0
     updates: int = 0
     mean_return: float | None = None  # of recent training episodes
-    score: float | None = None  # of the newest evaluation
+    score: float | None = None  # the newest evaluation's mean return or Elo rating
     bottleneck: Literal["actors", "replay", "learner"] = "actors"
-    pid: int = 0  # the supervisor's
+    pid: int = 0  # the supervisor's process id
     actors_wanted: int = 0
-    actors_needed: int | None = None  # to keep the learner busy
+    actors_needed: int | None = None  # how many actors would keep the learner busy
     pending: dict[str, str] = {}  # each role that is not running, and why
     silent: dict[str, float] = {}  # each role that has stopped reporting, and for how many seconds
     restarts: dict[str, int] = {}
@@ -55,10 +55,13 @@ class RunStatus(Struct):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths in a run's folder, and the reading and writing of its config, status, log and metrics."""
+
     path: Path
 
     @staticmethod
     def open(path: str | Path) -> "RunFolder":
+        """The folder of an existing run. Raises InputError if `path` is not one."""
         folder = RunFolder(Path(path).expanduser())
         if not folder.config.is_file():
             raise InputError(f"{path} is not a run folder: it has no config.toml")
@@ -89,18 +92,21 @@ class RunFolder:
         return self.path / "learner.log"
 
     def checkpoint(self, which: str | int) -> Path:
-        """`latest`, `best`, or a step."""
+        """The path of the checkpoint `latest` or `best`, or of `step-N` for a number of updates N."""
         return self.checkpoints / (f"step-{which}" if str(which).isdecimal() else str(which))
 
     def kept_steps(self) -> list[int]:
+        """The N of each `checkpoints/step-N`, in ascending order."""
         steps = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
         return sorted(int(step) for step in steps if step.isdecimal())
 
     def lock(self) -> int:
+        """Mark the run as live until the returned descriptor is closed. Raises InputError if it already is."""
         return files.lock(self.path / "lock", "a live run. Stop it first")
 
     @property
     def live(self) -> bool:
+        """Whether a process holds the run's lock."""
         return files.is_locked(self.path / "lock")
 
     def write_config(self, settings: Settings) -> None:
@@ -133,24 +139,27 @@ class RunFolder:
 
     def status(self) -> RunStatus:
         """The saved status, corrected for a supervisor that has died or has stopped writing it."""
-        live = self.live  # first: a run that ends in between has by then saved how it ended
+        live = self.live  # before the status: a run saves how it ended before it releases its lock
         status = self.saved_status()
         if status.state in ENDED:
             return status
         if not live:
-            status.state, status.reason = "failed", "its supervisor is gone. `repertory resume` continues it"
+            status.state = "failed"
+            status.reason = "its supervisor is gone. `repertory resume` continues it"
         elif status.pid and (age := time.time() - (self.path / "status.json").stat().st_mtime) > SILENT_SECONDS:
             status.silent = {"supervisor": age}
         return status
 
     def log(self, line: str) -> None:
-        """Add to learner.log. One append each, so lines of different processes do not mix."""
+        """Append a timestamped line to learner.log, in one write, so that lines of different processes do not mix."""
         with self.learner_log.open("ab", buffering=0) as file:
             file.write(f"{time.strftime('%H:%M:%S')} {line}\n".encode())
 
     def record(self, kind: str, values: Mapping[str, float | str | None], task: str = "") -> None:
-        """Add to metrics.jsonl."""
-        row: dict[str, object] = {"format": METRICS_FORMAT, "kind": kind, **({"task": task} if task else {})}
+        """Append a row to metrics.jsonl. In a run of many tasks, `task` says whose values these are."""
+        row: dict[str, object] = {"format": METRICS_FORMAT, "kind": kind}
+        if task:
+            row["task"] = task
         line = msgspec.json.encode(row | dict(values)) + b"\n"
         with self.metrics.open("a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
@@ -159,21 +168,26 @@ class RunFolder:
             file.write(line)
 
     def record_event(self, kind: str, status: RunStatus, **values: float | str) -> None:
+        """Append an event, such as a restart, to metrics.jsonl, at the counters of `status`."""
         self.record(kind, {"step": status.updates, "env_steps": status.env_steps, "seconds": status.seconds, **values})
 
     def recorded(self, kind: str) -> list[dict[str, Any]]:
+        """All rows of this kind in metrics.jsonl, oldest first."""
         return [row for row in decode_metrics(Tail(self.metrics, 0).lines()) if row["kind"] == kind]
 
 
 class Tail:
-    """Reads the whole lines that a growing file has gained."""
+    """Follows a growing file, like `tail -f`."""
 
     def __init__(self, path: Path, position: int | None = None) -> None:
-        """From `position`, or from the file's present end."""
+        """Start at the byte offset `position`, or by default at the file's present end."""
         self._path = path
-        self._position = (path.stat().st_size if path.exists() else 0) if position is None else position
+        if position is None:
+            position = path.stat().st_size if path.exists() else 0
+        self._position = position
 
     def lines(self) -> list[str]:
+        """Return the complete lines that were added since the last call."""
         if not self._path.exists():
             return []
         if self._path.stat().st_size < self._position:  # it was rotated

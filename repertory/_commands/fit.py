@@ -1,4 +1,4 @@
-"""`repertory fit`: a new run that learns from an old one's replay."""
+"""`repertory fit`: a new run that trains on an old run's stored replay, with no actors."""
 
 import os
 import shutil
@@ -16,14 +16,14 @@ from torch import nn
 from deploy.monitor import Monitor
 from deploy.placement import Placement
 from deploy.standalone import open_server
-from learner.checkpoints import Checkpoints
-from learner.context import DivergedError, TrainingContext
+from learner.checkpoints import Checkpoints, copy_matching
+from learner.context import DivergedError, Trainer, TrainingContext
 from learner.fit import run_epoch, skip_to_next_pass
 from learner.log import describe_metrics
 from protocol.devices import choose_device, prepare_process
 from protocol.errors import InputError, RunError
 from protocol.experiment import Experiment
-from protocol.formats.checkpoint import Counters, Tensors, under
+from protocol.formats.checkpoint import Counters, Tensors
 from protocol.formats.metrics import prefix_collisions
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.messages import ServerStatus, Status, WeightsInfo
@@ -31,7 +31,7 @@ from protocol.role import seeds
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 from protocol.transport.link import DirectLink
-from repertory._launch.changes import changed_settings, overwritten, rebuild, shapes
+from repertory._launch.changes import changed_settings, overwritten, rebuild
 from repertory._launch.launch import check_runnable, check_unused, claim
 from repertory._launch.resume import read_trained
 from repertory._launch.stored_replay import check_replay, mend
@@ -39,8 +39,9 @@ from repertory._views.history import write_scores
 
 
 def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
-    """The old run stays as it is."""
-    source, out = RunFolder.open(run), out.expanduser()
+    """Train for `epochs` passes over a copy of the replay of `run`, as the new run `out`. `run` is left unchanged."""
+    source = RunFolder.open(run)
+    out = out.expanduser()
     with ExitStack() as stack:
         with ExitStack() as copying:
             copying.callback(os.close, source.lock())
@@ -51,11 +52,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
             if not any(source.replay.glob("tables/*/*.segment")):
                 raise InputError(f"{run} has no stored replay to learn from")
             poisoned = check_replay(source, experiment.tables())
-            latest = read_trained(source, source.saved_status())
-            weights = latest.networks if latest else {}
-            # A network that lacks some of its tensors starts fresh, and so takes the new setting.
-            undone = {name for names in overwritten(old.run, experiment, weights).values() for name in names}
-            weights = {name: tensor for name, tensor in weights.items() if name not in undone}
+            weights = _reusable_weights(source, old, experiment)
             folder, lock = claim(out)
             stack.callback(os.close, lock)
             shutil.copytree(source.replay, folder.replay)
@@ -66,69 +63,96 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
             for line in chain(mend(folder, poisoned), _learn(experiment, folder, status, epochs, weights)):
                 folder.log(line)
                 print(line, flush=True)
-            status.state, status.reason = "finished", f"{epochs} epochs are done"
+            status.state = "finished"
+            status.reason = f"{epochs} epochs are done"
         except DivergedError as error:
-            status.state, status.reason = "failed", str(error)
+            status.state = "failed"
+            status.reason = str(error)
             raise RunError(str(error)) from None
         except KeyboardInterrupt:
-            status.state, status.reason = "stopped", "on request (SIGINT), with the last whole epoch saved"
+            status.state = "stopped"
+            status.reason = "on request (SIGINT), with the last whole epoch saved"
         finally:
             folder.write_status(status, durable=True)
         write_scores(folder)
 
 
 def _check_changes(old: Experiment, new: Experiment) -> None:
+    """Refuse a changed setting that would have no effect on `fit`."""
     if new.run.learner.init_from:
         raise InputError("learner.init_from has no effect on fit, which starts from the run's own latest")
+    shape_targets = {f"algorithm.{name}" for algorithm in new.algorithms.values() for name in algorithm.recorded_by}
     for key in changed_settings(old.run, new.run):
-        if key in (f"algorithm.{name}" for algorithm in new.algorithms.values() for name in algorithm.recorded_by):
+        if key in shape_targets:
             raise InputError(f"{key} has no effect on fit, as replay holds finished targets. Change it on resume")
+
+
+def _reusable_weights(source: RunFolder, old: Experiment, new: Experiment) -> Tensors:
+    """The weights in the old run's `latest`, without the tensors that would undo a changed setting.
+
+    A network that lacks some of its tensors starts fresh, and so takes the new setting.
+    """
+    latest = read_trained(source, source.saved_status())
+    weights = latest.networks if latest else {}
+    outdated = {name for names in overwritten(old.run, new, weights).values() for name in names}
+    return {name: tensor for name, tensor in weights.items() if name not in outdated}
+
+
+def _copy_networks(networks: nn.ModuleDict, weights: Tensors, multitask: bool) -> Iterator[str]:
+    """Give each network all its saved weights, or none if its architecture differs. Yields a log line for each."""
+    # With many tasks a tensor is named TASK.NETWORK.LAYER, and as tasks share layers, a network is one part for all.
+    position = 1 if multitask else 0
+    ours = networks.state_dict()
+    network_of = {name: name.split(".")[position] for name in (*ours, *weights)}
+    copied = copy_matching(networks, weights, network_of)
+    for network in dict.fromkeys(network_of[name] for name in ours):
+        if network in copied:
+            yield f"{network}: starts from the weights of latest"
+        else:
+            yield f"{network}: is another network, and starts fresh"
 
 
 def _learn(
     experiment: Experiment, folder: RunFolder, status: RunStatus, epochs: int, weights: Tensors
 ) -> Iterator[str]:
-    settings, began = experiment.run.learner, time.time()
+    """Train from `weights` with fresh optimizers, and save after each epoch. Yields the lines of the log."""
+    settings = experiment.run.learner
+    began = time.time()
     prepare_process(settings.threads)
     torch.manual_seed(int(seeds(experiment.run.seed, "learner").generate_state(1)[0]))
     networks = experiment.networks()
-    for name, network in networks.items():
-        kept = _take_weights(network, under(f"{name}.", weights))
-        yield f"{name}: {'starts from the weights of latest' if kept else 'is another network, and starts fresh'}"
+    yield from _copy_networks(networks, weights, experiment.multitask)
     context = TrainingContext(settings, choose_device(settings.device, "learner.device"))
     jobs = experiment.jobs(networks.to(context.device))
     checkpoints = Checkpoints(folder, settings, networks, jobs)
     checkpoints.save(Counters(WeightsInfo()))
 
-    swept = {
+    sweeps = {
         name: replace(spec, order="sweep", min_size=1, samples_per_insert=0)
         for name, spec in experiment.tables().items()
     }
     with (
-        closing(open_server(swept, folder.path, "tcp://127.0.0.1:*", experiment.run.seed)) as server,
+        closing(open_server(sweeps, folder.path, "tcp://127.0.0.1:*", experiment.run.seed)) as server,
         closing(Monitor(folder, status, began, lambda: DirectLink(server.handle))) as monitor,
     ):
         replay = ReplayClient(Channel(DirectLink(server.handle)))
+        trainer = Trainer(jobs, context, replay)
         stored = replay.channel.call(Status(brief=True)).body(ServerStatus)
-        steps = stored.env_steps
-        for table in (name for name, table in stored.tables.items() if table.size):
-            skip_to_next_pass(replay, table)
-        for epoch in range(epochs):
-            means = run_epoch(jobs, replay, context, epoch, epochs)
-            server.step(0.0)  # its upkeep: a job may have added rows
+        env_steps = stored.env_steps
+        for name, table in stored.tables.items():
+            if table.size:
+                skip_to_next_pass(replay, name)
+        for epoch in range(1, epochs + 1):
+            means = run_epoch(trainer, replay, epoch - 1, epochs)
+            server.step(0.0)  # lets the server maintain its journal, as a job may have added rows
             context.check_finite(networks.state_dict())
-            checkpoints.save(Counters(WeightsInfo(0, context.updates, steps), context.updates, steps, epoch + 1))
-            status.updates, status.seconds, status.progress = context.updates, time.time() - began, (epoch + 1) / epochs
-            where = {"step": context.updates, "env_steps": steps, "seconds": status.seconds, "epoch": epoch + 1}
-            folder.record("learner", prefix_collisions(means, where, "algorithm/") | where)
+            updates = context.updates
+            checkpoints.save(Counters(WeightsInfo(0, updates, env_steps), updates, env_steps, saves=epoch))
+            status.updates = updates
+            status.seconds = time.time() - began
+            status.progress = epoch / epochs
+            position = {"step": updates, "env_steps": env_steps, "seconds": status.seconds, "epoch": epoch}
+            folder.record("learner", prefix_collisions(means, position, "algorithm/") | position)
             monitor.update(())
             folder.write_status(status)
-            yield " | ".join([f"epoch {epoch + 1}/{epochs}", f"step {context.updates:,}", *describe_metrics(means)])
-
-
-def _take_weights(network: nn.Module, weights: Tensors) -> bool:
-    """All of them, or none if the network is another."""
-    same = shapes(network.state_dict()) == shapes(weights)
-    if same:
-        network.load_state_dict(weights)
-    return same
+            yield " | ".join([f"epoch {epoch}/{epochs}", f"update {updates:,}", *describe_metrics(means)])

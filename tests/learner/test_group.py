@@ -1,9 +1,10 @@
-"""Ranks as threads, with real Gloo and a real server. tests/deploy has them as processes."""
+"""Data-parallel learners as threads, with real Gloo and a real server. tests/deploy runs them as processes."""
 
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from boards import tiny_algorithm
@@ -18,20 +19,24 @@ from protocol.formats.run_folder import RunFolder
 from protocol.role import RoleContext
 
 UPDATES = 6
-USUAL = {"stop.updates": UPDATES, "replay.samples_per_insert": 0, "learner.prefetch": UPDATES}
-USUAL["learner.precision"] = "float32"
-# Adam would hide a gradient that is wrong by a factor.
+USUAL = {
+    "stop.updates": UPDATES,
+    "replay.samples_per_insert": 0,
+    "learner.prefetch": UPDATES,
+    "learner.precision": "float32",
+}
+# A large epsilon makes Adam's step proportional to the gradient, so that one which is wrong by a factor shows.
 PLAIN = USUAL | {"algorithm.adam_epsilon": 1, "learner.learning_rate": 0.5, "learner.max_grad_norm": 0}
 MANCALA = USUAL | {"env.id": "openspiel:mancala", "learner.max_grad_norm": 0.1}
 
 
 def stored_run(path, experiment):
-    """Untrained weights, and replay that they have played."""
+    """Make a run folder with an untrained checkpoint, and with replay that an actor has filled."""
     path.mkdir()
     staged = Stage(path, experiment)
     Learner(experiment, staged.role_context())
     staged.server.close()
-    staged.open()  # without that learner's requests
+    staged.open()  # drops the requests that this learner left in flight
     staged.publish(experiment.networks())
     turns(150, Actor(experiment, staged.role_context()))
     staged.server.close()
@@ -40,6 +45,7 @@ def stored_run(path, experiment):
 
 
 def train_copy(source, experiment, world):
+    """Train a copy of the run on `world` ranks. Returns each rank's weights, and the last checkpoint."""
     path = shutil.copytree(source, source.with_name(f"world-{world}"))
     served = Served(path, experiment.tables())
 
@@ -70,10 +76,11 @@ def train_copy(source, experiment, world):
     ids=["dqn", "impala", "two tasks", "alphazero"],
 )
 def test_two_ranks_with_half_a_batch_each_end_on_the_weights_of_one(tmp_path, monkeypatch, build):
-    monkeypatch.setattr("learner.prefetcher.WriteBack.send", lambda _: None)  # new priorities would race the next draws
+    monkeypatch.setattr("learner.context.WriteBack.send", lambda _: None)  # new priorities would race the next draws
     experiment = build()
     source = stored_run(tmp_path / "source", experiment)
-    ([one], _), ([first, second], saved) = (train_copy(source, experiment, world) for world in (1, 2))
+    [one], _ = train_copy(source, experiment, world=1)
+    [first, second], saved = train_copy(source, experiment, world=2)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, one, rtol=1e-3, atol=1e-4)
     untrained = Checkpoint.read(source / "checkpoints/latest").networks
@@ -112,19 +119,31 @@ def test_a_rank_with_a_batch_still_gives_a_restarted_server_its_weights_while_it
     staged.server.close()
     staged.folder.logs.mkdir()
     served = Served(tmp_path, experiment.tables())
-    seats = [RoleContext(staged.folder, lambda: served.link("control"), time.time(), slot) for slot in range(2)]
+    role_contexts = [RoleContext(staged.folder, lambda: served.link("control"), time.time(), slot) for slot in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        ranks = list(pool.map(lambda role_context: Learner(experiment, role_context, 2), seats))
+        ranks = list(pool.map(lambda role_context: Learner(experiment, role_context, 2), role_contexts))
 
         def step():
             return all(pool.map(lambda rank: rank.step(0.01), ranks))
 
-        wait_for(lambda: step() and ranks[0]._sizes() == [6])
+        wait_for(lambda: step() and list(ranks[0]._batches.ready_jobs.values()) == [6])
         served.restart()
         wait_for(lambda: step() and served.server._weights_version, 30)
         assert ranks[0]._context.updates == 0
         list(pool.map(Learner.close, ranks))
     served.stop()
+
+
+def listening():
+    return {socket.laddr for socket in psutil.Process().net_connections() if socket.status == psutil.CONN_LISTEN}
+
+
+def test_ranks_listen_on_loopback_whatever_interface_the_shell_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-interface")
+    before = listening()
+    with ThreadPoolExecutor(2) as pool:
+        groups = list(pool.map(lambda rank: Group(tmp_path / "store", rank, 2, torch.device("cpu")), range(2)))
+    assert [address.ip for address in listening() - before] == ["127.0.0.1"] * len(groups)
 
 
 def test_a_rank_that_has_gone_is_an_error_and_no_hang(tmp_path):

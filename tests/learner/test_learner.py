@@ -1,3 +1,6 @@
+"""One learner, stepped by hand or in a serial run: restarts, checkpoints, the log and the optimizer step."""
+
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,14 +19,20 @@ from protocol.settings import LearnerSettings, Schedule, StopSettings
 from repertory import InputError
 
 IMAGES = {"env.id": "games:Noise-v0", "env.kwargs": {"shape": [6, 6, 3]}, "env.history": 2}
-RAINBOW = {f"algorithm.{name}": True for name in ("double", "prioritized", "categorical", "noisy")} | {
-    "algorithm.muon": 1
+RAINBOW = {
+    "algorithm.double": True,
+    "algorithm.prioritized": True,
+    "algorithm.categorical": True,
+    "algorithm.noisy": True,
+    "algorithm.muon": 1,
 }
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 def trained(staged, updates):
-    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
+    """A new learner that has been stepped, beside an actor, until the run has made `updates` updates."""
+    learner = Learner(staged.experiment, staged.role_context())
+    actor = Actor(staged.experiment, staged.role_context())
     while learner._context.updates < updates:
         turns(1, actor, learner)
     return learner
@@ -34,13 +43,13 @@ def batches_for(staged, job, context):
     return {"steps": context.to_device(staged.sample(read.count, read.windows, read.fields))}
 
 
-def test_a_restored_learner_takes_the_same_next_step(stage):
+def test_a_restored_learner_makes_the_same_next_update(stage):
     staged = stage(IMAGES | {"algorithm.muon": 1, "algorithm.target_period": 7, "stop.updates": 100})
     first = trained(staged, 25)
     first.close()
     second = Learner(staged.experiment, staged.role_context())
     assert (second._context.updates, second._context.progress) == (25, 0.25)
-    first._agree(ending=False)
+    first._agree_with_ranks(ending=False)
     batches = batches_for(staged, first._jobs["q"], first._context)
     for learner in (first, second):
         learner._context.run(learner._jobs["q"], batches)
@@ -56,7 +65,7 @@ def test_a_restarted_learner_never_publishes_untrained_weights(stage):
     assert (info.updates, info.version) == (10, before + 1)
 
 
-def test_a_gated_learner_says_what_it_waits_for_and_gives_a_restarted_server_its_weights(stage):
+def test_a_learner_below_min_size_says_what_it_waits_for_and_gives_a_restarted_server_its_weights(stage):
     staged = stage()
     learner = Learner(staged.experiment, staged.role_context())
     turns(3, learner)
@@ -70,6 +79,21 @@ def test_a_gated_learner_says_what_it_waits_for_and_gives_a_restarted_server_its
     assert staged.status().weights_version > 1
 
 
+def test_a_progress_line_gives_the_update_the_env_steps_and_the_returns_first(tmp_path):
+    train_small(tmp_path, {"env.id": "games:Probe-v0", "evaluation.episodes": 0})
+    row = metrics(tmp_path, "learner")[-1]
+    (line,) = re.findall(r"update 60 \|.*", (tmp_path / "learner.log").read_text())
+    parts = line.split(" | ")
+    assert parts[1:5] == [
+        f"env steps {row['env_steps']:,}",
+        f"return {row['mean_return']:.3g}",
+        f"max return {row['best_return']:.3g}",
+        f"loss {row['loss']:.3g}",
+    ]
+    assert row["step"] == 60
+    assert "checkpoints" not in line
+
+
 def test_a_starved_job_does_not_block_the_others(stage):
     staged = stage({"algorithm.name": "plugins:Starved"})
     trained(staged, 20)
@@ -77,7 +101,7 @@ def test_a_starved_job_does_not_block_the_others(stage):
     assert tables["empty"].sampled == 0 < tables["steps"].sampled
 
 
-def test_a_nan_loss_is_never_published_or_saved_and_its_step_is_named(tmp_path):
+def test_a_nan_loss_is_never_published_or_saved_and_its_update_is_named(tmp_path):
     changes = {
         "algorithm.name": "plugins:Diverging",
         "algorithm.prioritized": True,
@@ -85,7 +109,7 @@ def test_a_nan_loss_is_never_published_or_saved_and_its_step_is_named(tmp_path):
     }
     with pytest.raises(DivergedError):
         train_small(tmp_path, changes)
-    assert "not finite at step 30" in (tmp_path / "learner.log").read_text()
+    assert "not finite at update 30" in (tmp_path / "learner.log").read_text()
     assert Checkpoint.read(tmp_path / "checkpoints/latest").counters.updates == 29
     assert max(row["step"] for row in metrics(tmp_path, "evaluation")) < 30
 
@@ -139,16 +163,18 @@ def test_a_warm_start_takes_the_matching_layers_and_lists_them(tmp_path):
     assert listing in (tmp_path / "b/learner.log").read_text()
 
 
-def test_a_step_clips_the_gradient_and_follows_the_learning_rate():
+def test_an_update_clips_the_gradient_and_follows_the_learning_rate():
     settings = LearnerSettings(learning_rate=Schedule(start=1, end=0, over=0.5), max_grad_norm=1)
-    context, weight = TrainingContext(settings, torch.device("cpu")), nn.Parameter(torch.zeros(2))
+    context = TrainingContext(settings, torch.device("cpu"))
+    weight = nn.Parameter(torch.zeros(2))
     context.progress = 0.25
     context.optimize(weight @ torch.tensor([30.0, 40.0]), torch.optim.SGD([weight], lr=99))
     assert weight.tolist() == pytest.approx([-0.3, -0.4])
 
 
-def test_a_step_takes_subnormal_floats_as_zero_and_leaves_its_callers_arithmetic_alone():
-    tiny, context = torch.tensor(1e-30), TrainingContext(LearnerSettings(), torch.device("cpu"))
+def test_an_update_takes_subnormal_floats_as_zero_and_leaves_its_callers_arithmetic_alone():
+    tiny = torch.tensor(1e-30)
+    context = TrainingContext(LearnerSettings(), torch.device("cpu"))
     assert context.run(SimpleNamespace(step=lambda *_: tiny * 1e-10), {}) == 0 < tiny * 1e-10
 
 
@@ -160,7 +186,7 @@ def test_schedules_follow_the_nearest_limit():
 
 
 @pytest.mark.parametrize("switches", [{}, RAINBOW], ids=["plain", "rainbow"])
-def test_a_step_stays_on_its_device_and_never_reads_from_it(stage, switches):
+def test_an_update_stays_on_its_device_and_never_reads_from_it(stage, switches):
     """The meta device holds no data, so a synchronising read raises, and so does a tensor left on the CPU."""
     staged = stage(IMAGES | switches)
     trained(staged, 1)
@@ -174,7 +200,8 @@ def test_a_step_stays_on_its_device_and_never_reads_from_it(stage, switches):
 
 def test_mixed_precision_keeps_weights_and_values_in_float32(stage):
     staged = stage(IMAGES | {"learner.precision": "bfloat16"})
-    learner, seen = trained(staged, 1), []
+    learner = trained(staged, 1)
+    seen = []
     for module in (learner._networks["q"].body.dense1, learner._networks["q"]):
         module.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
     learner._context.run(learner._jobs["q"], batches_for(staged, learner._jobs["q"], learner._context))
@@ -191,15 +218,15 @@ def test_a_serial_run_trains_on_the_gpu_and_loads_on_the_cpu(tmp_path):
 
 
 @needs_gpu
-def test_a_step_on_the_gpu_does_not_synchronise_and_a_restart_restores_it(stage):
+def test_an_update_on_the_gpu_does_not_synchronise_and_a_restart_restores_it(stage):
     staged = stage(IMAGES | RAINBOW | {"learner.device": "cuda", "learner.publish_every": 1000})
     trained(staged, 5).close()
     learner = trained(staged, 10)
     turns(100, Actor(staged.experiment, staged.role_context(slot=1)))
-    learner._exchange(0.0)
+    learner._exchange_messages(0.0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        learner._train("q", (16,))
+        learner._update("q", (16,))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert learner._context.updates == 11

@@ -1,4 +1,4 @@
-"""What differs on a GPU, shown with the CPU's bfloat16, the meta device, and copies that end only when awaited."""
+"""The learner's GPU paths, tested without one: by the CPU's bfloat16, the meta device, and fake CUDA events."""
 
 from types import SimpleNamespace
 
@@ -8,15 +8,14 @@ import torch
 from harness import Stage, small_algorithm
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from learner.context import TrainingContext
+from learner.context import Trainer, TrainingContext, WriteBack
 from learner.fit import run_epoch
-from learner.prefetcher import WriteBack
 from protocol.algorithm import Add, Outcome, Read, Write
 from protocol.messages import Sample
 from protocol.settings import LearnerSettings
 from protocol.tables import Chunks, Field, TableSpec
 from protocol.transport.client import read_batch
-from repertory.networks.samplers import BetaBox, PowerSpherical
+from repertory.networks.distributions import BetaBox, PowerSpherical
 
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -32,26 +31,29 @@ def replay(tmp_path):
     staged.server.close()
 
 
-def whole(replay):
+def read_table(replay):
+    """Sample all of table `t`, after the writes to it have arrived."""
     replay.flush()
     return read_batch(replay.channel.call(Sample("t", 100, 0)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_written_columns_and_added_rows_are_stored_as_the_job_gave_them(replay, dtype):
-    write_back, values = WriteBack(replay, CPU), torch.tensor([1, 2, 3, 4.5], dtype=dtype)
-    write_back.add(Write("t", whole(replay).ids, columns={"n": values}))
+    write_back = WriteBack(replay, CPU)
+    values = torch.tensor([1, 2, 3, 4.5], dtype=dtype)
+    write_back.add(Write("t", read_table(replay).ids, columns={"n": values}))
     write_back.add(Add("t", {"n": values[:1]}))
-    values.zero_()  # as a job does that keeps a buffer
+    values.zero_()  # like a job that reuses its buffer
     write_back.send()
-    assert sorted(whole(replay).data["n"].tolist()) == [1, 1, 2, 3, 4.5]
+    assert sorted(read_table(replay).data["n"].tolist()) == [1, 1, 2, 3, 4.5]
 
 
 class SlowCopy:
-    """A CUDA event. Waiting for one also ends those before it."""
+    """A fake CUDA event that completes only when it, or a later event of its stream, is waited for."""
 
     def __init__(self, stream):
-        self.stream, self.done = stream, False
+        self.stream = stream
+        self.done = False
         stream.append(self)
 
     def query(self):
@@ -63,6 +65,8 @@ class SlowCopy:
 
 
 class Counting:
+    """A job that adds 1 to the column `n` of each item that it reads."""
+
     def __init__(self):
         self.reads = {"t": Read("t", 2, ["n"])}
 
@@ -73,31 +77,33 @@ class Counting:
 def test_fit_sends_the_writes_that_are_still_being_copied_when_a_pass_ends(replay, monkeypatch):
     events = []
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(record_event=lambda: SlowCopy(events)))
-    monkeypatch.setattr("learner.fit.WriteBack", lambda client, _: WriteBack(client, torch.device("cuda")))
-    run_epoch({"count": Counting()}, replay, TrainingContext(LearnerSettings(), CPU), 0, 1)
-    assert whole(replay).data["n"].tolist() == [1, 1, 1, 1]
+    trainer = Trainer({"count": Counting()}, TrainingContext(LearnerSettings(), CPU), replay)
+    trainer.write_back = WriteBack(replay, torch.device("cuda"))
+    run_epoch(trainer, replay, 0, 1)
+    assert read_table(replay).data["n"].tolist() == [1, 1, 1, 1]
 
 
 @needs_gpu
 def test_fit_sends_every_write_on_a_gpu(replay):
-    run_epoch({"count": Counting()}, replay, TrainingContext(LearnerSettings(), torch.device("cuda")), 0, 1)
-    assert whole(replay).data["n"].tolist() == [1, 1, 1, 1]
+    context = TrainingContext(LearnerSettings(), torch.device("cuda"))
+    run_epoch(Trainer({"count": Counting()}, context, replay), replay, 0, 1)
+    assert read_table(replay).data["n"].tolist() == [1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu, id="on_a_gpu")])
 def test_an_lstm_reaches_the_same_state_in_a_mixed_precision_learner_as_in_an_actor(device):
-    """With no hidden layer, the core is all that could round."""
+    """The network has no hidden layer, so only the LSTM could be rounded to bfloat16."""
     algorithm = small_algorithm({"algorithm.hidden": [], "algorithm.lstm": 8}, "impala-cartpole")
     network = algorithm.networks()["network"].to(device)
     inputs = [torch.randn(3, 50, 1, 4), torch.zeros(3, 50, dtype=torch.bool), torch.randn(3, 16)]
     inputs = [tensor.to(device) for tensor in inputs]
     with torch.autocast(device, torch.bfloat16):
-        _, learners = network(*inputs)
-    assert learners.equal(network(*inputs)[1])
+        _, learner_state = network(*inputs)
+    assert learner_state.equal(network(*inputs)[1])
 
 
 class BetaKernels(TorchDispatchMode):
-    """Notes the precision in which torch's two kernels are called. The meta device has neither."""
+    """Records the dtype given to torch's Dirichlet sample and gradient kernels, which the meta device lacks."""
 
     def __init__(self):
         super().__init__()

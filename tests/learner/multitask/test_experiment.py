@@ -1,3 +1,5 @@
+"""Runs of several tasks: shared layers, the joint update, and separate tables, logs and scores."""
+
 import copy
 import json
 import time
@@ -14,9 +16,9 @@ from learner.context import TrainingContext
 from learner.loop import Learner
 from protocol.formats.checkpoint import Checkpoint
 from protocol.tables import Batch
-from repertory._api.agent import evaluate
+from repertory._commands.eval import evaluate
 from repertory._commands.fit import fit
-from repertory._launch.launch import prepare_resume
+from repertory._launch.resume import prepare_resume
 
 PROBE, MASKED, AIM = "games:Probe-v0", "games:Masked-v0", "games:Aim-v0"
 NOISE = {"games:Noise-v0": {"shape": [4], "dtype": "float32"}}
@@ -40,20 +42,19 @@ def test_tasks_share_every_layer_that_their_spaces_allow_and_it_is_stored_once()
     ("preset", "changes"), [("impala-cartpole", {}), ("dqn-cartpole", {"algorithm.categorical": True})]
 )
 def test_the_summed_gradients_of_tasks_equal_those_of_the_joined_batch(stage, preset, changes):
-    """Of unequal batches, so that a mean of the tasks' means would not do."""
+    """The batches differ in size, so that a plain mean of the tasks' losses would fail."""
     changes = changes | {"learner.max_grad_norm": 0}
     staged = stage(changes | {"env.id": ["CartPole-v1", "games:Noise-v0"], "env.task_kwargs": NOISE}, preset)
     networks = staged.experiment.networks()
     staged.publish(networks)
     turns(60, Actor(staged.experiment, staged.role_context()))
     alone = copy.deepcopy(networks["CartPole-v1"])
-    (joint,), (single,) = (
-        staged.experiment.jobs(networks).values(),
-        small_experiment(changes, preset).jobs(alone).values(),
-    )
+    (joint,) = staged.experiment.jobs(networks).values()
+    (single,) = small_experiment(changes, preset).jobs(alone).values()
     batches = staged.batches(joint)
     first, second = batches.values()
-    second.data, second.ids = {name: column[:3] for name, column in second.data.items()}, second.ids[:3]
+    second.data = {name: column[:3] for name, column in second.data.items()}
+    second.ids = second.ids[:3]
     data = {name: torch.cat([first.data[name], second.data[name]]) for name in first.data}
     joined = Batch(data, {}, None, np.append(first.ids, second.ids), 0)
     for job, given in ((joint, batches), (single, dict.fromkeys(single.reads, joined))):
@@ -64,14 +65,15 @@ def test_the_summed_gradients_of_tasks_equal_those_of_the_joined_batch(stage, pr
     assert {int(state["step"]) for state in joint.state["adam"].state.values()} == {1}
 
 
-def test_a_task_whose_gate_is_closed_holds_the_learner_and_only_the_other_task_pauses(stage):
+def test_a_task_below_min_size_holds_the_learner_and_only_the_other_task_pauses(stage):
     staged = stage({"env.id": [PROBE, MASKED]})
-    learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
-    late = actor._lanes.pop()
+    learner = Learner(staged.experiment, staged.role_context())
+    actor = Actor(staged.experiment, staged.role_context())
+    late = actor._runners.pop()
     turns(300, actor, learner)
     ahead, behind = staged.status().tables.values()
     assert (learner._context.updates, behind.inserted) == (0, 0) and ahead.credit <= 0
-    actor._lanes.append(late)
+    actor._runners.append(late)
     turns(20, actor)
     assert [table.inserted > 0 for table in staged.status().tables.values()] == [True, True]
     assert next(iter(staged.status().tables.values())).inserted == ahead.inserted
@@ -79,13 +81,14 @@ def test_a_task_whose_gate_is_closed_holds_the_learner_and_only_the_other_task_p
     assert learner._context.updates > 0
 
 
+@pytest.mark.slow
 def test_one_actor_teaches_a_distributional_dqn_two_tasks_that_are_logged_and_loaded_apart(tmp_path):
     changes = {"env.id": [PROBE, MASKED], "algorithm.hidden": [32, 32], "algorithm.n_step": 1, "algorithm.gamma": 0}
     more = {"stop.updates": 300, "learner.batch_size": 32, "learner.learning_rate": 0.01, "algorithm.epsilon": 1}
     run = train_small(tmp_path / "run", CATEGORICAL | changes | more)
     for kind, value in (("learner", "loss"), ("evaluation", "std_return")):
         assert [row["task"] for row in metrics(run, kind) if value in row][-2:] == [PROBE, MASKED]
-    assert f"  {MASKED} | loss " in (run.path / "learner.log").read_text()
+    assert f"  {MASKED} | return " in (run.path / "learner.log").read_text()
     scores = json.loads(command("eval", run.path, "--json").stdout)
     assert scores["tasks"][PROBE]["mean_return"] == 5 and scores["tasks"][MASKED]["mean_return"] > 3.5
     assert evaluate(run.path, "latest", 5, 0, task=PROBE)["mean_return"] == 5
@@ -101,6 +104,7 @@ def test_one_actor_teaches_a_distributional_dqn_two_tasks_that_are_logged_and_lo
     assert repertory.load(tmp_path / "fitted", task=PROBE).act([0]) == 1
 
 
+@pytest.mark.slow
 def test_impala_learns_a_discrete_and_a_continuous_task_at_once(tmp_path):
     changes = {
         "env.id": [PROBE, AIM],
@@ -108,8 +112,8 @@ def test_impala_learns_a_discrete_and_a_continuous_task_at_once(tmp_path):
         "algorithm.reward_scale": 1,
         "actors.environments": 16,
         "stop.updates": 200,
+        "algorithm.drift_penalty": 0.5,
     }
-    changes["algorithm.drift_penalty"] = 0.5
     settings = (
         SMALL_IMPALA
         | changes

@@ -1,6 +1,10 @@
+"""`repertory fit`: training a new run on an old run's replay."""
+
+import math
 import time
 
 import pytest
+import torch
 from boards import train_tiny
 from harness import command, metrics, train_small
 
@@ -9,23 +13,27 @@ from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
 from repertory._api.run import Run
 from repertory._commands.fit import fit
-from repertory._launch.launch import prepare_resume
+from repertory._launch.resume import prepare_resume
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_an_epoch_is_one_pass_with_a_fresh_optimizer_and_the_old_run_is_untouched(tmp_path):
     old = train_tiny(tmp_path / "a", {"algorithm.sweep": True})
-    before, size = contents(old.path), old.status()["replay"][0]["tables"]["positions"]["size"]
+    before = contents(old.path)
+    size = old.status()["replay"][0]["tables"]["positions"]["size"]
     result = command("fit", old.path, "--epochs", 5, "--out", tmp_path / "b")
-    assert "epoch 5/5 | step " in result.stdout, result.stderr
-    rows, batches = metrics(tmp_path / "b", "learner"), -(-size // 16)
+    assert "epoch 5/5 | update " in result.stdout, result.stderr
+    rows = metrics(tmp_path / "b", "learner")
+    batches = math.ceil(size / 16)
     assert [row["step"] for row in rows] == [batches * epoch for epoch in range(1, 6)]
     assert rows[-1]["policy_loss"] < rows[0]["policy_loss"]
     assert Checkpoint.read(tmp_path / "b/checkpoints/latest").state["network/adam/0/step"] == 5 * batches
-    first, last = Checkpoint.read(tmp_path / "b/checkpoints/step-0"), Checkpoint.read(old.path / "checkpoints/latest")
+    first = Checkpoint.read(tmp_path / "b/checkpoints/step-0")
+    last = Checkpoint.read(old.path / "checkpoints/latest")
     assert all(first.networks[name].equal(last.networks[name]) for name in last.networks)
     assert contents(old.path) == before
 
@@ -38,6 +46,21 @@ def test_a_dqn_run_is_fitted_with_another_network_and_the_result_loads_and_resum
     updates = Run(tmp_path / "b").status()["updates"]
     prepare_resume(tmp_path / "b", {"stop.updates": updates + 20}, None, time.time()).supervise(Placement(serial=True))
     assert Run(tmp_path / "b").status()["updates"] == updates + 20
+
+
+def test_a_fit_of_several_tasks_starts_from_the_shared_layers_and_from_those_of_each_task(tmp_path):
+    tasks = {"env.id": ["games:Probe-v0", "games:Masked-v0"], "algorithm.hidden": [8, 8], "evaluation.episodes": 0}
+    old = train_small(tmp_path / "a", tasks | {"stop.updates": 5})
+    fit(old.path, 1, tmp_path / "b", {})
+    first = Checkpoint.read(tmp_path / "b/checkpoints/step-0")
+    last = Checkpoint.read(old.path / "checkpoints/latest")
+    torch.testing.assert_close(first.networks, last.networks, rtol=0, atol=0)
+
+
+def test_a_network_with_fewer_layers_than_the_saved_one_starts_fresh(tmp_path, capsys):
+    old = train_small(tmp_path / "a", {"algorithm.hidden": [8, 8], "stop.updates": 5, "evaluation.episodes": 0})
+    fit(old.path, 1, tmp_path / "b", {"algorithm.hidden": [8]})
+    assert "q: is another network" in capsys.readouterr().out
 
 
 def test_settings_that_the_stored_replay_does_not_suit_are_refused(tmp_path):
