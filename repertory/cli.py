@@ -25,7 +25,7 @@ from repertory._launch.config import parse_changes, preset_names, preset_path, r
 from repertory._views.console import describe_status, print_anything
 
 if TYPE_CHECKING:
-    from repertory._launch.launch import Launch
+    from repertory._launch.process import Launch
 
 # The process has only imported modules so far, so its CPU time is close to the time since it started.
 COMMAND_START = time.time() - time.thread_time()
@@ -199,12 +199,12 @@ def evaluate(
 ) -> None:
     """Score a checkpoint."""
     from actors.evaluation.video import check_video, write_video
-    from repertory._commands import eval as agent
+    from repertory._commands import eval as eval_command
 
     if video:
         check_video(video.expanduser())
-        write_video(agent.record_episode(run, checkpoint, seed, simulations, task), video.expanduser())
-    result = agent.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
+        write_video(eval_command.record_episode(run, checkpoint, seed, simulations, task), video.expanduser())
+    result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
     if as_json:
         print(json.dumps(result, indent=2))
     elif "tasks" in result:

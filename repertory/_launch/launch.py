@@ -5,21 +5,16 @@
 
 import itertools
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import tomli_w
 from msgspec.structs import replace
 
 from deploy.placement import LOCAL, Placement
 from deploy.roles import check_devices, check_playable, serves_act
-from deploy.supervisor import Supervisor
 from learner.checkpoints import read_latest
 from protocol.errors import InputError
 from protocol.experiment import Experiment
@@ -30,45 +25,7 @@ from repertory._launch.changes import check_warm_start
 from repertory._launch.config import read_settings
 from repertory._launch.limits import check_message_sizes
 from repertory._launch.memory import check_room
-from repertory._views.console import RunConsole
-from repertory._views.history import write_scores
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A run whose settings have been checked and written, and whose folder this process has locked."""
-
-    experiment: Experiment
-    folder: RunFolder
-    lock: int  # file descriptor that holds the folder's lock
-    origin: float  # Unix time from which the run's elapsed time is counted
-    log_start: int  # byte offset of this launch's first line in learner.log
-
-    def supervise(self, placement: Placement) -> None:
-        """Run the supervisor in this process until the run ends, then release the lock."""
-        try:
-            with RunConsole(self.folder, self.log_start) as console:
-                Supervisor(self.experiment, self.folder, self.origin, placement, console.show).run()
-            write_scores(self.folder)
-        finally:
-            os.close(self.lock)
-
-    def spawn(self, placement: Placement, detach: bool) -> "subprocess.Popen[bytes]":
-        """Run the supervisor in a child process, which inherits the lock."""
-        import_path = [str(Path(entry).absolute()) for entry in sys.path]
-        arguments = [str(self.folder.path), self.lock, self.origin, self.log_start, placement, import_path]
-        self.folder.logs.mkdir(exist_ok=True)
-        with (self.folder.logs / "supervisor.log").open("ab") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "repertory._launch.supervise", msgspec.json.encode(arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL if detach else None,
-                stderr=log,
-                pass_fds=[self.lock],
-                start_new_session=detach,
-            )
-        os.close(self.lock)
-        return process
+from repertory._launch.process import Launch
 
 
 def prepare_new(

@@ -20,7 +20,8 @@ from protocol.settings import StopSettings
 from protocol.transport.access import Access, Keys
 from repertory._launch.build import build_experiment
 from repertory._launch.changes import changed_settings, check_warm_start, overwritten, rebuild, rescoring
-from repertory._launch.launch import Launch, check_runnable, record_launch, with_start_file
+from repertory._launch.launch import check_runnable, record_launch, with_start_file
+from repertory._launch.process import Launch
 from repertory._launch.stored_replay import check_replay, mend
 
 

@@ -11,7 +11,7 @@ from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
-from repertory._launch.launch import Launch
+from repertory._launch.process import Launch
 from repertory._views.console import print_anything
 
 
