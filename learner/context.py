@@ -107,6 +107,13 @@ class TrainingContext:
                 optimizer.step()
         self._unchecked.append((self.updates + 1, to_check))
 
+    def sum_over_learners(self, tensor: Tensor) -> Tensor:
+        """Return the sum of `tensor` over all ranks, as a new tensor without gradient."""
+        total = tensor.detach().to(self.device, copy=True)
+        if self._group:
+            self._group.all_reduce([total])
+        return total.to(tensor.device)
+
     def check_finite(self, weights: Mapping[str, Tensor]) -> None:
         """Raise DivergedError unless `weights`, and every loss and gradient norm since the last call, are finite.
 

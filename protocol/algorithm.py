@@ -113,6 +113,12 @@ class Context(Protocol):
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
         """Take one gradient step on `loss`, with the run's learning rate and clipping, averaged over all learners."""
 
+    def sum_over_learners(self, tensor: Tensor) -> Tensor:
+        """Sum `tensor` over all learners, without gradient, for statistics that must stay equal on all of them.
+
+        Every learner must make the same calls, with tensors of the same shape and dtype.
+        """
+
 
 class Job(Protocol):
     """One kind of learner update. It runs whenever all its reads have a batch, even while other jobs wait."""

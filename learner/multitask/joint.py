@@ -1,6 +1,6 @@
 """One update for all tasks, from the summed losses of each task's own job."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -19,6 +19,7 @@ class _LossCollector:
     updates: int
     progress: float
     weights_version: int
+    sum_over_learners: Callable[[Tensor], Tensor]
     losses: list[Tensor] = field(default_factory=list)
 
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
@@ -57,7 +58,9 @@ class JointJob:
         writes: list[Write | Add] = []
         for task, job in self._jobs.items():
             task_batches = {key: batches[of_task(task, key)] for key in job.reads}
-            collector = _LossCollector(context.updates, context.progress, context.weights_version)
+            collector = _LossCollector(
+                context.updates, context.progress, context.weights_version, context.sum_over_learners
+            )
             outcome = job.step(task_batches, collector)
             row_fraction = sum(batch.rows for batch in task_batches.values()) / total_rows
             losses += [loss * row_fraction for loss in collector.losses]
