@@ -21,7 +21,7 @@ def not_finite(arrays: Mapping[str, Column]) -> dict[str, Array]:
     """The arrays of FINITE_FIELDS, named `row/FIELD` or `chunk/FIELD` as in a message, that hold NaN or infinity."""
     found = {}
     for name, column in arrays.items():
-        if column.dtype.kind == "f" and name.partition("/")[2] in FINITE_FIELDS:
+        if column.dtype.kind == "f" and name.partition("/")[2].partition("/")[0] in FINITE_FIELDS:
             values = unpack(column)  # tables store floats raw, but a client may send them compressed
             if not np.isfinite(values).all():
                 found[name] = values

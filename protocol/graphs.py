@@ -7,6 +7,8 @@ from torch import Tensor
 
 from protocol.task import Task
 
+IMAGE_DESCRIPTION = "An image, channels last, unscaled."
+
 
 @dataclass(frozen=True)
 class Port:
@@ -31,10 +33,15 @@ class Graph:
 
 
 def seen_ports(task: Task) -> dict[str, Port]:
-    """The inputs that a policy sees: `observation`, [history, *frame], and with action masks `legal`, [actions]."""
+    """The inputs that a policy sees: `observation`, [history, *frame], and with action masks `legal`, [actions].
+
+    Each further image of the observation is an input too, named as in `Task.images`.
+    """
     ports = {"observation": Port(task.frame.dtype, (task.history, *task.frame.shape), _describe_observation(task))}
+    for name, image in task.images.items():
+        ports[name] = Port(image.frame.dtype, (task.history, *image.frame.shape), IMAGE_DESCRIPTION)
     if task.masked:
-        ports["legal"] = Port("bool", (task.actions,), "True for each legal action.")
+        ports["legal"] = Port("bool", (sum(task.choices),), "True for each legal action.")
     return ports
 
 
@@ -42,7 +49,9 @@ def _describe_observation(task: Task) -> str:
     if task.game:
         text = "The position, as the agent's `inputs` gives it."
     elif len(task.frame.shape) == 3:
-        text = "An image, channels last, unscaled."
+        text = IMAGE_DESCRIPTION
+    elif task.images:
+        text = "All but the images, flattened."
     elif task.layout:
         parts = ", then ".join(f"{name} {list(shape)}" for name, shape in task.layout.items())
         text = f"Flattened: {parts}."

@@ -1,16 +1,50 @@
 """An environment as algorithms see it. This module imports no torch, so describing an environment needs none."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from protocol.formats.spaces import Spaces
 from protocol.game import Game
-from protocol.tables import Chunks, Field
+from protocol.tables import Chunks, Field, Window
 from protocol.transport.packing import Array
 
 Layout = Mapping[str, tuple[int, ...]]  # the shape of each named part of a flattened observation
+
+
+class OneHots:
+    """Where a flattened observation has one-hots, and how replay stores each of them as one index.
+
+    `sizes` has an entry for each stored value: the length of its one-hot, or 1 for a value that is stored as it is.
+    """
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        lengths = np.array(sizes)
+        self._starts = lengths.cumsum() - lengths
+        self.stored = Field("int32" if (lengths > 1).all() else "float32", (len(lengths),))
+        # For each place in the flat vector: its stored value, and the index that it stands for, or -1 outside a one-hot.
+        self.column = np.arange(len(lengths)).repeat(lengths)
+        self.category = np.where(lengths[self.column] > 1, np.arange(lengths.sum()) - self._starts[self.column], -1)
+
+    def compact(self, flat: Array) -> Array:
+        """Replace each one-hot along the last axis by its index."""
+        weighted = flat * np.abs(self.category).astype(np.float32)
+        return np.asarray(np.add.reduceat(weighted, self._starts, axis=-1), self.stored.dtype)
+
+    def expand(self, stored: Array) -> Array:
+        """The inverse of `compact`."""
+        values = stored[..., self.column]
+        return np.ascontiguousarray(np.where(self.category >= 0, values == self.category, values), np.float32)
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    """An image that an observation holds beside its main frame."""
+
+    frame: Field  # [height, width, channels]
+    scale: float  # the factor that brings its values to at most 1
 
 
 @dataclass(frozen=True)
@@ -21,7 +55,7 @@ class Task:
     frame: Field  # one observation: a vector, or an image as [height, width, channels]
     history: int  # frames stacked in one network input
     scale: float  # the factor that brings an image's values to at most 1
-    actions: int  # the number of discrete actions, which count from 0, or the size of a continuous action
+    actions: int  # the size of a continuous action, or without one the number of discrete actions, over all heads
     masked: bool  # the environment gives a mask of legal actions
     stored_frame_bytes: int  # one frame's size in replay after compression, measured on a few frames
     game: Game | None = None  # the rules, if it is a board game
@@ -29,6 +63,55 @@ class Task:
     action_shape: tuple[int, ...] = ()  # the shape of a continuous action before flattening
     layout: Layout = field(default_factory=dict)  # the parts that a Dict of Boxes was flattened from, in order
     outside: bool = False  # only its spaces are known: the user's own actor processes play it
+    # The next three are set only for an algorithm that `takes_parts` or `takes_heads`.
+    images: Mapping[str, ImagePart] = field(default_factory=dict)  # by column, which is `observation/NAME`
+    indexed: OneHots | None = field(default=None, compare=False)  # `one_hots`, if replay stores them as indices
+    heads: tuple[int, ...] = ()  # the size of each categorical head, if an action has several heads
+    one_hots: OneHots | None = field(default=None, compare=False)  # those in `frame`, if any
+    spaces: Spaces | None = None  # of a Gymnasium environment
+    notices: tuple[str, ...] = ()  # warnings about the environment, for the log
+
+    @property
+    def frames(self) -> dict[str, Field]:
+        """One observation's arrays as a network takes them: `observation`, which is `frame`, and then `images`."""
+        return {"observation": self.frame} | {name: image.frame for name, image in self.images.items()}
+
+    @property
+    def scales(self) -> dict[str, float]:
+        """The scale of each of `frames`."""
+        return {"observation": self.scale} | {name: image.scale for name, image in self.images.items()}
+
+    @property
+    def observation_fields(self) -> dict[str, Field]:
+        """The columns in which replay stores one observation."""
+        if self.indexed:
+            return self.frames | {"observation": self.indexed.stored}
+        return self.frames
+
+    def observation_windows(self, offsets: Sequence[int] | None = None) -> dict[str, Window]:
+        """The windows that read the observations at these offsets from an item, each with its history."""
+        window = Window(None if offsets is None else tuple(offsets), self.history, mask=False)
+        return dict.fromkeys(self.frames, window)
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        """The size of each categorical head. A mask of legal actions is their masks, concatenated."""
+        if self.heads or self.continuous:
+            return self.heads
+        return (self.actions,)
+
+    @property
+    def action_field(self) -> Field:
+        """One action as a policy gives it. With several heads: each categorical one's index, then continuous values."""
+        if self.continuous:
+            return Field("float32", (len(self.heads) + self.actions,))
+        return Field("int32", (len(self.heads),) if self.heads else ())
+
+    def stored_situation(self, data: Mapping[str, Array]) -> "Situation":
+        """A policy's input for items that were read with `observation_windows()`, each as an episode's start."""
+        observation = self.indexed.expand(data["observation"]) if self.indexed else data["observation"]
+        images = {name: data[name] for name in self.images}
+        return Situation(observation, data.get("legal"), np.ones(len(observation), np.bool_), images=images)
 
     @staticmethod
     def split(frames: Array, layout: Layout) -> dict[str, Array]:
@@ -39,14 +122,14 @@ class Task:
     def row_fields(self) -> dict[str, Field]:
         """The columns that an actor records for each environment step."""
         fields = {
-            "observation": self.frame,
-            "action": Field("float32", (self.actions,)) if self.continuous else Field("int32"),
+            **self.observation_fields,
+            "action": self.action_field,
             "reward": Field("float32"),
             "discount": Field("float32"),
             "last": Field("bool"),
         }
         if self.masked:
-            fields["legal"] = Field("bool", (self.actions,))
+            fields["legal"] = Field("bool", (sum(self.choices),))
         return fields
 
 
@@ -58,6 +141,12 @@ class Situation:
     legal: Array | None  # [environments, actions], True for a legal action. None if the task has no mask
     first: Array  # [environments], True at an episode's start
     states: Array | None = None  # [environments, ...], a board game's states, for a search that uses its rules
+    images: Mapping[str, Array] = field(default_factory=dict)  # [environments, history, *image], as in `Task.images`
+
+    @property
+    def frames(self) -> dict[str, Array]:
+        """The observation's arrays, under the names of `Task.frames`."""
+        return {"observation": self.observation, **self.images}
 
     def random_actions(self, random: np.random.Generator, actions: int) -> Array:
         """[environments]: an action drawn uniformly from each environment's legal ones."""

@@ -22,7 +22,8 @@ from protocol.transport.packing import Array
 from repertory.algorithms.symmetry import RandomSymmetry
 from repertory.estimators.muzero_targets import unroll_targets
 from repertory.estimators.targets import actor_targets, importance_weights, n_step
-from repertory.networks.bodies import LARGE_SIDE, check_body
+from repertory.networks.bodies import check_body
+from repertory.networks.encoders import LARGE_SIDE
 from repertory.networks.inference import Inference
 from repertory.networks.optimizers import MuonDecay, MuonScale, optimizers_for
 from repertory.networks.support import Support

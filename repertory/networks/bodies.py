@@ -6,7 +6,7 @@ layers, for DQN and IMPALA. `ResidualBody` follows it with residual blocks, for 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from msgspec import Meta
@@ -17,15 +17,27 @@ from protocol.errors import InputError
 from protocol.settings import Section
 from protocol.tables import Field
 from protocol.task import Task
-from repertory._launch.plugins import find_class
+from repertory.networks.encoders import (
+    Convolution,
+    Convolutions,
+    PartsEncoder,
+    Shape,
+    UserEncoder,
+    history_as_channels,
+    input_shapes,
+    symlog,
+)
+from repertory.networks.inputs import Input
+from repertory.networks.normalizers import (
+    NormalizeObservations,
+    NormalizeRewards,
+    ObservationNormalizer,
+    RewardNormalizer,
+    normalized_task,
+)
 from repertory.networks.optimizers import MuonDecay, MuonScale, optimizers_for
 
-Shape = tuple[int, ...]
-Convolution = tuple[int, int, int]  # channels, kernel, stride
 Size = Annotated[int, Meta(ge=1, le=65_536)]
-SMALL_IMAGE_LAYERS = ((16, 3, 1),)  # Young and Tian, 2019
-LARGE_IMAGE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
-LARGE_SIDE = 36  # the shortest side that the large image's layers fit
 
 
 def full_precision(head: nn.Module, features: Tensor) -> Tensor:
@@ -33,11 +45,6 @@ def full_precision(head: nn.Module, features: Tensor) -> Tensor:
     with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
         outputs: Tensor = head(features.float())
     return outputs
-
-
-def history_as_channels(frames: Tensor) -> Tensor:
-    """[batch, history, height, width, channels] to [batch, height, width, history * channels]."""
-    return frames.permute(0, 2, 3, 1, 4).flatten(3)
 
 
 def is_user_body(body: str) -> bool:
@@ -51,72 +58,11 @@ def check_body(body: str, built_in: Sequence[str]) -> None:
         raise InputError(f"unknown body {body!r} in [algorithm]. Use {choices}, or module:Name for your own network")
 
 
-class Convolutions(nn.Module):
-    """Image encoder: [batch, history, height, width, channels] to [batch, features], before the last ReLU.
-
-    Without `layers`, they are chosen by the image's size. Channels stay last in memory.
-    """
-
-    def __init__(self, shape: Shape, scale: float, layers: Sequence[Convolution] = ()) -> None:
-        super().__init__()
-        history, height, width, channels = shape
-        channels *= history
-        if not layers:
-            layers = LARGE_IMAGE_LAYERS if min(height, width) >= LARGE_SIDE else SMALL_IMAGE_LAYERS
-        self.scale = scale
-        self.layers = nn.ModuleList()
-        for outputs, kernel, stride in layers:
-            if kernel > min(height, width):
-                raise InputError(
-                    f"algorithm.convolutions: a kernel of {kernel} does not fit its {height}x{width} input"
-                )
-            self.layers.append(nn.Conv2d(channels, outputs, kernel, stride))
-            channels = outputs
-            height = (height - kernel) // stride + 1
-            width = (width - kernel) // stride + 1
-        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.features = channels * height * width
-
-    def forward(self, frames: Tensor) -> Tensor:
-        if frames.dtype == torch.bool and not torch.onnx.is_in_onnx_export():
-            frames = frames.view(torch.uint8)  # uint8 converts to float several times faster than bool
-        device = frames.device.type
-        autocast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-        images = history_as_channels(frames).to(torch.get_autocast_dtype(device) if autocast else torch.float32)
-        if self.scale != 1:
-            images = images * self.scale
-        images = images.permute(0, 3, 1, 2)
-        for index, layer in enumerate(self.layers):
-            if index > 0:
-                images = images.relu_()
-            images = layer(images)
-        return images.permute(0, 2, 3, 1).flatten(1)
-
-
-class UserEncoder(nn.Module):
-    """The user's `module:Name`, built from `shape`, (history, *frame), and given frames as scaled floats."""
-
-    def __init__(self, shape: Shape, scale: float, path: str) -> None:
-        super().__init__()
-        self.scale = scale
-        self.own = find_class(path, nn.Module, "network")(shape)
-        # A trial call finds the output's size. Evaluation mode keeps it out of any running statistics.
-        with torch.no_grad():
-            features = self.own.eval()(torch.zeros(2, *shape))
-        self.own.train()
-        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
-            raise InputError(f"network {path!r} must give one tensor of [batch, features]")
-        self.features = features.shape[1]
-
-    def forward(self, frames: Tensor) -> Tensor:
-        features: Tensor = self.own(self.scale * frames.float())
-        return features
-
-
 class Body(nn.Sequential):
     """An encoder, then dense layers of the widths `hidden`. Gives [batch, features].
 
-    The encoder is the user's class `own` if one is named, convolutions for images, and otherwise flattening.
+    The encoder is the user's class `own` if one is named, convolutions for an image, a `PartsEncoder` for images
+    among other parts, and otherwise flattening.
     """
 
     def __init__(
@@ -127,13 +73,19 @@ class Body(nn.Sequential):
         layer_norm: bool,
         linear: Callable[[int, int], nn.Module] = nn.Linear,
         own: str = "",
+        activation: Literal["relu", "tanh"] = "relu",
     ) -> None:
         super().__init__()
+        self._activation = activation
         shape = (task.history, *task.frame.shape)
         if own:
-            user_encoder = UserEncoder(shape, task.scale, own)
+            user_encoder = UserEncoder(input_shapes(task), task.scales, own)
             self.add_module("own", user_encoder)
             self.features = user_encoder.features
+        elif task.images:
+            parts_encoder = PartsEncoder(task, convolutions)
+            self.add_module("parts", parts_encoder)
+            self.features = parts_encoder.features
         elif len(task.frame.shape) == 3:
             image_encoder = Convolutions(shape, task.scale, convolutions)
             self.add_module("convolutions", image_encoder)
@@ -148,8 +100,11 @@ class Body(nn.Sequential):
     def _add_activation(self, suffix: str, features: int, layer_norm: bool) -> None:
         if layer_norm:
             self.add_module(f"norm{suffix}", nn.LayerNorm(features))
-        # The convolutions give a view, and changing a view in place costs the backward pass three copies.
-        self.add_module(f"relu{suffix}", nn.ReLU(inplace=not isinstance(self[-1], Convolutions)))
+        if self._activation == "tanh" and suffix != "0":  # the convolutions keep their ReLU
+            self.add_module(f"tanh{suffix}", nn.Tanh())
+        else:
+            # The convolutions give a view, and changing a view in place costs the backward pass three copies.
+            self.add_module(f"relu{suffix}", nn.ReLU(inplace=not isinstance(self[-1], Convolutions)))
         self.features = features
 
 
@@ -187,18 +142,30 @@ class ResidualBody(nn.Module):
 
     `kind` is "mlp", "conv" or a user's `module:Name`, which all give a vector, or "resnet", which keeps the image's
     rows and columns. Networks inherit from this class, because checkpoints hold `stem` and `blocks` at their top level.
+    An `encoder` that is given takes the place of the one that `kind` names.
     """
 
-    def __init__(self, frame: Field, history: int, scale: float, kind: str, width: int, blocks: int) -> None:
+    def __init__(
+        self,
+        frame: Field,
+        history: int,
+        scale: float,
+        kind: str,
+        width: int,
+        blocks: int,
+        encoder: PartsEncoder | UserEncoder | None = None,
+    ) -> None:
         super().__init__()
         input_shape = (history, *frame.shape)
         self._scale = scale
         self._is_boolean = frame.dtype == "bool"
         self.shape: Shape = (width, *frame.shape[:2]) if kind == "resnet" else (width,)
-        self.own = UserEncoder(input_shape, scale, kind) if is_user_body(kind) else None
-        self.convolutions = Convolutions(input_shape, scale) if kind == "conv" else None
-        if encoder := self.own or self.convolutions:
-            inputs = encoder.features
+        if encoder is None and is_user_body(kind):
+            encoder = UserEncoder({"observation": input_shape}, {"observation": scale}, kind)
+        self.own = encoder
+        self.convolutions = Convolutions(input_shape, scale) if kind == "conv" and not encoder else None
+        if first_layers := self.own or self.convolutions:
+            inputs = first_layers.features
         elif kind == "resnet":
             inputs = history * frame.shape[2]
         else:
@@ -206,22 +173,24 @@ class ResidualBody(nn.Module):
         self.stem = layer_into(self.shape, inputs)
         self.blocks = residual_blocks(self.shape, blocks)
 
-    def encode(self, frames: Tensor) -> Tensor:
+    def encode(self, frames: Input) -> Tensor:
         if self.own:
             inputs = self.own(frames)
         elif self.convolutions:
             inputs = self.convolutions(frames).relu_()
-        elif len(self.shape) == 3:
-            inputs = history_as_channels(frames).float().permute(0, 3, 1, 2)
-            if self._scale != 1:
-                inputs = self._scale * inputs
         else:
-            inputs = frames.flatten(1).float()
-            if not self._is_boolean:
-                # A symmetric logarithm, because a vector may hold flags beside unscaled counts and move numbers.
-                inputs = inputs.sign() * inputs.abs().log1p()
+            assert isinstance(frames, Tensor)
+            inputs = self._without_encoder(frames)
         features: Tensor = self.blocks(self.stem(inputs).relu_())
         return features
+
+    def _without_encoder(self, frames: Tensor) -> Tensor:
+        """The stem's input: scaled planes for a ResNet, and otherwise a flat vector."""
+        if len(self.shape) == 3:
+            planes = history_as_channels(frames).float().permute(0, 3, 1, 2)
+            return planes if self._scale == 1 else self._scale * planes
+        vector = frames.flatten(1).float()
+        return vector if self._is_boolean else symlog(vector)
 
 
 class BodySettings(Section, frozen=True):
@@ -233,15 +202,33 @@ class BodySettings(Section, frozen=True):
         Meta(description="For images: [channels, kernel, stride] of each layer. Empty: chosen by the image's size."),
     ] = ()
     hidden: Annotated[tuple[Size, ...], Meta(description="Widths of the dense layers.")] = (256, 256)
+    activation: Annotated[Literal["relu", "tanh"], Meta(description="Activation of the dense layers.")] = "relu"
     layer_norm: Annotated[bool, Meta(description="Apply layer normalisation before each hidden activation.")] = False
     adam_epsilon: Annotated[float, Meta(gt=0, le=1, description="Epsilon in the denominator of Adam's update.")] = 1e-8
     muon: MuonScale = 0.0
     muon_decay: MuonDecay = 0.1
 
     def body_for(self, task: Task, linear: Callable[[int, int], nn.Module] = nn.Linear) -> Body:
-        return Body(task, self.convolutions, self.hidden, self.layer_norm, linear, self.body)
+        return Body(task, self.convolutions, self.hidden, self.layer_norm, linear, self.body, self.activation)
 
     def optimizers(self, network: nn.Module, body: Body) -> dict[str, Optimizer]:
         """Optimizers for all of `network`. If Muon is on, it takes the dense layers of `body`."""
         dense = [layer.weight for layer in body if isinstance(layer, nn.Linear)]
         return optimizers_for(network, dense, self.muon, self.muon_decay, self.adam_epsilon)
+
+
+class NormalizedBodySettings(BodySettings, frozen=True):
+    """`BodySettings` for an algorithm that keeps the two normalisers in its networks, applies them and updates them."""
+
+    normalize_observations: NormalizeObservations = False
+    normalize_rewards: NormalizeRewards = False
+
+    def body_for(self, task: Task, linear: Callable[[int, int], nn.Module] = nn.Linear) -> Body:
+        """A body that takes the output of `observation_normalizer`."""
+        return super().body_for(normalized_task(task, self.normalize_observations), linear)
+
+    def observation_normalizer(self, task: Task) -> ObservationNormalizer:
+        return ObservationNormalizer(task, self.normalize_observations)
+
+    def reward_normalizer(self, gamma: float) -> RewardNormalizer:
+        return RewardNormalizer(gamma, self.normalize_rewards)

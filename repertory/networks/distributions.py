@@ -1,10 +1,13 @@
 """Distributions over actions, each built from a network's outputs.
 
-`Categorical` and `Gaussian` give log-probabilities, for policy gradients. `PowerSpherical` and `BetaBox` give
-reparameterised samples of a planner's params, for gradients through a critic. All have closed-form entropies.
+`Categorical`, `Gaussian` and their product `MultiHead` give log-probabilities, for policy gradients. `PowerSpherical`
+and `BetaBox` give reparameterised samples of a planner's params, for gradients through a critic. All have closed-form
+entropies.
 """
 
 import math
+from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -40,12 +43,19 @@ class Categorical:
 
 
 class Gaussian:
-    """A diagonal Gaussian. outputs: [..., 2 * size], the means and then the unbounded log standard deviations."""
+    """A diagonal Gaussian. outputs: [..., 2 * size], the means and then the unbounded log standard deviations.
 
-    def __init__(self, outputs: Tensor) -> None:
-        self._mean, log_std = outputs.chunk(2, -1)
-        low, high = LOG_STD_RANGE
-        self._log_std = low + (high - low) * (log_std + 1).sigmoid()
+    If `log_std`, [size], is given, `outputs` holds only the means.
+    """
+
+    def __init__(self, outputs: Tensor, log_std: Tensor | None = None) -> None:
+        if log_std is None:
+            self._mean, unbounded = outputs.chunk(2, -1)
+            low, high = LOG_STD_RANGE
+            self._log_std = low + (high - low) * (unbounded + 1).sigmoid()
+        else:
+            self._mean = outputs
+            self._log_std = log_std.expand_as(outputs)
 
     def mode(self) -> Tensor:
         return self._mean
@@ -59,6 +69,48 @@ class Gaussian:
 
     def entropy(self) -> Tensor:
         return (self._log_std + LOG_SQRT_2PI + 0.5).sum(-1)
+
+
+class MultiHead:
+    """Independent categorical heads of the sizes `choices`, and perhaps a Gaussian, as one distribution.
+
+    logits, legal: [..., sum(choices)]. An action is [..., heads + size]: each head's index, then the Gaussian's values.
+    """
+
+    def __init__(self, logits: Tensor, legal: Tensor | None, choices: Sequence[int], gaussian: Gaussian | None) -> None:
+        if legal is not None:
+            logits = logits.masked_fill(~legal, ILLEGAL_LOGIT)
+        self._gaussian = gaussian
+        # Neighbouring heads of one size are computed together, so that a MultiBinary of any length is one operation.
+        groups = [(len(list(heads)), size) for size, heads in groupby(choices)]
+        self._heads_in_group = [heads for heads, _ in groups]
+        group_logits = logits.split_with_sizes([heads * size for heads, size in groups], -1)
+        self._groups = [
+            Categorical(part.reshape(*part.shape[:-1], *shape), None)
+            for part, shape in zip(group_logits, groups, strict=True)
+        ]
+
+    def mode(self) -> Tensor:
+        indices = torch.cat([group.mode() for group in self._groups], -1)
+        return torch.cat([indices.float(), self._gaussian.mode()], -1) if self._gaussian else indices
+
+    def sample(self) -> Tensor:
+        indices = torch.cat([group.sample() for group in self._groups], -1)
+        return torch.cat([indices.float(), self._gaussian.sample()], -1) if self._gaussian else indices
+
+    def log_probability(self, action: Tensor) -> Tensor:
+        heads = sum(self._heads_in_group)
+        indices = action[..., :heads].split_with_sizes(self._heads_in_group, -1)
+        terms = [group.log_probability(index) for group, index in zip(self._groups, indices, strict=True)]
+        total = torch.cat(terms, -1).sum(-1)
+        return total + self._gaussian.log_probability(action[..., heads:]) if self._gaussian else total
+
+    def entropy(self) -> Tensor:
+        total = torch.cat([group.entropy() for group in self._groups], -1).sum(-1)
+        return total + self._gaussian.entropy() if self._gaussian else total
+
+
+ActionDistribution = Categorical | Gaussian | MultiHead
 
 
 def _concentration(outputs: Tensor, initial: float) -> Tensor:

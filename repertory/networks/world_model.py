@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from protocol.task import Task
-from repertory.networks.bodies import ResidualBody, Shape, full_precision, layer_into, residual_blocks
+from repertory.networks.bodies import ResidualBody, full_precision, layer_into, residual_blocks
+from repertory.networks.encoders import Shape
 from repertory.networks.policy_value import HEAD_CHANNELS, HEAD_WIDTH
 from repertory.networks.support import Support
 

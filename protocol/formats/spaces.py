@@ -1,0 +1,69 @@
+"""spaces.json: the spaces of a run's Gymnasium environments, and how the run reads them.
+
+With it, a checkpoint can be loaded and exported without its environment.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from protocol.formats.files import read_json, write_json
+
+SPACES_FORMAT = 1
+FILE_NAME = "spaces.json"
+
+# Where masks of legal actions come from. "unknown" is for an environment that has not been tried yet.
+MaskSource = Literal["unknown", "none", "info", "observation", "method"]
+
+
+class Space(Struct, frozen=True, omit_defaults=True):
+    """A Gymnasium space as plain data. Each `kind` uses only some of the fields."""
+
+    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Dict", "Tuple", "OneOf", "other"]
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    # Inclusive bounds, flattened, or one value if all are equal. JSON has no infinity, so that is "inf" or "-inf".
+    low: tuple[int | float | str, ...] = ()
+    high: tuple[int | float | str, ...] = ()
+    keys: tuple[str | int, ...] = ()  # of a Dict
+    parts: tuple["Space", ...] = ()
+    text: str = ""  # the characters of a Text, or the class name of any other space
+
+
+class Reading(Struct, frozen=True):
+    """How a run turns an environment's spaces into network inputs and action heads. Its first launch fixes this."""
+
+    parts: bool = False  # nested and stacked images stay images, and a Discrete is stored as an index
+    heads: bool = False  # each part of an action has its own head, and they are not joined into one
+    masks: MaskSource = "unknown"
+    # The run began without spaces.json. Its only masks are those that `reset` announces in its info, and its Box
+    # actions are rescaled wherever both bounds are finite, and nowhere else.
+    unrecorded: bool = False
+
+
+class Spaces(Struct, frozen=True):
+    """All that is needed to act in one environment."""
+
+    observation: Space
+    action: Space
+    reading: Reading
+    atari: bool  # observations are ale-py's frames
+    stored_bytes: dict[str, int]  # of each observation column in replay, after compression
+
+
+class _File(Struct):
+    format: int
+    tasks: dict[str, Spaces]
+
+
+def write_spaces(run: Path, tasks: Mapping[str, Spaces]) -> None:
+    write_json(run / FILE_NAME, _File(SPACES_FORMAT, dict(tasks)))
+
+
+def read_spaces(run: Path) -> dict[str, Spaces] | None:
+    """The spaces of each Gymnasium task in the run folder `run`, by id, or None if it has no record of them."""
+    if not (run / FILE_NAME).exists():
+        return None
+    return read_json(run / FILE_NAME, _File, SPACES_FORMAT).tasks
