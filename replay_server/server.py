@@ -13,6 +13,7 @@ import numpy as np
 from protocol.errors import InputError, unknown
 from protocol.finite import not_finite
 from protocol.formats import files
+from protocol.lag import BoundLag, Reserve
 from protocol.messages import (
     Added,
     AddExperience,
@@ -36,6 +37,7 @@ from protocol.transport.listener import Call, Dispatcher, Handlers, Listener
 from protocol.transport.packing import Array
 from protocol.transport.peers import Peer
 from protocol.transport.wire import MAX_OUTSTANDING
+from replay_server.admission import Admission
 from replay_server.client_stats import ClientStats
 from replay_server.deduplicator import Deduplicator
 from replay_server.journalled_table import JournalledTable
@@ -76,10 +78,13 @@ class ReplayServer:
         self._busy_seconds = 0.0
         self._busy = Rate()
         self._deferred: dict[Peer, list[tuple[Handler, Call, Any]]] = {}
+        self._admission = Admission(self._table, self._ledger.epoch)
         handlers: Handlers = {
             AddExperience: self._add_experience,
             Sample: self._sample,
             Settle: self._settle,
+            BoundLag: self._admission.bound,
+            Reserve: self._admission.reserve,
             UpdateExperience: self._update_experience,
             AddTrajectoryResult: self._add_trajectory_result,
             PutWeights: self._put_weights,
@@ -163,6 +168,7 @@ class ReplayServer:
         table = self._table(request.table)
         self._check_finite(call)
         before = table.counters.env_steps
+        inserted = table.inserted
         try:
             table.add(call.message, request.steps)
         except TimeoutError as error:
@@ -170,6 +176,7 @@ class ReplayServer:
             return
         self._client_stats.add_steps(_sender(call), call.peer.host, table.counters.env_steps - before)
         self._sampling[table.name].serve()
+        self._admission.inserted(call.peer, table.name, table.inserted - inserted)
         call.reply(Added({name: table.credit for name, table in self._tables.items()}))
 
     def _check_finite(self, call: Call) -> None:

@@ -13,7 +13,7 @@ class Normalised(DQN):
 
 
 class Diverging(DQN):
-    """Its loss is NaN at step 30."""
+    """Its loss is NaN at update 30."""
 
     def jobs(self, networks):
         jobs = super().jobs(networks)
