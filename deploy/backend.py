@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+import numpy as np
+
 from deploy.role_kinds import RoleId
 from protocol.role import Role
 from protocol.transport.access import Access
@@ -53,8 +55,11 @@ class Backend(Protocol):
     def clock(self) -> Callable[[], float]:
         """Return the clock by which roles pace themselves."""
 
-    def start(self, spec: RoleSpec, make: Callable[[], Role]) -> None:
-        """Build a role with `make`, in the process that will run it, and step it until it ends."""
+    def start(self, spec: RoleSpec, make: Callable[[], Role], seed: np.random.SeedSequence) -> None:
+        """Build a role with `make`, on the main thread of the process that will run it, and step it until it ends.
+
+        `seed` is for the global generators of `random` and `np.random`.
+        """
 
     def stop(self, role: RoleId) -> None:
         """Ask a role to close. `poll` reports when it has."""

@@ -24,16 +24,25 @@ class Rules:
     scalable: bool = False
     # The role runs on the machine that has the run folder, so a full disk there fails the run.
     beside_run_folder: bool = True
+    # The role holds copies of the user's environment, which may be slow to close. While the replay server is up, only
+    # `patience` limits its closing. Without the server, it might wait in vain to send its last steps.
+    holds_environments: bool = False
 
 
 RULES: dict[RoleKind, Rules] = {
     "replay": Rules(closing_seconds=5.0),
     # A learner goes back to a checkpoint, and may need a while to meet the same fault again.
     "learner": Rules(closing_seconds=60.0, healthy_seconds=120.0, restart_together=True, must_close_cleanly=True),
-    "evaluator": Rules(closing_seconds=3.0),
+    "evaluator": Rules(closing_seconds=3.0, holds_environments=True),
     "act": Rules(closing_seconds=3.0),
     # An environment that has worked before probably fails only now and then.
-    "actor": Rules(closing_seconds=5.0, retry_factor_once_healthy=4, scalable=True, beside_run_folder=False),
+    "actor": Rules(
+        closing_seconds=5.0,
+        retry_factor_once_healthy=4,
+        scalable=True,
+        beside_run_folder=False,
+        holds_environments=True,
+    ),
 }
 
 

@@ -3,15 +3,16 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from deploy.backend import Backend, Ended
 from deploy.profiling import save_profile
-from deploy.role_kinds import RoleId
+from deploy.role_kinds import REPLAY, RULES, RoleId
 from deploy.roles import RoleFactory
 from protocol.errors import InputError, RunError
 from protocol.formats.run_folder import RunStatus
-from protocol.role import RoleContext
+from protocol.role import RoleContext, seeds
 
 # The run fails when one role raises, or its process dies, this many times in a row. The two are counted apart.
 MAX_ERRORS = 3
@@ -53,7 +54,9 @@ class RoleManager:
         role_context = replace(self._role_context, slot=role.slot, incarnation=(launch, self._incarnations[role]))
         self._incarnations[role] += 1
         spec, make = self._factory.role(role, role_context, role in self._final)
-        self._backend.start(replace(spec, profiled=self._factory.profiled), make)
+        kind = list(RULES).index(role.kind)
+        seed = seeds(self._factory.experiment.run.seed, "global", kind, role.slot, *role_context.incarnation)
+        self._backend.start(replace(spec, profiled=self._factory.profiled), make, seed)
         self.running.add(role)
 
     def stop(self, role: RoleId, seconds: float | None = None) -> None:
@@ -88,6 +91,8 @@ class RoleManager:
             was_closing = self.closing.pop(role, None) is not None
             self.running.discard(role)
             save_profile(self._role_context.folder.path, role.name, ended.profile)
+            if ended.error and was_closing:
+                self._log_unclosed(role, _cause(ended))
             error_matters = not was_closing or (role.rules.must_close_cleanly and not ended.died)
             if ended.error and error_matters:
                 failures.append((ended, was_closing))
@@ -106,9 +111,19 @@ class RoleManager:
 
     def _kill_overdue(self) -> None:
         for role, deadline in list(self.closing.items()):
+            if role.rules.holds_environments and REPLAY in self.running:
+                continue  # the backend reports it if it hangs
             if self._clock() > deadline:
                 self._backend.kill(role)
                 del self.closing[role]
+                self._log_unclosed(role, "the replay server is down")
+
+    def _log_unclosed(self, role: RoleId, cause: str) -> None:
+        if role.rules.holds_environments:
+            with suppress(OSError):  # a full disk may be why the run ends
+                self._role_context.folder.log(
+                    f"Warning: {role.name} was cut short as it closed, and may have left environments open: {cause}"
+                )
 
     def _restart_or_give_up(self, ended: Ended, was_closing: bool) -> None:
         role = ended.role
@@ -122,9 +137,7 @@ class RoleManager:
             where = f" on {ended.host}" if ended.host else ""
             raise RunError(f"{role.name}{where} cannot go on:\n{ended.error}")
 
-        lines = ended.error.splitlines()
-        cause = lines[0] if ended.died else lines[-1]  # a traceback ends with its exception
-        self._role_context.folder.log(f"Restarting {role.name}: {cause}")
+        self._role_context.folder.log(f"Restarting {role.name}: {_cause(ended)}")
         self._role_context.folder.record_event("restart", self._status, role=role.name)
         self._status.restarts[leader.name] = self._status.restarts.get(leader.name, 0) + 1
         for member in group:
@@ -148,3 +161,9 @@ class RoleManager:
         if ended.role in self._once_healthy:
             limit *= ended.role.rules.retry_factor_once_healthy
         return limit
+
+
+def _cause(ended: Ended) -> str:
+    """The one line of a role's error that says most."""
+    lines = ended.error.splitlines()
+    return lines[0] if ended.died else lines[-1]  # a traceback ends with its exception

@@ -1,13 +1,17 @@
 """The `--serial` backend: steps all roles in turn in this process, so that a seeded run repeats exactly."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 
 from deploy.backend import Ended, RoleSpec
 from deploy.profiling import Profiled
 from deploy.role_kinds import REPLAY, RoleId
+from protocol.global_random import global_states, keeping_global_generators, seed_global_generators, set_global_states
+from protocol.lifecycle import closing_leftovers
 from protocol.role import Role
 from protocol.transport.access import LOOPBACK, Access
 from protocol.transport.link import DirectLink, Link
@@ -28,6 +32,17 @@ class SerialBackend:
         self._turns = 0
         self._threads: dict[RoleId, int] = {}
         self._callers_threads = torch.get_num_threads()
+        self._generator_states = global_states()
+        self._cleanup = ExitStack()
+        self._cleanup.enter_context(closing_leftovers())
+
+    @contextmanager
+    def _roles_generators(self) -> Iterator[None]:
+        """Switch `random` and `np.random` to the states that the roles share, and that nothing else draws from."""
+        with keeping_global_generators():
+            set_global_states(self._generator_states)
+            yield
+            self._generator_states = global_states()
 
     def connector(self, access: Access) -> Callable[[], Link]:
         return self._connect
@@ -41,8 +56,10 @@ class SerialBackend:
         """Count turns instead of seconds, so that nothing a role does depends on the machine's speed."""
         return lambda: self._turns
 
-    def start(self, spec: RoleSpec, make: Callable[[], Role]) -> None:
-        self._roles[spec.role] = Profiled(make(), spec.profiled)
+    def start(self, spec: RoleSpec, make: Callable[[], Role], seed: np.random.SeedSequence) -> None:
+        with self._roles_generators():
+            seed_global_generators(seed)
+            self._roles[spec.role] = Profiled(make(), spec.profiled)
         self._threads[spec.role] = spec.threads
 
     def stop(self, role: RoleId) -> None:
@@ -54,23 +71,28 @@ class SerialBackend:
 
     def poll(self, seconds: float) -> list[Ended]:
         deadline = time.monotonic() + seconds
-        while not self._ended and time.monotonic() < deadline:
-            self._turns += 1
-            for role, instance in list(self._roles.items()):
-                if role == REPLAY and self._turns % SOCKET_EVERY:
-                    continue
-                if torch.get_num_threads() != self._threads[role]:
-                    torch.set_num_threads(self._threads[role])
-                if not instance.step(0.0):
-                    self.stop(role)
+        with self._roles_generators():
+            while not self._ended and time.monotonic() < deadline:
+                self._take_turn()
         ended, self._ended = self._ended, []
         return ended
+
+    def _take_turn(self) -> None:
+        self._turns += 1
+        for role, instance in list(self._roles.items()):
+            if role == REPLAY and self._turns % SOCKET_EVERY:
+                continue
+            if torch.get_num_threads() != self._threads[role]:
+                torch.set_num_threads(self._threads[role])
+            if not instance.step(0.0):
+                self.stop(role)
 
     def pending(self) -> dict[RoleId, str]:
         return {}
 
     def close(self) -> None:
         # Roles are left only after an exception. The server must still release its port and its lock.
-        self.stop(REPLAY)
+        with self._cleanup:
+            self.stop(REPLAY)
         self._roles.clear()
         torch.set_num_threads(self._callers_threads)

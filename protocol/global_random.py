@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-# ruff: noqa: NPY002
-
 GeneratorStates = tuple[Any, Any]
 
 

@@ -14,9 +14,10 @@ from protocol.transport.link import Link
 # a sixth of the time of importing torch.
 YOUNG_OBJECTS = 100_000
 
-# The independent random streams of a run: "evaluator" is the role, and "eval" is `repertory eval`.
-Stream = Literal["actor", "learner", "evaluator", "eval", "act"]
-_STREAMS = {"actor": 0, "learner": 1, "evaluator": 2, "eval": 3, "act": 4}
+# The independent random streams of a run: "evaluator" is the role, and "eval" is `repertory eval`. "global" seeds
+# the generators of `random` and `np.random`.
+Stream = Literal["actor", "learner", "evaluator", "eval", "act", "global"]
+_STREAMS = {"actor": 0, "learner": 1, "evaluator": 2, "eval": 3, "act": 4, "global": 5}
 
 
 class Role(Protocol):
@@ -26,7 +27,7 @@ class Role(Protocol):
         """Do a little work, or wait up to `wait` seconds for some. Returns False once the role has finished."""
 
     def close(self) -> None:
-        """Save or send the work that is complete. It is not called after an error."""
+        """Save or send the work that is complete. After an error, `lifecycle.closing_leftovers` runs instead."""
 
 
 @dataclass(frozen=True)

@@ -59,10 +59,25 @@ Detach = Annotated[bool, Option("--detach", help="Return at once, and train in t
 Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray cluster that this machine is in.")]
 Bind = Annotated[str | None, Option(metavar="HOST", help="Listen at this address, for outside actors on other hosts.")]
 Profile = Annotated[bool, Option("--profile", help="Write a CPU profile of each role in RUN/profiles.")]
-Config = Annotated[str, Argument(metavar="PRESET|FILE.toml")]
+Config = Annotated[
+    str | None, Argument(metavar="[PRESET|FILE.toml]", help="Without it, a preset is chosen to suit --env.")
+]
 Env = Annotated[
     list[str] | None,
-    Option(metavar="ID", help="A Gymnasium id, openspiel:GAME, or module:Name for your own. Repeat it for many tasks."),
+    Option(
+        "--env",
+        metavar="ENV",
+        help="A Gymnasium id, openspiel:GAME, or your own module:Id, module:Class or module:function. "
+        "Repeat it for many tasks.",
+    ),
+]
+EnvAgain = Annotated[
+    list[str] | None,
+    Option(
+        "--env",
+        metavar="ENV",
+        help="Where to import the run's own environment from, as module:Name. One for each task.",
+    ),
 ]
 Which = Annotated[
     str, Option(metavar="WHICH", help="The checkpoint to use: latest, best, or N for checkpoints/step-N.")
@@ -75,7 +90,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 @app.command()
 def train(
-    config: Config,
+    config: Config = None,
     env: Env = None,
     actors: Annotated[int | None, Option(metavar="N", help="Number of actor processes.")] = None,
     seed: Annotated[int | None, Option(metavar="S", help="The run's seed, from which all others derive.")] = None,
@@ -104,6 +119,7 @@ def train(
 @app.command()
 def resume(
     run: RunPath,
+    env: EnvAgain = None,
     minutes: Annotated[float | None, Option(metavar="M", help="Train for this much more wall time.")] = None,
     changes: Changes = None,
     checkpoint: Annotated[str, Option(metavar="STEP", help="Roll back to the kept checkpoint step-STEP.")] = "latest",
@@ -114,12 +130,14 @@ def resume(
     profile: Profile = False,
 ) -> None:
     """Continue a run, with its weights, optimizer, counters and replay."""
+    from repertory._launch.own_environments import environments_of, giving
     from repertory._launch.resume import prepare_resume
 
     check_minutes(minutes)
     placement = Placement(serial, address, bind, profile).checked()
-    launch = prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START, placement, checkpoint)
-    _start(launch, placement, detach)
+    with giving(environments_of(run, env or None)):
+        launch = prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START, placement, checkpoint)
+        _start(launch, placement, detach)
 
 
 def _start(launch: "Launch", placement: Placement, detach: bool) -> None:
@@ -183,6 +201,7 @@ def stop(run: RunPath) -> None:
 @app.command("eval")
 def evaluate(
     run: RunPath,
+    env: EnvAgain = None,
     episodes: Annotated[int, Option(metavar="N", min=1, help="Number of episodes to play.")] = 100,
     checkpoint: Which = "latest",
     seed: Annotated[int, Option(metavar="S", min=0, help="Seed of the evaluation episodes.")] = 0,
@@ -200,11 +219,13 @@ def evaluate(
     """Score a checkpoint."""
     from actors.evaluation.video import check_video, write_video
     from repertory._commands import eval as eval_command
+    from repertory._launch.own_environments import environments_of, giving
 
-    if video:
-        check_video(video.expanduser())
-        write_video(eval_command.record_episode(run, checkpoint, seed, simulations, task), video.expanduser())
-    result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
+    with giving(environments_of(run, env or None)):
+        if video:
+            check_video(video.expanduser())
+            write_video(eval_command.record_episode(run, checkpoint, seed, simulations, task), video.expanduser())
+        result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
     if as_json:
         print(json.dumps(result, indent=2))
     elif "tasks" in result:
@@ -274,7 +295,7 @@ def fit(
 
 
 @app.command()
-def check(config: Config, env: Env = None, changes: Changes = None) -> None:
+def check(config: Config = None, env: Env = None, changes: Changes = None) -> None:
     """Try a config in seconds: test its environment, act, learn, save and load."""
     from repertory._commands.check import rehearse
 

@@ -8,12 +8,18 @@ import torch
 from actors.environments.batched import BatchedEnvironments
 from protocol.algorithm import Policy
 from protocol.formats.metrics import prefix_collisions
+from protocol.lifecycle import building
 from protocol.meters import mean_statistics
-from protocol.settings import EvaluationSettings
+from protocol.settings import EvaluationSettings, Settings
 
 MAX_ENVIRONMENTS = 100
 # These keys mark the result of a match or of a multi-task run, so an environment's statistics must not use them.
 OTHER_RESULT_KEYS = ("elo", "elo_interval", "against", "tasks")
+
+
+def copies_for(run: Settings, episodes: int) -> int:
+    """How many copies of the environment play an evaluation. A user who can afford few sets `actors.environments`."""
+    return min(episodes, run.actors.environments, MAX_ENVIRONMENTS)
 
 
 class Evaluation:
@@ -50,7 +56,8 @@ class Evaluation:
         """Step every environment once, after starting a new round if the previous one is over."""
         environments = self._environments
         if not self._playing.any():
-            environments.reset(self._seed.spawn(1)[0])
+            with building():  # many simulators start on their first reset
+                environments.reset(self._seed.spawn(1)[0])
             self._playing = np.arange(environments.count) < self._episodes - len(self.scores)
         situation = environments.situation
         with torch.inference_mode():

@@ -44,7 +44,7 @@ class Evaluator:
         self._seed = seeds(self._run.seed, "evaluator", *role_context.incarnation)
         self._evaluations = 0
         self._scorer = self._make_scorer()
-        self._work: Iterator[bool]
+        self._work: Generator[bool, None, object]
         if final:
             self._work = self._evaluate_checkpoint(role_context.folder.checkpoint("latest"))
         else:
@@ -70,7 +70,7 @@ class Evaluator:
             self._heartbeat.waited += wait
         return idle is not None
 
-    def _evaluate_during_training(self) -> Iterator[bool]:
+    def _evaluate_during_training(self) -> Generator[bool, None, None]:
         """Evaluate newer weights again and again, resting in between to stay within `evaluation.share`."""
         folder = self._role_context.folder
         resumed = self._role_context.incarnation[0] > 0
@@ -130,6 +130,7 @@ class Evaluator:
         return reached_goal
 
     def _record_videos(self, updates: int) -> Iterator[bool]:
+        self._scorer.close()  # a video takes a copy of its own, which must not exceed `actors.environments`
         videos = self._role_context.folder.path / "videos"
         videos.mkdir(exist_ok=True)
         for task, algorithm in self._experiment.algorithms.items():
@@ -140,4 +141,5 @@ class Evaluator:
 
     def close(self) -> None:
         self._replay.channel.close()
+        self._work.close()  # it may be recording a video
         self._scorer.close()

@@ -11,7 +11,7 @@ from torch import nn
 
 from actors.environments.factory import make_environments
 from actors.evaluation.elo import ratings
-from actors.evaluation.episodes import MAX_ENVIRONMENTS, Evaluation
+from actors.evaluation.episodes import Evaluation, copies_for
 from actors.evaluation.ladder import Ladder
 from actors.evaluation.match import Match, Player, policy_player, rollout_player
 from actors.evaluation.scorers import MeanReturn, Scorer
@@ -65,7 +65,7 @@ class SinglePlayer:
         run, task = self.algorithm.run, self.algorithm.task
         if against:
             raise InputError(f"--against is for games of two players, and the run learned {task.name}")
-        with closing(make_environments(run, task, min(episodes, MAX_ENVIRONMENTS))) as environments:
+        with closing(make_environments(run, task, copies_for(run, episodes))) as environments:
             evaluation = Evaluation(environments, self.policy, run.evaluation, episodes, seed)
             while not evaluation.done:
                 evaluation.step()

@@ -9,10 +9,11 @@ import numpy as np
 
 from actors.environments.batched import BatchedEnvironments
 from actors.environments.factory import make_environments
-from actors.evaluation.episodes import MAX_ENVIRONMENTS, Evaluation
+from actors.evaluation.episodes import Evaluation, copies_for
 from protocol.algorithm import Algorithm, Policy
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score
+from protocol.lifecycle import building
 from protocol.meters import Heartbeat
 from protocol.settings import Section
 
@@ -37,7 +38,8 @@ class Scorer(Protocol):
         The generator yields False after each small piece of work, and returns the result.
         """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close any environments. A later `assess` builds new ones."""
 
 
 class MeanReturn:
@@ -51,14 +53,16 @@ class MeanReturn:
         self._policy = policy
         self._seed = seed
         self._heartbeat = heartbeat
-        self._environments: dict[int, BatchedEnvironments] = {}  # by batch size, reused between evaluations
+        self._environments: BatchedEnvironments | None = None  # reused between evaluations
 
     def assess(self, updates: int, episodes: int, best: Checkpoint | None) -> Generator[bool, None, EvalResult]:
-        count = min(episodes, MAX_ENVIRONMENTS)
-        if count not in self._environments:
-            self._environments[count] = make_environments(self._run, self._task, count)
+        count = copies_for(self._run, episodes)
+        if self._environments is None or self._environments.count < count:
+            self.close()
+            with building():
+                self._environments = make_environments(self._run, self._task, count)
         seed = self._seed.spawn(1)[0]
-        evaluation = Evaluation(self._environments[count], self._policy, self._run.evaluation, episodes, seed)
+        evaluation = Evaluation(self._environments, self._policy, self._run.evaluation, episodes, seed)
         while not evaluation.done:
             evaluation.step()
             self._heartbeat.work += count
@@ -69,7 +73,8 @@ class MeanReturn:
         return EvalResult(score, _beats_best(score, best), values, text)
 
     def close(self) -> None:
-        for environments in self._environments.values():
+        environments, self._environments = self._environments, None
+        if environments is not None:
             environments.close()
 
 

@@ -1,10 +1,11 @@
 """The backend that runs each role in a Ray actor of its own. Ray places the processes and replaces those that die.
 
-The supervisor has up to two calls outstanding on each `Worker`: `run`, which returns when the role ends, and a health
-check. The first health check that is answered shows that the process exists, and only then is `run` sent.
+The supervisor calls a `Worker` twice for each start of its role. The answer to `prepare` shows that the process exists,
+and only then is `run` sent, which returns when the role ends. Meanwhile they communicate through the `HealthBoard`.
 """
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,22 +13,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
+from actors.environments.given import pack_given
 from deploy.backend import Ended, RoleSpec
 from deploy.ray import role_log
-from deploy.ray.places import Request, Scheduler
+from deploy.ray.health import HealthBoard, HealthReport, report_interval
+from deploy.ray.places import NODE_LABEL, Request, Scheduler
 from deploy.ray.setup import joined_ray, local_ray
-from deploy.ray.worker import HealthReport, ProcessEnvironment, Worker
-from deploy.role_kinds import RoleId
+from deploy.ray.worker import ProcessEnvironment, Worker
+from deploy.role_kinds import REPLAY, RoleId
+from protocol.messages import MAX_ACTORS
 from protocol.role import Role
 from protocol.transport.access import Access
 from protocol.transport.link import Link, SocketLink
 
-HEALTH_CHECK_SECONDS = 0.5
-MAX_HEALTH_CHECKS_PER_SECOND = 100  # over all roles
-# Multiplies `patience` until a role's first step, because building it may compile kernels or read a long journal.
+# Multiplies `patience` while a role is building, which may compile kernels, read a long journal or start a simulator.
 BUILDING_PATIENCE_FACTOR = 10
+BOARD_PATIENCE_SECONDS = 60.0
 
 
 @dataclass
@@ -37,13 +41,16 @@ class _WorkerState:
     spec: RoleSpec
     handle: Any = None  # None until Ray is asked for a process
     request: Request | None = None  # what Ray was asked for
-    incarnation: int = 0
+    ticket: int = 0  # identifies this start of the role at the health board
+    seed: np.random.SeedSequence | None = None
+    stopping: bool = False
     make: Callable[[], Role] | None = None  # set while the role waits for its process to answer
     run: Any = None  # the outstanding call of `Worker.run`
-    health_check: Any = None  # the outstanding call of `Worker.health_check`
+    prepare: Any = None  # the outstanding call of `Worker.prepare`
     process: psutil.Process | None = None  # if it is on this machine
     started_at: float = 0.0
-    steps: int = 0
+    progress: int = 0
+    building: bool = True
     seconds_since_step: float = 0.0
     seconds_since_answer: float = 0.0
 
@@ -59,13 +66,20 @@ class RayBackend:
         self._patience = patience
         self._workers: dict[RoleId, _WorkerState] = {}
         self._ended: list[Ended] = []
+        self._tickets = itertools.count(1)
+        self._given = pack_given()
         self._cleanup = contextlib.ExitStack()
         self._ray = self._cleanup.enter_context(joined_ray(cluster) if cluster else local_ray(gpus))
         self.host: str = self._ray.util.get_node_ip_address()
         self._environment = ProcessEnvironment.capture(self._ray.get_runtime_context().get_node_id())
         self._scheduler = Scheduler(self._ray, self._environment.node)
         # No CPUs are reserved, since a request for more than there are would wait for ever.
-        self._worker_class = self._ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=2)(Worker)
+        self._worker_class = self._ray.remote(num_cpus=0, max_restarts=-1)(Worker)
+        on_this_node = {NODE_LABEL: self._environment.node}
+        board_class = self._ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=2 * MAX_ACTORS)(HealthBoard)
+        self._board = board_class.options(label_selector=on_this_node).remote()
+        self._collect: Any = None  # the outstanding call of `HealthBoard.collect`
+        self._seconds_without_board = 0.0
         self._checked_at = time.monotonic()
 
     def connector(self, access: Access) -> Callable[[], Link]:
@@ -74,13 +88,16 @@ class RayBackend:
     def clock(self) -> Callable[[], float]:
         return time.monotonic
 
-    def start(self, spec: RoleSpec, make: Callable[[], Role]) -> None:
+    def start(self, spec: RoleSpec, make: Callable[[], Role], seed: np.random.SeedSequence) -> None:
         worker = self._workers.setdefault(spec.role, _WorkerState(spec))
-        worker.incarnation += 1
+        worker.ticket = next(self._tickets)
+        worker.seed = seed
+        worker.stopping = False
         worker.make = make
         worker.process = None
         worker.started_at = time.monotonic()
-        worker.steps = 0
+        worker.progress = 0
+        worker.building = True
         worker.seconds_since_step = 0.0
         worker.seconds_since_answer = 0.0
         if spec.device != "cpu":  # its request depends on which hosts there are
@@ -100,15 +117,15 @@ class RayBackend:
             self._ray.kill(worker.handle)
         worker.request = request
         worker.handle = None
-        worker.health_check = None
+        worker.prepare = None
         if request:
             placed = self._worker_class.options(**self._scheduler.options(spec, request))
-            worker.handle = placed.remote(spec, self._environment, self._log(spec.role))
+            worker.handle = placed.remote(spec, self._environment, self._log(spec.role), self._board)
             self._await_process(worker)
 
     def _await_process(self, worker: _WorkerState) -> None:
         # Ray may retry this call on a new process. It must not retry `run`, as each incarnation needs its own seeds.
-        worker.health_check = worker.handle.health_check.options(max_task_retries=-1).remote()
+        worker.prepare = worker.handle.prepare.options(max_task_retries=-1).remote(worker.ticket)
 
     def _log(self, role: RoleId) -> Path:
         return self._logs / f"{role.name}.log"
@@ -119,7 +136,8 @@ class RayBackend:
             self.kill(role)
             self._ended.append(Ended(role))
         else:
-            worker.handle.stop.remote(worker.incarnation)
+            worker.stopping = True
+            self._board.stop.remote(worker.ticket)
 
     def kill(self, role: RoleId) -> None:
         worker = self._workers.pop(role, None)
@@ -131,7 +149,7 @@ class RayBackend:
 
     def poll(self, seconds: float) -> list[Ended]:
         workers = self._workers.values()
-        calls = {call: worker for worker in workers for call in (worker.run, worker.health_check) if call}
+        calls = {call: worker for worker in workers for call in (worker.run, worker.prepare) if call}
         if not calls:
             time.sleep(seconds)
         elif not self._ended:
@@ -156,21 +174,19 @@ class RayBackend:
         if is_run:
             worker.run = None
         else:
-            worker.health_check = None
+            worker.prepare = None
         try:
             result = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
-            # A running role's death fails both of its calls, and is reported once.
-            if is_run or worker.make:
-                worker.make = None
-                self._on_failure(worker, error)
+            worker.make = None
+            self._on_failure(worker, error)
             return
         if not is_run:
-            self._on_health_report(worker, result)
+            self._on_prepared(worker, result)
             return
         if result.error:
             self.kill(role)  # the restart gets a fresh process, free of whatever the failed role still holds
-            if not worker.process:  # on another host, whose last output no health check will fetch
+            if not worker.process:  # on another host, whose last output no health report will bring
                 role_log.append(self._log(role), f"{result.error}\n".encode())
         self._ended.append(result)
 
@@ -183,48 +199,74 @@ class RayBackend:
         else:
             self._ended.append(Ended(role, str(error)))
 
-    def _on_health_report(self, worker: _WorkerState, report: HealthReport) -> None:
-        role_log.append(self._log(worker.spec.role), report.printed)
-        worker.seconds_since_answer = 0.0
-        if worker.make:
-            worker.run = worker.handle.run.remote(worker.make, worker.incarnation)
-            worker.started_at = time.monotonic()
-            worker.make = None
-            with contextlib.suppress(psutil.Error):
-                worker.process = psutil.Process(report.pid) if report.pid else None
-        elif report.steps != worker.steps:
-            worker.steps = report.steps
-            worker.seconds_since_step = 0.0
+    def _on_prepared(self, worker: _WorkerState, pid: int | None) -> None:
+        # The replay server needs no environment, and unpickling one might import torch.
+        given = None if worker.spec.role == REPLAY else self._given
+        worker.run = worker.handle.run.remote(worker.make, worker.seed, given)
+        worker.started_at = time.monotonic()
+        worker.make = None
+        with contextlib.suppress(psutil.Error):
+            worker.process = psutil.Process(pid) if pid else None
 
     def _check_health(self) -> None:
-        """When a round is due, kill the roles that hang, and send the others their next health check."""
+        """When a round is due, read the health reports, kill the roles that hang, and ask for the next reports."""
         now = time.monotonic()
-        interval = max(HEALTH_CHECK_SECONDS, len(self._workers) / MAX_HEALTH_CHECKS_PER_SECOND)
+        interval = report_interval(len(self._workers))
         if now < self._checked_at + interval:
             return
-        # Time in which the supervisor itself stood still counts against no role.
+        # Time in which the supervisor or the board stood still counts against no role.
         elapsed = min(now - self._checked_at, 2 * interval)
         self._checked_at = now
         self._place_waiting()
+        if self._collect:
+            if not self._ray.wait([self._collect], timeout=0)[0]:
+                self._await_board(elapsed)
+                return
+            with contextlib.suppress(self._ray.exceptions.RayError):  # the board has died, and Ray restarts it
+                self._read_reports(self._ray.get(self._collect))
+                self._kill_hanging(elapsed, interval)
+        self._seconds_without_board = 0.0
+        self._collect = self._board.collect.remote({one.ticket: one.stopping for one in self._workers.values()})
+
+    def _await_board(self, elapsed: float) -> None:
+        """Restart a health board that is frozen."""
+        self._seconds_without_board += elapsed
+        if self._seconds_without_board > BOARD_PATIENCE_SECONDS:
+            self._seconds_without_board = 0.0
+            self._ray.kill(self._board, no_restart=False)
+
+    def _read_reports(self, reports: list[tuple[int, HealthReport]]) -> None:
+        workers = {worker.ticket: worker for worker in self._workers.values()}
+        for ticket, report in reports:
+            if worker := workers.get(ticket):
+                role_log.append(self._log(worker.spec.role), report.printed)
+                worker.seconds_since_answer = 0.0
+                if (report.progress, report.building) != (worker.progress, worker.building):
+                    worker.progress = report.progress
+                    worker.building = report.building
+                    worker.seconds_since_step = 0.0
+
+    def _kill_hanging(self, elapsed: float, interval: float) -> None:
         for role, worker in list(self._workers.items()):
             if not worker.run:
                 continue
             if self._hangs(worker, interval):
                 self.kill(role)
                 stalled = worker.seconds_since_step
-                cause = f"it made no step in {stalled:.0f} s. If that is normal, raise the setting `patience`"
-                self._ended.append(Ended(role, cause, now - worker.started_at - stalled, "died"))
-                continue
-            worker.seconds_since_step += elapsed
-            worker.seconds_since_answer += elapsed
-            if not worker.health_check:
-                worker.health_check = worker.handle.health_check.remote()
+                symptom = "it had not closed after" if worker.stopping else "it made no step in"
+                cause = f"{symptom} {stalled:.0f} s. If that is normal, raise the setting `patience`"
+                self._ended.append(Ended(role, cause, time.monotonic() - worker.started_at - stalled, "died"))
+            else:
+                worker.seconds_since_step += elapsed
+                worker.seconds_since_answer += elapsed
 
     def _hangs(self, worker: _WorkerState, interval: float) -> bool:
         if not self._patience:
             return False
-        step_limit = self._patience if worker.steps else self._patience * BUILDING_PATIENCE_FACTOR
-        return worker.seconds_since_step > step_limit or worker.seconds_since_answer > self._patience + interval
+        step_limit = self._patience * BUILDING_PATIENCE_FACTOR if worker.building else self._patience
+        # Reports and rounds are not in step, so a healthy role may miss one round.
+        step_limit = max(step_limit, 2 * interval)
+        return worker.seconds_since_step > step_limit or worker.seconds_since_answer > self._patience + 2 * interval
 
     def _place_waiting(self) -> None:
         if waiting := [worker for worker in self._workers.values() if worker.make]:
@@ -240,4 +282,5 @@ class RayBackend:
     def close(self) -> None:
         for role in list(self._workers):  # a cluster outlives the run, and would keep their processes
             self.kill(role)
+        self._ray.kill(self._board)
         self._cleanup.close()

@@ -3,23 +3,30 @@
 import errno
 import gc
 import os
+import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 import psutil
 
+from actors.environments.given import unpack_given
 from deploy.backend import Ended, RoleSpec
 from deploy.profiling import Profiled
 from deploy.ray import role_log
+from deploy.ray.health import HEALTH_CHECK_SECONDS, HealthReport
 from deploy.role_kinds import RoleId
 from protocol.errors import InputError, PeerLostError, StorageError, exit_as_error
+from protocol.global_random import seed_global_generators
+from protocol.lifecycle import PROGRESS, building, closing_leftovers
 from protocol.role import YOUNG_OBJECTS, Role
 
 WAIT_SECONDS = 0.05
@@ -50,23 +57,20 @@ class ProcessEnvironment:
         sys.path += [entry for entry in self.import_path if entry not in sys.path]
 
 
-class HealthReport(NamedTuple):
-    """A worker's answer to a health check."""
-
-    steps: int  # 0 while the role is being built
-    printed: bytes  # output since the last health check, if the run folder is on another host
-    pid: int | None  # if it is on the supervisor's host
-
-
 class Worker:
-    """Hosts one role. Ray gives it two threads: `run` occupies one, and the other answers `health_check` and `stop`."""
+    """Hosts one role on the main thread, which signal handlers and many simulators need.
 
-    def __init__(self, spec: RoleSpec, environment: ProcessEnvironment, log: Path) -> None:
+    A second thread reports to `board`, the run's `HealthBoard`, and learns there when the role is to stop.
+    """
+
+    def __init__(self, spec: RoleSpec, environment: ProcessEnvironment, log: Path, board: Any) -> None:
         import ray
 
         self._spec = spec
-        self._stopped_incarnation = -1
-        self._steps = 0
+        self._board = board
+        self._ticket: int | None = None  # of the role's current start
+        self._stopped_ticket: int | None = None
+        self._built = False
         self._on_supervisors_node = ray.get_runtime_context().get_node_id() == environment.node
         environment.restore(self._on_supervisors_node)
         gc.set_threshold(YOUNG_OBJECTS)
@@ -77,33 +81,53 @@ class Worker:
         self._log = log if self._on_supervisors_node else role_log.anonymous_file()
         role_log.capture_output(self._log)
 
-    def health_check(self) -> HealthReport:
-        if not self._on_supervisors_node:
-            return HealthReport(self._steps, role_log.take(self._log), None)
+    def prepare(self, ticket: int) -> int | None:
+        """Start the health reports for a new start of the role. Returns the pid, if it is on the supervisor's host."""
+        self._ticket = ticket
+        self._built = False
+        threading.Thread(target=self._report_health, args=(ticket,), name="health", daemon=True).start()
+        return os.getpid() if self._on_supervisors_node else None
+
+    def _report_health(self, ticket: int) -> None:
+        import ray
+
+        while self._ticket == ticket:
+            report = HealthReport(PROGRESS.count, not self._built or PROGRESS.building > 0, self._take_output())
+            with suppress(ray.exceptions.RayError):  # the board is restarting, or out of reach
+                if not ray.get(self._board.report.remote(ticket, report)):
+                    continue  # the board has waited until the next report is due
+                self._stopped_ticket = ticket
+            time.sleep(HEALTH_CHECK_SECONDS)
+
+    def _take_output(self) -> bytes:
+        """Bound the role's log. Returns its new output if the supervisor has to write that, from another host."""
         with suppress(OSError):
+            if not self._on_supervisors_node:
+                return role_log.take(self._log)
             role_log.trim(self._log)
-        return HealthReport(self._steps, b"", os.getpid())
+        return b""
 
-    def stop(self, incarnation: int) -> None:
-        """Ask `run` to close the role. The number keeps a late request from stopping a newer incarnation."""
-        self._stopped_incarnation = incarnation
-
-    def run(self, make: Callable[[], Role], incarnation: int) -> Ended:
-        """Build the role and step it until it finishes, is stopped or raises."""
+    def run(self, make: Callable[[], Role], seed: np.random.SeedSequence, given: bytes | None) -> Ended:
+        """Build the role and step it until it finishes, is stopped or raises. `given` is from `pack_given`."""
         role_id = self._spec.role
         host = socket.gethostname()
         began = None
-        self._steps = 0
+        # Ray's handler raises SystemExit on this thread, which would pass for a `sys.exit` in the user's code.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
             print(f"{time.strftime('%H:%M:%S')} {role_id.name} starts on {host} in process {os.getpid()}", flush=True)
-            with exit_as_error():
-                role = Profiled(make(), self._spec.profiled)
+            with exit_as_error(), closing_leftovers():
+                with building():
+                    if given:
+                        unpack_given(given)
+                    seed_global_generators(seed)
+                    role = Profiled(make(), self._spec.profiled)
                 if self._spec.low_priority:
                     _lower_priority()
                 began = time.monotonic()
-                self._steps = 1
-                while self._stopped_incarnation < incarnation and role.step(WAIT_SECONDS):
-                    self._steps += 1
+                self._built = True
+                while self._stopped_ticket != self._ticket and role.step(WAIT_SECONDS):
+                    PROGRESS.count += 1
                 return Ended(role_id, profile=role.close())
         except Exception as error:
             with suppress(OSError):  # the disk may be full
@@ -113,6 +137,7 @@ class Worker:
             seconds = time.monotonic() - began if began else 0.0
             return failure(role_id, error, seconds, host)
         finally:
+            self._ticket = None
             with suppress(OSError):
                 sys.stdout.flush()
                 if self._on_supervisors_node:

@@ -1,26 +1,31 @@
-"""`repertory.train` and `repertory.load`. Each imports torch only when it is called."""
+"""`repertory.train`, `resume`, `evaluate` and `load`. Each imports torch only when it is called."""
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from deploy.placement import Placement
 from protocol.errors import InputError, exit_as_error
 from repertory._api.run import Run
 
 if TYPE_CHECKING:
     from repertory._api.agent import Agent, BoardAgent
+    from repertory._launch.own_environments import Creators, EnvArgument
+    from repertory._launch.process import Launch
 
 StrPath = str | os.PathLike[str]
 
 
 @exit_as_error()
 def train(
-    config: StrPath,
+    config: StrPath | Mapping[str, Any] | None = None,
     *,
     out: StrPath | None = None,
-    env: str | Sequence[str] | None = None,
+    env: "EnvArgument" = None,
     actors: int | None = None,
     seed: int | None = None,
     minutes: float | None = None,
@@ -31,20 +36,104 @@ def train(
     address: str | None = None,
     bind: str | None = None,
 ) -> Run:
-    """Train a preset or a TOML file. Returns once the run has ended, or at once with `detach`.
+    """Train a preset, a TOML file or a dict of settings. Returns once the run has ended, or at once with `detach`.
 
+    Without `config`, a preset is chosen to suit `env`, which is an id, a class, a function, or a list of these.
     `settings` overrides settings by dotted key, as in {"learner.batch_size": 64}. The other arguments are the flags of
     `repertory train`, which docs/commands.md describes.
     """
     began = time.time()
-    from deploy.placement import Placement
     from repertory._launch.launch import prepare_new
+    from repertory._launch.own_environments import name_environments, remember
 
     placement = Placement(serial, address, bind).checked()
-    changes = {**(settings or {}), **flag_changes(env, actors, seed, minutes, init_from)}
-    launch = prepare_new(os.fspath(config), changes, None if out is None else Path(out), began, placement)
+    env_id, creators = name_environments(env)
+    changes = {**(settings or {}), **flag_changes(env_id, actors, seed, minutes, init_from)}
+    source = os.fspath(config) if isinstance(config, os.PathLike) else config
+    with _in_callers_process(creators, to_send=detach or not serial):
+        launch = prepare_new(source, changes, None if out is None else Path(out), began, placement)
+        remember(launch.folder.path, creators)
+        return _start(launch, placement, detach)
+
+
+@exit_as_error()
+def resume(
+    run: StrPath,
+    *,
+    env: "EnvArgument" = None,
+    minutes: float | None = None,
+    settings: Mapping[str, Any] | None = None,
+    checkpoint: str | int = "latest",
+    serial: bool = False,
+    detach: bool = False,
+    address: str | None = None,
+    bind: str | None = None,
+) -> Run:
+    """Continue a run, as `repertory resume` does. Returns once the run has ended, or at once with `detach`.
+
+    `env` gives the run's own class or function again, where this process has neither trained it nor can import it.
+    """
+    began = time.time()
+    from repertory._launch.own_environments import environments_of, remember
+    from repertory._launch.resume import prepare_resume
+
+    check_minutes(minutes)
+    placement = Placement(serial, address, bind).checked()
+    creators = environments_of(Path(run), env)
+    with _in_callers_process(creators, to_send=detach or not serial):
+        launch = prepare_resume(Path(run), settings or {}, minutes, began, placement, str(checkpoint))
+        remember(launch.folder.path, creators)
+        return _start(launch, placement, detach)
+
+
+@exit_as_error()
+def evaluate(
+    run: StrPath,
+    episodes: int = 100,
+    *,
+    env: "EnvArgument" = None,
+    checkpoint: str | int = "latest",
+    seed: int = 0,
+    against: StrPath | None = None,
+    simulations: int | None = None,
+    task: str | None = None,
+) -> dict[str, Any]:
+    """Score a checkpoint on fresh episodes. Returns the dict that `repertory eval --json` prints.
+
+    `env` is as in `resume`. The other arguments are the flags of `repertory eval`.
+    """
+    from repertory._commands import eval as eval_command
+    from repertory._launch.own_environments import environments_of
+
+    for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
+        if not isinstance(value, Integral) or value < least:
+            raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    opponent = None if against is None else os.fspath(against)
+    with _in_callers_process(environments_of(Path(run), env)):
+        return eval_command.evaluate(Path(run), checkpoint, int(episodes), int(seed), opponent, simulations, task)
+
+
+@contextmanager
+def _in_callers_process(creators: "Creators", to_send: bool = False) -> Iterator[None]:
+    """Make the given environments known inside the block, and leave the caller's random generators as they were.
+
+    With `to_send`, refuse at once an environment that could not be sent to another process.
+    """
+    import torch
+
+    from actors.environments.given import pack_given
+    from protocol.global_random import keeping_global_generators
+    from repertory._launch.own_environments import giving
+
+    with giving(creators), keeping_global_generators(), torch.random.fork_rng(devices=[]):
+        if to_send:
+            pack_given()
+        yield
+
+
+def _start(launch: "Launch", placement: Placement, detach: bool) -> Run:
     run = Run(launch.folder.path)
-    if serial and not detach:
+    if placement.serial and not detach:
         launch.supervise(placement)
         return run
     # Use a child process: Ray changes environment variables and signal handlers, and the caller may use Ray too.
@@ -94,6 +183,8 @@ def load(
     `task` is the id of one environment of a multi-task run.
     """
     from repertory._api.agent import Agent, BoardAgent, open_policy
+    from repertory._launch.own_environments import giving, remembered
 
-    algorithm, policy, _ = open_policy(Path(run), checkpoint, simulations, task)
-    return BoardAgent(algorithm.task.game, policy) if algorithm.task.game else Agent(algorithm, policy)
+    with giving(remembered(Path(run))):  # a board game's agent needs the rules
+        algorithm, policy, _ = open_policy(Path(run), checkpoint, simulations, task)
+        return BoardAgent(algorithm.task.game, policy) if algorithm.task.game else Agent(algorithm, policy)

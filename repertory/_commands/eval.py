@@ -8,12 +8,14 @@ from actors.evaluation.modes import evaluation_mode
 from actors.evaluation.video import Recording, record
 from protocol.algorithm import Algorithm, Policy
 from protocol.devices import prepare_process
+from protocol.global_random import keeping_global_generators, seed_global_generators
 from protocol.role import seeds
 from protocol.settings import Section
 from protocol.task import Task
 from repertory._api.agent import open_checkpoint, open_policy
 
 
+@keeping_global_generators()
 def evaluate(
     run: Path,
     checkpoint: str | int,
@@ -35,6 +37,7 @@ def evaluate(
         return algorithm.task, policy
 
     def score(algorithm: Algorithm[Section]) -> dict[str, Any]:
+        seed_global_generators(seeds(seed, "global"))
         return evaluation_mode(algorithm, networks).evaluate(episodes, seeds(seed, "eval"), against, load_opponent)
 
     progress = {"step": counters.weights.updates, "env_steps": counters.weights.env_steps}
@@ -45,6 +48,7 @@ def evaluate(
     return progress | {"mean_return": mean_return, "tasks": results}
 
 
+@keeping_global_generators()
 def record_episode(
     run: Path, checkpoint: str | int, seed: int, simulations: int | None = None, task: str | None = None
 ) -> Recording:
@@ -52,6 +56,7 @@ def record_episode(
     experiment, networks, _ = open_checkpoint(run, checkpoint, simulations)
     prepare_process(experiment.run.actors.threads)
     algorithm = experiment.algorithm(task or experiment.tasks[0].name)
+    seed_global_generators(seeds(seed, "global"))
     steps = record(algorithm, algorithm.policy(networks, None), seeds(seed, "eval"))
     while True:
         try:

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from actors.environments.given import pack_given
 from deploy.placement import Placement
 from deploy.supervisor import Supervisor
 from protocol.experiment import Experiment
@@ -36,18 +38,22 @@ class Launch:
             os.close(self.lock)
 
     def spawn(self, placement: Placement, detach: bool) -> "subprocess.Popen[bytes]":
-        """Run the supervisor in a child process, which inherits the lock."""
+        """Run the supervisor in a child process, which inherits the lock, and reads given environments from a pipe."""
+        given = pack_given()
         import_path = [str(Path(entry).absolute()) for entry in sys.path]
         arguments = [str(self.folder.path), self.lock, self.origin, self.log_start, placement, import_path]
         self.folder.logs.mkdir(exist_ok=True)
         with (self.folder.logs / "supervisor.log").open("ab") as log:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "repertory._launch.supervise", msgspec.json.encode(arguments)],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL if detach else None,
                 stderr=log,
                 pass_fds=[self.lock],
                 start_new_session=detach,
             )
         os.close(self.lock)
+        assert process.stdin is not None
+        with suppress(BrokenPipeError), process.stdin:  # a child that has died is reported as a failed run
+            process.stdin.write(given)
         return process

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from actors.environments.given import unpack_given
 from deploy.placement import Placement
-from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
@@ -23,9 +23,13 @@ def main(arguments: str) -> None:
     sys.path += [entry for entry in import_path if entry not in sys.path]
     folder = RunFolder(Path(path))
     try:
+        unpack_given(sys.stdin.buffer.read())
         experiment = build_experiment(read_settings(folder.config))
-    except InputError as error:  # the environment or class exists only in the launching script
-        reason = f"{error}. The run has a process of its own: put yours in a module, and name it as module:Id"
+    except Exception as error:  # it worked in the launching script, so it needs something that exists only there
+        reason = (
+            f"{error}. The run has a process of its own: pass your environment's class or function as `env`, "
+            "or put it in a module and name it as module:Id"
+        )
         folder.write_status(msgspec.structs.replace(folder.saved_status(), state="failed", reason=reason))
         raise
     Launch(experiment, folder, lock, origin, log_start).supervise(Placement(**placement))

@@ -26,10 +26,12 @@ class FakeBackend:
         self.calls = []
         self.arguments = {}  # with which each role was last to be built
         self.endings = []
+        self.seeds = []
 
-    def start(self, spec, make):
+    def start(self, spec, make, seed):
         self.calls.append(f"start {spec.role.name}")
         self.arguments[spec.role] = make.args
+        self.seeds.append(int(seed.generate_state(1)[0]))
 
     def stop(self, role):
         self.calls.append(f"stop {role.name}")
@@ -197,7 +199,7 @@ def test_of_failures_while_closing_only_a_learners_error_fails_the_run(run):
         run.poll(raised(FIRST_LEARNER, seconds=500))
 
 
-@pytest.mark.parametrize(("role", "seconds"), list(zip(EACH_KIND, [5, 60, 3, 3, 5], strict=True)))
+@pytest.mark.parametrize(("role", "seconds"), [(REPLAY, 5), (FIRST_LEARNER, 60), (INFERENCE_SERVER, 3)])
 def test_a_role_that_does_not_close_in_time_is_killed(run, role, seconds):
     run.manager.stop(role)
     run.poll(after=seconds)
@@ -206,7 +208,22 @@ def test_a_role_that_does_not_close_in_time_is_killed(run, role, seconds):
     assert run.calls() == [f"kill {role.name}"] and not run.manager.closing
 
 
-def test_an_actor_that_is_scaled_away_gets_two_minutes_unless_the_run_ends(run):
+@pytest.mark.parametrize("role", [ACTOR, EVALUATOR], ids=lambda role: role.name)
+def test_environments_get_as_long_to_close_as_the_backend_allows_and_the_log_says_if_that_was_too_short(run, role):
+    run.manager.stop(role)
+    run.poll(after=1000)
+    assert run.calls() == [f"stop {role.name}"]
+    run.poll(died(role))
+    assert f"{role.name} was cut short as it closed" in run.folder.learner_log.read_text()
+
+
+def test_every_start_of_every_role_has_its_own_seed_for_the_global_generators(run):
+    run.poll(died(ACTOR))
+    assert len(set(run.backend.seeds)) == len(run.backend.seeds) == 8
+
+
+def test_without_a_server_an_actor_that_is_scaled_away_gets_two_minutes_unless_the_run_ends(run):
+    run.poll(Ended(REPLAY))
     run.manager.scale(0)
     run.manager.stop(ACTOR)
     assert run.calls() == ["stop actor-0", "stop actor-1"]
