@@ -36,6 +36,7 @@ class _Request:
 
     call: Call
     observation: Array
+    images: dict[str, Array]
     legal: Array | None
     rank: Array
 
@@ -88,11 +89,11 @@ class InferenceServer:
 
     def _enqueue(self, call: Call, request: Act) -> None:
         task = self._experiment.algorithm(request.task or None).task
-        observation, legal = _read_observations(task, call.message.arrays)
+        observation, images, legal = _read_observations(task, call.message.arrays)
         # An outside actor has no slot, so its name decides how much it explores.
         slot = zlib.crc32(call.message.header.client.encode()) % MAX_ACTORS
         rank = exploration_ranks(slot, len(observation))
-        self._pending[task.name, request.explore].append(_Request(call, observation, legal, rank))
+        self._pending[task.name, request.explore].append(_Request(call, observation, images, legal, rank))
         self._pending_rows += len(observation)
 
     def _answer(self, algorithm: Algorithm[Section], exploring: bool, requests: list[_Request]) -> None:
@@ -100,7 +101,11 @@ class InferenceServer:
         observation = np.concatenate([request.observation for request in requests])
         info = self._weights.info
         masks = [request.legal for request in requests if request.legal is not None]
-        situation = Situation(observation, np.concatenate(masks) if masks else None, np.ones(len(observation), bool))
+        legal = np.concatenate(masks) if masks else None
+        images = {
+            name: np.concatenate([request.images[name] for request in requests]) for name in algorithm.task.images
+        }
+        situation = Situation(observation, legal, np.ones(len(observation), bool), images=images)
         explore = Explore(self._random, np.concatenate([request.rank for request in requests])) if exploring else None
         with torch.inference_mode():
             decision = algorithm.policy(self._weights.networks, explore).act(situation, info.progress)
@@ -117,15 +122,15 @@ class InferenceServer:
         self._replay.channel.close()
 
 
-def _read_observations(task: Task, arrays: Mapping[str, Column]) -> tuple[Array, Array | None]:
-    """A request's observations, [rows, history, *frame], and action masks, [rows, actions] or None.
+def _read_observations(task: Task, arrays: Mapping[str, Column]) -> tuple[Array, dict[str, Array], Array | None]:
+    """A request's observations, [rows, history, *frame], further images, and action masks, [rows, actions] or None.
 
     A Dict observation may come flat as `observation`, or as one array per part.
     """
     in_parts = task.layout and "observation" not in arrays
     shapes = dict(task.layout) if in_parts else {"observation": task.frame.shape}
     for name in arrays:
-        if name not in shapes and not (name == "legal" and task.masked):
+        if name not in shapes and name not in task.images and not (name == "legal" and task.masked):
             raise unknown("array", name, shapes)
     rows = next((column.shape[0] for column in arrays.values() if column.shape), 0)
     if not 1 <= rows <= MAX_ROWS:
@@ -133,8 +138,12 @@ def _read_observations(task: Task, arrays: Mapping[str, Column]) -> tuple[Array,
     leading = (rows, task.history) if task.history > 1 else (rows,)
     parts = [_checked_array(arrays, name, (*leading, *shape), task.frame.dtype) for name, shape in shapes.items()]
     frames = np.concatenate([part.reshape(rows, task.history, -1) for part in parts], axis=2)
-    legal = _checked_array(arrays, "legal", (rows, task.actions), "bool") if task.masked else None
-    return frames.reshape(rows, task.history, *task.frame.shape), legal
+    legal = _checked_array(arrays, "legal", (rows, sum(task.choices)), "bool") if task.masked else None
+    images = {}
+    for name, image in task.images.items():
+        values = _checked_array(arrays, name, (*leading, *image.frame.shape), image.frame.dtype)
+        images[name] = values.reshape(rows, task.history, *image.frame.shape)
+    return frames.reshape(rows, task.history, *task.frame.shape), images, legal
 
 
 def _checked_array(arrays: Mapping[str, Column], name: str, shape: tuple[int, ...], dtype: str) -> Array:

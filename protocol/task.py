@@ -24,7 +24,7 @@ class OneHots:
         lengths = np.array(sizes)
         self._starts = lengths.cumsum() - lengths
         self.stored = Field("int32" if (lengths > 1).all() else "float32", (len(lengths),))
-        # For each place in the flat vector: its stored value, and the index that it stands for, or -1 outside a one-hot.
+        # For each place in the flat vector: its stored value, and the index that it stands for (-1 outside a one-hot).
         self.column = np.arange(len(lengths)).repeat(lengths)
         self.category = np.where(lengths[self.column] > 1, np.arange(lengths.sum()) - self._starts[self.column], -1)
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from actors.environments import vector
+from actors.environments import gymnasium_task
 from actors.environments.batched import BatchedEnvironments
 from actors.environments.boards import Boards
+from actors.environments.given import GIVEN
 from actors.environments.registry import import_users_module
-from actors.environments.vector import Environments
+from actors.environments.vector import UNTRIED, Environments
 from protocol.errors import InputError
+from protocol.formats.spaces import Reading
 from protocol.game import Game
 from protocol.game_state import GameState
 from protocol.settings import EnvSettings, Settings
@@ -24,14 +26,28 @@ def make_environments(
     """
     if task.game:
         return Boards(task.game, count, run.env.max_moves, opening_moves)
-    return Environments(run.env, count, run.actors.threads, info_keys)
+    return gymnasium_environments(run.env, task, count, run.actors.threads, info_keys)
 
 
-def describe(settings: EnvSettings) -> Task:
+def gymnasium_environments(
+    settings: EnvSettings, task: Task, count: int, threads: int = 1, info_keys: Sequence[str] = ()
+) -> Environments:
+    """Make `count` environments, and refuse them if their spaces are not the task's."""
+    assert task.spaces
+    environments = Environments(settings, count, threads, info_keys, task.spaces.reading)
+    frames = {name: encoder.frame for name, encoder in environments.observations.encoders.items()}
+    actions = environments.actions
+    if (frames, actions.count, actions.heads) != (task.frames, task.actions, task.heads):
+        environments.close()
+        raise InputError(f"environment {task.name!r} has other spaces than the run began with. Start a new run")
+    return environments
+
+
+def describe(settings: EnvSettings, reading: Reading = UNTRIED) -> Task:
     """Try out the environment, and return its observation and action spaces as a `Task`."""
     game = find_game(settings)
     if game is None:
-        return vector.describe(settings)
+        return gymnasium_task.describe(settings, reading)
     if settings.history != 1:
         raise InputError("env.history must be 1 for a board game, whose observation is the whole position")
     stored = stored_bytes(game.inspect(game.initial(1)).observation)
@@ -50,7 +66,7 @@ def find_game(settings: EnvSettings) -> Game | None:
         return openspiel.OpenSpielGame(game)
     if not (source and name):
         return None
-    state_class = getattr(import_users_module(source, settings.name), name, None)
+    state_class = GIVEN.get(settings.name) or getattr(import_users_module(source, settings.name), name, None)
     if isinstance(state_class, type) and issubclass(state_class, GameState):
         from actors.games.own import OwnGame
 

@@ -1,65 +1,80 @@
 """Encodes an environment's observations as frames: float vectors, or images with their channels last."""
 
 from functools import cache
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
 
+from actors.environments.space_record import AnySpace, Keys, is_flattenable, leaves, name_of, part_at, summary_of
 from protocol.errors import InputError
+from protocol.formats.spaces import Reading
+from protocol.settings import EnvSettings
 from protocol.tables import Field
-from protocol.task import Layout
+from protocol.task import Layout, OneHots, Situation
 from protocol.transport.packing import Array
 
 ATARI_SCREEN = (210, 160, 3)
 MIN_IMAGE_SIDE = 3
-
-
-class Encoder(Protocol):
-    frame: Field
-    scale: float
-    layout: Layout
-
-    def many(self, observations: Any) -> Array:
-        """Encode a vector environment's batch. The result is a copy, as environments may reuse their arrays."""
-
-    def one(self, observation: Any) -> Array:
-        """Encode a single environment's observation, as a batch of one."""
+MASK_KEY = "action_mask"
 
 
 class Flat:
+    """Flattens some parts of an observation into one float32 vector, as `gymnasium.spaces.flatten` does.
+
+    As in the other encoders, `many` takes a vector environment's batch, and `one` a single observation. Both return a
+    new batch, because environments may reuse their arrays.
+    """
+
     scale = 1.0
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
-        self._space, self._batched = space, batch_space(space, 1)
-        self.frame = Field("float32", (spaces.flatdim(space),))
-        parts = space.spaces if isinstance(space, spaces.Dict) else {}
-        boxes = {name: part.shape for name, part in parts.items() if isinstance(part, spaces.Box)}
-        self.layout: Layout = boxes if len(boxes) == len(parts) else {}
+    def __init__(self, parts: dict[Keys, AnySpace]) -> None:
+        self._parts = parts
+        self.sizes = [size for space in parts.values() for size in _one_hot_sizes(space)]  # as `OneHots` takes them
+        self.frame = Field("float32", (sum(self.sizes),))
 
     def many(self, observations: Any) -> Array:
-        if isinstance(self._space, spaces.Box):
-            return np.array(observations, np.float32).reshape(len(observations), -1)
-        if self.layout:
-            parts = [observations[name].reshape(len(observations[name]), -1) for name in self.layout]
-            return np.concatenate(parts, axis=1, dtype=np.float32)
-        if isinstance(self._space, spaces.Discrete):
-            return np.array(observations[:, None] - self._space.start == np.arange(self._space.n), np.float32)
-        return np.array([spaces.flatten(self._space, one) for one in iterate(self._batched, observations)], np.float32)
+        parts = [_flatten_batch(space, part_at(observations, keys)) for keys, space in self._parts.items()]
+        return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def one(self, observation: Any) -> Array:
-        frame = np.array(spaces.flatten(self._space, observation), np.float32)
+        parts = []
+        for keys, space in self._parts.items():
+            value = part_at(observation, keys)
+            if isinstance(space, spaces.Discrete) and not 0 <= value - space.start < space.n:
+                raise InputError(f"{name_of('observation', keys)} is {value}, which is outside {space}")
+            parts.append(np.asarray(spaces.flatten(space, value), np.float32))
+        frame = np.concatenate(parts)
         _check_shape(frame.shape, self.frame.shape)
         return frame[None]
 
 
+def _one_hot_sizes(space: AnySpace) -> list[int]:
+    if isinstance(space, spaces.Discrete):
+        return [int(space.n)]
+    if isinstance(space, spaces.MultiDiscrete):
+        return [int(size) for size in space.nvec.flat]
+    return [1] * spaces.flatdim(space)
+
+
+def _flatten_batch(space: AnySpace, batch: Any) -> Array:
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return np.asarray(batch).reshape(len(batch), -1)
+    if isinstance(space, spaces.Discrete):
+        return np.asarray(np.asarray(batch)[:, None] - space.start == np.arange(space.n))
+    return np.array([spaces.flatten(space, one) for one in iterate(batch_space(space, 1), batch)], np.float32)
+
+
 class Image:
-    def __init__(self, space: spaces.Box | spaces.MultiBinary, channels_first: bool) -> None:
+    """Encodes the image at `keys` as [height, width, channels]. The frames of a stack become further channels."""
+
+    def __init__(self, space: spaces.Box | spaces.MultiBinary, channels_first: bool, keys: Keys = ()) -> None:
         self._shape = shape = space.shape
-        self.layout: Layout = {}
-        self._channels_first = channels_first and len(shape) == 3
-        stored = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1)[:3]
+        self._keys = keys
+        self._channels_first = channels_first
+        height, width = shape[-2:] if channels_first or len(shape) == 2 else shape[-3:-1]
+        stored = (height, width, int(np.prod(shape)) // (height * width))
         if isinstance(space, spaces.MultiBinary) or space.dtype == np.bool_:
             self.frame, self.scale = Field("bool", stored), 1.0
         else:
@@ -68,12 +83,19 @@ class Image:
             self.scale = 1 / peak if 1 < peak <= 255 else 1.0
 
     def many(self, observations: Any) -> Array:
-        images = np.moveaxis(observations, 1, -1) if self._channels_first else observations
-        return np.array(images, self.frame.dtype, order="C").reshape(-1, *self.frame.shape)
+        return self._encode(part_at(observations, self._keys))
 
     def one(self, observation: Any) -> Array:
-        _check_shape(np.shape(observation), self._shape)
-        return self.many(np.asarray(observation)[None])
+        image = np.asarray(part_at(observation, self._keys))
+        _check_shape(image.shape, self._shape)
+        return self._encode(image[None])
+
+    def _encode(self, images: Array) -> Array:
+        if self._channels_first:
+            images = np.moveaxis(images, -3, -1)
+        if len(self._shape) == 4:
+            images = np.moveaxis(images, 1, -2)
+        return np.array(images, self.frame.dtype, order="C").reshape(-1, *self.frame.shape)
 
 
 class AtariImage(Image):
@@ -106,21 +128,80 @@ def _check_shape(given: tuple[int, ...], expected: tuple[int, ...]) -> None:
         raise InputError(f"the observation has shape {given}, but this environment's have {expected}")
 
 
-def encoder_for(space: spaces.Space[Any], channels: Literal["auto", "first", "last"]) -> Encoder:
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
-        shape = space.shape
-        first = len(shape) == 3 and (channels == "first" or (channels == "auto" and shape[0] < shape[2]))
-        sides = shape[1:] if first else shape[:2]
-        pictorial = len(shape) == 3 or (len(shape) == 2 and space.dtype in (np.uint8, np.bool_))
-        if pictorial and min(sides) >= MIN_IMAGE_SIDE:
-            return Image(space, first)
-    try:
-        flattenable = space.is_np_flattenable
-    except NotImplementedError:
-        flattenable = False
-    if not flattenable:
-        raise InputError(f"the observation space {space} cannot be flattened to a vector of fixed size")
-    return Flat(space)
+def _image_at(keys: Keys, space: AnySpace, channels: Literal["auto", "first", "last"]) -> Image | None:
+    """The encoder for this part if it is an image or a stack of images, and otherwise None."""
+    if not isinstance(space, spaces.Box | spaces.MultiBinary) or keys == (MASK_KEY,):
+        return None
+    shape = space.shape[1:] if len(space.shape) == 4 else space.shape
+    first = len(shape) == 3 and (channels == "first" or (channels == "auto" and shape[0] < shape[2]))
+    sides = shape[1:] if first else shape[:2]
+    pictorial = len(shape) == 3 or (len(shape) == 2 and space.dtype in (np.uint8, np.bool_))
+    return Image(space, first, keys) if pictorial and min(sides) >= MIN_IMAGE_SIDE else None
+
+
+class Observations:
+    """An observation space as images and at most one vector.
+
+    `encoders` has the names of `Task.frames`: "observation" is the vector, or without one the first image.
+    """
+
+    def __init__(self, space: AnySpace, settings: EnvSettings, reading: Reading, atari: bool = False) -> None:
+        self.left_out: dict[str, AnySpace] = {}
+        self.flattened_images: list[str] = []
+        vector: dict[Keys, AnySpace] = {}
+        images: list[tuple[Image, dict[str, AnySpace]]] = []
+        parts = dict(leaves(space))
+        only_text = all(isinstance(part, spaces.Text) for part in parts.values())
+        for keys, part in parts.items():
+            name = name_of("observation", keys)
+            image = _image_at(keys, part, settings.channels)
+            if atari and isinstance(part, spaces.Box):
+                images.append((AtariImage(part), {name: part}))
+            elif image and (reading.parts or (not keys and len(part.shape or ()) < 4)):
+                images.append((image, {name: part}))
+            elif not is_flattenable(part) or (isinstance(part, spaces.Text) and reading.parts and not only_text):
+                self.left_out[name] = part
+            else:
+                vector[keys] = part
+                if image:
+                    self.flattened_images.append(name)
+        if not (vector or images):
+            raise InputError(
+                f"environment {settings.name!r}: its observation space, {summary_of(space)}, cannot be flattened to a "
+                "vector of fixed size, and holds no image"
+            )
+        self.encoders: dict[str, Flat | Image] = {}
+        self.sources: dict[str, dict[str, AnySpace]] = {}  # the parts that each encoder takes, by name
+        self.one_hots: OneHots | None = None
+        if vector:
+            self.encoders["observation"] = flat = Flat(vector)
+            self.sources["observation"] = {name_of("observation", keys): part for keys, part in vector.items()}
+            if max(flat.sizes, default=1) > 1:
+                self.one_hots = OneHots(flat.sizes)
+        for image, source in images:
+            column = next(iter(source)) if self.encoders else "observation"
+            self.encoders[column] = image
+            self.sources[column] = source
+        self.indexed = self.one_hots if reading.parts else None
+        self.layout: Layout = {}
+        if isinstance(space, spaces.Dict) and not images:
+            boxes = {name: part.shape for name, part in space.spaces.items() if isinstance(part, spaces.Box)}
+            self.layout = boxes if len(boxes) == len(space.spaces) else {}
+
+    def many(self, observations: Any) -> dict[str, Array]:
+        """Encode a vector environment's batch."""
+        return {name: encoder.many(observations) for name, encoder in self.encoders.items()}
+
+    def one(self, observation: Any) -> dict[str, Array]:
+        """Encode a single environment's observation, as a batch of one."""
+        return {name: encoder.one(observation) for name, encoder in self.encoders.items()}
+
+    def stored(self, situation: Situation) -> dict[str, Array]:
+        """The situation's newest observations, as the columns of `Task.observation_fields`."""
+        columns = {name: stack[:, -1] for name, stack in situation.frames.items()}
+        if self.indexed:
+            columns["observation"] = self.indexed.compact(columns["observation"])
+        return columns
 
 
 class FrameStack:
@@ -128,13 +209,20 @@ class FrameStack:
 
     def __init__(self, history: int) -> None:
         self._history = history
-        self._stack: Array | None = None
+        self._stacks: dict[str, Array] = {}
 
-    def push(self, frames: Array, first: Array) -> Array:
-        newest = frames[:, None]
-        if self._stack is None or self._history == 1:
-            self._stack = newest if self._history == 1 else newest.repeat(self._history, axis=1)
+    def push(self, frames: dict[str, Array], legal: Array | None, first: Array) -> Situation:
+        """Add the newest frames, [environments, *frame] by name, and return the policy's input."""
+        stacks = {name: self._push(name, frame[:, None], first) for name, frame in frames.items()}
+        return Situation(stacks.pop("observation"), legal, first, images=stacks)
+
+    def _push(self, name: str, newest: Array, first: Array) -> Array:
+        if self._history == 1:
+            return newest
+        if name in self._stacks:
+            stack = np.concatenate([self._stacks[name][:, 1:], newest], axis=1)
+            stack[first] = newest[first]
         else:
-            self._stack = np.concatenate([self._stack[:, 1:], newest], axis=1)
-            self._stack[first] = newest[first]
-        return self._stack
+            stack = newest.repeat(self._history, axis=1)
+        self._stacks[name] = stack
+        return stack

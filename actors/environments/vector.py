@@ -5,24 +5,25 @@ is the episode's `last`: the final observation, and nothing else.
 """
 
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium import spaces
+from msgspec.structs import replace
 
-from actors.environments.actions import actions_for
-from actors.environments.builtin import outside
+from actors.environments.actions import Actions
+from actors.environments.copies import Copies
 from actors.environments.info_columns import InfoColumns
-from actors.environments.observations import AtariImage, Encoder, FrameStack, encoder_for
+from actors.environments.masks import Masks
+from actors.environments.observations import FrameStack, Observations
 from actors.environments.registry import is_atari, make_vector
-from protocol.errors import InputError
-from protocol.finite import NotFiniteError, check_finite
+from protocol.finite import check_finite
+from protocol.formats.spaces import Reading
 from protocol.messages import Episode
 from protocol.settings import EnvSettings
-from protocol.task import Situation, Task
-from protocol.transport.packing import Array, stored_bytes
+from protocol.task import Situation
+from protocol.transport.packing import Array
+
+UNTRIED = Reading()  # flat observations, one action head, and masks from wherever they turn up
 
 
 class Environments:
@@ -30,38 +31,58 @@ class Environments:
 
     situation: Situation
 
-    def __init__(self, settings: EnvSettings, count: int, threads: int = 1, info_keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        settings: EnvSettings,
+        count: int,
+        threads: int = 1,
+        info_keys: Sequence[str] = (),
+        reading: Reading = UNTRIED,
+    ) -> None:
         self.count = count
         self._info_keys = info_keys
         self._name = settings.name
         self._history = settings.history
-        self._vector = make_vector(settings, count, threads)
-        self.actions = actions_for(self._vector.single_action_space, settings.name)
-        observations = self._vector.single_observation_space
-        self._atari = is_atari(settings)
-        self.encoder: Encoder = (
-            AtariImage(observations)
-            if self._atari and isinstance(observations, spaces.Box)
-            else encoder_for(observations, settings.channels)
-        )
+        self.atari = is_atari(settings)
+        # ale-py would end the game at a lost life. It plays on, so that scores are for whole games, and `step` gives
+        # that row the discount of a termination.
+        self._episodic_life = self.atari and bool(settings.kwargs.get("episodic_life"))
+        if self._episodic_life:
+            settings = replace(settings, kwargs=settings.kwargs | {"episodic_life": False})
+        self.vector = make_vector(settings, count, threads)
+        self._own_copies = isinstance(self.vector, Copies)
+        try:
+            self.actions = Actions(self.vector.single_action_space, settings.name, reading)
+            self.observations = Observations(self.vector.single_observation_space, settings, reading, self.atari)
+        except BaseException:
+            self.close()
+            raise
+        self.masks = Masks(settings.name, self.vector, self.actions, reading)
+        self._action_dtype = np.float32 if self.actions.continuous else np.int32
 
     def reset(self, seed: np.random.SeedSequence) -> None:
         seeds = seed.generate_state(self.count) >> 1  # ale-py takes 31 bits
         given: Any = int(seeds[0])  # other native environments draw for all from one generator
-        if self._atari or isinstance(self._vector, gymnasium.vector.SyncVectorEnv):
-            given = seeds.astype(np.int64) if self._atari else seeds.tolist()
-        observations, info = self._vector.reset(seed=given)
-        self.masked = "action_mask" in info and not self.actions.continuous
+        if self.atari:
+            given = seeds.astype(np.int64)
+        elif self._own_copies:
+            given = seeds.tolist()
+        observations, info = self.vector.reset(seed=given)
         self.ended = np.zeros(self.count, np.bool_)  # the situation is an episode's final one
-        self.scores, self.lengths = np.zeros(self.count), np.zeros(self.count, np.int64)
+        self.scores = np.zeros(self.count)
+        self.lengths = np.zeros(self.count, np.int64)
         self._stack = FrameStack(self._history)
         self._info_columns = InfoColumns(self._name, self._info_keys, self.count)
-        self._observe(observations, info, first=~self.ended)
+        if self._episodic_life:
+            self._lives = np.array(info["lives"])
+        self._observe(observations, info, first=~self.ended, terminated=self.ended)
 
     def step(self, actions: Array) -> dict[str, Array]:
         """Play the actions, and return each environment's row."""
         before, last = self.situation, self.ended
-        observations, reward, terminated, truncated, info = self._vector.step(self.actions.many(actions))
+        observations, reward, terminated, truncated, info = self.vector.step(self.actions.many(actions))
+        if self._own_copies:
+            last = last | info["broken"]  # a rebuilt copy's episode is truncated at its last good observation
         playing = ~last
         terminated, reward = np.asarray(terminated, np.bool_), np.where(last, 0, reward)
         self.ended = (terminated | np.asarray(truncated, np.bool_)) & playing
@@ -70,12 +91,16 @@ class Environments:
         with np.errstate(over="ignore"):
             stored_reward = reward.astype(np.float32)
         check_finite(self._name, "a reward", stored_reward, reward)
-        self._observe(observations, info, first=last)
+        self._observe(observations, info, last, terminated)
+        continues = playing & ~terminated
+        if self._episodic_life:
+            continues &= info["lives"] >= self._lives
+            self._lives = np.array(info["lives"])
         row = {
-            "observation": before.observation[:, -1],
-            "action": (actions.T * playing).T.astype(np.float32 if self.actions.continuous else np.int32),
+            **self.observations.stored(before),
+            "action": (actions.T * playing).T.astype(self._action_dtype),
             "reward": stored_reward,
-            "discount": (playing & ~terminated).astype(np.float32),
+            "discount": continues.astype(np.float32),
             "last": last,
             **self._info_columns.take(info, playing),
         }
@@ -94,69 +119,16 @@ class Environments:
     def statistics(self, which: Array) -> list[dict[str, float]]:
         return self._info_columns.statistics(which, self.lengths)
 
-    def _observe(self, observations: Any, info: dict[str, Any], first: Array) -> None:
-        legal = self._legal(info) if self.masked else None
-        frames = self.encoder.many(observations)
-        check_finite(self._name, "an observation", frames)
-        self.situation = Situation(self._stack.push(frames, first), legal, first)
-
-    def _legal(self, info: dict[str, Any]) -> Array:
-        """Where an environment gives no mask, as many do at an episode's end, every action is legal."""
-        legal = np.ones((self.count, self.actions.count), np.bool_)
-        if "action_mask" in info:
-            given = info.get("_action_mask", np.ones(self.count, np.bool_))
-            masks = np.array(list(info["action_mask"][given]))
-            if masks.shape[1:] != (self.actions.count,):
-                raise InputError(
-                    f"environment {self._name!r}: info['action_mask'] has shape {masks.shape[1:]}, "
-                    f"but there are {self.actions.count} actions"
-                )
-            legal[given] = masks != 0
-        return legal
+    def _observe(self, observations: Any, info: dict[str, Any], first: Array, terminated: Array) -> None:
+        frames = self.observations.many(observations)
+        for name, frame in frames.items():
+            check_finite(self._name, f"an {name}", frame)
+        self.situation = self._stack.push(frames, self.masks.read(observations, info, terminated), first)
 
     def render(self) -> Array:
         """The first environment's rendering, [height, width, 3]."""
-        pictures: Any = self._vector.render()
+        pictures: Any = self.vector.render()
         return np.asarray(pictures[0])
 
     def close(self) -> None:
-        self._vector.close()
-
-
-def describe(settings: EnvSettings, steps: int = 20) -> Task:
-    """Try the environment, and refuse it if it is not supported."""
-    try:
-        environments = Environments(settings, 1)
-    except gymnasium.error.Error as error:
-        raise InputError(f"environment {settings.name!r}: {error}") from None
-    except TypeError as error:
-        if "argument" not in str(error):
-            raise
-        raise InputError(f"environment {settings.name!r} does not take these env.kwargs: {error}") from None
-    with closing(environments):
-        try:
-            frames = _first_frames(environments, 0 if settings.name == outside.ID else steps)
-        except NotFiniteError as error:
-            raise InputError(str(error)) from None
-    return Task(
-        name=settings.name,
-        frame=environments.encoder.frame,
-        history=settings.history,
-        scale=environments.encoder.scale,
-        actions=environments.actions.count,
-        continuous=environments.actions.continuous,
-        action_shape=environments.actions.shape,
-        layout=environments.encoder.layout,
-        outside=settings.name == outside.ID,
-        masked=environments.masked,
-        stored_frame_bytes=stored_bytes(frames),
-    )
-
-
-def _first_frames(environments: Environments, steps: int) -> Array:
-    environments.reset(np.random.SeedSequence(0))
-    random, frames = np.random.default_rng(0), [environments.situation.observation[0, -1]]
-    for _ in range(steps):
-        environments.step(environments.random_actions(random))
-        frames.append(environments.situation.observation[0, -1])
-    return np.array(frames)
+        self.vector.close()

@@ -14,8 +14,8 @@ import numpy as np
 from msgspec.structs import replace
 from PIL import Image
 
+from actors.environments.factory import gymnasium_environments
 from actors.environments.registry import renders
-from actors.environments.vector import Environments
 from actors.evaluation import pictures
 from actors.evaluation.episodes import Evaluation
 from actors.evaluation.match import Match, policy_player
@@ -68,7 +68,7 @@ def record(
     can_render = renders(run.env)
     settings = replace(run.env, kwargs=run.env.kwargs | {"render_mode": "rgb_array"}) if can_render else run.env
     subsampler = _Subsampler[Image.Image]()
-    with closing(Environments(settings, 1)) as environment:
+    with closing(gymnasium_environments(settings, task, 1)) as environment:
         evaluation = Evaluation(environment, policy, run.evaluation, 1, seed)
         while not evaluation.done:
             evaluation.step()
@@ -76,7 +76,8 @@ def record(
                 if can_render:
                     frame = pictures.from_pixels(environment.render())
                 else:
-                    frame = pictures.from_frame(environment.situation.observation[0, -1], task.scale)
+                    shown = next(iter(task.images), "observation")
+                    frame = pictures.from_frame(environment.situation.frames[shown][0, -1], task.scales[shown])
                 subsampler.frames.append(frame)
             yield False
     (score,) = evaluation.scores

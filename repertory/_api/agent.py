@@ -1,7 +1,6 @@
 """Loads a checkpoint as an agent that acts in this process. Neither Ray nor a replay server is started."""
 
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from actors.environments.observations import FrameStack
-from actors.environments.vector import Environments
+from actors.environments.gymnasium_task import adapters
+from actors.environments.masks import flat_mask
+from actors.environments.observations import MASK_KEY, FrameStack
 from actors.evaluation.match import decide, situation_for
 from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError
@@ -19,9 +19,8 @@ from protocol.formats.checkpoint import Checkpoint, Counters, load_into
 from protocol.formats.run_folder import RunFolder
 from protocol.game import Game, State
 from protocol.settings import Section
-from protocol.task import Situation
 from protocol.transport.packing import Array
-from repertory._launch.build import build_experiment
+from repertory._launch.build import stored_experiment
 from repertory._launch.config import read_settings
 
 
@@ -49,7 +48,7 @@ def open_checkpoint(
     except InputError as error:
         others = ", ".join(name for name in names if folder.checkpoint(name) != path)
         raise InputError(f"{error}. The run's other checkpoints, for --checkpoint: {others or 'none'}") from None
-    experiment = build_experiment(settings)
+    experiment = stored_experiment(folder, settings)
     networks = experiment.networks().eval().requires_grad_(False)
     load_into(networks, checkpoint.networks, path)
     return experiment, networks, checkpoint.counters
@@ -69,9 +68,10 @@ class Agent:
 
     def __init__(self, algorithm: Algorithm[Section], policy: Policy) -> None:
         self._policy = policy
-        with closing(Environments(algorithm.run.env, 1)) as environments:
-            self._encoder = environments.encoder
-            self._actions = environments.actions
+        spaces = algorithm.task.spaces
+        assert spaces
+        self._observations, self._actions = adapters(algorithm.run.env, spaces)
+        self._mask_in_observation = spaces.reading.masks == "observation"
         self._stack = FrameStack(algorithm.task.history)
         self._first = True
 
@@ -80,15 +80,18 @@ class Agent:
         self._first = True
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
-        """Choose an action: an int, or an array for a Box action space.
+        """Choose an action, in the form that the environment takes.
 
-        Pass `observation` and `info["action_mask"]` as the environment gave them.
+        Pass `observation` as the environment gave it, and as `action_mask` its `info["action_mask"]` or
+        `action_masks()`. A mask inside the observation is found there.
         """
-        legal = None if action_mask is None else np.asarray(action_mask)[None] != 0
-        if legal is not None and legal.shape != (1, self._actions.count):
-            raise InputError(f"action_mask has shape {legal.shape[1:]}, but there are {self._actions.count} actions")
-        first = np.array([self._first])
-        situation = Situation(self._stack.push(self._encoder.one(observation), first), legal, first)
+        frames = self._observations.one(observation)
+        if action_mask is None and self._mask_in_observation:
+            action_mask = observation[MASK_KEY]
+        legal = None
+        if action_mask is not None:
+            legal = self._actions.legal(flat_mask(action_mask, self._actions, "action_mask")[None])
+        situation = self._stack.push(frames, legal, np.array([self._first]))
         self._first = False
         with torch.inference_mode():
             return self._actions.one(self._policy.act(situation, 1.0).action[0])

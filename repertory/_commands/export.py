@@ -1,7 +1,7 @@
 """`repertory export`: write a checkpoint's networks as ONNX files that describe their inputs and outputs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +9,8 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from actors.environments.actions import Choices, Continuous
-from actors.environments.vector import Environments
+from actors.environments.actions import Actions, Choices, Continuous
+from actors.environments.gymnasium_task import adapters
 from protocol.errors import InputError
 from protocol.formats.files import write_atomically
 from protocol.graphs import Graph
@@ -23,33 +23,49 @@ ACTION_DESCRIPTION = "What `repertory.load` would play, without a search, as the
 class _Exported(nn.Module):
     """A graph as its file presents it.
 
-    Unless frames are `stacked`, the observation has no history axis. The action is the one that the environment takes.
+    Unless frames are `stacked`, observations have no history axis. The mask is the one that the environment gives, and
+    the action the one that it takes, with an output for each part of a Dict or a Tuple.
     """
 
-    def __init__(self, graph: Graph, stacked: bool, actions: Choices | Continuous | None) -> None:
+    def __init__(self, graph: Graph, stacked: bool, actions: Actions | None) -> None:
         super().__init__()
         self._graph = graph
-        self._stacked = stacked
         self._actions = actions
+        self._unstacked = [name for name in graph.inputs if name.partition("/")[0] == "observation" and not stacked]
+        self.ports = dict(graph.inputs)
+        for name in self._unstacked:
+            self.ports[name] = replace(self.ports[name], shape=self.ports[name].shape[1:])
+        if actions and "legal" in self.ports:
+            self.ports["legal"] = replace(self.ports["legal"], shape=(actions.mask_size,))
+        self.descriptions: dict[str, str] = {}  # of the outputs, in their order
+        for name, text in graph.outputs.items():
+            names = actions.parts if actions and name == "action" else [name]
+            self.descriptions |= dict.fromkeys(names, text or ACTION_DESCRIPTION)
 
     def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
-        named = dict(zip(self._graph.inputs, inputs, strict=True))
-        if "observation" in named and not self._stacked:
-            named["observation"] = named["observation"][:, None]
+        named = dict(zip(self.ports, inputs, strict=True))
+        for name in self._unstacked:
+            named[name] = named[name][:, None]
+        actions = self._actions
+        if actions and actions.joined is not None and "legal" in named:
+            named["legal"] = named["legal"][:, torch.from_numpy(actions.joined_mask_columns)].all(-1)
         outputs = dict(zip(self._graph.outputs, self._graph.function(**named), strict=True))
-        if "action" in outputs:
-            outputs["action"] = self._environment_action(outputs["action"])
-        return tuple(outputs.values())
+        if actions and "action" in outputs:
+            action = outputs.pop("action")
+            if actions.joined is not None:
+                action = torch.from_numpy(actions.joined)[action]
+            vectors = action.reshape(action.shape[0], -1)
+            outputs |= {name: _converted(part, vectors[:, part.columns]) for name, part in actions.parts.items()}
+        return tuple(outputs[name] for name in self.descriptions)
 
-    def _environment_action(self, action: Tensor) -> Tensor:
-        """Shift a discrete action to its space's start, or scale a continuous one and clip it to its bounds."""
-        if isinstance(self._actions, Choices):
-            return action + self._actions.start
-        if isinstance(self._actions, Continuous):
-            middle, half_range, low, high = (torch.tensor(part, dtype=torch.float32) for part in self._actions.mapping)
-            scaled = middle + half_range * action.reshape(-1, *low.shape)
-            return scaled.maximum(low).minimum(high)
-        return action
+
+def _converted(part: Choices | Continuous, values: Tensor) -> Tensor:
+    """`part.convert` in torch: shift indices to their space's start, or scale continuous values and clip them."""
+    values = values.reshape(-1, *part.shape)
+    if isinstance(part, Choices):
+        return values.long() + torch.tensor(part.start)
+    middle, half_range, low, high = (torch.tensor(array, dtype=torch.float32) for array in part.mapping)
+    return (middle + half_range * values).maximum(low).minimum(high)
 
 
 def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[str]:
@@ -63,9 +79,8 @@ def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[
     if not graphs:
         raise InputError(f"{algorithm_name} cannot be exported, as it has no `graphs`")
     actions = None
-    if not algorithm.task.game:
-        with closing(Environments(algorithm.run.env, 1)) as environments:
-            actions = environments.actions
+    if algorithm.task.spaces:
+        _, actions = adapters(algorithm.run.env, algorithm.task.spaces)
     for name, graph in graphs.items():
         model = _to_onnx(graph, algorithm.task.history > 1, actions)
         model.doc_string = f"{algorithm_name} on {algorithm.task.name}, after {counters.weights.updates:,} updates"
@@ -78,16 +93,15 @@ def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[
             yield f"  out {_describe(value)}"
 
 
-def _to_onnx(graph: Graph, stacked: bool, actions: Choices | Continuous | None) -> onnx.ModelProto:
+def _to_onnx(graph: Graph, stacked: bool, actions: Actions | None) -> onnx.ModelProto:
     """Trace a graph, and attach its description to each input and output."""
-    examples = {name: np.zeros((1, *port.shape), port.dtype) for name, port in graph.inputs.items()}
-    if "observation" in examples and not stacked:
-        examples["observation"] = examples["observation"][:, 0]
-    model = trace(_Exported(graph, stacked, actions).eval(), examples, list(graph.outputs))
+    exported = _Exported(graph, stacked, actions).eval()
+    examples = {name: np.zeros((1, *port.shape), port.dtype) for name, port in exported.ports.items()}
+    model = trace(exported, examples, list(exported.descriptions))
     for value in model.graph.input:
         value.doc_string = graph.inputs[value.name].text
     for value in model.graph.output:
-        value.doc_string = graph.outputs[value.name] or ACTION_DESCRIPTION
+        value.doc_string = exported.descriptions[value.name]
     return model
 
 

@@ -1,20 +1,28 @@
 """Builds the experiment, one algorithm for each task, that every role is given."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from actors.environments.builtin import outside
 from actors.environments.factory import describe
+from actors.environments.gymnasium_task import recorded_task
 from learner.multitask.experiment import MultitaskExperiment
 from protocol.algorithm import Algorithm
-from protocol.errors import unknown
+from protocol.errors import InputError, unknown
 from protocol.experiment import Experiment
-from protocol.settings import Settings
+from protocol.formats.run_folder import RunFolder
+from protocol.formats.spaces import Reading, Spaces, read_spaces, write_spaces
+from protocol.settings import EnvSettings, Section, Settings
+from protocol.task import Task
 from repertory._launch.config import convert
 from repertory._launch.plugins import find_class
+from repertory.networks.bodies import is_user_body
+from repertory.networks.encoders import body_takes_parts
 
 ALGORITHMS = {
     "dqn": "repertory.algorithms.dqn:DQN",
@@ -22,6 +30,8 @@ ALGORITHMS = {
     "mpv": "repertory.algorithms.mpv:MPV",
     "muzero": "repertory.algorithms.muzero:MuZero",
     "impala": "repertory.algorithms.impala:Impala",
+    "ppo": "repertory.algorithms.ppo:PPO",
+    "sac": "repertory.algorithms.sac:SAC",
     "magic": "repertory.algorithms.magic:Magic",
 }
 
@@ -29,25 +39,86 @@ ALGORITHMS = {
 def build_experiment(settings: Settings, like: Experiment | None = None) -> Experiment:
     """Build the algorithm for each environment. The result's `run` has all defaults filled in, the algorithm's too.
 
-    Learning an environment's spaces means starting it, so those that the experiment `like` already knows are reused.
+    Learning an environment's spaces means starting it, so those that the experiment `like` already knows are reused,
+    and any others are read as `like` reads its own.
     """
+
+    def task_for(env: EnvSettings, reading: Reading) -> Task:
+        for algorithm in like.algorithms.values() if like else ():
+            if algorithm.run.env == env:
+                return algorithm.task
+            if algorithm.task.spaces:
+                reading = replace(algorithm.task.spaces.reading, masks="unknown")
+        return describe(env, reading)
+
+    return _build(settings, task_for)
+
+
+def stored_experiment(folder: RunFolder, settings: Settings, try_environments: bool = False) -> Experiment:
+    """Build the experiment of an existing run, which reads its environments as it did at its first launch.
+
+    An environment whose spaces the folder records is started only with `try_environments`, to check that it has them.
+    """
+    recorded = read_spaces(folder.path)
+
+    def task_for(env: EnvSettings, reading: Reading) -> Task:
+        if recorded is None:
+            return describe(env, Reading(unrecorded=True))
+        if env.name not in recorded:  # a board game, or another environment to evaluate in
+            readings = [replace(spaces.reading, masks="unknown") for spaces in recorded.values()]
+            return describe(env, readings[0] if readings else reading)
+        task = recorded_task(env, recorded[env.name])
+        if not try_environments:
+            return task
+        tried = describe(env, recorded[env.name].reading)
+        if (tried.row_fields(), tried.frames, tried.choices) != (task.row_fields(), task.frames, task.choices):
+            raise InputError(
+                f"environment {env.name!r} has other spaces than the run began with. "
+                f"Start a new run with --init-from {folder.path}"
+            )
+        return tried
+
+    return _build(settings, task_for)
+
+
+def record_spaces(folder: RunFolder, experiment: Experiment) -> None:
+    """Write what `stored_experiment` reads. Call it before the config is written, which makes the folder a run."""
+    spaces: dict[str, Spaces] = {task.name: task.spaces for task in experiment.tasks if task.spaces}
+    write_spaces(folder.path, spaces)
+
+
+def _new_reading(algorithm_class: type[Algorithm[Any]], algorithm_settings: Section, run: Settings) -> Reading:
+    """How a new run reads its environments."""
+    body = str(getattr(algorithm_settings, "body", ""))
+    # Outside actors send flat observations, and replay stores rows as they come.
+    serves_outside = run.actors.serve_act or not run.actors.count or run.env.id == outside.ID
+    parts = algorithm_class.takes_parts and not serves_outside and (not is_user_body(body) or body_takes_parts(body))
+    return Reading(parts, algorithm_class.takes_heads)
+
+
+def _build(settings: Settings, task_for: Callable[[EnvSettings, Reading], Task]) -> Experiment:
+    """`task_for` gives an environment's task. It is also told how a new run would read that environment."""
     given = dict(settings.algorithm)
     name = str(given.pop("name", "dqn"))
-    names_a_module = any(":" in str(value) for value in (*settings.algorithm.values(), settings.env.id))
-    if names_a_module and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # for the user's modules; last, so that they hide none of ours
-    algorithm_class = _find_algorithm(name)
+    allow_users_modules(*settings.algorithm.values(), settings.env.id, settings.env.wrappers)
+    algorithm_class = find_algorithm(name)
     algorithm_settings = convert(given, algorithm_class.settings_type, "algorithm")
     resolved = replace(settings, algorithm={"name": name, **msgspec.to_builtins(algorithm_settings)})
-    known_tasks = [(algorithm.run.env, algorithm.task) for algorithm in like.algorithms.values()] if like else []
+    reading = _new_reading(algorithm_class, algorithm_settings, settings)
     algorithms = {}
     for env in settings.env.each():
-        task = next((task for other, task in known_tasks if other == env), None) or describe(env)
+        task = task_for(env, reading)
         algorithms[env.name] = algorithm_class(algorithm_settings, replace(resolved, env=env), task)
     return MultitaskExperiment(resolved, algorithms) if len(algorithms) > 1 else Experiment(resolved, algorithms)
 
 
-def _find_algorithm(name: str) -> type[Algorithm[Any]]:
+def allow_users_modules(*values: object) -> None:
+    """If one of these settings' values is a `module:Name`, let modules be imported from the current folder."""
+    if any(":" in str(value) for value in values) and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # last, so that the user's modules hide none of ours
+
+
+def find_algorithm(name: str) -> type[Algorithm[Any]]:
     """`name` is a built-in algorithm's name, or `module:Class`."""
     path = ALGORITHMS.get(name, name)
     if ":" not in path:

@@ -14,7 +14,7 @@ from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Tensors
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import Settings
-from repertory._launch.build import build_experiment
+from repertory._launch.build import build_experiment, stored_experiment
 from repertory._launch.config import read_settings
 
 # Stored replay and checkpoints are only valid for the values that these settings had.
@@ -32,7 +32,7 @@ SCORED_BY = (
 
 def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> tuple[Experiment, Experiment]:
     """Returns a run's experiment before and after `changes`. Refuses changes that its stored replay does not suit."""
-    old = build_experiment(read_settings(folder.config))
+    old = stored_experiment(folder, read_settings(folder.config), try_environments=True)
     settings = read_settings(folder.config, changes)
     new = build_experiment(settings, like=old)
     changed = changed_settings(old.run, new.run)
@@ -53,6 +53,8 @@ def _replay_mismatch(old: Experiment, new: Experiment) -> str:
     if any(spec.fields != needed[name].fields for name, spec in stored.items()):
         return "these settings give rows of another shape than replay holds"
     for task, algorithm in new.algorithms.items():
+        if algorithm.task.frames != old.algorithm(task).task.frames:
+            return "these settings give observations of another shape than replay holds"
         held = old.algorithm(task).cut
         read = algorithm.cut
         if read.unroll and read != held:

@@ -13,6 +13,8 @@ from typing import Any
 import tomli_w
 from msgspec.structs import replace
 
+from actors.games.own import OwnGame
+from actors.games.rules_check import check_rules
 from deploy.placement import LOCAL, Placement
 from deploy.roles import check_devices, check_playable, serves_act
 from learner.checkpoints import read_latest
@@ -20,26 +22,37 @@ from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.settings import Settings
-from repertory._launch.build import build_experiment
+from repertory._launch.build import build_experiment, record_spaces
 from repertory._launch.changes import check_warm_start
-from repertory._launch.config import read_settings
+from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
 from repertory._launch.limits import check_message_sizes
 from repertory._launch.memory import check_room
 from repertory._launch.process import Launch
+from repertory._launch.summary import summary
+
+RULES_CHECK_MOVES = 500  # random moves in which a user's game must keep the rules. `check` plays more
 
 
 def prepare_new(
-    source: str | Path, changes: Mapping[str, Any], out: str | Path | None, began: float, placement: Placement = LOCAL
+    source: Source | None,
+    changes: Mapping[str, Any],
+    out: str | Path | None,
+    began: float,
+    placement: Placement = LOCAL,
 ) -> Launch:
     """Check a config and create its run folder.
 
-    `source` is a preset's name or a TOML file, and `changes` overrides its settings by dotted key. `began` is the Unix
-    time of the command's start, from which `stop.minutes` counts.
+    `source` is as for `read_settings`, or None to choose a preset. `changes` overrides its settings by dotted key.
+    `began` is the Unix time of the command's start, from which `stop.minutes` counts.
     """
-    settings = read_settings(source, changes)
-    path = _free_name(Path(source).stem) if out is None else Path(out).expanduser()
+    settings, notices = read_new_settings(source, changes)
+    name = Path(source).stem if isinstance(source, str | Path) else settings.algorithm.get("name", "dqn")
+    path = _free_name(name) if out is None else Path(out).expanduser()
     check_unused(path)
     experiment = build_experiment(with_start_file(settings))
+    for task in experiment.tasks:
+        if isinstance(task.game, OwnGame):
+            check_rules(task.game, experiment.run.env.max_moves, RULES_CHECK_MOVES)
     notices = check_runnable(experiment, path, placement)
     if settings.learner.init_from:
         check_warm_start(experiment)
@@ -107,7 +120,7 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
         tomli_w.dumps({"kwargs": run.env.kwargs, **run.env.task_kwargs})
     except TypeError as error:
         raise InputError(f"env.kwargs must be values that TOML can hold: {error}") from None
-    return [*notices, *check_message_sizes(experiment), check_room(experiment, path)]
+    return [*summary(experiment), *notices, *check_message_sizes(experiment), check_room(experiment, path)]
 
 
 def record_launch(
@@ -118,9 +131,10 @@ def record_launch(
     origin: float,
     lines: list[str],
 ) -> Launch:
-    """Write the status, the resolved config and the first log lines to a locked run folder."""
+    """Write the status, the spaces, the resolved config and the first log lines to a locked run folder."""
     log_start = folder.learner_log.stat().st_size if folder.learner_log.exists() else 0
     folder.write_status(replace(status, seconds=time.time() - origin), durable=True)
+    record_spaces(folder, experiment)
     folder.write_config(experiment.run)
     for line in lines:
         folder.log(line)

@@ -10,7 +10,8 @@ from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.settings import Section
-from protocol.tables import ITEM_OVERHEAD
+from protocol.tables import ITEM_OVERHEAD, Field
+from protocol.task import Task
 
 # A container's memory limit, which may be far below the machine's free memory.
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -26,8 +27,8 @@ def replay_bytes(algorithm: Algorithm[Section]) -> int:
     step_limit = algorithm.run.stop.steps
     total = 0
     for spec in algorithm.tables().values():
-        fields = [field for field in spec.fields.values() if not field.per_chunk]
-        row = sum(task.stored_frame_bytes if field == task.frame else field.nbytes for field in fields)
+        fields = {name: field for name, field in spec.fields.items() if not field.per_chunk}
+        row = sum(_stored_bytes(task, name, field) for name, field in fields.items())
         chunk = row * (cut.before + cut.length + cut.after) + ITEM_OVERHEAD * cut.items
         least = 1 if cut.unroll else cut.length + cut.after
         if spec.capacity < least:
@@ -41,6 +42,12 @@ def replay_bytes(algorithm: Algorithm[Section]) -> int:
             needed = min(needed, spec.max_bytes)
         total += needed
     return total
+
+
+def _stored_bytes(task: Task, name: str, field: Field) -> int:
+    if task.spaces and name in task.images:
+        return task.spaces.stored_bytes[name]
+    return task.stored_frame_bytes if field == task.observation_fields["observation"] else field.nbytes
 
 
 def check_room(experiment: Experiment, folder: Path) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, cast
 
@@ -16,17 +17,18 @@ from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, R
 from protocol.graphs import Graph, seen_ports
 from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
-from protocol.task import Cut, Situation
+from protocol.task import Cut, Situation, Task
 from protocol.transport.packing import Array
 from repertory.estimators.targets import actor_targets, best_legal, importance_weights, n_step, project
-from repertory.networks.bodies import BodySettings
+from repertory.networks.bodies import NormalizedBodySettings
+from repertory.networks.inputs import Input, network_input
 from repertory.networks.noisy import NoisyLinear, set_noise
 from repertory.networks.q_network import QNetwork
 
 TABLE = "steps"
 
 
-class DQNSettings(BodySettings, frozen=True):
+class DQNSettings(NormalizedBodySettings, frozen=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
     n_step: Annotated[int, Meta(ge=1, le=256, description="Number of rewards summed before bootstrapping.")] = 1
     target_period: Annotated[
@@ -98,7 +100,9 @@ class DQN(Algorithm[DQNSettings]):
     """Actors play epsilon-greedily into one replay table, and the learner does n-step Q-learning on it."""
 
     settings_type = DQNSettings
+    mixed_precision = True
     stateless = True
+    takes_parts = True
 
     @property
     def cut(self) -> Cut:
@@ -111,7 +115,10 @@ class DQN(Algorithm[DQNSettings]):
         support = None
         if settings.categorical:
             support = torch.linspace(settings.value_min, settings.value_max, settings.atoms)
-        return nn.ModuleDict({"q": QNetwork(body, self.task.actions, settings.dueling, support, linear)})
+        normalizer = settings.observation_normalizer(self.task)
+        rewards = settings.reward_normalizer(settings.gamma)
+        network = QNetwork(body, self.task.actions, settings.dueling, support, linear, normalizer, rewards)
+        return nn.ModuleDict({"q": network})
 
     def tables(self) -> dict[str, TableSpec]:
         order = "priority" if self.settings.prioritized else "uniform"
@@ -120,7 +127,7 @@ class DQN(Algorithm[DQNSettings]):
         }
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "EpsilonGreedy":
-        return EpsilonGreedy(cast(QNetwork, networks["q"]), self.settings, explore)
+        return EpsilonGreedy(cast(QNetwork, networks["q"]), self.task, self.settings, explore)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         if "q_taken" in chunks.rows:
@@ -129,6 +136,9 @@ class DQN(Algorithm[DQNSettings]):
 
     def _td_errors(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
         """Return each row's absolute TD error, from the Q-values that the actor acted on (Ape-X, appendix F)."""
+        if "reward_scale" in chunks.rows:  # the Q-values are those of normalised rewards
+            normalized = chunks.rows["reward"] / chunks.rows.pop("reward_scale")
+            chunks = replace(chunks, rows=chunks.rows | {"reward": normalized})
         targets = actor_targets(chunks, self.settings.n_step, self.settings.n_step_terms, q_best)
         return np.asarray(np.abs(targets - q_taken))
 
@@ -136,7 +146,7 @@ class DQN(Algorithm[DQNSettings]):
         n = self.settings.n_step
         steps = Window(tuple(range(n)), mask=False)
         windows = {
-            "observation": Window((0, n), self.task.history, mask=False),
+            **self.task.observation_windows((0, n)),
             "reward": steps,
             "discount": steps,
             "last": steps,
@@ -144,14 +154,14 @@ class DQN(Algorithm[DQNSettings]):
         if self.task.masked:
             windows["legal"] = Window((n,), mask=False)
         read = Read(TABLE, self.run.learner.batch_size, ["action"], windows)
-        return {"q": QLearning(cast(QNetwork, networks["q"]), self.settings, read)}
+        return {"q": QLearning(cast(QNetwork, networks["q"]), self.task, self.settings, read)}
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         network = cast(QNetwork, networks["q"])
         set_noise(network, False)
 
-        def act(observation: Tensor, legal: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            values = network.values(network(observation))
+        def act(legal: Tensor | None = None, **frames: Tensor) -> tuple[Tensor, Tensor]:
+            values = network.values(network(network_input(self.task, frames)))
             return best_legal(values, legal), values
 
         return {"": Graph(act, seen_ports(self.task), {"action": "", "values": "Each action's expected return."})}
@@ -160,7 +170,8 @@ class DQN(Algorithm[DQNSettings]):
 class EpsilonGreedy:
     """Epsilon-greedy over the legal actions. In evaluation it is greedy, and noisy layers use their mean weights."""
 
-    def __init__(self, network: QNetwork, settings: DQNSettings, explore: Explore | None) -> None:
+    def __init__(self, network: QNetwork, task: Task, settings: DQNSettings, explore: Explore | None) -> None:
+        self._task = task
         self._network = network
         self._settings = settings
         self._explore = explore
@@ -169,7 +180,7 @@ class EpsilonGreedy:
 
     def act(self, situation: Situation, progress: float) -> Decision:
         settings, explore = self._settings, self._explore
-        outputs = self._network(torch.from_numpy(situation.observation).to(self._device))
+        outputs = self._network(network_input(self._task, situation, self._device))
         values = self._network.values(outputs).cpu().numpy()
         legal_values = values if situation.legal is None else np.where(situation.legal, values, -np.inf)
         greedy = legal_values.argmax(1)
@@ -181,13 +192,17 @@ class EpsilonGreedy:
         if not (settings.prioritized and settings.actor_priorities):
             return Decision(action)
         rows = np.arange(len(action))
-        return Decision(action, {"q_taken": values[rows, action], "q_best": values[rows, greedy]})
+        columns = {"q_taken": values[rows, action], "q_best": values[rows, greedy]}
+        if settings.normalize_rewards:
+            columns["reward_scale"] = np.full(len(action), float(self._network.rewards.scale), np.float32)
+        return Decision(action, columns)
 
 
 class QLearning:
     """The learner's job: one gradient step on the n-step TD loss, and new priorities for the batch."""
 
-    def __init__(self, online: QNetwork, settings: DQNSettings, read: Read) -> None:
+    def __init__(self, online: QNetwork, task: Task, settings: DQNSettings, read: Read) -> None:
+        self._task = task
         self._online = online
         self._settings = settings
         self._target = online
@@ -200,6 +215,9 @@ class QLearning:
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, batch = self._settings, batches[TABLE]
+        if settings.normalize_observations:
+            self._online.normalizer.update(network_input(self._task, batch.data)[:, 0], context)
+        self._online.rewards.update(batch.data["reward"], batch.data["discount"], batch.data["last"], context)
         if settings.target_period and context.updates % settings.target_period == 0:
             self._target.load_state_dict(self._online.state_dict())
         losses, td_errors, values = self.losses(batch.data)
@@ -221,12 +239,14 @@ class QLearning:
         `observation` is [batch, 2, history, *frame]: the item's own, and the one n steps later.
         """
         online, support = self._online, self._online.support
+        frames = network_input(self._task, data)
         with torch.no_grad():
-            reward_sum, bootstrap_discount = self._settings.n_step_terms(data["reward"], data["discount"], data["last"])
+            reward = online.rewards(data["reward"])
+            reward_sum, bootstrap_discount = self._settings.n_step_terms(reward, data["discount"], data["last"])
             next_legal = data["legal"][:, 0] if "legal" in data else None
-            next_outputs = self._bootstrap(data["observation"][:, 1], next_legal)
+            next_outputs = self._bootstrap(frames[:, 1], next_legal)
             target = reward_sum + bootstrap_discount * online.values(next_outputs)
-        outputs = online(data["observation"][:, 0])
+        outputs = online(frames[:, 0])
         taken = _select_action(outputs, data["action"].long())
         if support is None:
             losses = functional.huber_loss(taken.squeeze(1), target, reduction="none", delta=self._settings.huber_delta)
@@ -236,7 +256,7 @@ class QLearning:
             losses = -(target_distribution * taken.log_softmax(-1)).sum(-1)
         return losses, target - online.values(taken.detach()), online.values(outputs.detach())
 
-    def _bootstrap(self, frames: Tensor, legal: Tensor | None) -> Tensor:
+    def _bootstrap(self, frames: Input, legal: Tensor | None) -> Tensor:
         """Return the target network's output, [batch, atoms], for the best legal action."""
         outputs = self._target(frames)
         selection_outputs = outputs

@@ -19,7 +19,8 @@ from protocol.task import Cut, Situation, Task
 from protocol.transport.packing import Array
 from repertory.estimators.vtrace import vtrace
 from repertory.networks.actor_critic import ActorCritic
-from repertory.networks.bodies import BodySettings
+from repertory.networks.bodies import NormalizedBodySettings
+from repertory.networks.inputs import legal_input, network_input
 
 QUEUE = "unrolls"
 REPLAYED = "replayed"
@@ -28,7 +29,7 @@ EPISODES = "episodes"
 RATIO_TOLERANCE = 1e-4
 
 
-class ImpalaSettings(BodySettings, frozen=True):
+class ImpalaSettings(NormalizedBodySettings, frozen=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
     unroll_length: Annotated[int, Meta(ge=1, le=4096, description="Steps in an unroll (the paper's T).")] = 20
     rho_max: Annotated[
@@ -94,7 +95,10 @@ class Impala(Algorithm[ImpalaSettings]):
     """Actors send unrolls to a queue that the learner reads once, or whole episodes to a table that it sweeps."""
 
     settings_type = ImpalaSettings
+    mixed_precision = True
     continuous = True
+    takes_parts = True
+    takes_heads = True
 
     def __init__(self, settings: ImpalaSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
@@ -113,7 +117,12 @@ class Impala(Algorithm[ImpalaSettings]):
         return Cut(self.settings.unroll_length, self.task.history - 1, after=1, unroll=True)
 
     def networks(self) -> nn.ModuleDict:
-        return nn.ModuleDict({"network": ActorCritic(self.task, self.settings.body_for(self.task), self.settings.lstm)})
+        settings, task = self.settings, self.task
+        normalizer = settings.observation_normalizer(task)
+        rewards = settings.reward_normalizer(settings.gamma)
+        return nn.ModuleDict(
+            {"network": ActorCritic(task, settings.body_for(task), settings.lstm, normalizer, rewards)}
+        )
 
     def tables(self) -> dict[str, TableSpec]:
         settings = self.settings
@@ -135,7 +144,7 @@ class Impala(Algorithm[ImpalaSettings]):
         network = cast(ActorCritic, networks["network"])
         # A whole episode starts from zeros, so only unrolls need their LSTM state stored.
         records_state = self.settings.lstm > 0 and not self.settings.whole_episodes
-        return ImpalaPolicy(network, exploring=explore is not None, records_state=records_state)
+        return ImpalaPolicy(network, self.task, exploring=explore is not None, records_state=records_state)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         if "state" in chunks.rows:  # keep only the LSTM state of each unroll's first step
@@ -153,26 +162,26 @@ class Impala(Algorithm[ImpalaSettings]):
         fields = self.tables()[table].fields
         offsets = None if settings.whole_episodes else tuple(range(settings.unroll_length + 1))
         windows = {name: Window(offsets, mask=False) for name, field in fields.items() if not field.per_chunk}
-        windows["observation"] = Window(offsets, self.task.history, mask=False)
+        windows |= self.task.observation_windows(offsets)
         read = Read(table, self._fresh_per_batch, None, windows, sequences=settings.whole_episodes)
         reads = [read]
         if self._replayed_per_batch:
             reads.append(replace(read, table=REPLAYED, count=self._replayed_per_batch))
-        return {"network": PolicyGradient(cast(ActorCritic, networks["network"]), settings, reads)}
+        return {"network": PolicyGradient(cast(ActorCritic, networks["network"]), self.task, settings, reads)}
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         network = cast(ActorCritic, networks["network"])
         inputs = seen_ports(self.task)
-        outputs = {"action": "", "value": "The expected return, times `reward_scale`."}
+        outputs = {"action": "", "value": "The expected return of the rewards as they were scaled for learning."}
         if network.lstm_units:
             inputs["state"] = Port(
                 "float32", (2 * network.lstm_units,), "Zeros at an episode's start, then `next_state`."
             )
             outputs["next_state"] = "The LSTM's state, to pass as `state` at the next step."
 
-        def act(observation: Tensor, legal: Tensor | None = None, state: Tensor | None = None) -> Sequence[Tensor]:
-            first = torch.zeros(observation.shape[0], 1).bool()  # the caller resets the state
-            features, next_state = network(observation[:, None], first, state)
+        def act(legal: Tensor | None = None, state: Tensor | None = None, **frames: Tensor) -> Sequence[Tensor]:
+            first = torch.zeros(frames["observation"].shape[0], 1).bool()  # the caller resets the state
+            features, next_state = network(network_input(self.task, frames)[:, None], first, state)
             action = network.policy(features[:, 0], legal).mode()
             value = network.values(features[:, 0])
             return (action, value, next_state) if network.lstm_units else (action, value)
@@ -183,7 +192,8 @@ class Impala(Algorithm[ImpalaSettings]):
 class ImpalaPolicy:
     """Samples actions while collecting, and takes the most likely one in evaluation. It holds the LSTM's state."""
 
-    def __init__(self, network: ActorCritic, exploring: bool, records_state: bool) -> None:
+    def __init__(self, network: ActorCritic, task: Task, exploring: bool, records_state: bool) -> None:
+        self._task = task
         self._network = network
         self._exploring = exploring
         self._records_state = records_state
@@ -191,9 +201,9 @@ class ImpalaPolicy:
 
     def act(self, situation: Situation, progress: float) -> Decision:
         device = self._state.device
-        frames = torch.from_numpy(situation.observation).to(device)
+        frames = network_input(self._task, situation, device)
         first = torch.from_numpy(situation.first).to(device)
-        legal = None if situation.legal is None else torch.from_numpy(situation.legal).to(device)
+        legal = legal_input(situation, device)
         if situation.first.all():  # an evaluation may bring another number of environments
             self._state = self._state.new_zeros(len(first), self._state.shape[1])
         columns = {"state": self._state * ~first[:, None]} if self._records_state else {}
@@ -227,7 +237,8 @@ def pack_episodes(lengths: Array) -> Array:
 class PolicyGradient:
     """The learner's job: one actor-critic step, with V-trace's advantages and value targets."""
 
-    def __init__(self, network: ActorCritic, settings: ImpalaSettings, reads: Sequence[Read]) -> None:
+    def __init__(self, network: ActorCritic, task: Task, settings: ImpalaSettings, reads: Sequence[Read]) -> None:
+        self._task = task
         self._network = network
         self._settings = settings
         self._optimizers = settings.optimizers(network, network.body)
@@ -239,6 +250,9 @@ class PolicyGradient:
         main_batch = next(iter(batches.values()))
         data = {name: torch.cat([batch.data[name] for batch in batches.values()]) for name in main_batch.data}
         policy_lag = context.weights_version - data.pop("weights_version").float().mean()
+        if settings.normalize_observations:
+            self._network.normalizer.update(network_input(self._task, data), context)
+        self._network.rewards.update(data["reward"], data["discount"], data["last"], context)
         if main_batch.lengths is None:
             steps = len(data["last"]) * settings.unroll_length
         else:  # whole episodes
@@ -259,14 +273,14 @@ class PolicyGradient:
         first = torch.cat([torch.zeros_like(last[:, :1]), last[:, :-1]], 1)
         played = ~last[:, :-1]
         state = data["state"] if "state" in data else data["reward"].new_zeros(len(last), 2 * network.lstm_units)
-        features, _ = network(data["observation"], first, state)
+        features, _ = network(network_input(self._task, data), first, state)
         value = network.values(features)
         policy = network.policy(features, data.get("legal"))
         log_probability = policy.log_probability(data["action"])[:, :-1]
         with torch.no_grad():
             ratio = (log_probability - data["log_probability"][:, :-1]).exp().where(played, 0)
             discount = settings.gamma * data["discount"][:, :-1]
-            reward = settings.reward_scale * data["reward"][:, :-1]
+            reward = settings.reward_scale * network.rewards(data["reward"][:, :-1])
             if settings.reward_clip:
                 reward = reward.clamp(-settings.reward_clip, settings.reward_clip)
             value_target, pg_advantage = vtrace(

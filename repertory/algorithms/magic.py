@@ -19,6 +19,7 @@ from protocol.task import Cut, Situation, Task
 from repertory.networks.bodies import Size
 from repertory.networks.distributions import BetaBox, PowerSpherical
 from repertory.networks.generator_critic import Critic, Generator, Sizes
+from repertory.networks.normalizers import NormalizeObservations, NormalizeRewards, RewardNormalizer
 from repertory.networks.optimizers import MuonScale, optimizers_for
 
 TABLE = "experience"
@@ -63,6 +64,8 @@ class MagicSettings(Section, frozen=True):
     alpha_rate: Annotated[
         float, Meta(ge=0, le=1e4, description="Log-alpha learns at this multiple of the learning rate.")
     ] = 5.0
+    normalize_observations: NormalizeObservations = False
+    normalize_rewards: NormalizeRewards = False  # the planner's values, each a return of its own
     muon: MuonScale = 0.0  # for the critic only
     chunk_length: Annotated[
         int, Meta(ge=1, le=65_536, description="Planner calls that an actor makes between sends to replay.")
@@ -76,6 +79,7 @@ class Magic(Algorithm[MagicSettings]):
     """One step is one planner call: its action is the params, and `info["value"]` is the value that it found."""
 
     settings_type = MagicSettings
+    mixed_precision = True
     continuous = True
     stateless = True
     info_keys = ("value",)
@@ -112,7 +116,11 @@ class Magic(Algorithm[MagicSettings]):
             hidden=settings.hidden,
             particle_hidden=settings.particle_hidden,
         )
-        return nn.ModuleDict({"generator": Generator(sizes), "critic": Critic(sizes, settings.interchangeable)})
+        generator = Generator(sizes, settings.normalize_observations)
+        networks = nn.ModuleDict({"generator": generator, "critic": Critic(sizes, settings.interchangeable)})
+        if settings.normalize_rewards:
+            networks["values"] = RewardNormalizer(gamma=0)
+        return networks
 
     def tables(self) -> dict[str, TableSpec]:
         fields = {name: Field("float32", shape) for name, shape in self.layout.items()}
@@ -138,7 +146,7 @@ class Magic(Algorithm[MagicSettings]):
         sizes = [math.prod(shape) for shape in self.layout.values()]
         parts = dict(zip(self.layout, observation[:, -1].split_with_sizes(sizes, 1), strict=True))
         state = parts["state"].reshape(-1, *self.layout["state"]) if "state" in parts else None
-        return self.settings.distribution(generator(parts["context"], state))
+        return self.settings.distribution(generator(*generator.normalizer(parts["context"], state)))
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         def act(observation: Tensor) -> list[Tensor]:
@@ -173,6 +181,7 @@ class GeneratorCritic:
     def __init__(self, networks: nn.ModuleDict, settings: MagicSettings, task: Task, read: Read) -> None:
         self._generator = cast(Generator, networks["generator"])
         self._critic = cast(Critic, networks["critic"])
+        self._values = cast(RewardNormalizer, networks["values"]) if settings.normalize_rewards else None
         self._settings = settings
         group_size = task.action_shape[-1]
         if settings.target_entropy == "auto":
@@ -182,6 +191,7 @@ class GeneratorCritic:
         # For each row of the action: how far log-alpha has moved from its initial value, divided by `alpha_rate`.
         groups = task.actions // group_size
         self._alphas = nn.ParameterList([torch.zeros(groups, device=self._generator.trained.device)])
+        self._alphas.starts_fresh = True  # type: ignore[assignment]  # a warm start begins at first_alpha
         critic_layers = (*self._critic.each, *self._critic.together)
         hidden = [layer.weight for layer in critic_layers if isinstance(layer, nn.Linear)]
         self._optimizers = {
@@ -197,11 +207,18 @@ class GeneratorCritic:
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, data = self._settings, batches[TABLE].data
-        inputs = (data["context"].flatten(1), data.get("state"))
+        observed = (data["context"].flatten(1), data.get("state"))
+        self._generator.normalizer.update(*observed, context)
+        inputs = self._generator.normalizer(*observed)
+        value = data["value"]
+        value_scale: Tensor | float = settings.value_scale
+        if self._values:
+            self._values.update(value, torch.zeros_like(value), torch.zeros_like(value, dtype=torch.bool), context)
+            value_scale = value_scale / self._values.scale
 
         # The critic minimises the Gaussian negative log-likelihood of the planner's value.
         mean, sigma = self._critic(*inputs, data["params"])
-        critic_loss = (((settings.value_scale * data["value"] - mean) / sigma).square() / 2 + sigma.log()).mean()
+        critic_loss = (((value_scale * value - mean) / sigma).square() / 2 + sigma.log()).mean()
         context.optimize(critic_loss, *self._optimizers["critic"].values())
 
         # The generator maximises the frozen critic's mean, plus the entropy bonus.
@@ -220,7 +237,7 @@ class GeneratorCritic:
         alpha_loss = (log_alpha * (entropy.detach() - self._target_entropy) + out_of_range.square()).sum()
         context.optimize(alpha_loss, *self._optimizers["alpha"].values())
 
-        predicted = predicted / settings.value_scale
+        predicted = predicted / value_scale
         return Outcome(
             {"critic_loss": critic_loss, "predicted": predicted, "entropy": entropy.mean(), "alpha": alpha.mean()}
         )

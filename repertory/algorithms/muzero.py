@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Explore, Outcome, Read, Reanalysis, Write
+from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Policy, Read, Reanalysis, Write
 from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
 from protocol.settings import Schedule, Settings
@@ -25,6 +25,8 @@ from repertory.estimators.targets import actor_targets, importance_weights, n_st
 from repertory.networks.bodies import check_body
 from repertory.networks.encoders import LARGE_SIDE
 from repertory.networks.inference import Inference
+from repertory.networks.inputs import Input, network_input
+from repertory.networks.normalizers import NormalizeObservations, NormalizeRewards, RewardNormalizer
 from repertory.networks.optimizers import MuonDecay, MuonScale, optimizers_for
 from repertory.networks.support import Support
 from repertory.networks.world_model import WorldModel
@@ -104,6 +106,8 @@ class MuZeroSettings(SearchSettings, frozen=True):
             ge=0, le=0.99, description="Fraction of the actors' searches that refresh the targets of stored positions."
         ),
     ] = 0.0
+    normalize_observations: NormalizeObservations = False
+    normalize_rewards: NormalizeRewards = False
     muon: MuonScale = 1.0
     muon_decay: MuonDecay = 0.05
     chunk_length: Annotated[
@@ -120,10 +124,14 @@ class MuZero(Algorithm[MuZeroSettings]):
     """Actors search in a learned model, and the learner trains that model by unrolling it along stored actions."""
 
     settings_type = MuZeroSettings
+    mixed_precision = True
+    takes_parts = True
     scored_by = ("evaluation_simulations", "evaluation_rule")
 
     def __init__(self, settings: MuZeroSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
+        if task.game and settings.normalize_rewards:
+            raise InputError("algorithm.normalize_rewards is not for a board game, whose returns are scaled already")
         if task.game and task.game.has_chance:
             raise InputError(
                 f"{task.game.name} has chance, and this MuZero's model is deterministic. Use AlphaZero for it"
@@ -141,7 +149,11 @@ class MuZero(Algorithm[MuZeroSettings]):
         side = min(task.frame.shape[:2]) if len(task.frame.shape) == 3 else 0
         body = settings.body
         check_body(body, ("auto", "mlp", "conv", "resnet"))
-        if body == "auto":
+        if task.images and body in ("auto", "mlp", "conv"):
+            body = "mlp"  # behind convolutions for each image
+        elif task.images and body == "resnet":
+            raise InputError(f"algorithm.body 'resnet' takes one image, and {task.name} shows several parts")
+        elif body == "auto":
             body = "conv" if side > 3 else "mlp"
         if body in ("conv", "resnet") and not side:
             raise InputError(f"algorithm.body {body!r} needs an image or a board, and {task.name} shows a vector")
@@ -149,23 +161,28 @@ class MuZero(Algorithm[MuZeroSettings]):
             raise InputError(f"algorithm.body 'resnet' keeps every pixel, and {task.name} has too many. Use 'conv'")
         default_limit = 1.0 if task.game else DEFAULT_VALUE_LIMIT  # `record` scales a board game's returns to [-1, 1]
         support = Support(settings.value_limit or default_limit, settings.atoms)
-        return nn.ModuleDict({"model": WorldModel(task, body, settings.width, settings.blocks, support)})
+        rewards = RewardNormalizer(settings.gamma, settings.normalize_rewards)
+        model = WorldModel(
+            task, body, settings.width, settings.blocks, support, settings.normalize_observations, rewards
+        )
+        return nn.ModuleDict({"model": model})
 
     def tables(self) -> dict[str, TableSpec]:
         fields = self.task.row_fields() | {"policy": Field("float16", (self.task.actions,)), "value": Field("float32")}
         order = "priority" if self.settings.prioritized else "uniform"
         return {TABLE: self.table(fields, order=order, priority_exponent=self.settings.priority_exponent)}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> SearchPolicy:
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> Policy:
         network = cast(WorldModel, networks["model"])
         initial, recurrent = (Inference(network, method).tensors for method in ("initial", "recurrent"))
         device = network.support.points.device
         model = LearnedModel(initial, recurrent, self.settings.gamma, value_bound(self.task.game), device)
-        return SearchPolicy(model, self.task.actions, self.settings, explore)
+        search = SearchPolicy(model, self.task.actions, self.settings, explore)
+        return RawValues(search, network.rewards) if self.settings.normalize_rewards else search
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         model = cast(WorldModel, networks["model"])
-        observation_input = {"observation": seen_ports(self.task)["observation"]}
+        observation_input = {name: port for name, port in seen_ports(self.task).items() if name in self.task.frames}
         state_input = {"state": Port("float32", model.representation.shape, "A hidden state.")}
         dynamics_inputs = state_input | {"move": Port("int64", (), "The action taken in that state, numbered from 0.")}
         dynamics_outputs = {
@@ -174,8 +191,8 @@ class MuZero(Algorithm[MuZeroSettings]):
             "sign": "-1 if the other player surely moves next, and 1 if the same player surely does.",
         }
 
-        def representation(observation: Tensor) -> list[Tensor]:
-            return [model.representation(observation)]
+        def representation(**frames: Tensor) -> list[Tensor]:
+            return [model.representation(network_input(self.task, frames))]
 
         def dynamics(state: Tensor, move: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             next_state, _, _, reward, sign = model.recurrent(state, move)
@@ -186,7 +203,7 @@ class MuZero(Algorithm[MuZeroSettings]):
             return logits, model.support.decode(value)
 
         return {
-            "": bare_policy(self.task, lambda observation: model.initial(observation)[1:]),
+            "": bare_policy(self.task, lambda *frames: model.initial(*frames)[1:]),
             "representation": Graph(representation, observation_input, {"state": "The observation's hidden state."}),
             "dynamics": Graph(dynamics, dynamics_inputs, dynamics_outputs),
             "prediction": Graph(prediction, state_input, JUDGEMENT),
@@ -199,7 +216,7 @@ class MuZero(Algorithm[MuZeroSettings]):
             rows["reward"] /= self.task.game.max_return
         n_step_terms = partial(n_step, gamma=self.settings.gamma)
         targets = actor_targets(chunks, self.settings.td_steps, n_step_terms, rows["value"])
-        chunks.priority = np.abs(targets - rows["value"])
+        chunks.priority = np.abs(targets - rows["value"]) / rows.pop("reward_scale", 1)
         return {TABLE: chunks}
 
     def reanalysis(self, networks: nn.ModuleDict, explore: Explore) -> Reanalysis | None:
@@ -209,11 +226,11 @@ class MuZero(Algorithm[MuZeroSettings]):
         policy = self.policy(networks, explore)
 
         def search_again(data: Mapping[str, Array], progress: float) -> dict[str, Array]:
-            first = np.ones(len(data["observation"]), np.bool_)
-            return policy.act(Situation(data["observation"], data.get("legal"), first), progress).columns
+            columns = policy.act(self.task.stored_situation(data), progress).columns
+            return {name: columns[name] for name in ("policy", "value")}
 
         count = max(REANALYSE_BATCH, self.run.actors.environments)
-        windows = {"observation": Window(history=self.task.history)}
+        windows = self.task.observation_windows()
         read = Read(TABLE, count, ["legal"] if self.task.masked else [], windows, passive=True)
         return Reanalysis(read, self.settings.reanalyse, search_again)
 
@@ -221,14 +238,28 @@ class MuZero(Algorithm[MuZeroSettings]):
         settings = self.settings
         steps = settings.unroll_steps
 
-        def window(count: int, history: int | None = None) -> Window:
-            return Window(tuple(range(count)), history, mask=False)
+        def window(count: int) -> Window:
+            return Window(tuple(range(count)), mask=False)
 
         windows = dict.fromkeys(("reward", "discount", "last", "value"), window(steps + settings.td_steps + 1))
         windows |= {"action": window(steps), "policy": window(steps + 1)}
-        windows["observation"] = window(steps + 1 if settings.consistency_weight else 1, self.task.history)
+        windows |= self.task.observation_windows(range(steps + 1 if settings.consistency_weight else 1))
         read = Read(TABLE, self.run.learner.batch_size, [], windows)
         return {"model": MuZeroJob(cast(WorldModel, networks["model"]), self.task, settings, read)}
+
+
+class RawValues:
+    """Wraps a search over normalised rewards, so that replay's values stay valid as the rewards' scale changes."""
+
+    def __init__(self, search: SearchPolicy, rewards: RewardNormalizer) -> None:
+        self._search = search
+        self._rewards = rewards
+
+    def act(self, situation: Situation, progress: float) -> Decision:
+        decision = self._search.act(situation, progress)
+        scale = np.full(len(decision.action), float(self._rewards.scale), np.float32)
+        columns = {"value": scale * decision.columns["value"], "reward_scale": scale}
+        return Decision(decision.action, decision.columns | columns)
 
 
 class MuZeroJob:
@@ -237,6 +268,7 @@ class MuZeroJob:
     def __init__(self, model: WorldModel, task: Task, settings: MuZeroSettings, read: Read) -> None:
         self._model = model
         self._settings = settings
+        self._task = task
         self._actions = task.actions
         self._optimizers = optimizers_for(model, model.hidden_weights(), settings.muon, settings.muon_decay)
         self._augment = RandomSymmetry(task.game.symmetries if task.game else None, model.support.points.device)
@@ -245,6 +277,9 @@ class MuZeroJob:
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, batch = self._settings, batches[TABLE]
+        if settings.normalize_observations:
+            self._model.representation.normalizer.update(network_input(self._task, batch.data)[:, 0], context)
+        self._model.rewards.update(batch.data["reward"], batch.data["discount"], batch.data["last"], context)
         terms, value_errors = self.terms(self._augment(batch.data))
         weights = {
             "policy_loss": 1.0,
@@ -265,13 +300,14 @@ class MuZeroJob:
         """Return each item's unweighted loss terms, and the value error at its first step. All are [batch]."""
         model = self._model
         steps = self._settings.unroll_steps
-        targets = unroll_targets(
-            data["reward"], data["discount"], data["last"], data["value"], steps, self._settings.gamma
-        )
+        frames = network_input(self._task, data)
+        reward = model.rewards(data["reward"])
+        search_value = data["value"] / model.rewards.scale
+        targets = unroll_targets(reward, data["discount"], data["last"], search_value, steps, self._settings.gamma)
         # Past the episode's end the actions are random, so the model learns that no action leaves an absorbing state.
         played = targets.policy_mask[:, :-1]
         actions = data["action"].where(played, torch.randint_like(data["action"], self._actions))
-        states = self._unroll(data["observation"][:, 0], actions)
+        states = self._unroll(frames[:, 0], actions)
         predictions = model.predict(states.flatten(0, 1))
         policy_logits, value_logits = (logits.unflatten(0, (-1, steps + 1)) for logits in predictions)
         transitions = model.transition(states[:, 1:].flatten(0, 1))
@@ -295,10 +331,10 @@ class MuZeroJob:
             )
             terms["mover_loss"] = over_steps(mover_losses, targets.mover_mask)
         if self._settings.consistency_weight:
-            terms["consistency_loss"] = over_steps(self._cosine_distance(states, data["observation"]), played)
+            terms["consistency_loss"] = over_steps(self._cosine_distance(states, frames), played)
         return terms, targets.value[:, 0] - model.support.decode(value_logits[:, 0].detach())
 
-    def _unroll(self, frames: Tensor, actions: Tensor) -> Tensor:
+    def _unroll(self, frames: Input, actions: Tensor) -> Tensor:
         """Return the hidden states, [batch, K + 1, *hidden], of `frames` and after each of `actions`, [batch, K]."""
         states = [self._model.representation(frames)]
         for action in actions.unbind(1):
@@ -307,7 +343,7 @@ class MuZeroJob:
             states.append(self._model.dynamics(state, action))
         return torch.stack(states, 1)
 
-    def _cosine_distance(self, states: Tensor, frames: Tensor) -> Tensor:
+    def _cosine_distance(self, states: Tensor, frames: Input) -> Tensor:
         """Compare each unrolled state with the real observation's hidden state (Ye et al., 2021): [batch, K]."""
         with torch.no_grad():
             observed: Tensor = self._model.representation(frames[:, 1:].flatten(0, 1)).view_as(states[:, 1:])

@@ -5,14 +5,22 @@ from torch import Tensor, nn
 
 from protocol.task import Task
 from repertory.networks.bodies import Body, full_precision
-from repertory.networks.distributions import Categorical, Gaussian
+from repertory.networks.distributions import ActionDistribution
+from repertory.networks.heads import distribution_of, policy_layers
+from repertory.networks.inputs import Input
+from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer
 
 
 class ActorCritic(nn.Module):
     """`forward` gives features, which the heads `policy` and `values` take. With `lstm_units` 0 there is no core."""
 
-    def __init__(self, task: Task, body: Body, lstm_units: int) -> None:
+    def __init__(
+        self, task: Task, body: Body, lstm_units: int, normalizer: ObservationNormalizer, rewards: RewardNormalizer
+    ) -> None:
         super().__init__()
+        self.normalizer = normalizer
+        self.rewards = rewards
+        self._choices = task.choices
         self.body = body
         self.lstm_units = lstm_units
         self.core = nn.LSTMCell(body.features, lstm_units) if lstm_units else None
@@ -20,16 +28,15 @@ class ActorCritic(nn.Module):
         features = body.features + lstm_units
         self.value = nn.Linear(features, 1)
         # Tasks share layers by name. Two names keep a discrete task and a continuous one from sharing a policy head.
-        self.logits = None if task.continuous else _near_zero(nn.Linear(features, task.actions))
-        self.gaussian = _near_zero(nn.Linear(features, 2 * task.actions)) if task.continuous else None
+        self.logits, self.gaussian = policy_layers(task, features)
 
-    def forward(self, frames: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, frames: Input, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Return the features, [batch, time, features], and the LSTM's state after the last step.
 
         frames: [batch, time, history, *frame]. first: [batch, time], True at an episode's start, where the state is
         reset. state: [batch, 2 * lstm_units], the LSTM's output and then its cell.
         """
-        features = self.body(frames.flatten(0, 1)).unflatten(0, first.shape)
+        features = self.body(self.normalizer(frames.flatten(0, 1))).unflatten(0, first.shape)
         if self.core is None:
             return features, state
         output, cell = state.chunk(2, 1)
@@ -42,19 +49,8 @@ class ActorCritic(nn.Module):
                 outputs.append(output)
         return torch.cat([features, torch.stack(outputs, 1)], -1), torch.cat([output, cell], 1)
 
-    def policy(self, features: Tensor, legal: Tensor | None) -> Categorical | Gaussian:
-        if self.logits:
-            return Categorical(full_precision(self.logits, features), legal)
-        assert self.gaussian
-        return Gaussian(full_precision(self.gaussian, features))
+    def policy(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
+        return distribution_of(features, legal, self._choices, self.logits, self.gaussian)
 
     def values(self, features: Tensor) -> Tensor:
         return full_precision(self.value, features).squeeze(-1)
-
-
-def _near_zero(layer: nn.Linear) -> nn.Linear:
-    """Shrink a policy head's initial weights, so that the first policy hardly depends on the observation."""
-    with torch.no_grad():
-        for parameter in layer.parameters():
-            parameter.mul_(0.01)
-    return layer

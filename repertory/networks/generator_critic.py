@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from protocol.algorithm import Context
 from repertory.networks.bodies import full_precision
+from repertory.networks.normalizers import RunningMoments
 
 MIN_SIGMA = 0.05  # without a floor, near-deterministic values would dominate the critic's likelihood
 
@@ -49,13 +51,36 @@ class BeliefEncoder(nn.Module):
         return torch.cat([context, self.particles(state).mean(1)], 1)
 
 
+class BeliefNormalizer(nn.Module):
+    """If `enabled`, standardises the context and the particles, which all share their statistics."""
+
+    def __init__(self, sizes: Sizes, enabled: bool) -> None:
+        super().__init__()
+        self.context = RunningMoments(sizes.context) if enabled else None
+        self.particles = RunningMoments(sizes.particle) if enabled and sizes.particle else None
+
+    def update(self, context: Tensor, state: Tensor | None, learner: Context) -> None:
+        if self.context:
+            self.context.update(context, learner)
+        if self.particles and state is not None:
+            self.particles.update(state, learner)
+
+    def forward(self, context: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if self.context:
+            context = self.context(context)
+        if self.particles:
+            state = self.particles(state)
+        return context, state
+
+
 class Generator(nn.Module):
     """Maps a context and a belief to the parameters of a distribution over the planner's params."""
 
     trained: Tensor  # False until the first update
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, normalize: bool = False) -> None:
         super().__init__()
+        self.normalizer = BeliefNormalizer(sizes, normalize)  # the caller applies it, for the critic too
         self.situated = BeliefEncoder(sizes)
         self.body = _mlp(self.situated.features, sizes.hidden)
         self.head = nn.Linear(sizes.hidden[-1], sizes.groups * (sizes.group_size + 1))

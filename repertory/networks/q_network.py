@@ -6,6 +6,8 @@ from typing import cast
 from torch import Tensor, nn
 
 from repertory.networks.bodies import Body, full_precision
+from repertory.networks.inputs import Input
+from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer
 
 MAX_INITIAL_PENALTY = 8.0  # how far an atom's initial logit may lie below that of an atom at 0
 
@@ -23,8 +25,12 @@ class QNetwork(nn.Module):
         dueling: bool,
         support: Tensor | None,
         linear: Callable[[int, int], nn.Module],
+        normalizer: ObservationNormalizer,
+        rewards: RewardNormalizer,
     ) -> None:
         super().__init__()
+        self.normalizer = normalizer
+        self.rewards = rewards
         self.body = body
         self.dueling = dueling
         self.atoms = 1 if support is None else len(support)
@@ -36,9 +42,9 @@ class QNetwork(nn.Module):
             initial_logits = -(support.abs() / (2 * (support[1] - support[0]))).clamp(max=MAX_INITIAL_PENALTY)
             cast(nn.Linear, self.head).bias.data.view(-1, self.atoms).add_(initial_logits)
 
-    def forward(self, frames: Tensor) -> Tensor:
+    def forward(self, frames: Input) -> Tensor:
         """Return [batch, actions, atoms]: logits over the support, or without one the Q-values, with atoms = 1."""
-        outputs: Tensor = full_precision(self.head, self.body(frames)).unflatten(1, (-1, self.atoms))
+        outputs: Tensor = full_precision(self.head, self.body(self.normalizer(frames))).unflatten(1, (-1, self.atoms))
         if not self.dueling:
             return outputs
         advantages, value = outputs.split_with_sizes([outputs.shape[1] - 1, 1], 1)

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from protocol.task import Task
-from repertory.networks.bodies import ResidualBody, full_precision, layer_into, residual_blocks
-from repertory.networks.encoders import Shape
+from repertory.networks.bodies import ResidualBody, full_precision, is_user_body, layer_into, residual_blocks
+from repertory.networks.encoders import PartsEncoder, Shape, UserEncoder, input_shapes
+from repertory.networks.inputs import Input, input_of
+from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer, normalized_task
 from repertory.networks.policy_value import HEAD_CHANNELS, HEAD_WIDTH
 from repertory.networks.support import Support
 
@@ -42,8 +44,18 @@ def _head(shape: Shape, hidden: int, outputs: int) -> nn.Sequential:
 class Representation(ResidualBody):
     """Maps observations, [batch, history, *frame], to layer-normalised hidden states."""
 
-    def forward(self, frames: Tensor) -> Tensor:
-        return functional.layer_norm(self.encode(frames), self.shape)
+    def __init__(self, task: Task, body: str, width: int, blocks: int, normalize: bool) -> None:
+        seen = normalized_task(task, normalize)
+        encoder: PartsEncoder | UserEncoder | None = None
+        if is_user_body(body):
+            encoder = UserEncoder(input_shapes(seen), seen.scales, body)
+        elif task.images:
+            encoder = PartsEncoder(seen, squash=True)
+        super().__init__(seen.frame, seen.history, seen.scale, body, width, blocks, encoder)
+        self.normalizer = ObservationNormalizer(task, normalize)
+
+    def forward(self, frames: Input) -> Tensor:
+        return functional.layer_norm(self.encode(self.normalizer(frames)), self.shape)
 
 
 class Dynamics(nn.Module):
@@ -69,13 +81,24 @@ class Dynamics(nn.Module):
 class WorldModel(nn.Module):
     """The three networks. The search calls `initial` and `recurrent`; the loss takes logits from the other methods."""
 
-    def __init__(self, task: Task, body: str, width: int, blocks: int, support: Support) -> None:
+    def __init__(
+        self,
+        task: Task,
+        body: str,
+        width: int,
+        blocks: int,
+        support: Support,
+        normalize_observations: bool,
+        rewards: RewardNormalizer,
+    ) -> None:
         super().__init__()
+        self.rewards = rewards
+        self._frame_names = list(task.frames)
         self.support = support
         self.two_players = bool(task.game and task.game.players == 2)
         self._actions = task.actions
         atoms = len(support.points)
-        self.representation = Representation(task.frame, task.history, task.scale, body, width, blocks)
+        self.representation = Representation(task, body, width, blocks, normalize_observations)
         shape = self.representation.shape
         self.dynamics = Dynamics(shape, task.actions, blocks, atoms + 1)
         self.prediction = _head(shape, HEAD_WIDTH if body == "resnet" else width, task.actions + atoms)
@@ -99,9 +122,12 @@ class WorldModel(nn.Module):
         outputs = full_precision(self.dynamics.head, state)
         return outputs[:, 1:], outputs[:, 0]
 
-    def initial(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Initial inference: the hidden state, the policy's logits and the value of each observation."""
-        state = self.representation(frames)
+    def initial(self, *frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Initial inference: the hidden state, the policy's logits and the value of each observation.
+
+        `frames` has a tensor for each of `Task.frames`.
+        """
+        state = self.representation(input_of(dict(zip(self._frame_names, frames, strict=True))))
         policy_logits, value_logits = self.predict(state)
         return state, policy_logits, self.support.decode(value_logits)
 

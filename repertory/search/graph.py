@@ -15,14 +15,15 @@ JUDGEMENT = {
 }
 
 
-def bare_policy(task: Task, evaluate: Callable[[Tensor], Sequence[Tensor]]) -> Graph:
+def bare_policy(task: Task, evaluate: Callable[..., Sequence[Tensor]]) -> Graph:
     """The graph that plays the legal action with the largest logit.
 
-    evaluate: maps observations, [batch, history, *frame], to logits, [batch, actions], and values, [batch].
+    evaluate: maps a tensor for each of `Task.frames`, [batch, history, *frame], to logits, [batch, actions], and
+    values, [batch].
     """
 
-    def act(observation: Tensor, legal: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        logits, value = evaluate(observation)
+    def act(legal: Tensor | None = None, **frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits, value = evaluate(*(frames[name] for name in task.frames))
         return best_legal(logits, legal), logits, value
 
     return Graph(act, seen_ports(task), {"action": "", **JUDGEMENT})

@@ -14,7 +14,7 @@ from repertory.search.tree import Nodes, Tree
 class LearnedModel:
     """Expands nodes with the dynamics network. Row n of `hidden`, on `device`, is the hidden state of node n.
 
-    initial: maps observations to hidden states, logits and values.
+    initial: maps the observations' `Situation.frames` to hidden states, logits and values.
     recurrent: maps hidden states and moves to the same three, then rewards, and the expected sign of the discount,
         which is -1 if the player to move changes and 1 if not.
     bound: the `Tree.bound` of its searches.
@@ -22,7 +22,7 @@ class LearnedModel:
 
     def __init__(
         self,
-        initial: Callable[[Tensor], Sequence[Tensor]],
+        initial: Callable[..., Sequence[Tensor]],
         recurrent: Callable[[Tensor, Tensor], Sequence[Tensor]],
         gamma: float,
         bound: float,
@@ -37,7 +37,7 @@ class LearnedModel:
 
     def root(self, situation: Situation, random: np.random.Generator) -> Tree:
         self._node_count = 0
-        states, *outputs = self._initial(self._to_device(situation.observation))
+        states, *outputs = self._initial(*map(self._to_device, situation.frames.values()))
         self._store(states)
         logits, value = (output.cpu().numpy() for output in outputs)
         games, actions = logits.shape

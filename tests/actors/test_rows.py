@@ -45,7 +45,7 @@ def test_rows_of_episodes_of_3_and_5_steps_equal_a_plain_loops(ending):
 
 def test_a_native_vector_environment_ends_episodes_the_same_way():
     environments = Environments(EnvSettings(id="CartPole-v1"), 3)
-    assert type(environments._vector).__name__ == "CartPoleVectorEnv"
+    assert type(environments.vector).__name__ == "CartPoleVectorEnv"
     environments.reset(SEED)
     steps = [environments.step(np.ones(3, int)) for _ in range(40)]
     rows = {name: np.array([step[name] for step in steps]) for name in steps[0]}

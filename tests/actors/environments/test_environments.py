@@ -3,19 +3,25 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from actors.environments.observations import encoder_for
-from actors.environments.vector import Environments, describe
+from actors.environments.gymnasium_task import describe
+from actors.environments.observations import Observations
+from actors.environments.vector import Environments
+from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings
 from repertory import InputError
 
 SEED = np.random.SeedSequence(0)
 
 
+def encoder_for(space, channels):
+    return Observations(space, EnvSettings(channels=channels), Reading()).encoders["observation"]
+
+
 def test_an_action_space_that_starts_at_minus_one_gets_its_own_numbers():
     environments = Environments(EnvSettings(id="games:Counting-v0", kwargs={"start": -1}), 3)
     environments.reset(SEED)
     assert environments.step(np.arange(3))["action"].tolist() == [0, 1, 2]
-    assert [env.unwrapped.action for env in environments._vector.envs] == [-1, 0, 1]
+    assert [env.unwrapped.action for env in environments.vector.envs] == [-1, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +44,7 @@ def test_observations_are_flattened_as_gymnasium_does_for_actors_and_agents_alik
     first, _ = gymnasium.make("games:Noise-v0", space=space).reset(seed=int(SEED.generate_state(1)[0] >> 1))
     expected = spaces.flatten(space, first).astype(np.float32)[None]
     np.testing.assert_array_equal(environments.situation.observation[:, 0], expected, strict=True)
-    np.testing.assert_array_equal(environments.encoder.one(first), expected, strict=True)
+    np.testing.assert_array_equal(environments.observations.one(first)["observation"], expected, strict=True)
 
 
 @pytest.mark.parametrize(("shape", "channels"), [((8, 9, 3), "auto"), ((4, 5, 12), "last")])
@@ -55,7 +61,6 @@ def test_an_image_gives_the_same_frame_in_either_channel_order(shape, channels):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"id": "games:Keys-v0"}, "has MultiDiscrete"),
         ({"id": "CartPol-v1"}, "Did you mean 'CartPole-v1'"),
         ({"id": "MinAtar/Brekout-v1"}, "Did you mean 'MinAtar/Breakout-v1'"),
         ({"id": "gmes:Probe-v0"}, "no module 'gmes'"),
@@ -94,5 +99,7 @@ def test_a_plain_atari_screen_shrinks_to_what_the_actors_see():
     for _ in range(5):
         screen = plain.step(0)[0]
         environments.step(np.zeros(1, int))
-    difference = environments.encoder.one(screen).astype(int) - environments.situation.observation[:, 0]
+    difference = (
+        environments.observations.one(screen)["observation"].astype(int) - environments.situation.observation[:, 0]
+    )
     assert np.mean(np.abs(difference) <= 1) > 0.98

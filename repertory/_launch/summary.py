@@ -1,0 +1,84 @@
+"""Says in a few lines what a launch understood: each task's observation, actions and masks, and what ends the run."""
+
+import math
+
+from actors.environments.actions import Actions, Choices
+from actors.environments.gymnasium_task import adapters
+from actors.environments.masks import SOURCE_NAMES
+from actors.environments.observations import Observations
+from actors.environments.space_record import summary_of
+from protocol.algorithm import Algorithm
+from protocol.experiment import Experiment
+from protocol.settings import Section, Settings
+from repertory.networks.bodies import is_user_body
+
+MAX_LISTED = 12  # parts or heads in one line
+
+
+def summary(experiment: Experiment) -> list[str]:
+    lines = [line for algorithm in experiment.algorithms.values() for line in _task_lines(algorithm)]
+    return [*lines, _limits(experiment.run)]
+
+
+def _task_lines(algorithm: Algorithm[Section]) -> list[str]:
+    task = algorithm.task
+    count = f"{task.actions} continuous actions" if task.continuous else f"{task.actions} actions"
+    lines = [f"{task.name}: observations of {task.frame.dtype} {list(task.frame.shape)}, {count}"]
+    if task.spaces is None:
+        return lines
+    observations, actions = adapters(algorithm.run.env, task.spaces)
+    lines += _observation_lines(observations, str(algorithm.run.algorithm.get("body", "")))
+    lines.append(f"  Action heads: {_heads(actions)}")
+    if actions.mask_size:
+        lines.append(f"  Action masks: {SOURCE_NAMES.get(task.spaces.reading.masks, 'none')}")
+    return [*lines, *task.notices]
+
+
+def _observation_lines(observations: Observations, body: str) -> list[str]:
+    lines = []
+    for column, encoder in observations.encoders.items():
+        is_image = len(encoder.frame.shape) == 3
+        if is_user_body(body):
+            layers = body
+        elif is_image and (body != "mlp" or len(observations.encoders) > 1):
+            layers = "convolutions"
+        else:
+            layers = "dense layers"
+        parts = _listed([f"{name} ({summary_of(space)})" for name, space in observations.sources[column].items()])
+        form = f"an image of {list(encoder.frame.shape)}" if is_image else f"a vector of {encoder.frame.shape[0]:,}"
+        lines.append(f"  {parts}: {form}, into {layers}")
+    for name, space in observations.left_out.items():
+        lines.append(f"  {name} ({summary_of(space)}): left out, as no network can learn from it")
+    if observations.flattened_images:
+        lines.append(
+            f"Warning: {_listed(observations.flattened_images)} is flattened into the vector, unscaled. It stays an "
+            "image in a new run whose algorithm and body take parts, and that serves no outside actors"
+        )
+    return lines
+
+
+def _heads(actions: Actions) -> str:
+    heads = []
+    for name, part in actions.parts.items():
+        if isinstance(part, Choices):
+            heads.append(f"{name} chooses among {_listed([str(size) for size in part.sizes])}")
+        else:
+            heads.append(f"{name} is continuous, of size {part.width}")
+    joined = "" if actions.joined is None else f". They are joined into one choice among {actions.count:,}"
+    return "; ".join(heads) + joined
+
+
+def _listed(items: list[str]) -> str:
+    more = f" and {len(items) - MAX_LISTED:,} more" if len(items) > MAX_LISTED else ""
+    return ", ".join(items[:MAX_LISTED]) + more
+
+
+def _limits(run: Settings) -> str:
+    limits = [
+        f"stop.{name} = {value:,.10g}" for name in ("minutes", "steps", "updates") if (value := getattr(run.stop, name))
+    ]
+    if math.isfinite(run.stop.score):
+        limits.append(f"stop.score = {run.stop.score:g}")
+    return (
+        f"The run ends at {' or '.join(limits)}" if limits else "The run has no limit, and goes on until it is stopped"
+    )

@@ -1,0 +1,54 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from actors.environments.gymnasium_task import describe
+from protocol.formats.spaces import Reading
+from protocol.settings import EnvSettings
+from repertory.networks.distributions import Categorical, Gaussian, MultiHead
+from repertory.networks.inputs import Parts
+from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer, RunningMoments
+
+ALONE = SimpleNamespace(sum_over_learners=lambda tensor: tensor)
+
+
+def test_moments_of_several_batches_are_those_of_all_their_values_even_far_from_zero():
+    values = 1e5 + torch.randn(300, 2, generator=torch.Generator().manual_seed(0))
+    moments = RunningMoments(2)
+    for batch in values.split(100):
+        moments.update(batch, ALONE)
+    assert moments.mean.tolist() == pytest.approx(values.double().mean(0).tolist(), abs=0.05)
+    assert moments.variance.tolist() == pytest.approx(values.double().var(0, correction=0).tolist(), rel=0.01)
+
+
+def test_vectors_are_standardised_by_dimension_and_images_by_channel_but_one_hots_stay():
+    task = describe(EnvSettings(id="spaces_lab:SpacesCamera-v0"), Reading(parts=True))
+    vectors = torch.tensor([[[100.0, 1, 0, 0]], [[300.0, 0, 1, 0]]])
+    images = torch.tensor([[0, 2, 7], [10, 0, 7]], dtype=torch.uint8).view(2, 1, 1, 1, 3).expand(2, 1, 8, 8, 3)
+    batch = Parts({"observation": vectors, "observation/camera": images})
+    normalizer = ObservationNormalizer(task)
+    normalizer.update(batch, ALONE)
+    first = normalizer(batch)[0].tensors
+    assert first["observation"][0].tolist() == pytest.approx([-1, 1, 0, 0])
+    assert first["observation/camera"][0, 0, 0].tolist() == pytest.approx([-1, 1, 0])
+
+
+def test_a_steady_reward_is_scaled_to_a_return_of_one():
+    rewards = RewardNormalizer(gamma=0.9)
+    last = torch.tensor([False, False, True])
+    rewards.update(torch.tensor([50.0, 50, 0]), (~last).float(), last, ALONE)
+    assert rewards(torch.tensor(50.0)).item() == pytest.approx(0.1, rel=1e-4)
+
+
+def test_several_heads_multiply_their_probabilities():
+    logits, legal, outputs = torch.arange(7.0)[None], (torch.arange(7) != 6)[None], torch.tensor([[0.5, -1.0]])
+    joint = MultiHead(logits, legal, (2, 2, 3), Gaussian(outputs))
+    heads = [Categorical(logits[:, span], legal[:, span]) for span in (slice(2), slice(2, 4), slice(4, 7))]
+    action = torch.tensor([[0, 1, 0, 0.3]])
+    expected = sum(head.log_probability(action[:, index]) for index, head in enumerate(heads))
+    torch.testing.assert_close(
+        joint.log_probability(action), expected + Gaussian(outputs).log_probability(action[:, 3:])
+    )
+    torch.testing.assert_close(joint.entropy(), sum(head.entropy() for head in heads) + Gaussian(outputs).entropy())
+    assert joint.mode().tolist() == [[1, 1, 1, 0.5]]
