@@ -58,7 +58,7 @@ class Actor:
         """Reanalyse one batch if that is due, or else play one step. Returns False if the task is blocked."""
         if runner.reanalyser and runner.reanalyser.due:
             return runner.reanalyser.reanalyse(self._weights.info.progress)
-        if self._replay.unacknowledged >= MAX_UNACKNOWLEDGED:
+        if runner.awaits_room or self._replay.unacknowledged >= MAX_UNACKNOWLEDGED:
             return False
         if runner.tables.intersection(self._replay.without_credit()):
             return False
@@ -69,10 +69,16 @@ class Actor:
     def _back_off(self, longest: float) -> None:
         """Sleep a little longer each time, then ask the server again for insert credit and the weights' version."""
         began = time.monotonic()
-        time.sleep(min(self._pause, longest))
+        pause = min(self._pause, longest)
         self._pause = min(1.5 * self._pause, 1.0)
-        self._replay.refresh()
-        self._replay.poll(longest)
+        heard = False
+        if any(runner.awaits_room for runner in self._runners):
+            heard = self._replay.channel.poll(pause)  # the room, and then the weights, end this wait as they arrive
+        else:
+            time.sleep(pause)
+        if not heard:
+            self._replay.refresh()
+            self._replay.poll(longest)
         self._heartbeat.waited += time.monotonic() - began
 
     def close(self) -> None:

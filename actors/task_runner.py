@@ -8,9 +8,11 @@ import torch
 from actors.chunker import chunker_for, divided
 from actors.environments.factory import make_environments
 from actors.reanalyse import Reanalyser
+from actors.reservation import Reservation
 from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm, Explore
 from protocol.finite import FINITE_FIELDS, check_finite
+from protocol.lag import Reserve
 from protocol.messages import Episode, ServerStatus
 from protocol.settings import Section
 from protocol.tables import Chunks
@@ -70,6 +72,14 @@ class TaskRunner:
         self._chunker = chunker_for(algorithm.cut)
         self._episodes: list[Episode] = []
         self._steps = 0
+        self._reservation = None
+        if queue := algorithm.bounded_queue():
+            self._reservation = Reservation(Reserve(queue, run.actors.environments, slot), replay, weights)
+
+    @property
+    def awaits_room(self) -> bool:
+        """Whether `max_lag` keeps it from starting its next unrolls."""
+        return self._reservation is not None and not self._reservation.granted
 
     def play(self) -> None:
         """Step every environment once, and send any chunks that this completes."""
@@ -87,6 +97,8 @@ class TaskRunner:
             self._replay.refresh()
         while self._chunker.full:
             self._send(self._chunker.take())
+            if self._reservation:
+                self._reservation.renew()
 
     def _reached_min_size(self, table: str) -> bool:
         """Poll, without blocking, whether the table holds enough items to be sampled.
@@ -105,22 +117,29 @@ class TaskRunner:
     def _send(self, played: Chunks | None) -> None:
         """Send these chunks, if any, and the results of the episodes that have ended since the last call."""
         if played is not None:
+            steps = self._algorithm.cut.steps_in(played)
+            if self._reservation:
+                played = self._reservation.admitted(played)
+            not_admitted = steps - self._algorithm.cut.steps_in(played)
             for part in divided(played, self._algorithm.run.replay.capacity):
-                self._add(part)
+                self._add(part, self._algorithm.cut.steps_in(part) + not_admitted)
+                not_admitted = 0
         for start in range(0, len(self._episodes), EPISODES_IN_MESSAGE):
             self._replay.add_results(self._episodes[start : start + EPISODES_IN_MESSAGE], self._task)
         self._episodes = []
 
-    def _add(self, played: Chunks) -> None:
-        """Let the algorithm turn played rows into rows of its tables, and insert those."""
+    def _add(self, played: Chunks, steps: int) -> None:
+        """Let the algorithm turn played rows into rows of its tables, and insert those as `steps` environment steps."""
         # The Gymnasium adapter checks its own values at each step. This covers a board game's, and the policy's.
         for name in played.rows:
             if name in FINITE_FIELDS:
                 check_finite(self._algorithm.task.name, f"a step with {name!r}", played.rows[name])
-        steps = self._algorithm.cut.steps_in(played)
-        played.per_chunk["weights_version"] = played.rows.pop("version")[first_items(played)]
+        # An unroll's first `after` rows were played as the context of the one before, and so under its reservation.
+        carried_over = self._algorithm.cut.after if self._reservation else 0
+        played.per_chunk["weights_version"] = played.rows.pop("version")[first_items(played) + carried_over]
         for table, chunks in self._algorithm.record(played).items():
-            self.tables.add(table)
+            if not (self._reservation and table == self._reservation.table):  # a reservation overrides its credit
+                self.tables.add(table)
             self._replay.add(table, chunks, steps)
             steps = 0  # count the environment steps once, however many tables store them
 

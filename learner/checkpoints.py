@@ -8,19 +8,35 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from learner.context import TrainingContext
+from learner.job_modules import job_modules
 from protocol.algorithm import Job
 from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, load_into, prefixed, under
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import LearnerSettings
 
+# Counters among a checkpoint's `state` tensors. A checkpoint may lack them.
+JOB_STEPS = "steps of "
+TRAINED_SECONDS = "trained seconds"
+
 
 class Checkpoints:
-    """Saves and restores the networks, and the optimizers and modules that the jobs own."""
+    """Saves and restores the networks, and the optimizers and modules that the jobs own.
+
+    With a `context`, it also saves and restores each job's step count, and the time that schedules have run.
+    """
 
     def __init__(
-        self, folder: RunFolder, settings: LearnerSettings, networks: nn.Module, jobs: Mapping[str, Job]
+        self,
+        folder: RunFolder,
+        settings: LearnerSettings,
+        networks: nn.Module,
+        jobs: Mapping[str, Job],
+        context: TrainingContext | None = None,
     ) -> None:
+        self._jobs = jobs
+        self._context = context
         self._folder = folder
         self._settings = settings
         self._networks = networks
@@ -30,13 +46,23 @@ class Checkpoints:
             for part_name, part in job.state.items():
                 self._parts[f"{job_name}/{part_name}/"] = part
 
+    def job_state(self) -> Tensors:
+        """The tensors of the jobs' modules and optimizers, and the jobs' step counts."""
+        state: Tensors = {}
+        for prefix, part in self._parts.items():
+            state |= prefixed(prefix, part.state_dict() if isinstance(part, nn.Module) else _optimizer_state(part))
+        if self._context and self._context.updates:
+            for name in self._jobs:
+                state[JOB_STEPS + name] = torch.tensor(self._context.job_steps[name])
+        return state
+
     def save(self, counters: Counters) -> None:
         """Write `latest`. The first save and every `keep_every`-th are also kept, as `step-N` after N updates."""
         folder = self._folder
         settings = self._settings
-        state: Tensors = {}
-        for prefix, part in self._parts.items():
-            state |= prefixed(prefix, part.state_dict() if isinstance(part, nn.Module) else _optimizer_state(part))
+        state = self.job_state()
+        if self._context and counters.updates:
+            state[TRAINED_SECONDS] = torch.tensor(self._context.trained_seconds, dtype=torch.float64)
         paths = [folder.checkpoint("latest")]
         if counters.saves == 0 or (settings.keep and counters.saves % settings.keep_every == 0):
             paths.append(folder.checkpoint(counters.updates))
@@ -58,10 +84,29 @@ class Checkpoints:
                 load_into(part, tensors, f"{source}: {prefix}")
             else:
                 _load_optimizer_state(part, tensors, f"{source}: {prefix}")
-        if unused := [name for name in checkpoint.state if not name.startswith(tuple(self._parts))]:
+        known = (*self._parts, JOB_STEPS, TRAINED_SECONDS)
+        if unused := [name for name in checkpoint.state if not name.startswith(known)]:
             raise InputError(f"{source}: holds {unused[0]}, for which these settings have no place")
         if checkpoint.counters.updates and self._parts and not checkpoint.state:
             raise InputError(f"{source}: holds weights only, and no optimizer state")
+        if context := self._context:
+            for name in self._jobs:
+                context.job_steps[name] = self._job_steps(checkpoint, name)
+            if TRAINED_SECONDS in checkpoint.state:
+                context.trained_seconds = float(checkpoint.state[TRAINED_SECONDS])
+            elif checkpoint.counters.updates:
+                context.trained_seconds = None
+
+    def _job_steps(self, checkpoint: Checkpoint, job_name: str) -> int:
+        """A job's step count. If the checkpoint lacks it, it is inferred from the updates or the job's optimizers."""
+        updates = checkpoint.counters.updates
+        if JOB_STEPS + job_name in checkpoint.state:
+            return int(checkpoint.state[JOB_STEPS + job_name])
+        if len(self._jobs) == 1:
+            return updates
+        own = under(f"{job_name}/", checkpoint.state)
+        optimizer_steps = [int(tensor) for name, tensor in own.items() if name.endswith("/step") and not tensor.ndim]
+        return min(updates, max(optimizer_steps, default=0))
 
 
 def read_latest(folder: RunFolder) -> Checkpoint | None:
@@ -140,12 +185,33 @@ def warm_start(networks: nn.Module, source: Path) -> tuple[list[str], list[str]]
 
     Returns the layers copied, and what is left fresh: the other layers, and any such buffer that differs in `source`.
     """
-    saved = Checkpoint.read(source).networks
+    copied, fresh = _copy_layers(networks, Checkpoint.read(source).networks)
+    if not copied:
+        raise InputError(f"{source}: none of its layers fits this run's networks")
+    return copied, fresh
+
+
+def warm_start_jobs(jobs: Mapping[str, Job], state: Tensors) -> tuple[list[str], list[str]]:
+    """Like `warm_start`, for the jobs' own modules, from a checkpoint's `state`. Optimizers start fresh.
+
+    So does a module whose attribute `starts_fresh` is true.
+    """
+    copied: list[str] = []
+    fresh: list[str] = []
+    for name, module in job_modules(jobs).items():
+        if not getattr(module, "starts_fresh", False):
+            # The wrapper gives a layer's name to the tensors at the module's top level.
+            saved = prefixed("module.", under(f"{name}/", state))
+            module_copied, module_fresh = _copy_layers(nn.ModuleDict({"module": module}), saved)
+            copied += [name + layer.removeprefix("module") for layer in module_copied]
+            fresh += [name + layer.removeprefix("module") for layer in module_fresh]
+    return copied, fresh
+
+
+def _copy_layers(networks: nn.Module, saved: Tensors) -> tuple[list[str], list[str]]:
     fixed = settings_buffers(networks)
     layer_of = {name: name.rpartition(".")[0] for name in networks.state_dict() if name not in fixed}
     copied = copy_matching(networks, saved, layer_of)
-    if not copied:
-        raise InputError(f"{source}: none of its layers fits this run's networks")
     fresh = set(layer_of.values()) - set(copied)
     fresh |= {name for name, buffer in fixed.items() if not holds(saved, name, buffer)}
     return copied, sorted(fresh)

@@ -4,22 +4,23 @@
 in where their batches come from.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from learner.group import Group
+from learner.group import Collectives
 from protocol.algorithm import Add, Job, Outcome, Write
 from protocol.devices import has_bfloat16, subnormals_as_zero
 from protocol.messages import WeightsInfo
-from protocol.settings import LearnerSettings
+from protocol.settings import LearnerSettings, Schedule
 from protocol.tables import Batch, Chunks
 from protocol.transport.client import ReplayClient
 from protocol.transport.packing import Array
@@ -40,7 +41,10 @@ class Trainer:
 
     def update(self, job_name: str, batches: Mapping[str, Batch[Tensor]]) -> None:
         """Make one update of a job, from a batch for each of its reads. Its writes wait in `write_back`."""
-        outcome = self.context.run(self.jobs[job_name], batches)
+        context = self.context
+        context.steps = context.job_steps[job_name]
+        outcome = context.run(self.jobs[job_name], batches)
+        context.job_steps[job_name] = context.steps
         for write in outcome.writes:
             self.write_back.add(write)
         self.metrics.add(outcome.metrics)
@@ -52,14 +56,25 @@ class TrainingContext:
     Only `check_finite` synchronises with the device, so on a GPU the host prepares the next batch during an update.
     """
 
-    def __init__(self, settings: LearnerSettings, device: torch.device, group: Group | None = None) -> None:
+    def __init__(
+        self,
+        settings: LearnerSettings,
+        device: torch.device,
+        group: Collectives | None = None,
+        mixed_precision: bool = True,
+    ) -> None:
         self.updates = 0
+        self.steps = 0  # of the job that is being run
+        self.job_steps: Counter[str] = Counter()
+        self.trained_seconds: float | None = 0.0  # see `ScheduleClock`. None if the checkpoint does not say
         self.env_steps = 0
         self.progress = 0.0
         self.weights_version = 0
         self.batch_fraction = 1.0  # this rank's rows, divided by the rows of all ranks
         self.device = device
-        self.mixed = settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device))
+        self.mixed = settings.precision == "bfloat16"
+        if settings.precision == "auto":
+            self.mixed = mixed_precision and has_bfloat16(device)
         self._settings = settings
         self._group = group
         self._autocast_device = "cuda" if device.type == "cuda" else "cpu"
@@ -81,6 +96,7 @@ class TrainingContext:
         with precision, subnormals_as_zero():
             outcome = job.step(batches, self)
         self.updates += 1
+        self.steps += 1
         return outcome
 
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
@@ -90,7 +106,7 @@ class TrainingContext:
         for parameter in parameters:
             parameter.grad = None
         for param_group in param_groups:
-            param_group["lr"] = self.learning_rate
+            param_group["lr"] = self._learning_rate_of(param_group)
             param_group["mixed"] = self.mixed  # tells Muon whether it may orthogonalise in bfloat16
         with torch.autocast(self._autocast_device, enabled=False):
             if self._group:
@@ -99,13 +115,33 @@ class TrainingContext:
             else:
                 loss.backward()
             to_check = loss.detach().float()
-            if max_norm := self._settings.max_grad_norm:
-                foreach = self.device.type in ("cpu", "cuda")
-                gradient_norm = torch.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=foreach)
+            for gradient_norm in self._clip(param_groups):
                 to_check = to_check + gradient_norm  # the sum is finite only if both are
             for optimizer in optimizers:
                 optimizer.step()
         self._unchecked.append((self.updates + 1, to_check))
+
+    def _learning_rate_of(self, param_group: Mapping[str, Any]) -> float:
+        rate = param_group.get("learning_rate", self._settings.learning_rate)
+        if isinstance(rate, Schedule):
+            rate = rate.at(self.progress)
+        return float(rate * param_group.get("learning_rate_scale", 1.0))
+
+    def _clip(self, param_groups: list[dict[str, Any]]) -> list[Tensor]:
+        """Clip each group that has a `max_grad_norm` alone, and the others together. Returns the gradients' norms."""
+        shared: list[Tensor] = []
+        limits = [(shared, self._settings.max_grad_norm)]
+        for param_group in param_groups:
+            if "max_grad_norm" in param_group:
+                limits.append((param_group["params"], param_group["max_grad_norm"]))
+            else:
+                shared += param_group["params"]
+        foreach = self.device.type in ("cpu", "cuda")
+        return [
+            torch.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=foreach)
+            for parameters, max_norm in limits
+            if parameters and max_norm
+        ]
 
     def sum_over_learners(self, tensor: Tensor) -> Tensor:
         """Return the sum of `tensor` over all ranks, as a new tensor without gradient."""

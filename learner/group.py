@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, distributed
@@ -15,6 +15,16 @@ from protocol.errors import PeerLostError
 # A rank that waits for replay still joins an all-gather many times a second, so only a frozen one takes this long.
 TIMEOUT = timedelta(minutes=5)
 LOOPBACK_INTERFACE = "lo"
+
+
+class Collectives(Protocol):
+    """What a learner needs of the other ranks. `Group` describes each operation."""
+
+    def gather(self, values: Sequence[float]) -> list[list[float]]: ...
+
+    def broadcast(self, tensors: Sequence[Tensor]) -> None: ...
+
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None: ...
 
 
 class Group:

@@ -1,24 +1,30 @@
 """The learner of a live run: it updates each job whose batches have arrived, in lockstep with the other ranks."""
 
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from learner.checkpoints import Checkpoints, read_latest, warm_start
+from learner.checkpoints import Checkpoints, read_latest, warm_start, warm_start_jobs
 from learner.context import Trainer, TrainingContext
-from learner.group import Group
+from learner.group import Collectives, Group
+from learner.job_modules import job_modules, jobs_on_device
+from learner.lag import LagBound
 from learner.prefetcher import JobBatches
 from learner.publisher import Publisher
+from learner.schedule import ScheduleClock
 from protocol.devices import choose_device, prepare_process
 from protocol.errors import PeerLostError
 from protocol.experiment import Experiment
-from protocol.formats.checkpoint import Counters
+from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, prefixed
 from protocol.messages import Report, WeightsInfo
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
+from protocol.tables import Batch
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 
@@ -32,15 +38,19 @@ class Learner:
     """The learner role: rank `role_context.slot` of `world` data-parallel processes.
 
     It continues from `checkpoints/latest` if there is one. Rank 0 also publishes weights, saves and logs. All ranks end
-    together, when the run's budget is spent or one of them closes.
+    together, when the run's budget is spent or one of them closes. They meet through `group`, by default a `Group`.
     """
 
-    def __init__(self, experiment: Experiment, role_context: RoleContext, world: int = 1) -> None:
+    def __init__(
+        self, experiment: Experiment, role_context: RoleContext, world: int = 1, group: Collectives | None = None
+    ) -> None:
         settings = experiment.run.learner
         folder = role_context.folder
         self._run = experiment.run
         self._role_context = role_context
         self._rank = role_context.slot
+        # Called with a job's name and batches before each update, by whoever wants to look at them.
+        self.on_update: Callable[[str, Mapping[str, Batch[Tensor]]], None] | None = None
         self._ended = False
         self._idle = False  # the last step made no update
         prepare_process(settings.threads)
@@ -49,31 +59,37 @@ class Learner:
         latest = read_latest(folder)
         saved = latest.counters if latest else Counters(WeightsInfo())
         # Joining the group waits for all ranks, so each has read the checkpoint before rank 0 can replace it.
-        self._group = None
-        if world > 1:
+        self._group = group
+        if world > 1 and group is None:
             launch, start = role_context.incarnation
             self._group = Group(folder.logs / f"learners-{launch}-{start}.store", self._rank, world, device)
 
-        self._networks = self._initial_networks(experiment, saved.updates, resuming=latest is not None).to(device)
-        if self._group:
-            self._group.broadcast(list(self._networks.state_dict().values()))
-        self._jobs = experiment.jobs(self._networks)
-        checkpoints = Checkpoints(folder, settings, self._networks, self._jobs)
-        self._context = context = TrainingContext(settings, device, self._group)
+        self._build_jobs(experiment, device, saved.updates, resuming=latest is not None)
+        self._context = context = TrainingContext(settings, device, self._group, experiment.mixed_precision)
+        self._checkpoints = checkpoints = Checkpoints(folder, settings, self._networks, self._jobs, context)
         context.updates = saved.updates
         context.env_steps = saved.env_steps
         context.weights_version = saved.weights.version
-        context.progress = self._run.stop.progress(*self._budget_used())
         if latest:
             checkpoints.restore(latest)
+        if context.trained_seconds is None:
+            context.trained_seconds = role_context.seconds
+        self._schedule = ScheduleClock(self._run.stop, context.trained_seconds)
+        context.progress = self._schedule.progress(*self._budget_used())
 
         channel = Channel(role_context.connect())
         self._replay = ReplayClient(channel)
         self._trainer = Trainer(self._jobs, context, self._replay)
         report = Report("learner", self._rank, device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(channel, report, brief=self._rank != 0)
+        self._max_lags = experiment.max_lags()
+        self._bounded_job = experiment.lag_bound_job(self._jobs)
+        self._lag_bound = None
         self._publisher = None
         if self._rank == 0:
+            if self._bounded_job:
+                job = self._jobs[self._bounded_job]
+                self._lag_bound = LagBound(self._bounded_job, job, self._max_lags, channel, world)
             if latest:
                 folder.log(f"Restored update {context.updates:,} from checkpoints/latest: weights, optimizer, counters")
             else:
@@ -82,21 +98,41 @@ class Learner:
             precision = "bfloat16 and float32" if context.mixed else "float32"
             folder.log(f"Learning on {where}, in {precision}")
             self._publisher = Publisher(
-                settings, role_context, self._networks, checkpoints, self._trainer, channel, saved
+                settings, role_context, self._networks, checkpoints, self._trainer, channel, saved, self._lag_bound
             )
-        self._batches = JobBatches(self._jobs, settings.prefetch, context, channel, role_context, world)
+        self._batches = JobBatches(self._jobs, settings.prefetch, context, channel, role_context, world, self._max_lags)
 
-    def _initial_networks(self, experiment: Experiment, updates: int, resuming: bool) -> nn.ModuleDict:
-        """Seed torch for this rank and build the networks. In a new run, rank 0 also applies `learner.init_from`."""
+    def _build_jobs(self, experiment: Experiment, device: torch.device, updates: int, resuming: bool) -> None:
+        """Build the networks and jobs, with rank 0's weights on all ranks. A new run applies `learner.init_from`."""
         rank_seeds = seeds(self._run.seed, "learner", updates).generate_state(self._rank + 1)
         torch.manual_seed(int(rank_seeds[self._rank]))
-        networks = experiment.networks()
-        source = self._run.learner.init_from
-        if source and self._rank == 0 and not resuming:
-            copied, fresh = warm_start(networks, Path(source))
-            line = f"Took from {source}: {', '.join(copied)}. Fresh: {', '.join(fresh) or 'nothing'}"
+        source = self._run.learner.init_from if self._rank == 0 and not resuming else ""
+        self._networks = experiment.networks()
+        if source:
+            self._log_warm_start(source, *warm_start(self._networks, Path(source)))
+        self._broadcast(self._networks.to(device))  # before the jobs are built, as they may copy these weights
+        self._jobs = jobs_on_device(experiment, self._networks, device)
+        if source:
+            self._log_warm_start(source, *warm_start_jobs(self._jobs, Checkpoint.read(Path(source)).state))
+        for module in job_modules(self._jobs).values():
+            self._broadcast(module)
+
+    def _log_warm_start(self, source: str, copied: list[str], fresh: list[str]) -> None:
+        if copied or fresh:
+            line = f"Took from {source}: {', '.join(copied) or 'nothing'}. Fresh: {', '.join(fresh) or 'nothing'}"
             self._role_context.folder.log(line)
-        return networks
+
+    def _broadcast(self, module: nn.Module) -> None:
+        if self._group:
+            self._group.broadcast(list(module.state_dict().values()))
+
+    @property
+    def updates(self) -> int:
+        return self._context.updates
+
+    def state(self) -> Tensors:
+        """Everything that a checkpoint would hold of the networks and jobs, by name."""
+        return prefixed("networks/", self._networks.state_dict()) | self._checkpoints.job_state()
 
     def step(self, wait: float) -> bool:
         """Make one update of each job that has its batches on every rank. Returns False once the run has ended."""
@@ -110,6 +146,8 @@ class Learner:
         self._idle = not ready
         for job_name, rows_by_rank in ready.items():
             self._update(job_name, rows_by_rank)
+        if self._lag_bound and self._bounded_job not in ready:
+            self._lag_bound.recover_lost_slices()
         if self._publisher:
             self._publisher.poll()
         return True
@@ -140,7 +178,7 @@ class Learner:
 
         The same all-gather ends the run if any rank is `ending`, and gives every rank the schedule progress of rank 0.
         """
-        progress = self._run.stop.progress(*self._budget_used())
+        progress = self._schedule.progress(*self._budget_used())
         ready_here = self._batches.ready_jobs
         own = [ending, progress, *(ready_here.get(name, NOT_READY) for name in self._jobs)]
         by_rank = self._group.gather(own) if self._group else [own]
@@ -151,19 +189,49 @@ class Learner:
 
     def _update(self, job_name: str, rows_by_rank: tuple[float, ...]) -> None:
         context = self._context
+        too_old = job_name == self._bounded_job and self._next_batch_is_too_old(job_name)
         batches = self._batches.pop(job_name)
         context.env_steps = max(context.env_steps, self._batches.env_steps(job_name))
         if self._publisher and any(batch.sweep_end for batch in batches.values()):
             self._publisher.sweep_ended = True
-        if min(rows_by_rank) == 0:  # the last batch of a sweep had fewer items than there are ranks
+        if too_old or min(rows_by_rank) == 0:  # the last batch of a sweep may have fewer items than there are ranks
             return
+        if self.on_update:
+            self.on_update(job_name, batches)
+        self._schedule.start(self._role_context.seconds)
         context.batch_fraction = rows_by_rank[self._rank] / sum(rows_by_rank)
         self._trainer.update(job_name, batches)
+        context.trained_seconds = self._schedule.trained_seconds(self._role_context.seconds)
         self._heartbeat.work += 1
         if not self._publisher:
             self._trainer.metrics.clear()  # only rank 0 logs
             if context.updates % CHECK_EVERY == 0:
                 context.check_finite({})
+
+    def _next_batch_is_too_old(self, job_name: str) -> bool:
+        """Whether the job's next batch breaks `max_lag` on any rank, as one from before a restart can.
+
+        Rank 0 also logs the batch's lag, and notes how far the queues have been used.
+        """
+        steps = self._context.job_steps[job_name]
+        ids, versions_by_table = zip(*(self._batches.peek(job_name, table) for table in self._max_lags), strict=True)
+        versions = np.concatenate(versions_by_table)
+        oldest_allowed = self._lag_bound.oldest_version(steps) if self._lag_bound else 0
+        # The all-gather carries float64, so ids travel as two halves.
+        last_ids = [half for table_ids in ids for half in divmod(int(table_ids.max()), 2**32)]
+        own = [oldest_allowed, int(versions.min()), *last_ids]
+        by_rank = self._group.gather(own) if self._group else [own]
+        too_old = min(row[1] for row in by_rank) < by_rank[0][0]
+        if self._lag_bound:
+            halves = np.array([row[2:] for row in by_rank], np.int64).reshape(len(by_rank), -1, 2)
+            newest = (halves[..., 0] * 2**32 + halves[..., 1]).max(axis=0)
+            self._lag_bound.used(dict(zip(self._max_lags, newest.tolist(), strict=True)))
+            self._trainer.metrics.add({"skipped_batches": float(too_old)})
+            if too_old:
+                self._lag_bound.send()
+            else:
+                self._trainer.metrics.add({"unroll_lag": self._lag_bound.measure(versions, steps)})
+        return too_old
 
     def close(self) -> None:
         """Tell the other ranks to end, save a checkpoint, and send the last writes to replay."""

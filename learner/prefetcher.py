@@ -1,17 +1,20 @@
 """Prefetching: the learner requests batches from replay before its jobs need them."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
 from learner.context import TrainingContext
 from protocol.algorithm import Job, Read
+from protocol.errors import InputError
 from protocol.messages import Sampled, Share
 from protocol.role import RoleContext
 from protocol.tables import Batch
 from protocol.transport.channel import Channel, Ticket
 from protocol.transport.client import read_batch
+from protocol.transport.packing import Array
 from protocol.transport.wire import MAX_OUTSTANDING
 
 # The rate limiter may hold a SAMPLE request for long. Half of each channel stays free for other requests.
@@ -26,6 +29,8 @@ class Prefetcher:
 
     def __init__(self, channel: Channel, read: Read, depth: int, context: TrainingContext, share: Share | None) -> None:
         self.batches: deque[Batch[Tensor]] = deque()  # on the learner's device, oldest first
+        self.versions: deque[Array | None] = deque()  # each batch's `weights_version` on the host, if it was read
+        self.table = read.table
         self.env_steps = 0  # the run's environment steps when the newest batch was sampled
         self.channel = channel
         self._context = context
@@ -48,13 +53,20 @@ class Prefetcher:
             reply = self._in_flight.popleft().result()
             self._in_flight.append(self._request())
             self.env_steps = reply.body(Sampled).env_steps
-            self.batches.append(self._context.to_device(read_batch(reply)))
+            batch = read_batch(reply)
+            self.versions.append(batch.data.get("weights_version"))
+            self.batches.append(self._context.to_device(batch))
+
+    def pop(self) -> Batch[Tensor]:
+        self.versions.popleft()
+        return self.batches.popleft()
 
 
 class JobBatches:
     """The prefetched batches of all jobs, with one `Prefetcher` for each read of each job.
 
     Every prefetcher needs at least one request in flight, so the reads that do not fit `channel` get further channels.
+    Reads of the tables in `versioned` always include `weights_version`.
     """
 
     def __init__(
@@ -65,6 +77,7 @@ class JobBatches:
         channel: Channel,
         role_context: RoleContext,
         world: int,
+        versioned: Collection[str] = (),
     ) -> None:
         self._by_job: dict[str, dict[str, Prefetcher]] = {name: {} for name in jobs}
         self._prefetchers: list[Prefetcher] = []
@@ -80,6 +93,8 @@ class JobBatches:
                 share = None
                 if world > 1:
                     share = Share(f"{launch}-{start}/{job_name}/{index}", 0, role_context.slot, world)
+                if read.table in versioned and read.fields is not None and "weights_version" not in read.fields:
+                    read = replace(read, fields=[*read.fields, "weights_version"])
                 prefetcher = Prefetcher(channel, read, depth, context, share)
                 self._by_job[job_name][read_name] = prefetcher
                 self._prefetchers.append(prefetcher)
@@ -95,7 +110,15 @@ class JobBatches:
 
     def pop(self, job_name: str) -> dict[str, Batch[Tensor]]:
         """Remove and return the oldest batch of each of a ready job's reads."""
-        return {name: prefetcher.batches.popleft() for name, prefetcher in self._by_job[job_name].items()}
+        return {name: prefetcher.pop() for name, prefetcher in self._by_job[job_name].items()}
+
+    def peek(self, job_name: str, table: str) -> tuple[Array, Array]:
+        """The ids and the `weights_version` of the items that a ready job will next get from a versioned table."""
+        prefetcher = next(each for each in self._by_job[job_name].values() if each.table == table)
+        versions = prefetcher.versions[0]
+        if versions is None:
+            raise InputError(f"table {table!r} has no field weights_version, which max_lag needs. Use `unroll_queue`")
+        return prefetcher.batches[0].ids, versions
 
     def env_steps(self, job_name: str) -> int:
         """The run's environment steps when this job's newest batch was sampled."""

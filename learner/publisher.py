@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import safetensors.torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from learner.checkpoints import Checkpoints
 from learner.context import Trainer
+from learner.lag import LagBound
 from learner.log import LearnerLog
 from protocol.formats.checkpoint import Counters, on_host
 from protocol.messages import PutWeights, ServerStatus, Status, WeightsInfo
@@ -17,11 +19,15 @@ from protocol.settings import LearnerSettings
 from protocol.transport.channel import Channel, Ticket
 from protocol.transport.wire import Message
 
+# A warning is logged once this fraction of the run's budget has passed without new weights for the actors.
+LONGEST_UNPUBLISHED = 0.5
+
 
 class Publisher:
     """Sends weights to the replay server, and saves checkpoints, each when it is due.
 
     It first publishes on construction, because actors need weights to collect the first `replay.min_size` items.
+    With a `lag_bound`, it publishes after every update of that job, whatever `learner.publish_every` says.
     """
 
     def __init__(
@@ -33,10 +39,14 @@ class Publisher:
         trainer: Trainer,
         channel: Channel,
         saved: Counters,
+        lag_bound: LagBound | None = None,
     ) -> None:
         self.log = LearnerLog(role_context, trainer, settings.log_seconds, saved.best_return)
         self.sweep_ended = False  # a pass over a sweep table has ended since weights were last published
         self._settings = settings
+        self._folder = role_context.folder
+        self._lag_bound = lag_bound
+        self._warned = False
         self._networks = networks
         self._checkpoints = checkpoints
         self._context = trainer.context
@@ -49,11 +59,31 @@ class Publisher:
         """Publish weights and save a checkpoint, if they are due."""
         if self._publication_due():
             self._publish()
+        self._warn_of_old_weights()
         unsaved = self._context.updates > self._saved.updates
         if unsaved and time.monotonic() > self._saved_at + self._settings.checkpoint_seconds:
             self._save()
 
+    def _warn_of_old_weights(self) -> None:
+        unpublished = self._context.updates - self._published
+        budget_passed = self._context.progress - self._published_progress
+        if self._warned or self._lag_bound or unpublished < 2 or budget_passed <= LONGEST_UNPUBLISHED:
+            return
+        self._warned = True
+        self._folder.log(
+            f"Warning: the actors have had no new weights for {budget_passed:.0%} of the run's budget, in which the "
+            f"learner made {unpublished:,} updates. Set learner.publish_every ({self._settings.publish_every}) to "
+            "fewer updates than that"
+        )
+
+    @property
+    def _bounded_steps(self) -> int:
+        """The step count of the job whose lag is bounded, or 0 if there is none."""
+        return self._context.job_steps[self._lag_bound.job_name] if self._lag_bound else 0
+
     def _publication_due(self) -> bool:
+        if self._bounded_steps > self._published_steps:  # the actors may be waiting for these weights
+            return True
         reply = self._put_request.reply
         if reply is None:  # the last weights are still on their way
             return False
@@ -68,13 +98,20 @@ class Publisher:
             self._save()  # otherwise a restart would take the actors back to untrained weights
         weights = on_host(self._networks.state_dict())
         self._context.check_finite(weights)
-        self._published = self._context.updates
+        self._published: int = self._context.updates
+        self._published_steps: int = self._bounded_steps
+        self._published_progress: float = self._context.progress
         self.sweep_ended = False
         arrays = {"weights": np.frombuffer(safetensors.torch.save(weights), np.uint8)}
-        self._put_request: Ticket = self._channel.send(PutWeights(self._context.info), arrays, self._on_published)
+        on_published = partial(self._on_published, self._published_steps)
+        self._put_request: Ticket = self._channel.send(PutWeights(self._context.info), arrays, on_published)
+        if self._lag_bound:
+            self._lag_bound.send()
 
-    def _on_published(self, reply: Message) -> None:
+    def _on_published(self, steps: int, reply: Message) -> None:
         self._context.weights_version = reply.body(WeightsInfo).version
+        if self._lag_bound:
+            self._lag_bound.published(self._context.weights_version, steps)
 
     def _save(self) -> None:
         context = self._context

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -23,6 +24,8 @@ S = TypeVar("S", bound=Section)
 # The rate limiter's slack, in steps for each environment, where actors send whole episodes. Those arrive as they end,
 # a few at a time, so their greatest length says nothing of a message's size.
 WHOLE_EPISODE_SLACK = 8
+# The settings of the algorithm whose jobs are being built. `LossJob` takes its optimizers' settings from here.
+JOB_SETTINGS: ContextVar[Section | None] = ContextVar("job_settings", default=None)
 
 
 @dataclass(frozen=True)
@@ -107,11 +110,16 @@ class Context(Protocol):
     """What the learner gives a job for an update."""
 
     updates: int  # made so far, by all jobs together
+    steps: int  # updates made so far by this job alone
     progress: float  # the position of schedules, from 0 to 1
     weights_version: int  # of the newest weights published to the actors
 
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
-        """Take one gradient step on `loss`, with the run's learning rate and clipping, averaged over all learners."""
+        """Take one step of these optimizers on the gradient of `loss`, averaged over all learners and tasks.
+
+        A job may call it several times in an update, and every learner must make the same calls. The run's learning
+        rate and clipping apply, unless a parameter group has `learning_rate`, `learning_rate_scale` or `max_grad_norm`.
+        """
 
     def sum_over_learners(self, tensor: Tensor) -> Tensor:
         """Sum `tensor` over all learners, without gradient, for statistics that must stay equal on all of them.
@@ -138,6 +146,13 @@ class Algorithm(ABC, Generic[S]):
 
     settings_type: ClassVar[type[Section]]  # declares the keys of `[algorithm]`
     continuous: ClassVar[bool] = False  # whether it takes Box actions as well as Discrete ones
+    takes_parts: ClassVar[bool] = False  # whether it reads observations with `network_input`. Otherwise they are flat
+    takes_heads: ClassVar[bool] = False  # whether it takes several action heads. Otherwise they are joined into one
+    defaults: ClassVar[Mapping[str, Any]] = {}  # its own defaults for the runtime's settings, by dotted key
+    # Whether `learner.precision = "auto"` may choose bfloat16. Heads must then be called through `full_precision`.
+    mixed_precision: ClassVar[bool] = False
+    # The most updates by which the weights that began an unroll may trail those that train on it. 0 is synchronous.
+    max_lag: int | None = None
     info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`. NaN where missing
     stateless: bool = False  # whether its policy is cheap to build and has no memory, so that ACT can serve it
     scored_by: tuple[str, ...] = ()  # settings that affect evaluation scores. Changing one resets checkpoints/best
@@ -183,6 +198,26 @@ class Algorithm(ABC, Generic[S]):
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
         """Build the learner's jobs that train `networks`, by name."""
 
+    def build_jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
+        """Call `jobs` as the runtime does, with `JOB_SETTINGS` set."""
+        token = JOB_SETTINGS.set(self.settings)
+        try:
+            return self.jobs(networks)
+        finally:
+            JOB_SETTINGS.reset(token)
+
+    def bounded_queue(self) -> str | None:
+        """The name of the table to which `max_lag` applies, or None if there is no bound."""
+        if self.max_lag is None:
+            return None
+        queues = [name for name, spec in self.tables().items() if spec.order == "queue"]
+        if self.max_lag < 0 or not self.cut.unroll or len(queues) != 1:
+            raise InputError(
+                f"{self.run.algorithm['name']}: max_lag ({self.max_lag}) must be at least 0, and needs "
+                "`Cut(unroll=True)` and exactly one queue among the tables, such as `unroll_queue` gives"
+            )
+        return queues[0]
+
     def reanalysis(self, networks: nn.ModuleDict, explore: Explore) -> Reanalysis | None:
         """How actors recompute the targets of stored items, or None if they do not."""
         return None
@@ -212,3 +247,24 @@ class Algorithm(ABC, Generic[S]):
             fields={**fields, "weights_version": Field("int64", per_chunk=True)},
         )
         return replace(spec, **options)
+
+    def unroll_queue(self, fields: Mapping[str, Field], batches: int = 2) -> TableSpec:
+        """A queue that gives each unroll once. Actors pause while it holds `batches` batches, or as `max_lag` says."""
+        if self.max_lag is not None:
+            batches = self.max_lag + 1
+        capacity = max(batches * self.run.learner.batch_size, self.run.actors.environments)
+        return TableSpec(capacity, order="queue", fields=self.table(fields).fields)
+
+    def unroll_read(self, table: str) -> Read:
+        """A read of `learner.batch_size` whole unrolls, with all their fields, from one of this algorithm's tables.
+
+        Rows come as [batch, cut.length + cut.after, ...], and per-chunk fields as [batch, ...]. Observations have an
+        axis of `task.history` frames after the axis of time.
+        """
+        offsets = tuple(range(self.cut.length + self.cut.after))
+        windows = {}
+        observations = self.task.observation_windows(offsets)
+        for name, column in self.tables()[table].fields.items():
+            if not column.per_chunk:
+                windows[name] = observations.get(name, Window(offsets, mask=False))
+        return Read(table, self.run.learner.batch_size, None, windows)

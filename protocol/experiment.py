@@ -17,6 +17,7 @@ class Experiment:
     def __init__(self, run: Settings, algorithms: Mapping[str, Algorithm[Section]]) -> None:
         self.run = run
         self.algorithms = algorithms  # by task id. Pass any of them the whole of `networks()`
+        self.mixed_precision = all(algorithm.mixed_precision for algorithm in algorithms.values())
 
     @property
     def multitask(self) -> bool:
@@ -46,4 +47,25 @@ class Experiment:
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
         """The learner's jobs, by name."""
-        return self.algorithm().jobs(networks)
+        return self.algorithm().build_jobs(networks)
+
+    def max_lags(self) -> dict[str, int]:
+        """The bound on lag of each queue that has one."""
+        return {
+            queue: algorithm.max_lag
+            for algorithm in self.algorithms.values()
+            if algorithm.max_lag is not None and (queue := algorithm.bounded_queue())
+        }
+
+    def lag_bound_job(self, jobs: Mapping[str, Job]) -> str | None:
+        """The name of the job in whose updates `max_lag` is counted, or None if there is no bound."""
+        queues = self.max_lags()
+        if not queues:
+            return None
+        readers = [(name, read) for name, job in jobs.items() for read in job.reads.values() if read.table in queues]
+        if sorted(read.table for _, read in readers) != sorted(queues) or any(read.sequences for _, read in readers):
+            raise InputError(
+                f"{self.run.algorithm['name']}: max_lag needs exactly one read of the queue, in one job, "
+                "such as `unroll_read` gives"
+            )
+        return readers[0][0]

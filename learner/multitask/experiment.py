@@ -28,6 +28,7 @@ class TaskView(Algorithm[Section]):
         super().__init__(algorithm.settings, algorithm.run, algorithm.task)
         self._name = name
         self._algorithm = algorithm
+        self.max_lag = algorithm.max_lag
         self.info_keys = algorithm.info_keys
         self.stateless = algorithm.stateless
         self.scored_by = algorithm.scored_by
@@ -61,7 +62,7 @@ class TaskView(Algorithm[Section]):
         return replace(reanalysis, read=read)
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
-        return self._algorithm.jobs(self._task_networks(networks))
+        return self._algorithm.build_jobs(self._task_networks(networks))
 
     def graphs(self, networks: nn.ModuleDict) -> Mapping[str, Graph]:
         return self._algorithm.graphs(self._task_networks(networks))
@@ -75,6 +76,7 @@ class MultitaskExperiment(Experiment):
             if algorithm.task.game:
                 raise InputError(f"env.id lists the board game {name!r}, and only Gymnasium tasks can share a run")
         super().__init__(run, {name: TaskView(name, algorithm) for name, algorithm in algorithms.items()})
+        self.mixed_precision = all(algorithm.mixed_precision for algorithm in algorithms.values())
 
     def networks(self) -> nn.ModuleDict:
         return SharedNetworks({task_key(name): algorithm.networks() for name, algorithm in self.algorithms.items()})

@@ -1,9 +1,12 @@
-"""One update for all tasks, from the summed losses of each task's own job."""
+"""One update for all tasks: each task's own job runs, and their losses are summed at every `optimize`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,61 +16,103 @@ from protocol.task_names import of_task, table_of
 
 
 @dataclass
-class _LossCollector:
-    """A `Context` whose `optimize` only collects the loss, so that the optimizers step once for all tasks."""
+class _Optimize:
+    """A task's call of `optimize`, at which its job is paused."""
 
-    updates: int
-    progress: float
-    weights_version: int
-    sum_over_learners: Callable[[Tensor], Tensor]
-    losses: list[Tensor] = field(default_factory=list)
+    loss: Tensor
+    optimizers: tuple[Optimizer, ...]
+
+
+class _TaskContext:
+    """The `Context` of one task's job. Its `optimize` pauses the job until the step has been taken for all tasks."""
+
+    def __init__(self, context: Context) -> None:
+        self.updates = context.updates
+        self.steps = context.steps
+        self.progress = context.progress
+        self.weights_version = context.weights_version
+        self._context = context
 
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
-        self.losses.append(loss)
+        getcurrent().parent.switch(_Optimize(loss, optimizers))
+
+    def sum_over_learners(self, tensor: Tensor) -> Tensor:
+        return self._context.sum_over_learners(tensor)
 
 
 class JointJob:
     """Runs one job of each task as a single job. `jobs` is keyed by task.
 
-    Each task's loss is weighted by its share of the rows, so the gradient is the mean over all tasks' items. Optimizers
-    of the same name are merged into one, and all optimizers step together.
+    The jobs run in turn, as coroutines, each up to its next `optimize`. Each task's loss is weighted by its share of
+    the rows, so the gradient is the mean over all tasks' items. Optimizers of the same name are merged into one.
     """
 
     def __init__(self, jobs: Mapping[str, Job]) -> None:
         self._jobs = jobs
-        self._optimizers: dict[str, Optimizer] = {}
+        self._merged: dict[Optimizer, Optimizer] = {}  # from a task's optimizer to the one that steps in its place
         self.state: dict[str, nn.Module | Optimizer] = {}
         self.reads = {
             of_task(task, key): replace(read, table=table_of(task, read.table))
             for task, job in jobs.items()
             for key, read in job.reads.items()
         }
+        by_name: dict[str, Optimizer] = {}
         for task, job in jobs.items():
             for name, part in job.state.items():
                 if isinstance(part, Optimizer):
-                    joint = self._optimizers.setdefault(name, part)
+                    joint = by_name.setdefault(name, part)
                     _merge_parameters(joint, part)
+                    self._merged[part] = joint
                     self.state[name] = joint
                 else:
                     self.state[table_of(task, name)] = part
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         total_rows = sum(batch.rows for batch in batches.values())
-        losses: list[Tensor] = []
-        metrics: dict[str, Tensor | float] = {}
-        writes: list[Write | Add] = []
+        row_fractions = {}
+        running = {}
         for task, job in self._jobs.items():
             task_batches = {key: batches[of_task(task, key)] for key in job.reads}
-            collector = _LossCollector(
-                context.updates, context.progress, context.weights_version, context.sum_over_learners
-            )
-            outcome = job.step(task_batches, collector)
-            row_fraction = sum(batch.rows for batch in task_batches.values()) / total_rows
-            losses += [loss * row_fraction for loss in collector.losses]
-            metrics |= {of_task(task, name): value for name, value in outcome.metrics.items()}
-            writes += [replace(write, table=table_of(task, write.table)) for write in outcome.writes]
-        context.optimize(torch.stack(losses).sum(), *self._optimizers.values())
+            row_fractions[task] = sum(batch.rows for batch in task_batches.values()) / total_rows
+            running[task] = greenlet(partial(job.step, task_batches, _TaskContext(context)))
+
+        metrics: dict[str, Tensor | float] = {}
+        writes: list[Write | Add] = []
+        while running:
+            losses: dict[tuple[Optimizer, ...], list[Tensor]] = defaultdict(list)
+            for task, coroutine in list(running.items()):
+                result = coroutine.switch()
+                if coroutine.dead:
+                    del running[task]
+                    metrics |= {of_task(task, name): value for name, value in result.metrics.items()}
+                    writes += [replace(write, table=table_of(task, write.table)) for write in result.writes]
+                else:
+                    optimizers = tuple(self._merged.get(optimizer, optimizer) for optimizer in result.optimizers)
+                    losses[optimizers].append(result.loss * row_fractions[task])
+            if losses:
+                _optimize({optimizers: torch.stack(each).sum() for optimizers, each in losses.items()}, context)
         return Outcome(metrics, writes)
+
+
+def _optimize(losses: Mapping[tuple[Optimizer, ...], Tensor], context: Context) -> None:
+    """Take one step, in which each loss trains only the parameters of its own optimizers."""
+    if len(losses) == 1:
+        ((optimizers, loss),) = losses.items()
+        context.optimize(loss, *optimizers)
+        return
+    # The tasks named different optimizers. A step for one loss would change weights that another's graph still needs,
+    # so all gradients are taken first, and passed on as a sum that is linear in the parameters.
+    terms = [loss.detach() for loss in losses.values()]  # so that a loss that is not finite is still reported
+    for optimizers, loss in losses.items():
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        parameters = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
+        with torch.autocast("cuda" if loss.is_cuda else "cpu", enabled=False):
+            gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            if gradient is not None:
+                terms.append((parameter * gradient).sum())
+    every_optimizer = dict.fromkeys(optimizer for optimizers in losses for optimizer in optimizers)
+    context.optimize(torch.stack(terms).sum(), *every_optimizer)
 
 
 def _merge_parameters(joint: Optimizer, other: Optimizer) -> None:

@@ -19,6 +19,8 @@ class SharedNetworks(nn.ModuleDict):
         first_with_signature: dict[object, tuple[str, nn.Module]] = {}
         for task, networks in tasks.items():
             for name, layer in list(networks.named_modules()):
+                if getattr(layer, "per_task", False):  # such as a normaliser, whose statistics are one task's
+                    continue
                 if any(layer.children()) or not (tensors := layer.state_dict()):
                     continue  # only leaf modules that have tensors are shared
                 signature = (name, type(layer), *(tensor.shape for tensor in tensors.values()))

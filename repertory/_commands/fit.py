@@ -16,14 +16,15 @@ from torch import nn
 from deploy.monitor import Monitor
 from deploy.placement import Placement
 from deploy.standalone import open_server
-from learner.checkpoints import Checkpoints, copy_matching
+from learner.checkpoints import Checkpoints, copy_matching, warm_start_jobs
 from learner.context import DivergedError, Trainer, TrainingContext
 from learner.fit import run_epoch, skip_to_next_pass
+from learner.job_modules import jobs_on_device
 from learner.log import describe_metrics
 from protocol.devices import choose_device, prepare_process
 from protocol.errors import InputError, RunError
 from protocol.experiment import Experiment
-from protocol.formats.checkpoint import Counters, Tensors
+from protocol.formats.checkpoint import Checkpoint, Counters, Tensors
 from protocol.formats.metrics import prefix_collisions
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.messages import ServerStatus, Status, WeightsInfo
@@ -52,7 +53,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
             if not any(source.replay.glob("tables/*/*.segment")):
                 raise InputError(f"{run} has no stored replay to learn from")
             poisoned = check_replay(source, experiment.tables())
-            weights = _reusable_weights(source, old, experiment)
+            start = _reusable_weights(source, old, experiment)
             folder, lock = claim(out)
             stack.callback(os.close, lock)
             shutil.copytree(source.replay, folder.replay)
@@ -60,7 +61,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
         folder.write_status(status)
         folder.write_config(experiment.run)
         try:
-            for line in chain(mend(folder, poisoned), _learn(experiment, folder, status, epochs, weights)):
+            for line in chain(mend(folder, poisoned), _learn(experiment, folder, status, epochs, start)):
                 folder.log(line)
                 print(line, flush=True)
             status.state = "finished"
@@ -87,15 +88,18 @@ def _check_changes(old: Experiment, new: Experiment) -> None:
             raise InputError(f"{key} has no effect on fit, as replay holds finished targets. Change it on resume")
 
 
-def _reusable_weights(source: RunFolder, old: Experiment, new: Experiment) -> Tensors:
-    """The weights in the old run's `latest`, without the tensors that would undo a changed setting.
+def _reusable_weights(source: RunFolder, old: Experiment, new: Experiment) -> Checkpoint:
+    """The old run's `latest`, without the tensors that would undo a changed setting.
 
     A network that lacks some of its tensors starts fresh, and so takes the new setting.
     """
     latest = read_trained(source, source.saved_status())
-    weights = latest.networks if latest else {}
+    if latest is None:
+        return Checkpoint(Counters(WeightsInfo()), {})
+    weights = latest.networks
     outdated = {name for names in overwritten(old.run, new, weights).values() for name in names}
-    return {name: tensor for name, tensor in weights.items() if name not in outdated}
+    reusable = {name: tensor for name, tensor in weights.items() if name not in outdated}
+    return Checkpoint(latest.counters, reusable, latest.state)
 
 
 def _copy_networks(networks: nn.ModuleDict, weights: Tensors, multitask: bool) -> Iterator[str]:
@@ -113,18 +117,20 @@ def _copy_networks(networks: nn.ModuleDict, weights: Tensors, multitask: bool) -
 
 
 def _learn(
-    experiment: Experiment, folder: RunFolder, status: RunStatus, epochs: int, weights: Tensors
+    experiment: Experiment, folder: RunFolder, status: RunStatus, epochs: int, start: Checkpoint
 ) -> Iterator[str]:
-    """Train from `weights` with fresh optimizers, and save after each epoch. Yields the lines of the log."""
+    """Train from the weights of `start` with fresh optimizers, and save after each epoch. Yields log lines."""
     settings = experiment.run.learner
     began = time.time()
     prepare_process(settings.threads)
     torch.manual_seed(int(seeds(experiment.run.seed, "learner").generate_state(1)[0]))
     networks = experiment.networks()
-    yield from _copy_networks(networks, weights, experiment.multitask)
-    context = TrainingContext(settings, choose_device(settings.device, "learner.device"))
-    jobs = experiment.jobs(networks.to(context.device))
-    checkpoints = Checkpoints(folder, settings, networks, jobs)
+    yield from _copy_networks(networks, start.networks, experiment.multitask)
+    device = choose_device(settings.device, "learner.device")
+    context = TrainingContext(settings, device, mixed_precision=experiment.mixed_precision)
+    jobs = jobs_on_device(experiment, networks, device)
+    warm_start_jobs(jobs, start.state)
+    checkpoints = Checkpoints(folder, settings, networks, jobs, context)
     checkpoints.save(Counters(WeightsInfo()))
 
     sweeps = {

@@ -5,19 +5,23 @@ from collections.abc import Callable, Mapping
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Context, Outcome, Read
+from protocol.algorithm import JOB_SETTINGS, Context, Outcome, Read
 from protocol.tables import Batch
+from repertory.networks.bodies import Body, BodySettings
 from repertory.networks.optimizers import optimizers_for
 
 
 class LossJob:
-    """Minimises `loss(data, context)` with Adam. Checkpoints also hold the `kept` modules, such as a target network."""
+    """Minimises `loss(data, context)`. Checkpoints also hold the `kept` modules, such as a target network.
+
+    The optimizers follow the algorithm's `BodySettings`, if it has them. Otherwise Adam trains the whole network.
+    """
 
     def __init__(
         self, network: nn.Module, read: Read, loss: Callable[[dict[str, Tensor], Context], Tensor], **kept: nn.Module
     ) -> None:
         self._loss = loss
-        self._optimizers = optimizers_for(network, hidden=[], muon=0)
+        self._optimizers = _optimizers(network)
         self.reads = {"batch": read}
         self.state: dict[str, nn.Module | Optimizer] = {**kept, **self._optimizers}
 
@@ -25,3 +29,13 @@ class LossJob:
         loss = self._loss(batches["batch"].data, context)
         context.optimize(loss, *self._optimizers.values())
         return Outcome({"loss": loss})
+
+
+def _optimizers(network: nn.Module) -> dict[str, Optimizer]:
+    """Muon, if the settings turn it on, takes the dense layers of every body in `network`."""
+    settings = JOB_SETTINGS.get()
+    if not isinstance(settings, BodySettings):
+        settings = BodySettings()
+    bodies = [module for module in network.modules() if isinstance(module, Body)]
+    dense = [layer.weight for body in bodies for layer in body if isinstance(layer, nn.Linear)]
+    return optimizers_for(network, dense, settings.muon, settings.muon_decay, settings.adam_epsilon)

@@ -5,7 +5,8 @@ Muon always computes in bfloat16, which most CPUs emulate at a tenth of float32'
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from functools import cached_property
+from typing import Annotated, Any, TypedDict, Unpack
 
 import torch
 from msgspec import Meta
@@ -14,6 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.adam import adam
 
 from protocol.devices import has_bfloat16
+from protocol.errors import unknown
+from protocol.settings import Schedule
 
 # The optimizer's settings, which each algorithm includes with a default of its own.
 MuonScale = Annotated[
@@ -41,14 +44,25 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     return matrix
 
 
+class OptimizerOptions(TypedDict, total=False):
+    """What an optimizer may ask of `Context.optimize`. They are keys of its parameter group."""
+
+    learning_rate: float | Schedule  # in place of `learner.learning_rate`
+    learning_rate_scale: float  # a factor on the learning rate
+    max_grad_norm: float  # clip this group's gradient alone, in place of `learner.max_grad_norm`. 0 is no clipping
+
+
 class _SingleGroupOptimizer(Optimizer):
     """An optimizer with one parameter group, whose `lr` the learner sets before each step.
 
     It overrides the three methods that the learner needs and that, in `Optimizer`, import torch's compiler.
     """
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        super().__init__([{"params": list(parameters)}], defaults={"lr": 0.0})
+    def __init__(self, parameters: Iterable[Tensor], options: OptimizerOptions) -> None:
+        for name in options:
+            if name not in OptimizerOptions.__annotations__:
+                raise unknown(f"option of {type(self).__name__}", name, OptimizerOptions.__annotations__)
+        super().__init__([{"params": list(parameters), **options}], defaults={"lr": 0.0})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -69,8 +83,10 @@ class _SingleGroupOptimizer(Optimizer):
 class Adam(_SingleGroupOptimizer):
     """Adam (Kingma and Ba, 2015), by torch's functional form with its fused kernel. Its state is that of torch's."""
 
-    def __init__(self, parameters: Iterable[Tensor], epsilon: float) -> None:
-        super().__init__(parameters)
+    def __init__(
+        self, parameters: Iterable[Tensor], epsilon: float = 1e-8, **options: Unpack[OptimizerOptions]
+    ) -> None:
+        super().__init__(parameters, options)
         self._epsilon = epsilon
 
     @torch.no_grad()
@@ -108,11 +124,21 @@ class Muon(_SingleGroupOptimizer):
     With `scale` 1, a step is about as large as Adam's at the same learning rate.
     """
 
-    def __init__(self, matrices: Iterable[Tensor], scale: float, weight_decay: float) -> None:
-        super().__init__(matrices)
+    def __init__(
+        self,
+        matrices: Iterable[Tensor],
+        scale: float = 1.0,
+        weight_decay: float = 0.0,
+        **options: Unpack[OptimizerOptions],
+    ) -> None:
+        super().__init__(matrices, options)
         self._scale = scale
         self._weight_decay = weight_decay
-        self._has_bfloat16 = has_bfloat16(self.param_groups[0]["params"][0].device)
+
+    @cached_property
+    def _has_bfloat16(self) -> bool:
+        """Looked up at the first step, since a job's own modules move to the device after its optimizers are built."""
+        return has_bfloat16(self.param_groups[0]["params"][0].device)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -120,6 +146,8 @@ class Muon(_SingleGroupOptimizer):
         # The learner sets `mixed` when it trains in mixed precision.
         dtype = torch.bfloat16 if self._has_bfloat16 and group.get("mixed") else torch.float32
         for matrix in group["params"]:
+            if matrix.grad is None:
+                continue
             state = self.state[matrix]
             if not state:
                 state["momentum"] = torch.zeros_like(matrix)

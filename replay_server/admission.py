@@ -1,0 +1,108 @@
+"""Admission to a queue with bounded policy lag: an actor plays an unroll only once there is room reserved for it.
+
+A queue is read in order, one batch for each update, so an item's position says which update will use it. Weights that
+were trained up to position `used` may therefore fill the positions below `used + (max_lag + 1) * batch`.
+
+None of this is stored. After a restart the learner sets the bound again, and skips any batch that came too late.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from protocol.errors import InputError
+from protocol.lag import BoundLag, Reserve, Reserved
+from protocol.messages import MAX_ACTORS
+from protocol.transport.listener import Call
+from protocol.transport.peers import Peer
+from replay_server.table import EPOCH_SHIFT, Table
+
+
+@dataclass
+class _Reservation:
+    peer: Peer
+    count: int  # items that have yet to arrive
+    limit: int  # they must all take positions below this
+
+
+@dataclass
+class _Gate:
+    """One queue's bound and reservations. It admits nothing until the learner has set the bound."""
+
+    next_batch_end: int = 0  # the position that the learner's next update needs
+    limit: int = 0  # the position that the newest weights may fill
+    reservations: dict[int, _Reservation] = field(default_factory=dict)  # by actor
+    waiting: dict[int, tuple[Call, Reserve]] = field(default_factory=dict)  # by actor, oldest first
+
+
+class Admission:
+    """Answers RESERVE requests in the order of their arrival, each as soon as its table's bound allows."""
+
+    def __init__(self, table: Callable[[str], Table], epoch: int) -> None:
+        self._table = table
+        self._epoch = epoch
+        self._gates: dict[str, _Gate] = defaultdict(_Gate)
+
+    def _gate(self, name: str) -> _Gate:
+        if self._table(name).spec.order != "queue":
+            raise InputError(f"table {name!r} is not a queue, so its lag cannot be bounded")
+        return self._gates[name]
+
+    def bound(self, call: Call, request: BoundLag) -> None:
+        gate = self._gate(request.table)
+        table = self._table(request.table)
+        if request.last_id is not None and request.last_id >> EPOCH_SHIFT == self._epoch:
+            used = request.last_id - (self._epoch << EPOCH_SHIFT) + 1
+        else:
+            used = table.inserted - table.size
+        gate.next_batch_end = used + request.batch
+        gate.limit = gate.next_batch_end + request.max_lag * request.batch
+        call.reply({})
+        self._admit(request.table)
+
+    def reserve(self, call: Call, request: Reserve) -> None:
+        gate = self._gate(request.table)
+        if request.actor >= MAX_ACTORS:
+            raise InputError(f"actor {request.actor:,} is past the limit of {MAX_ACTORS:,} actors")
+        # Keying by slot lets a restarted actor free the room of a predecessor whose connection only fell silent.
+        gate.reservations.pop(request.actor, None)
+        gate.waiting.pop(request.actor, None)
+        if call.peer.connected:
+            gate.waiting[request.actor] = (call, request)
+            call.peer.on_leave[self._leave] = None
+        self._admit(request.table)
+
+    def inserted(self, peer: Peer, table: str, count: int) -> None:
+        """Count newly stored items against their sender's reservation."""
+        if gate := self._gates.get(table):
+            for actor, reservation in list(gate.reservations.items()):
+                if reservation.peer is peer:
+                    reservation.count -= count
+                    if reservation.count <= 0:
+                        del gate.reservations[actor]
+            self._admit(table)
+
+    def _leave(self, peer: Peer) -> None:
+        """An actor has disconnected, so others get its room."""
+        for name, gate in self._gates.items():
+            gate.reservations = {actor: held for actor, held in gate.reservations.items() if held.peer is not peer}
+            gate.waiting = {actor: asked for actor, asked in gate.waiting.items() if asked[0].peer is not peer}
+            self._admit(name)
+
+    def _admit(self, name: str) -> None:
+        gate = self._gates[name]
+        while gate.waiting:
+            call, request = next(iter(gate.waiting.values()))
+            held = gate.reservations.values()
+            admitted = self._table(name).inserted + sum(reservation.count for reservation in held)
+            # A later unroll may overtake those being played, and must not push them past their own limit.
+            room = min([gate.limit, *(reservation.limit for reservation in held)]) - admitted
+            if room < request.count:
+                # An actor plays all its environments, so a partial grant wastes steps. It is a last resort.
+                learner_would_starve = admitted < gate.next_batch_end
+                if room <= 0 or not learner_would_starve:
+                    return
+            del gate.waiting[request.actor]
+            count = min(room, request.count)
+            gate.reservations[request.actor] = _Reservation(call.peer, count, gate.limit)
+            call.reply(Reserved(count))

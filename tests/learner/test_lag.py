@@ -1,0 +1,126 @@
+"""`Algorithm.max_lag`, with real actors, learner and server that are stepped by hand."""
+
+import numpy as np
+import pytest
+from harness import Stage, turns
+from user_algorithms import config_of
+
+from actors.actor import Actor
+from learner.loop import Learner
+from protocol.messages import GetWeights, WeightsInfo
+from repertory import InputError
+from repertory._launch.build import build_experiment
+from repertory._launch.config import read_settings
+
+BATCH = 8
+
+
+class Run(Stage):
+    """Measures each trained unroll's lag from the server's own record of the weights, apart from the learner's."""
+
+    def __init__(self, path, changes):
+        (path / "config.toml").write_text(config_of("Twice"))
+        super().__init__(path, build_experiment(read_settings(path / "config.toml", changes)))
+        self.lags = []
+        self.updates_of_version = {}
+        self.start_learner()
+
+    def start_learner(self):
+        self.learner = Learner(self.experiment, self.role_context())
+        self.learner.on_update = self.measure
+
+    def actor(self, slot):
+        return Actor(self.experiment, self.role_context(slot=slot))
+
+    def measure(self, job, batches):
+        for batch in batches.values():
+            versions = batch.data["weights_version"].tolist()
+            self.lags += [self.learner.updates - self.updates_of_version[version] for version in versions]
+
+    def train(self, updates, actors, speeds=None):
+        """Step the roles in a seeded random order. `speeds` gives each actor's chance of a turn."""
+        random = np.random.default_rng(0)
+        target = self.learner.updates + updates
+        for _ in range(5000):
+            info = self.client.channel.call(GetWeights()).body(WeightsInfo)
+            self.updates_of_version[info.version] = info.updates
+            if self.learner.updates == target:
+                return
+            for actor, speed in zip(actors, speeds or [0.7] * len(actors), strict=True):
+                turns(int(random.random() < speed), actor)
+            turns(int(random.random() < 0.3), self.learner)
+        pytest.fail("the run is deadlocked")
+
+    def skipped(self):
+        return self.learner._trainer.metrics.take()["skipped_batches"]
+
+
+@pytest.fixture
+def start(tmp_path):
+    runs = []
+
+    def start(max_lag, changes=None):
+        runs.append(Run(tmp_path, {"algorithm.max_lag": max_lag} | (changes or {})))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.server.close()
+
+
+@pytest.mark.parametrize("max_lag", [0, 1, 2])
+@pytest.mark.parametrize(("speeds", "environments"), [([1], 4), ([1, 1, 0.1], 4), ([1, 0.5], 3), ([1], 30)])
+def test_the_bound_holds_and_no_batch_is_skipped_for_any_actors(start, max_lag, speeds, environments):
+    run = start(max_lag, {"actors.environments": environments})
+    run.train(8, [run.actor(slot) for slot in range(len(speeds))], speeds)
+    assert min(max_lag, 1) <= max(run.lags) <= max_lag
+    means = run.learner._trainer.metrics.take()
+    assert (means["skipped_batches"], means["unroll_lag"]) == (0, pytest.approx(np.mean(run.lags)))
+
+
+def test_a_synchronous_run_plays_no_step_that_it_does_not_train_on(start):
+    run = start(0)
+    actors = [run.actor(slot) for slot in range(3)]
+    run.train(5, actors)
+    turns(50, *actors)
+    assert run.status().tables["unrolls"].inserted == 6 * BATCH
+    assert sum(actor._heartbeat.work for actor in actors) == 6 * BATCH * 4 + 3 * 4  # and each one's first context row
+
+
+def test_the_bound_holds_for_each_of_two_tasks(start):
+    run = start(1, {"env.id": ["CartPole-v1", "Acrobot-v1"]})
+    run.train(6, [run.actor(0), run.actor(1)], [1, 0.3])
+    assert (max(run.lags), run.skipped()) == (1, 0)
+
+
+@pytest.mark.parametrize("disconnects", [True, False], ids=["killed", "fell silent and was restarted"])
+def test_the_room_of_a_lost_actor_goes_to_others(start, disconnects):
+    run = start(0)
+    lost, other = run.actor(0), run.actor(1)
+    while not lost._heartbeat.work:
+        turns(1, lost)
+    if disconnects:
+        lost._replay.channel.close()
+    run.train(4, [other] if disconnects else [other, run.actor(0)])
+    assert (max(run.lags), run.skipped()) == (0, 0)
+
+
+@pytest.mark.parametrize("max_lag", [0, 1])
+def test_the_bound_holds_after_the_learner_returns_to_an_older_checkpoint(start, max_lag):
+    run = start(max_lag)
+    actors = [run.actor(0), run.actor(1)]
+    run.train(5, actors)
+    turns(3, *actors)
+    run.learner._replay.channel.close()
+    run.start_learner()
+    assert run.learner.updates == 1
+    run.train(4, actors)
+    assert set(run.lags) <= set(range(max_lag + 1))
+    assert run.skipped() > 0
+
+
+def test_a_bound_without_a_queue_of_unrolls_is_refused(stage):
+    staged = stage()
+    staged.algorithm.max_lag = 0
+    with pytest.raises(InputError, match="exactly one queue"):
+        staged.experiment.max_lags()

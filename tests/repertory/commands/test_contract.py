@@ -1,0 +1,53 @@
+"""Every built-in algorithm, and a user's that optimizes twice, keeps the job contract."""
+
+import pytest
+from user_algorithms import config_of
+
+from repertory._commands.contract import check_contract, trial_changes
+from repertory._launch.build import ALGORITHMS, build_experiment
+from repertory._launch.config import read_settings
+
+SEARCH = {"algorithm.simulations": 2}
+# A preset and changes for each algorithm that has no preset of its own name, or a slow one.
+CONFIGS = {
+    "dqn": ("dqn-cartpole", {}),
+    "impala": ("impala-cartpole", {}),
+    "alphazero": ("alphazero-tic-tac-toe", SEARCH),
+    "mpv": ("mpv-connect-four", {}),
+    "muzero": ("muzero-cartpole", SEARCH | {"algorithm.chunk_length": 10}),
+    "magic": ("magic-light-dark", {"env.kwargs.expansions": 5}),
+}
+
+
+def contract_lines(source, changes):
+    small = trial_changes(read_settings(source, changes))
+    return list(check_contract(build_experiment(read_settings(source, changes | small))))
+
+
+def users_lines(tmp_path, name):
+    (tmp_path / "config.toml").write_text(config_of(name))
+    return contract_lines(tmp_path / "config.toml", {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_built_in_algorithm_keeps_the_contract(name):
+    lines = contract_lines(*CONFIGS.get(name, (name, {})))
+    assert [line for line in lines if line.startswith("Warning")] == []
+    assert {"Exported to ONNX", "Two learners stayed equal"} <= set(lines)
+
+
+def test_a_users_algorithm_that_optimizes_twice_keeps_the_contract(tmp_path):
+    assert users_lines(tmp_path, "Twice") == [
+        "Resumed with the same weights, optimizers and step counts",
+        "Exported to ONNX",
+        "Updated on torch's meta device, which stands in for a GPU",
+        "Two learners stayed equal",
+        "Trained on two tasks, with one learner and with two",
+    ]
+
+
+def test_a_tensor_left_on_the_cpu_and_a_statistic_of_one_rank_are_reported(tmp_path):
+    _, _, device, learners, _ = users_lines(tmp_path, "Careless")
+    assert device.startswith("Warning: it cannot run on another device")
+    assert learners.endswith("both/critic/total differs between the learners")
