@@ -51,7 +51,7 @@ class Continuous:
         self.shape = space.shape
         self.width = space.low.size
         self._space = space
-        huge = math.inf if unrecorded else min(HUGE_BOUND, float(np.finfo(space.low.dtype).max))
+        huge = math.inf if unrecorded else min(HUGE_BOUND, float(np.finfo(space.low.dtype.name).max))
         has_low, has_high = np.abs(space.low.astype(float)) < huge, np.abs(space.high.astype(float)) < huge
         low, high = np.where(has_low & has_high, space.low, -1.0), np.where(has_low & has_high, space.high, 1.0)
         self._middle = high / 2 + low / 2

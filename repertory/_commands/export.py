@@ -54,7 +54,7 @@ class _Exported(nn.Module):
             action = outputs.pop("action")
             if actions.joined is not None:
                 action = torch.from_numpy(actions.joined)[action]
-            vectors = action.reshape(action.shape[0], -1)
+            vectors = action[:, None] if action.ndim == 1 else action.flatten(1)
             outputs |= {name: _converted(part, vectors[:, part.columns]) for name, part in actions.parts.items()}
         return tuple(outputs[name] for name in self.descriptions)
 

@@ -84,11 +84,13 @@ class MultiHead:
         # Neighbouring heads of one size are computed together, so that a MultiBinary of any length is one operation.
         groups = [(len(list(heads)), size) for size, heads in groupby(choices)]
         self._heads_in_group = [heads for heads, _ in groups]
-        group_logits = logits.split_with_sizes([heads * size for heads, size in groups], -1)
-        self._groups = [
-            Categorical(part.reshape(*part.shape[:-1], *shape), None)
-            for part, shape in zip(group_logits, groups, strict=True)
-        ]
+        self._groups = []
+        start = 0
+        for heads, size in groups:
+            # Indexed and not reshaped, because the ONNX exporter would take the batch's size for a constant.
+            columns = torch.arange(start, start + heads * size, device=logits.device).view(heads, size)
+            self._groups.append(Categorical(logits[..., columns], None))
+            start += heads * size
 
     def mode(self) -> Tensor:
         indices = torch.cat([group.mode() for group in self._groups], -1)

@@ -16,7 +16,7 @@ Convolution = tuple[int, int, int]  # channels, kernel, stride
 SMALL_IMAGE_LAYERS = ((16, 3, 1),)  # Young and Tian, 2019
 LARGE_IMAGE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
 LARGE_SIDE = 36  # the shortest side that the large image's layers fit
-IMAGE_FEATURES = 256  # of each image among other parts. Its thousands of raw features would drown a short vector
+PART_FEATURES = 256  # of each part of an observation. An image's thousands of raw features would drown a short vector
 
 
 def symlog(values: Tensor) -> Tensor:
@@ -72,30 +72,31 @@ class Convolutions(nn.Module):
 
 
 class PartsEncoder(nn.Module):
-    """Gives each image of an observation its own convolutions and dense layer, and appends the vector, if any.
+    """Encodes each part of an observation to the same width, and concatenates them.
 
-    With `squash`, the vector goes through `symlog`.
+    An image gets convolutions and a dense layer, and the vector a dense layer. With `squash`, it first goes through
+    `symlog`.
     """
 
     def __init__(self, task: Task, layers: Sequence[Convolution] = (), squash: bool = False) -> None:
         super().__init__()
         self._squash = squash
         self._image_names = [name for name, frame in task.frames.items() if len(frame.shape) == 3]
-        self._has_vector = "observation" not in self._image_names
         self.images = nn.ModuleList()
         for name in self._image_names:
             convolutions = Convolutions((task.history, *task.frames[name].shape), task.scales[name], layers)
-            dense = nn.Linear(convolutions.features, IMAGE_FEATURES)
+            dense = nn.Linear(convolutions.features, PART_FEATURES)
             self.images.append(nn.Sequential(convolutions, nn.ReLU(), dense, nn.ReLU()))
-        self.features = IMAGE_FEATURES * len(self.images)
-        if self._has_vector:
-            self.features += task.history * math.prod(task.frame.shape)
+        self.vector = None
+        if "observation" not in self._image_names:
+            self.vector = nn.Linear(task.history * math.prod(task.frame.shape), PART_FEATURES)
+        self.features = PART_FEATURES * len(task.frames)
 
     def forward(self, parts: Parts) -> Tensor:
         features = [encoder(parts.tensors[name]) for name, encoder in zip(self._image_names, self.images, strict=True)]
-        if self._has_vector:
+        if self.vector:
             vector = parts.tensors["observation"].flatten(1)
-            features.append(symlog(vector) if self._squash else vector)
+            features.append(self.vector(symlog(vector) if self._squash else vector).relu())
         return torch.cat(features, 1)
 
 

@@ -60,8 +60,8 @@ def play_camera(run, episodes):
 
 @pytest.mark.slow
 def test_a_picture_a_huge_gauge_and_masked_heads_are_learned_and_exported(tmp_path):
-    changes = CAMERA | NORMALIZED | {"algorithm.gamma": 0.5, "algorithm.reward_scale": 1}
-    assert play_camera(train("impala-cartpole", tmp_path, 200, changes), episodes=40) >= 0.95 * 5
+    changes = CAMERA | NORMALIZED | {"algorithm.gamma": 0.5, "algorithm.reward_scale": 1, "learner.learning_rate": 1e-3}
+    assert play_camera(train("impala-cartpole", tmp_path, 150, changes), episodes=40) >= 0.95 * 5
 
 
 @pytest.mark.slow
@@ -113,7 +113,7 @@ class ByName(nn.Module):
 @pytest.mark.parametrize(
     ("changes", "size", "features"),
     [
-        ({}, 4, 4 + 256),
+        ({}, 4, 2 * 256),
         ({"algorithm.body": f"{__name__}:ByName"}, 4, 4 + 3),
         ({"algorithm.body": f"{__name__}:Plain"}, 196, 196),
         ({"actors.serve_act": True}, 196, 196),
