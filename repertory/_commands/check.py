@@ -1,7 +1,6 @@
 """`repertory check`: tries out a config with a tiny serial run, in seconds and in a temporary folder."""
 
 import io
-import math
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -9,12 +8,18 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from actors.games.rules_check import check_rules
 from deploy.placement import Placement
+from protocol.experiment import Experiment
+from protocol.formats.run_folder import STATUS_FORMAT, RunStatus
+from protocol.settings import StopSettings
 from repertory._commands.eval import evaluate
 from repertory._launch.build import build_experiment
-from repertory._launch.config import read_settings
-from repertory._launch.launch import check_runnable, prepare_new
+from repertory._launch.changes import check_warm_start
+from repertory._launch.defaults import Source, read_new_settings
+from repertory._launch.launch import check_runnable, claim, record_launch, with_start_file
 
 # The size of the trial run.
 UPDATES = 4
@@ -22,16 +27,16 @@ ENVIRONMENTS = 4
 MOVES = 20
 
 
-def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
+def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]:
     """Check the environments, settings and networks, then train and evaluate briefly.
 
     Yields a line of text for each stage that passes, and raises at the first that fails.
     """
-    experiment = build_experiment(read_settings(source, changes))
+    settings, notices = read_new_settings(source, changes)
+    yield from notices
+    experiment = build_experiment(settings)
     run = experiment.run
     for task in experiment.tasks:
-        actions = f"{task.actions} continuous actions" if task.continuous else f"{task.actions} actions"
-        yield f"{task.name}: observations of {task.frame.dtype} {list(task.frame.shape)}, {actions}"
         if task.game:
             yield check_rules(task.game, run.env.max_moves)
     yield from check_runnable(experiment, Path())
@@ -39,17 +44,8 @@ def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
         yield f"{name}: {sum(parameter.numel() for parameter in network.parameters()):,} parameters"
     if any(task.outside for task in experiment.tasks):
         return  # only outside actors can play it, so there is no trial run
-    smaller = {
-        "env.max_moves": min(run.env.max_moves, MOVES),
-        "actors.count": 1,
-        "actors.environments": min(run.actors.environments, ENVIRONMENTS),
-        "replay.min_size": min(run.replay.min_size, MOVES),
-        "replay.samples_per_insert": 0,
-        "evaluation": {"episodes": 0, "max_steps": MOVES},
-        "stop": {"minutes": 0, "steps": 0, "updates": UPDATES, "score": math.inf},
-    }
     with tempfile.TemporaryDirectory() as folder:
-        launch = prepare_new(source, {**changes, **smaller}, folder, time.time())
+        launch = record_launch(_smaller(experiment), *claim(Path(folder)), RunStatus(STATUS_FORMAT), time.time(), [])
         with redirect_stdout(io.StringIO()):
             launch.supervise(Placement(serial=True))
         status = launch.folder.status()
@@ -58,3 +54,23 @@ def rehearse(source: str, changes: Mapping[str, Any]) -> Iterator[str]:
         yield f"Played {status.env_steps:,} steps into replay, took {status.updates} updates and saved"
         evaluate(Path(folder), "latest", episodes=2, seed=0)
         yield "Loaded the checkpoint and played with it"
+
+
+def _smaller(experiment: Experiment) -> Experiment:
+    """The experiment, cut down to a trial run. What is known of its Gymnasium environments is not found out again."""
+    run = experiment.run
+    env = run.env
+    if any(task.game for task in experiment.tasks):
+        env = replace(env, max_moves=min(env.max_moves, MOVES))
+    settings = replace(
+        with_start_file(run),
+        env=env,
+        actors=replace(run.actors, count=1, environments=min(run.actors.environments, ENVIRONMENTS)),
+        replay=replace(run.replay, min_size=min(run.replay.min_size, MOVES), samples_per_insert=0),
+        evaluation=replace(run.evaluation, episodes=0, max_steps=MOVES),
+        stop=StopSettings(updates=UPDATES),
+    )
+    smaller = build_experiment(settings, like=experiment)
+    if settings.learner.init_from:
+        check_warm_start(smaller)
+    return smaller

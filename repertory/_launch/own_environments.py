@@ -18,6 +18,8 @@ from actors.environments.given import GIVEN
 from actors.environments.registry import find_source
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
+from protocol.global_random import keeping_global_generators
+from repertory._launch.build import allow_users_modules, stored_experiment
 from repertory._launch.config import read_settings
 
 Creator = Callable[..., Any]
@@ -100,9 +102,9 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
     Refuses a run whose environment cannot be found, and says how to give it.
     """
     folder = RunFolder.open(run)
-    names = [task.name for task in read_settings(folder.config).env.each()]
-    if str(Path.cwd()) not in sys.path and any(":" in name for name in names):
-        sys.path.append(str(Path.cwd()))  # for the user's modules; last, so that they hide none of ours
+    settings = read_settings(folder.config)
+    names = [task.name for task in settings.env.each()]
+    allow_users_modules(names)
     creators = remembered(folder.path) if env is None else _replacements(run, names, _listed(env))
     for name in names:
         if name in creators or not _is_users(name):
@@ -117,6 +119,9 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
             ) from None
         if name.startswith("__main__:"):  # no other process could import it
             creators[name] = _as_creator(source)
+    if env is not None:
+        with giving(creators), keeping_global_generators():
+            stored_experiment(folder, settings, try_environments=True)  # refuses one with other spaces
     return creators
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import torch
 from harness import ENVIRONMENT
-from safetensors.numpy import load_file
 
 import repertory
+from protocol.formats.checkpoint import Checkpoint
 from protocol.lifecycle import PROGRESS, building
 from repertory._commands.check import rehearse
 from repertory._launch import own_environments
@@ -27,6 +27,7 @@ TINY = {
     "learner.batch_size": 8,
     "evaluation.episodes": 0,
     "stop.updates": 3,
+    "stop.score": np.inf,
 }
 train = partial(repertory.train, TINY, serial=True)
 
@@ -87,6 +88,14 @@ def test_a_partial_is_never_replaced_by_its_class_and_can_be_given_again(tmp_pat
     assert (result["step"], result["mean_return"]) == (5, 15)
 
 
+def test_an_environment_that_is_given_again_must_have_the_runs_spaces(tmp_path):
+    class Wider(Paying):
+        action_space = gymnasium.spaces.Discrete(3)
+
+    with pytest.raises(repertory.InputError, match="other spaces"):
+        repertory.evaluate(train(env=Paying, out=tmp_path), env=Wider)
+
+
 def test_what_cannot_be_copied_or_sent_is_refused_before_a_folder_is_made(tmp_path):
     lock = threading.Lock()
     with pytest.raises(repertory.InputError, match="cannot be sent to another process"):
@@ -112,8 +121,8 @@ def test_a_serial_run_repeats_with_global_generators_and_leaves_the_callers_alon
         run = train(env=Paying, out=tmp_path / str(callers_seed))
         repertory.evaluate(run, 2)
         assert draws() == expected
-        weights.append(load_file(run.path / "checkpoints/latest"))
-    np.testing.assert_equal(*weights)
+        weights.append(Checkpoint.read(run.path / "checkpoints/latest").networks)
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_evaluation_repeats_with_its_seed(tmp_path):
