@@ -35,6 +35,7 @@ from protocol.transport.link import DirectLink, Link
 from protocol.transport.peers import Peer
 from protocol.transport.wire import Frames
 from repertory._commands.export import export
+from repertory._launch.build import record_spaces
 
 UPDATES = 2  # in each trial. Two reach a step that a job takes only every second time
 ENVIRONMENTS = 4
@@ -48,7 +49,7 @@ def trial_changes(run: Settings) -> dict[str, Any]:
         "actors.environments": min(run.actors.environments, ENVIRONMENTS),
         "replay.min_size": min(run.replay.min_size, MOVES),
         "replay.samples_per_insert": 0,
-        "learner": {"count": 1, "batch_size": min(run.learner.batch_size, 8), "init_from": ""},
+        "learner": {"count": 1, "init_from": ""},
         "stop": {"minutes": 0, "steps": 0, "updates": 0, "score": math.inf},
     }
 
@@ -161,6 +162,7 @@ def _export(trial: _Trial) -> str:
     if not algorithm.graphs(experiment.networks()):
         return "It has no `graphs`, so `repertory export` will refuse it"
     trial.folder.write_config(experiment.run)
+    record_spaces(trial.folder, experiment)
     list(export(trial.folder.path, "latest", trial.folder.path / "agent.onnx", task))
     return "Exported to ONNX"
 

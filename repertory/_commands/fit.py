@@ -32,6 +32,7 @@ from protocol.role import seeds
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 from protocol.transport.link import DirectLink
+from repertory._launch.build import record_spaces
 from repertory._launch.changes import changed_settings, overwritten, rebuild
 from repertory._launch.launch import check_runnable, check_unused, claim
 from repertory._launch.resume import read_trained
@@ -59,6 +60,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
             shutil.copytree(source.replay, folder.replay)
         status = RunStatus(STATUS_FORMAT, "training")
         folder.write_status(status)
+        record_spaces(folder, experiment)
         folder.write_config(experiment.run)
         try:
             for line in chain(mend(folder, poisoned), _learn(experiment, folder, status, epochs, start)):

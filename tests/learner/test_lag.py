@@ -1,13 +1,20 @@
 """`Algorithm.max_lag`, with real actors, learner and server that are stepped by hand."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
-from harness import Stage, turns
+import torch
+from harness import Served, Stage, turns, wait_for
 from user_algorithms import config_of
 
 from actors.actor import Actor
 from learner.loop import Learner
+from protocol.formats.run_folder import RunFolder
 from protocol.messages import GetWeights, WeightsInfo
+from protocol.role import RoleContext
 from repertory import InputError
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
@@ -124,3 +131,54 @@ def test_a_bound_without_a_queue_of_unrolls_is_refused(stage):
     staged.algorithm.max_lag = 0
     with pytest.raises(InputError, match="exactly one queue"):
         staged.experiment.max_lags()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "max_lag"), [(1, 0), (2, 0), (2, 1)])
+def test_the_bound_holds_on_sockets_through_restarts_of_the_server(tmp_path, world, max_lag):
+    (tmp_path / "config.toml").write_text(config_of("Twice"))
+    experiment = build_experiment(read_settings(tmp_path / "config.toml", {"algorithm.max_lag": max_lag}))
+    served = Served(tmp_path, experiment.tables())
+    folder = RunFolder(tmp_path)
+    folder.logs.mkdir()
+    stopping = threading.Event()
+    updates_of_version = {}
+    trained = []  # each unroll's update, and the version that played it
+
+    def role_context(slot):
+        return RoleContext(folder, lambda: served.link("control"), time.time(), slot)
+
+    def act(slot):
+        actor = Actor(experiment, role_context(slot))
+        while not stopping.is_set():
+            actor.step(0.05)
+            updates_of_version[actor._weights.info.version] = actor._weights.info.updates
+        actor.close()
+
+    def learn(rank):
+        learner = Learner(experiment, role_context(rank), world)
+        learner.on_update = lambda _, batches: trained.extend(
+            (learner.updates, version) for version in batches["unrolls"].data["weights_version"].tolist()
+        )
+        while learner.step(0.05) and not stopping.is_set():
+            pass
+        learner.close()
+        return learner.state()
+
+    with ThreadPoolExecutor(world + 3) as pool:
+        learners = [pool.submit(learn, rank) for rank in range(world)]
+        actors = [pool.submit(act, slot) for slot in range(3)]
+        try:
+            for restarts in range(4):
+                if restarts:
+                    served.restart()
+                wanted = len(trained) + 10 * BATCH
+                wait_for(lambda wanted=wanted: len(trained) >= wanted, 40)
+        finally:
+            stopping.set()
+        states = [learner.result() for learner in learners]
+        for actor in actors:
+            actor.result()
+    served.stop()
+    assert {update - updates_of_version[version] for update, version in trained} <= set(range(max_lag + 1))
+    torch.testing.assert_close(states[0], states[-1], rtol=0, atol=0)

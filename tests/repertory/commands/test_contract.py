@@ -5,23 +5,26 @@ from user_algorithms import config_of
 
 from repertory._commands.contract import check_contract, trial_changes
 from repertory._launch.build import ALGORITHMS, build_experiment
-from repertory._launch.config import read_settings
+from repertory._launch.defaults import read_new_settings
 
 SEARCH = {"algorithm.simulations": 2}
-# A preset and changes for each algorithm that has no preset of its own name, or a slow one.
+# A preset and changes for each algorithm that cannot run from a preset of its own name, or only slowly.
 CONFIGS = {
     "dqn": ("dqn-cartpole", {}),
     "impala": ("impala-cartpole", {}),
     "alphazero": ("alphazero-tic-tac-toe", SEARCH),
     "mpv": ("mpv-connect-four", {}),
     "muzero": ("muzero-cartpole", SEARCH | {"algorithm.chunk_length": 10}),
+    "sac": ("sac", {"env.id": "Pendulum-v1"}),
     "magic": ("magic-light-dark", {"env.kwargs.expansions": 5}),
 }
 
 
 def contract_lines(source, changes):
-    small = trial_changes(read_settings(source, changes))
-    return list(check_contract(build_experiment(read_settings(source, changes | small))))
+    changes = changes | {"learner.batch_size": 8}
+    settings, _ = read_new_settings(source, changes)
+    small, _ = read_new_settings(source, changes | trial_changes(settings))
+    return list(check_contract(build_experiment(small)))
 
 
 def users_lines(tmp_path, name):
