@@ -15,16 +15,14 @@ from deploy.placement import Placement
 from protocol.experiment import Experiment
 from protocol.formats.run_folder import STATUS_FORMAT, RunStatus
 from protocol.settings import StopSettings
+from repertory._commands.contract import ENVIRONMENTS, MOVES, check_contract, trial_changes
 from repertory._commands.eval import evaluate
 from repertory._launch.build import build_experiment
 from repertory._launch.changes import check_warm_start
-from repertory._launch.defaults import Source, read_new_settings
+from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
 from repertory._launch.launch import check_runnable, claim, record_launch, with_start_file
 
-# The size of the trial run.
-UPDATES = 4
-ENVIRONMENTS = 4
-MOVES = 20
+UPDATES = 4  # in the trial run
 
 
 def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]:
@@ -34,7 +32,8 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
     """
     settings, notices = read_new_settings(source, changes)
     yield from notices
-    experiment = build_experiment(settings)
+    experiment, resized = sized_for_speed(build_experiment(settings), source, changes)
+    yield from resized
     run = experiment.run
     for task in experiment.tasks:
         if task.game:
@@ -54,6 +53,10 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
         yield f"Played {status.env_steps:,} steps into replay, took {status.updates} updates and saved"
         evaluate(Path(folder), "latest", episodes=2, seed=0)
         yield "Loaded the checkpoint and played with it"
+    # The contract suite takes longer than all the rest, and the built-in algorithms and networks are known to pass it.
+    if any(":" in str(value) for value in run.algorithm.values()):
+        small, _ = read_new_settings(source, {**changes, **trial_changes(run)})
+        yield from check_contract(build_experiment(small, like=experiment))
 
 
 def _smaller(experiment: Experiment) -> Experiment:
@@ -62,8 +65,11 @@ def _smaller(experiment: Experiment) -> Experiment:
     env = run.env
     if any(task.game for task in experiment.tasks):
         env = replace(env, max_moves=min(env.max_moves, MOVES))
+    learner = run.learner
+    if any(algorithm.cut.unroll for algorithm in experiment.algorithms.values()):  # every step of a batch is played
+        learner = replace(learner, batch_size=min(learner.batch_size, ENVIRONMENTS * learner.count))
     settings = replace(
-        with_start_file(run),
+        with_start_file(replace(run, learner=learner)),
         env=env,
         actors=replace(run.actors, count=1, environments=min(run.actors.environments, ENVIRONMENTS)),
         replay=replace(run.replay, min_size=min(run.replay.min_size, MOVES), samples_per_insert=0),
