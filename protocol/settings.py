@@ -34,12 +34,19 @@ class Schedule(Section, frozen=True):
         return self.start + (self.end - self.start) * min(1.0, progress / self.over)
 
 
+class Wrapper(Section, frozen=True):
+    """An entry of `env.wrappers`. It is called with the environment, and then with `kwargs`."""
+
+    name: str  # a class of `gymnasium.wrappers`, or `module:Name`
+    kwargs: dict[str, Any] = {}
+
+
 class EnvSettings(Section, frozen=True):
     id: Annotated[
         str | Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_TASKS)],
         Meta(
-            description="The environment: a Gymnasium id, `openspiel:GAME`, or `module:Name` for your own. A list of "
-            "Gymnasium ids trains on them all, as several tasks."
+            description="The environment: a Gymnasium id, `openspiel:GAME`, or `module:Name` for your own id, class or "
+            "function. A list of Gymnasium environments trains on them all, as several tasks."
         ),
     ] = "CartPole-v1"
     kwargs: Annotated[dict[str, Any], Meta(description="Keyword arguments for the environment's constructor.")] = {}
@@ -50,6 +57,13 @@ class EnvSettings(Section, frozen=True):
             "override it."
         ),
     ] = {}
+    wrappers: Annotated[
+        tuple[str | Wrapper, ...],
+        Meta(
+            description="Wrappers for each copy of a Gymnasium environment, innermost first. Each is a name in "
+            "`gymnasium.wrappers` or `module:Name`, or a table of such a `name` and its `kwargs`."
+        ),
+    ] = ()
     history: Annotated[
         int,
         Meta(
@@ -65,6 +79,9 @@ class EnvSettings(Section, frozen=True):
             "and the last axis."
         ),
     ] = "auto"
+    masked: Annotated[
+        bool, Meta(description="Expect `info['action_mask']` even if the environment's first 20 steps give none.")
+    ] = False
     max_moves: Annotated[
         int, Meta(ge=1, le=100_000, description="Number of moves after which a board game is cut off.")
     ] = 500

@@ -1,7 +1,11 @@
-"""Finds an environment by its id, and makes a Gymnasium vector environment of it."""
+"""Finds the environment and the wrappers that settings name, and makes a Gymnasium vector environment of them."""
 
 import importlib
-from functools import cache
+import importlib.util
+import inspect
+from collections.abc import Mapping
+from copy import deepcopy
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -9,42 +13,74 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from actors.environments.building import Creator, WrapperCall, build_copy
 from actors.environments.builtin import outside
+from actors.environments.copies import Copies
+from actors.environments.given import GIVEN
 from protocol.errors import InputError, unknown
-from protocol.settings import EnvSettings
+from protocol.lifecycle import close_with_role
+from protocol.settings import EnvSettings, Wrapper
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
 # The runtime stacks frames, so that replay stores each once, and scores are reported unclipped.
 _ATARI = {"stack_num": 1, "reward_clipping": False}
 _EXTRAS = {"MinAtar": ("minatar.gym", "minatar"), "ALE": ("ale_py", "atari")}
+# Packages that register their ids when they are imported. Those that are installed are tried for an unknown id.
+_REGISTERING_PACKAGES = ("minigrid", "highway_env", "ale_py")
 
 gymnasium.register("Repertory/Recall-v0", "actors.environments.builtin.recall:Recall")
 gymnasium.register("Repertory/LightDark-v0", "actors.environments.builtin.light_dark.task:LightDark")
 gymnasium.register(outside.ID, outside.Outside)
 
 
-def import_users_module(module: str, env_id: str) -> ModuleType:
+def import_users_module(module: str, env_id: str, kind: str = "environment") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # the user's module is there, and its own import failed
         raise InputError(
-            f"environment {env_id!r}: there is no module {module!r}, installed or in the current folder"
+            f"{kind} {env_id!r}: there is no module {module!r}, installed or in the current folder"
         ) from None
 
 
-def find_spec(env_id: str) -> EnvSpec:
-    module, _, name = env_id.rpartition(":")
-    if module:
-        import_users_module(module, env_id)
+def find_source(env_id: str) -> EnvSpec | Creator:
+    """The registered spec, or else the class or function, that `env_id` names."""
+    if env_id in GIVEN:
+        return GIVEN[env_id]
+    module_name, _, name = env_id.rpartition(":")
+    module = import_users_module(module_name, env_id) if module_name else None
     namespace = name.partition("/")[0]
     if namespace in _EXTRAS:
         _register(namespace)
-    if name not in gymnasium.registry:
-        raise unknown("environment", name, gymnasium.registry)
-    return gymnasium.registry[name]
+    if module is None:
+        _import_packages_until_registered(name)
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    if module is None:
+        error = unknown("environment", name, gymnasium.registry)
+        raise InputError(f"{error} (if a package or a file of yours registers it, write MODULE:{name})")
+    if creator := _callable_in(module, name):
+        return creator
+    raise unknown("environment", name, [*gymnasium.registry, *_callable_names(module)])
+
+
+def _import_packages_until_registered(name: str) -> None:
+    for package in _REGISTERING_PACKAGES:
+        if name not in gymnasium.registry and importlib.util.find_spec(package):
+            importlib.import_module(package)
+
+
+def _callable_in(module: ModuleType, qualified_name: str) -> Creator | None:
+    found: Any = module
+    for part in qualified_name.split("."):
+        found = getattr(found, part, None)
+    return found if callable(found) else None
+
+
+def _callable_names(module: ModuleType) -> list[str]:
+    return [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
 
 
 @cache
@@ -60,34 +96,79 @@ def _register(namespace: str) -> None:
         module.register_envs()
 
 
+def find_wrapper(wrapper: str | Wrapper) -> WrapperCall:
+    """The class or function of an entry of `env.wrappers`, and its arguments, which are checked against it."""
+    if isinstance(wrapper, str):
+        wrapper = Wrapper(name=wrapper)
+    module_name, _, name = wrapper.name.rpartition(":")
+    module = import_users_module(module_name or "gymnasium.wrappers", wrapper.name, "wrapper")
+    creator = _callable_in(module, name)
+    if creator is None:
+        raise unknown("wrapper", name, _callable_names(module))
+    try:
+        inspect.signature(creator).bind("the environment", **wrapper.kwargs)
+    except TypeError as error:
+        raise InputError(f"env.wrappers: the kwargs of {wrapper.name} do not suit it: {error}") from None
+    return creator, wrapper.kwargs
+
+
 def is_atari(settings: EnvSettings) -> bool:
-    return find_spec(settings.name).namespace == "ALE"
+    """Whether ale-py's vector environment plays it. That takes no wrappers, so with any, plain copies are played."""
+    source = find_source(settings.name)
+    return isinstance(source, EnvSpec) and source.namespace == "ALE" and not settings.wrappers
 
 
 def renders(settings: EnvSettings) -> bool:
     """Whether the environment can render RGB arrays. ale-py's vector environment cannot, but its frames are images."""
-    spec = find_spec(settings.name)
-    source = spec.entry_point or spec.vector_entry_point
-    kind = load_env_creator(source) if isinstance(source, str) else source
-    return not is_atari(settings) and "rgb_array" in getattr(kind, "metadata", {}).get("render_modes", ())
+    source = find_source(settings.name)
+    creator: Any = source
+    if isinstance(source, EnvSpec):
+        entry_point = source.entry_point or source.vector_entry_point
+        creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    metadata = getattr(creator, "metadata", None)
+    if is_atari(settings) or not isinstance(metadata, Mapping) or "rgb_array" not in metadata.get("render_modes", ()):
+        return False
+    parameters = inspect.signature(creator).parameters.values()
+    return any(parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def make_vector(settings: EnvSettings, count: int, threads: int) -> AnyVectorEnv:
-    """Make `count` environments with next-step autoreset, natively vectorised if the environment offers that."""
-    spec, kwargs = find_spec(settings.name), settings.kwargs
+    """Make `count` environments with next-step autoreset: natively vectorised if possible, and otherwise `Copies`."""
+    source = find_source(settings.name)
+    kwargs = settings.kwargs
     if is_atari(settings):
         if kwargs.get("stack_num", 1) != 1:
             raise InputError("env.kwargs.stack_num: stack frames with env.history instead")
         kwargs = {**_ATARI, "num_threads": threads, **kwargs}
-    if spec.vector_entry_point and not spec.additional_wrappers:
-        native = gymnasium.make_vec(spec, count, "vector_entry_point", **kwargs)
-        if native.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) == AutoresetMode.NEXT_STEP:
-            return native
-        native.close()
-        if not spec.entry_point:
-            raise InputError(f"environment {settings.name!r}: its autoreset mode must be NEXT_STEP")
-    return gymnasium.vector.SyncVectorEnv(
-        [lambda: gymnasium.make(spec, disable_env_checker=True, **kwargs)] * count,
-        copy=False,
-        autoreset_mode=AutoresetMode.NEXT_STEP,
-    )
+    if isinstance(source, EnvSpec) and source.vector_entry_point:
+        if not (source.additional_wrappers or settings.wrappers):
+            native = gymnasium.make_vec(source, count, "vector_entry_point", **deepcopy(kwargs))
+            if native.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) == AutoresetMode.NEXT_STEP:
+                close_with_role(native)
+                return native
+            native.close()
+            if not source.entry_point:
+                raise InputError(f"environment {settings.name!r}: its autoreset mode must be NEXT_STEP")
+        elif not source.entry_point:
+            raise InputError(f"environment {settings.name!r} has only a vector form, which takes no wrappers")
+    wrappers = [find_wrapper(wrapper) for wrapper in settings.wrappers]
+    copies = Copies(settings.name, partial(build_copy, settings.name, source, kwargs, wrappers), count)
+    close_with_role(copies)
+    return copies
+
+
+def notices(vector: AnyVectorEnv) -> list[str]:
+    """Warnings for the launch: one for each wrapper that keeps running statistics, as NormalizeObservation does."""
+    found = []
+    layer: Any = vector.envs[0] if isinstance(vector, Copies) else vector
+    while isinstance(layer, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        # Matched by name, since Stable-Baselines3 and many users have a RunningMeanStd class of their own.
+        keeps_statistics = any(type(value).__name__.startswith("RunningMean") for value in vars(layer).values())
+        if keeps_statistics and getattr(layer, "update_running_mean", True):
+            found.append(
+                f"Warning: the wrapper {type(layer).__name__} learns statistics in each copy of the environment. They "
+                "are neither shared nor saved, so evaluation and a loaded agent see other values than training did. "
+                "Remove it, and set algorithm.normalize_observations or algorithm.normalize_rewards"
+            )
+        layer = layer.env
+    return found

@@ -61,7 +61,7 @@ class ObjectGame(ABC):
                     chance_by_index[len(moves)] = chance
                     moves.append(outcome)
             elif mover != OVER:
-                moves += state.legal_actions()
+                moves.extend(state.legal_actions())
                 observations[index] = self._observe(state, mover)
             if mover == OVER or not self.pays_at_end:
                 score[index] = state.returns()[0]

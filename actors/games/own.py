@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from inspect import isabstract, signature
 from types import SimpleNamespace
 from typing import Any
@@ -36,15 +37,15 @@ class OwnGame(ObjectGame):
             raise InputError(f"{self.name} does not take these env.kwargs: {error}") from None
         self.has_chance = state_class.chance_outcomes is not GameState.chance_outcomes
         first = self.new_state()
-        self.actions = getattr(first, "actions", 0)
-        self.players = first.players
-        self.max_return = first.max_return
+        self.actions = int(getattr(first, "actions", 0))
+        self.players = int(first.players)
+        self.max_return = float(first.max_return)
         if self.actions < 1 or self.players not in (1, 2) or not self.max_return > 0:
             raise InputError(f"{self.name} needs `actions` of at least 1, `players` of 1 or 2, `max_return` above 0")
         super().__init__(np.shape(first.observation()), pays_at_end=True)
 
     def new_state(self) -> State:
-        return self._state_class(**self._kwargs)
+        return self._state_class(**deepcopy(self._kwargs))
 
     def _observe(self, state: State, mover: int) -> Array:
         observation = np.asarray(state.observation())
@@ -83,9 +84,9 @@ class _Rollouts:
 
     def prior(self, state: State) -> list[tuple[int, float]]:
         if state.is_chance_node():
-            return list(state.chance_outcomes())
+            return [(int(outcome), float(chance)) for outcome, chance in state.chance_outcomes()]
         legal = state.legal_actions()
-        return [(move, 1 / len(legal)) for move in legal]
+        return [(int(move), 1 / len(legal)) for move in legal]
 
     def evaluate(self, state: State) -> Array:
         state = state.clone()

@@ -11,11 +11,11 @@ GAMES = 100
 MOVES = 5_000
 
 
-def check_rules(game: Game, max_moves: int) -> str:
+def check_rules(game: Game, max_moves: int, budget: int = MOVES) -> str:
     """Raise `InputError` at the first broken rule, or return a line of text that says what was played."""
     random = np.random.default_rng(0)
     games = played = unfinished = 0
-    while games < GAMES and played < MOVES:
+    while games < GAMES and played < budget:
         state = game.new_state()
         moves: list[int] = []
         while len(moves) < max_moves:
@@ -49,7 +49,7 @@ def _broken_rule(game: Game, state: State, random: np.random.Generator) -> str |
         return None
     if state.current_player() not in range(game.players):
         return f"current_player() gives {state.current_player()!r}"
-    legal = list(state.legal_actions())
+    legal = np.array(list(state.legal_actions())).tolist()  # as Python's numbers, if the game gives numpy's
     if not legal:
         return "the game is not over, but no move is legal"
     if len(set(legal)) < len(legal) or not all(move in range(game.actions) for move in legal):

@@ -25,6 +25,25 @@ State = Literal["starting", "waiting", "training", "finished", "stopped", "faile
 ENDED = ("finished", "stopped", "failed")
 NO_UPDATE_WARNING = "Warning: the run made no update. It needs a larger budget, or a lower replay.min_size"
 
+# TOML has no null, so a config file spells None as this table.
+NONE_IN_TOML = {"__none__": True}
+
+
+def config_text(settings: Settings) -> str:
+    """The settings as config.toml holds them. Raises InputError for a value that it cannot hold."""
+    try:
+        return tomli_w.dumps(_spell_none(msgspec.to_builtins(settings)))
+    except TypeError as error:
+        raise InputError(f"env.kwargs and other settings must be None or values that TOML can hold: {error}") from None
+
+
+def _spell_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _spell_none(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_none(item) for item in value]
+    return NONE_IN_TOML if value is None else value
+
 
 class RunStatus(Struct):
     """The contents of status.json, which `repertory status --json` prints."""
@@ -110,7 +129,7 @@ class RunFolder:
         return files.is_locked(self.path / "lock")
 
     def write_config(self, settings: Settings) -> None:
-        files.write_atomically(self.config, tomli_w.dumps(msgspec.to_builtins(settings)).encode())
+        files.write_atomically(self.config, config_text(settings).encode())
 
     def write_status(self, status: RunStatus, durable: bool = False) -> None:
         files.write_json(self.path / "status.json", status, durable=durable)

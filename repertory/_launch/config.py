@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import inspect
 
 from protocol.errors import InputError, check_format, unknown
+from protocol.formats.run_folder import NONE_IN_TOML
 from protocol.settings import FORMAT, Schedule, Settings
 from protocol.tables import TableSpec
 
@@ -49,24 +51,79 @@ def config_path(source: str | Path) -> Path:
     return path
 
 
-def read_settings(source: str | Path, changes: Mapping[str, Any] | None = None) -> Settings:
-    """Read and validate the preset or TOML file `source`, with `changes` overriding settings by dotted key."""
-    path = config_path(source)
-    tree = read_toml(path)
-    if not tree:
-        raise InputError(f"{path}: holds no settings")
-    while "preset" in tree:  # a preset may itself name a preset
-        tree = _merge(read_toml(preset_path(str(tree.pop("preset")))), tree)
-    for key, value in (changes or {}).items():
-        for name in reversed(key.split(".")):
-            value = {name: value}
-        tree = _merge(tree, value)
+def read_settings(source: str | Path | Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Settings:
+    """Read and validate `source`, with `changes` overriding settings by dotted key.
+
+    `source` is a preset's name, a TOML file, or a dict with such a file's contents, whose own keys may be dotted.
+    """
+    label, preset, own = _read_source(source)
+    tree = _merge(preset, own)
     try:
-        settings = convert(tree, Settings)
+        settings = convert(_override(tree, changes or {}), Settings)
         settings.check()
     except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+        raise InputError(f"{label}: {error}") from None
     return settings
+
+
+def settings_by_origin(source: str | Path | Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[Tree, Tree]:
+    """The values that presets give, and those that the user gives, unvalidated, each under `section.key`."""
+    _, preset, own = _read_source(source)
+    return _by_dotted_key(preset), _by_dotted_key(_override(own, changes))
+
+
+def _read_source(source: str | Path | Mapping[str, Any]) -> tuple[str, Tree, Tree]:
+    """Return the source's name for messages, the settings of its presets, and its own settings."""
+    if isinstance(source, Mapping):
+        label = "config"
+        own = _override({}, source)
+        check_format(label, own.get("format", FORMAT), FORMAT)
+    elif (path := config_path(source)).parent == PRESETS:
+        label = str(source)
+        own = {"preset": path.stem}
+    else:
+        label = str(source)
+        own = _plain(read_toml(path), str(path))
+        if not own:
+            raise InputError(f"{path}: holds no settings")
+    preset = {"preset": own.pop("preset")} if "preset" in own else {}
+    while "preset" in preset:  # a preset may itself name a preset
+        preset = _merge(read_toml(preset_path(str(preset.pop("preset")))), preset)
+    return label, preset, own
+
+
+def _by_dotted_key(tree: Tree) -> Tree:
+    values = {}
+    for name, section in tree.items():
+        if isinstance(section, Mapping):
+            values |= {f"{name}.{key}": value for key, value in section.items()}
+        else:
+            values[name] = section
+    return values
+
+
+def _override(tree: Tree, changes: Mapping[str, Any]) -> Tree:
+    """`tree`, with the value of each dotted key of `changes` merged into it."""
+    for key, given in changes.items():
+        value = _plain(given, key)
+        for name in reversed(str(key).split(".")):
+            value = {name: value}
+        tree = _merge(tree, value)
+    return tree
+
+
+def _plain(value: Any, label: str, depth: int = 0) -> Any:
+    """A copy of `value` with Python's numbers and lists for numpy's, and None for its spelling in TOML."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"{label}: is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item, label, depth + 1) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    table = {name: _plain(item, label, depth + 1) for name, item in value.items()}
+    return None if table == NONE_IN_TOML else table
 
 
 def read_tables(path: Path) -> dict[str, TableSpec]:
@@ -115,8 +172,11 @@ def _offending_line(text: str, error: tomllib.TOMLDecodeError) -> str:
 
 
 def parse_changes(assignments: Iterable[str]) -> Tree:
-    """Parse the KEY=VALUE arguments of `--set`. A value that is not valid TOML is taken as a string."""
-    changes = {}
+    """Parse the KEY=VALUE arguments of `--set`. A value that is not valid TOML is taken as a string.
+
+    The exceptions are Python's True and False, and its None as an argument of an environment.
+    """
+    changes: Tree = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals):
@@ -124,7 +184,10 @@ def parse_changes(assignments: Iterable[str]) -> Tree:
         try:
             changes[key] = tomllib.loads(f"value = {text}")["value"]
         except (tomllib.TOMLDecodeError, RecursionError):
-            changes[key] = {"True": True, "False": False}.get(text, text)
+            if text == "None" and key.startswith(("env.kwargs.", "env.task_kwargs.")):
+                changes[key] = None
+            else:
+                changes[key] = {"True": True, "False": False}.get(text, text)
     return changes
 
 

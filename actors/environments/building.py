@@ -1,0 +1,87 @@
+"""Builds one copy of an environment, from a registered spec or from a class or function, and applies `env.wrappers`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from actors.environments.copies import AnyEnv
+from protocol.errors import InputError
+
+Creator = Callable[..., Any]
+# A wrapper's class or function, and its keyword arguments.
+WrapperCall = tuple[Creator, dict[str, Any]]
+
+
+class Adapter(gymnasium.Env[Any, Any]):
+    """A `gymnasium.Env` around an object that has its spaces, `reset` and `step`, but not that base class."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self.observation_space = inner.observation_space
+        self.action_space = inner.action_space
+        self.metadata = getattr(inner, "metadata", self.metadata)
+        self.render_mode = getattr(inner, "render_mode", None)
+
+    def __getattr__(self, name: str) -> Any:
+        """The object's own attributes, such as `action_masks`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if options is None:
+            return self._inner.reset(seed=seed)
+        return self._inner.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        return self._inner.step(action)
+
+    def render(self) -> Any:
+        return self._inner.render()
+
+    def close(self) -> None:
+        if hasattr(self._inner, "close"):
+            self._inner.close()
+
+
+def build_copy(name: str, source: EnvSpec | Creator, kwargs: dict[str, Any], wrappers: Sequence[WrapperCall]) -> AnyEnv:
+    """Build the environment `name`, and wrap it. Constructors get their own arguments, which they may change."""
+    kwargs = deepcopy(kwargs)
+    if isinstance(source, EnvSpec):
+        env = gymnasium.make(source, disable_env_checker=True, **kwargs)
+    else:
+        # As in `gymnasium.make`, this argument asks for a time limit, unless the constructor takes it itself.
+        if "max_episode_steps" not in inspect.signature(source).parameters:
+            limit = kwargs.pop("max_episode_steps", None)
+            if limit not in (None, -1):
+                wrappers = [(gymnasium.wrappers.TimeLimit, {"max_episode_steps": limit}), *wrappers]
+        env = source(**kwargs)
+    try:
+        env = _as_gymnasium(name, env)
+        for wrapper, arguments in wrappers:
+            env = _as_gymnasium(name, wrapper(env, **deepcopy(arguments)))
+    except BaseException:
+        if hasattr(env, "close"):
+            env.close()
+        raise
+    return env
+
+
+def _as_gymnasium(name: str, built: Any) -> AnyEnv:
+    """Return what a constructor or a wrapper built as a `gymnasium.Env`, or refuse it if it is no environment."""
+    if isinstance(built, VectorEnv):
+        raise InputError(f"environment {name!r} is a vector environment. Name a class or function that builds one copy")
+    if not (hasattr(built, "reset") and hasattr(built, "step")):
+        raise InputError(
+            f"environment {name!r} was built as a {type(built).__name__}, which lacks `reset` or `step`. "
+            "Its class or function, and each wrapper, must return an environment"
+        )
+    for space in ("observation_space", "action_space"):
+        if not isinstance(getattr(built, space, None), gymnasium.Space):
+            raise InputError(f"environment {name!r}: its constructor must set `{space}` to one of gymnasium.spaces")
+    return built if isinstance(built, gymnasium.Env) else Adapter(built)

@@ -1,0 +1,147 @@
+"""Checks what an environment's `reset` and `step` return against Gymnasium's API, and stacks it into batches.
+
+Each refusal is a `ContractError`, whose message reads on from the environment's name.
+"""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from protocol.transport.packing import Array
+
+RESET_FORM = "`reset(self, *, seed=None, options=None)` must return (observation, info), where info is a dict"
+STEP_FORM = "`step` must return (observation, reward, terminated, truncated, info), where info is a dict"
+_OLD_API = "If it was written for the old gym API, update it, or wrap it in shimmy's GymV21CompatibilityV0"
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class ContractError(Exception):
+    """An environment does not keep to Gymnasium's API or to its own spaces. Trying again would not help."""
+
+
+def checked_result(result: Any, length: int, form: str) -> Any:
+    """Return the result of a `reset` or a `step` if it is `length` values that end with an info. `form` is the rule."""
+    if not isinstance(result, (tuple, list)):
+        given = f"one {type(result).__name__}"
+    elif len(result) != length:
+        given = f"{len(result)} values"
+    elif not isinstance(result[-1], (dict, Mapping)):
+        given = f"an info of type {type(result[-1]).__name__}"
+    else:
+        return result
+    raise ContractError(f"returned {given}, but {form}. {_OLD_API}")
+
+
+def check_old_api(error: Exception) -> None:
+    """Raise a ContractError if `error` arose where we, or one of Gymnasium's wrappers, called on the old gym API.
+
+    A wrapper such as TimeLimit fails on such an environment before its result can reach `checked_result`.
+    """
+    frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+    module = frame.f_globals.get("__name__", "")
+    in_wrapper = module.startswith("gymnasium.") and isinstance(frame.f_locals.get("self"), gymnasium.Wrapper)
+    if not (in_wrapper or module.startswith("actors.environments.")) or not isinstance(error, TypeError | ValueError):
+        return
+    if "reset() got an unexpected keyword argument" in str(error):
+        raise ContractError(f"has a reset with other arguments ({error}), but {RESET_FORM}. {_OLD_API}") from None
+    form = {"reset": RESET_FORM, "step": STEP_FORM}.get(frame.f_code.co_name)
+    if form and "unpack" in str(error):
+        raise ContractError(f"returned something else ({error}), but {form}. {_OLD_API}") from None
+
+
+def stack_scalars(values: Sequence[Any], dtype: type, name: str) -> Array:
+    """Stack each copy's reward or flag, called `name`, as [copies]. An array that holds one value counts as that."""
+    try:
+        stacked: Array = np.array(values, dtype)
+        if stacked.ndim == 1:
+            return stacked
+    except (TypeError, ValueError):
+        pass  # the copies gave different shapes, or no numbers, which the loop below sorts out
+    stacked = np.empty(len(values), dtype)
+    for index, value in enumerate(values):
+        try:
+            stacked[index] = np.asarray(value, dtype).item()
+        except (TypeError, ValueError):
+            raise ContractError(f"gave {_brief(value)} as `{name}`. Make `step` return a single value for it") from None
+    return stacked
+
+
+def stack_observations(space: spaces.Space[Any], values: Sequence[Any], name: str = "observation") -> Any:
+    """Stack each copy's observation, in the structure of `space`, into new arrays of [copies, ...].
+
+    A part that is no array, such as Text, becomes a tuple of the copies' values. `name` is the part's, for errors.
+    """
+    if isinstance(space, _ARRAY_SPACES):
+        return _stack_arrays(space, values, name)
+    if isinstance(space, spaces.Dict):
+        return {key: _stack_part(part, values, key, name) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_stack_part(part, values, index, name) for index, part in enumerate(space.spaces))
+    return tuple(values)
+
+
+def _stack_part(space: spaces.Space[Any], wholes: Sequence[Any], key: str | int, name: str) -> Any:
+    part_name = f"{name}[{key!r}]"
+    try:
+        values = [whole[key] for whole in wholes]
+    except (LookupError, TypeError):
+        raise ContractError(f"gave no {part_name}. Return every part that its observation_space declares") from None
+    return stack_observations(space, values, part_name)
+
+
+def _stack_arrays(space: spaces.Space[Any], values: Sequence[Any], name: str) -> Array:
+    try:
+        stacked = np.array(values)
+    except ValueError:  # the copies' shapes differ
+        raise _wrong_form(space, values, name) from None
+    if stacked.shape[1:] != space.shape or stacked.dtype.kind not in "biuf":
+        raise _wrong_form(space, values, name)
+    if isinstance(space, spaces.Discrete):
+        _refuse_any((stacked < space.start) | (stacked >= int(space.start) + int(space.n)), stacked, space, name)
+    elif isinstance(space, spaces.MultiDiscrete):
+        _refuse_any((stacked < space.start) | (stacked - space.start >= space.nvec), stacked, space, name)
+    if stacked.dtype == space.dtype:
+        return stacked
+    with np.errstate(over="ignore", invalid="ignore"):  # an overflow gives infinity, which is refused before storing
+        converted = stacked.astype(space.dtype)
+    if converted.dtype.kind != "f":
+        _refuse_any(converted != stacked, stacked, space, name)
+    return converted
+
+
+def _refuse_any(outside: Array, stacked: Array, space: spaces.Space[Any], name: str) -> None:
+    if outside.any():
+        raise ContractError(
+            f"gave {stacked[outside][0]} in its {name}, which {_brief(space)} cannot hold. "
+            "Return values of that space, or declare an observation_space that holds them"
+        )
+
+
+def _wrong_form(space: spaces.Space[Any], values: Sequence[Any], name: str) -> ContractError:
+    """The error for the first of `values` that is not an array of numbers with the shape of `space`."""
+    given = "that is not an array of numbers"
+    for value in values:
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            break
+        if array.dtype.kind not in "biuf":
+            given = f"of {_brief(value)}"
+            break
+        if array.shape != space.shape:
+            given = f"of shape {array.shape}"
+            break
+    return ContractError(
+        f"gave an {name} {given}, but its observation_space declares numbers of shape {space.shape}. "
+        "Make `reset`, `step` and the space agree"
+    )
+
+
+def _brief(value: object) -> str:
+    """A value's repr, on one short line."""
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -1,0 +1,171 @@
+"""A Gymnasium vector environment that steps its copies in turn, checks their results, and rebuilds one that raises."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, iterate
+
+from actors.environments.contract import (
+    RESET_FORM,
+    STEP_FORM,
+    ContractError,
+    check_old_api,
+    checked_result,
+    stack_observations,
+    stack_scalars,
+)
+from protocol.errors import InputError
+from protocol.lifecycle import building
+from protocol.transport.packing import Array
+
+AnyEnv = gymnasium.Env[Any, Any]
+
+# A copy's error is passed on if it is this many in a row. Errors further apart than HEALTHY_STEPS are not in a row.
+MAX_ERRORS = 3
+HEALTHY_STEPS = 1000
+
+_log = logging.getLogger(__name__)
+
+
+class Copies(VectorEnv[Any, Any, Any]):
+    """`count` environments that `build` makes, with next-step autoreset. `name` is their id, for messages.
+
+    The info of `reset` and `step` is `{"copies": [each copy's own info], "broken": bool [count]}`. A broken copy raised
+    in this step, and was rebuilt and reset: its observation and info are those of the new episode, its reward is 0, and
+    it has not ended. The rebuilt copy takes the old one's place in `envs`.
+    """
+
+    def __init__(self, name: str, build: Callable[[], AnyEnv], count: int) -> None:
+        self._name = name
+        self._build = build
+        self.num_envs = count
+        self.envs: list[AnyEnv] = []
+        self._discarded: set[int] = set()  # the copies that are closed and have not been rebuilt
+        try:
+            for _ in range(count):
+                with building():
+                    self.envs.append(build())
+            self._declare_spaces()
+        except BaseException:
+            self.close()
+            raise
+        self.metadata = {**self.envs[0].metadata, "autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.render_mode = self.envs[0].render_mode
+        self._seeds: Sequence[int | None] = [None] * count
+        self._ended = [False] * count
+        self._steps = 0
+        self._errors_in_a_row = [0] * count
+        self._last_error_step = [0] * count
+
+    def _declare_spaces(self) -> None:
+        self.single_observation_space = self.envs[0].observation_space
+        self.single_action_space = self.envs[0].action_space
+        if any(env.action_space != self.single_action_space for env in self.envs[1:]):
+            raise InputError(f"environment {self._name!r}: its copies differ in action_space. Give them all the same")
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Reset every copy. `seed` is a list with a seed for each, the first of consecutive seeds, or None."""
+        if options is not None:
+            raise ValueError("Copies.reset takes no options")
+        if isinstance(seed, int):
+            seed = range(seed, seed + self.num_envs)
+        self._seeds = [None] * self.num_envs if seed is None else list(seed)
+        self._ended = [False] * self.num_envs
+        results = []
+        try:
+            for index, own_seed in zip(range(self.num_envs), self._seeds, strict=True):
+                try:
+                    with building():
+                        results.append(checked_result(self.envs[index].reset(seed=own_seed), 2, RESET_FORM))
+                except Exception as error:
+                    results.append(self._recover(index, error))
+            observations, infos = zip(*results, strict=True)
+            stacked = stack_observations(self.single_observation_space, observations)
+        except ContractError as error:
+            raise InputError(f"environment {self._name!r} {error}") from None
+        return stacked, {"copies": list(infos), "broken": np.zeros(self.num_envs, np.bool_)}
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        """Play a batch of actions, or a list with each copy's action. A copy whose episode has ended resets instead."""
+        if not isinstance(actions, (np.ndarray, list)):
+            actions = iterate(self.action_space, actions)
+        self._steps += 1
+        broken = np.zeros(self.num_envs, np.bool_)
+        try:
+            observations, rewards, terminations, truncations, infos = zip(*self._play(actions, broken), strict=True)
+            stacked = stack_observations(self.single_observation_space, observations)
+            reward = stack_scalars(rewards, np.float64, "reward")
+            terminated = stack_scalars(terminations, np.bool_, "terminated")
+            truncated = stack_scalars(truncations, np.bool_, "truncated")
+        except ContractError as error:
+            raise InputError(f"environment {self._name!r} {error}") from None
+        self._ended = (terminated | truncated).tolist()
+        return stacked, reward, terminated, truncated, {"copies": list(infos), "broken": broken}
+
+    def _play(self, actions: Any, broken: Array) -> list[Any]:
+        """Each copy's five results of this step. Marks in `broken` the copies that had to be rebuilt."""
+        results: list[Any] = []
+        for env, ended, action in zip(self.envs, self._ended, actions, strict=True):
+            try:
+                if not ended:
+                    results.append(checked_result(env.step(action), 5, STEP_FORM))
+                    continue
+                observation, info = checked_result(env.reset(), 2, RESET_FORM)
+            except Exception as error:
+                index = len(results)
+                observation, info = self._recover(index, error)
+                broken[index] = True
+            results.append((observation, 0.0, False, False, info))
+        return results
+
+    def _recover(self, index: int, error: Exception) -> Any:
+        """Replace the copy that raised `error`, and return the new one's reset. Raises if the copy keeps failing."""
+        if isinstance(error, ContractError | InputError):
+            raise error
+        check_old_api(error)
+        if self._steps - self._last_error_step[index] > HEALTHY_STEPS:
+            self._errors_in_a_row[index] = 0
+        self._last_error_step[index] = self._steps
+        self._errors_in_a_row[index] += 1
+        if self._errors_in_a_row[index] >= MAX_ERRORS:
+            raise error
+        _log.warning("Copy %d of environment %r raised, and is rebuilt", index, self._name, exc_info=error)
+        self._discard(index)
+        try:
+            with building():
+                self.envs[index] = self._build()
+                self._discarded.remove(index)
+                return checked_result(self.envs[index].reset(seed=self._fresh_seed(index)), 2, RESET_FORM)
+        except Exception as next_error:
+            return self._recover(index, next_error)
+
+    def _fresh_seed(self, index: int) -> int | None:
+        """A seed for a rebuilt copy. Its first seed would replay the episodes that led to the error."""
+        first = self._seeds[index]
+        if first is None:
+            return None
+        sequence = np.random.SeedSequence([first, self._steps, self._errors_in_a_row[index]])
+        return int(sequence.generate_state(1)[0] >> 1)
+
+    def render(self) -> tuple[Any, ...]:
+        return tuple(env.render() for env in self.envs)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        for index in range(len(self.envs)):
+            self._discard(index)
+
+    def _discard(self, index: int) -> None:
+        """Close a copy, once. An error is only logged, so that it neither leaves others open nor hides another."""
+        if index in self._discarded:
+            return
+        self._discarded.add(index)
+        try:
+            self.envs[index].close()
+        except Exception:
+            _log.warning("Copy %d of environment %r raised as it was closed", index, self._name, exc_info=True)
