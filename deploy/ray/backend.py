@@ -120,12 +120,12 @@ class RayBackend:
         worker.prepare = None
         if request:
             placed = self._worker_class.options(**self._scheduler.options(spec, request))
-            worker.handle = placed.remote(spec, self._environment, self._log(spec.role), self._board)
+            worker.handle = placed.remote(spec, self._environment, self._log(spec.role))
             self._await_process(worker)
 
     def _await_process(self, worker: _WorkerState) -> None:
         # Ray may retry this call on a new process. It must not retry `run`, as each incarnation needs its own seeds.
-        worker.prepare = worker.handle.prepare.options(max_task_retries=-1).remote(worker.ticket)
+        worker.prepare = worker.handle.prepare.options(max_task_retries=-1).remote(self._board, worker.ticket)
 
     def _log(self, role: RoleId) -> Path:
         return self._logs / f"{role.name}.log"

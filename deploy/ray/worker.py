@@ -60,14 +60,13 @@ class ProcessEnvironment:
 class Worker:
     """Hosts one role on the main thread, which signal handlers and many simulators need.
 
-    A second thread reports to `board`, the run's `HealthBoard`, and learns there when the role is to stop.
+    A second thread reports to the run's `HealthBoard`, and learns there when the role is to stop.
     """
 
-    def __init__(self, spec: RoleSpec, environment: ProcessEnvironment, log: Path, board: Any) -> None:
+    def __init__(self, spec: RoleSpec, environment: ProcessEnvironment, log: Path) -> None:
         import ray
 
         self._spec = spec
-        self._board = board
         self._ticket: int | None = None  # of the role's current start
         self._stopped_ticket: int | None = None
         self._built = False
@@ -81,20 +80,20 @@ class Worker:
         self._log = log if self._on_supervisors_node else role_log.anonymous_file()
         role_log.capture_output(self._log)
 
-    def prepare(self, ticket: int) -> int | None:
+    def prepare(self, board: Any, ticket: int) -> int | None:
         """Start the health reports for a new start of the role. Returns the pid, if it is on the supervisor's host."""
         self._ticket = ticket
         self._built = False
-        threading.Thread(target=self._report_health, args=(ticket,), name="health", daemon=True).start()
+        threading.Thread(target=self._report_health, args=(board, ticket), name="health", daemon=True).start()
         return os.getpid() if self._on_supervisors_node else None
 
-    def _report_health(self, ticket: int) -> None:
+    def _report_health(self, board: Any, ticket: int) -> None:
         import ray
 
         while self._ticket == ticket:
             report = HealthReport(PROGRESS.count, not self._built or PROGRESS.building > 0, self._take_output())
             with suppress(ray.exceptions.RayError):  # the board is restarting, or out of reach
-                if not ray.get(self._board.report.remote(ticket, report)):
+                if not ray.get(board.report.remote(ticket, report)):
                     continue  # the board has waited until the next report is due
                 self._stopped_ticket = ticket
             time.sleep(HEALTH_CHECK_SECONDS)

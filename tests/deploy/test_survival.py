@@ -32,10 +32,9 @@ def test_frozen_roles_and_a_hanging_or_crashing_environment_are_restarted(spawn,
         advances(run)
         assert (path / "learner.log").read_text().count("it made no step in") >= 3
         (triggers / "crash").touch()
-        wait_for(
-            lambda: "Restarting actor-0: OSError: the probe was told to crash" in (path / "learner.log").read_text()
-        )
+        wait_for(lambda: "the probe was told to crash" in (path / "logs/actor-0.log").read_text())
         advances(run)
+        assert "Restarting actor-0: OSError" not in (path / "learner.log").read_text(), "only the copy is rebuilt"
     run.stop()
     assert training.wait(30) == 0
 
