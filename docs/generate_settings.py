@@ -16,6 +16,8 @@ from repertory.algorithms.impala import ImpalaSettings
 from repertory.algorithms.magic import MagicSettings
 from repertory.algorithms.mpv import MPVSettings
 from repertory.algorithms.muzero import MuZeroSettings
+from repertory.algorithms.ppo import PPOSettings
+from repertory.algorithms.sac import SACSettings
 from repertory.networks.bodies import BodySettings
 from repertory.search.loop import SearchSettings
 
@@ -41,6 +43,8 @@ a table that moves in a straight line from `start` to `end` during the fraction 
 ALSO_BODY = "The [body settings](#body) also apply."
 ALSO_SEARCH = "The [search settings](#search) also apply."
 ALGORITHMS = {
+    "ppo": (PPOSettings, f"{ALSO_BODY} [general.md](general.md#ppo) explains the algorithm."),
+    "sac": (SACSettings, f"{ALSO_BODY} [general.md](general.md#sac) explains the algorithm."),
     "dqn": (DQNSettings, f"{ALSO_BODY} With the defaults it is plain DQN with a target network."),
     "alphazero": (AlphaZeroSettings, f"{ALSO_SEARCH} [games.md](games.md) explains the algorithm."),
     "mpv": (MPVSettings, "AlphaZero's also apply, with `body`, `blocks` and `width` for the small network."),

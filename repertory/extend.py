@@ -1,14 +1,22 @@
 """The public names for writing your own algorithm. docs/extending.md explains them."""
 
-from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read, Write
+from protocol.algorithm import Add, Algorithm, Context, Decision, Explore, Job, Outcome, Policy, Read, Reanalysis, Write
+from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
-from protocol.settings import Schedule, Section
-from protocol.tables import Batch, Chunks, Field, Window
-from protocol.task import Cut, Situation
+from protocol.settings import Schedule, Section, Settings
+from protocol.tables import Batch, Chunks, Field, TableSpec, Window
+from protocol.task import Cut, Situation, Task
 from repertory.algorithms.loss_job import LossJob
-from repertory.networks.bodies import BodySettings
+from repertory.estimators.targets import n_step
+from repertory.networks.bodies import BodySettings, NormalizedBodySettings, full_precision
+from repertory.networks.heads import ActionHead
+from repertory.networks.inputs import Input, legal_input, network_input
+from repertory.networks.optimizers import Adam, Muon
 
 __all__ = [
+    "ActionHead",
+    "Adam",
+    "Add",
     "Algorithm",
     "Batch",
     "BodySettings",
@@ -19,14 +27,28 @@ __all__ = [
     "Explore",
     "Field",
     "Graph",
+    "Input",
+    "InputError",
+    "Job",
     "LossJob",
+    "Muon",
+    "NormalizedBodySettings",
     "Outcome",
+    "Policy",
     "Port",
     "Read",
+    "Reanalysis",
     "Schedule",
     "Section",
+    "Settings",
     "Situation",
+    "TableSpec",
+    "Task",
     "Window",
     "Write",
+    "full_precision",
+    "legal_input",
+    "n_step",
+    "network_input",
     "seen_ports",
 ]

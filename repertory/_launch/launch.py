@@ -53,7 +53,8 @@ def prepare_new(
     for task in experiment.tasks:
         if isinstance(task.game, OwnGame):
             check_rules(task.game, experiment.run.env.max_moves, RULES_CHECK_MOVES)
-    notices = check_runnable(experiment, path, placement)
+    experiment, resized = sized_for_speed(experiment, source, changes)
+    notices += resized + check_runnable(experiment, path, placement)
     if settings.learner.init_from:
         check_warm_start(experiment)
     folder, lock = claim(path)

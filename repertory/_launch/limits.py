@@ -25,7 +25,9 @@ def check_message_sizes(experiment: Experiment) -> list[str]:
     run = experiment.run
     weights = sum(tensor.nbytes + TENSOR_HEADER_BYTES for tensor in networks.state_dict().values())
     _check_size(weights, "the networks' weights", "Make the network smaller, by algorithm.hidden, width or blocks")
-    for job in experiment.jobs(networks).values():
+    jobs = experiment.jobs(networks)
+    experiment.lag_bound_job(jobs)  # refuses a `max_lag` that could not be kept
+    for job in jobs.values():
         for read in job.reads.values():
             # Learners share one draw of items, but each reads its own sequences.
             count = math.ceil(read.count / run.learner.count) if read.sequences else read.count

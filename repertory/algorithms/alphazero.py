@@ -74,6 +74,7 @@ class AlphaZero(Algorithm[A], Generic[A]):
     """Actors play both sides with a tree search on the game's rules. Replay holds one item for each move."""
 
     settings_type = AlphaZeroSettings
+    mixed_precision = True
     scored_by: tuple[str, ...] = ("evaluation_simulations", "evaluation_rule")
     recorded_by = ("outcome_weight",)
 

@@ -5,7 +5,7 @@ layers, for DQN and IMPALA. `ResidualBody` follows it with residual blocks, for 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Literal
 
 import torch
@@ -211,7 +211,7 @@ class BodySettings(Section, frozen=True):
     def body_for(self, task: Task, linear: Callable[[int, int], nn.Module] = nn.Linear) -> Body:
         return Body(task, self.convolutions, self.hidden, self.layer_norm, linear, self.body, self.activation)
 
-    def optimizers(self, network: nn.Module, body: Body) -> dict[str, Optimizer]:
+    def optimizers(self, network: nn.Module, body: Iterable[nn.Module]) -> dict[str, Optimizer]:
         """Optimizers for all of `network`. If Muon is on, it takes the dense layers of `body`."""
         dense = [layer.weight for layer in body if isinstance(layer, nn.Linear)]
         return optimizers_for(network, dense, self.muon, self.muon_decay, self.adam_epsilon)

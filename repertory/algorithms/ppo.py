@@ -1,0 +1,363 @@
+"""PPO (Schulman et al., 2017), with GAE (Schulman et al., 2016) and PopArt (van Hasselt et al., 2016).
+
+Actors send unrolls to a queue. One update takes a batch of them, and makes several epochs of minibatch steps on it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, cast
+
+import torch
+from msgspec import Meta
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from repertory.extend import (
+    ActionHead,
+    Algorithm,
+    Batch,
+    Chunks,
+    Context,
+    Cut,
+    Decision,
+    Explore,
+    Field,
+    Graph,
+    Input,
+    InputError,
+    NormalizedBodySettings,
+    Outcome,
+    Port,
+    Read,
+    Schedule,
+    Settings,
+    Situation,
+    TableSpec,
+    Task,
+    full_precision,
+    legal_input,
+    network_input,
+    seen_ports,
+)
+
+QUEUE = "unrolls"
+RETURN_STATISTICS_RATE = 0.05  # of the moving average of the returns' moments, for each update
+MAX_LOG_RATIO = 5.0  # bounds the loss of an action that the policy has come to favour far more than its actor did
+Weight = Annotated[float, Meta(ge=0, le=1000)]
+
+
+class PPOSettings(NormalizedBodySettings, frozen=True):
+    gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
+    gae_lambda: Annotated[float, Meta(ge=0, le=1, description="Lambda of generalised advantage estimation.")] = 0.95
+    unroll_length: Annotated[
+        int, Meta(ge=1, le=4096, description="Steps in an unroll. `learner.batch_size` counts unrolls.")
+    ] = 64
+    epochs: Annotated[
+        int, Meta(ge=1, le=1000, description="Passes over each batch. Advantages are recomputed before each pass.")
+    ] = 4
+    minibatches: Annotated[int, Meta(ge=1, le=65_536, description="Gradient steps in each pass.")] = 8
+    clip: Annotated[
+        float, Meta(gt=0, le=100, description="The probability ratio is clipped to 1 / (1 + clip) and 1 + clip.")
+    ] = 0.2
+    kl_penalty: Annotated[
+        Weight, Meta(description="Weight of the KL divergence from the actor's policy to the learner's.")
+    ] = 0.0
+    value_weight: Annotated[Weight, Meta(description="Weight of the value loss. The policy loss has weight 1.")] = 1.0
+    entropy_bonus: Annotated[Schedule, Meta(description="Weight of the bonus for the entropy of discrete actions.")] = (
+        Schedule(start=0.01, end=0.01)
+    )
+    continuous_entropy_bonus: Annotated[
+        Weight, Meta(description="Weight of the bonus for the entropy of continuous actions.")
+    ] = 0.0
+    initial_std: Annotated[
+        float,
+        Meta(gt=0, le=100, description="Initial standard deviation of continuous actions, whose bounds are -1 and 1."),
+    ] = 0.5
+    lstm: Annotated[int, Meta(ge=0, le=16_384, description="Units of the LSTM core. 0: no LSTM.")] = 0
+    max_lag: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=100,
+            description="Most updates by which the weights that play an unroll may trail those that learn from it. "
+            "0 is synchronous. With 1, actors play the next batch while the learner works.",
+        ),
+    ] = 1
+
+
+def generalised_advantages(value: Tensor, reward: Tensor, discount: Tensor, played: Tensor, lambda_: float) -> Tensor:
+    """GAE, [batch, time]. value: [batch, time + 1]. reward, discount, played: [batch, time].
+
+    `discount` includes gamma. `played` is False on an episode's `last` row, whose advantage is 0: the step before it
+    then bootstraps from that row's value, and nothing crosses into the next episode.
+    """
+    td_errors = (reward + discount * value[:, 1:] - value[:, :-1]) * played
+    decays = lambda_ * discount * played
+    advantages = [torch.zeros_like(value[:, 0])]
+    for td_error, decay in zip(reversed(td_errors.unbind(1)), reversed(decays.unbind(1)), strict=True):
+        advantages.append(td_error.addcmul(decay, advantages[-1]))
+    return torch.stack(advantages[:0:-1], 1)
+
+
+def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """Each step's PPO objective, to be maximised. The clip is symmetric in the ratio's logarithm."""
+    return torch.minimum(ratio * advantage, ratio.clamp(1 / (1 + clip), 1 + clip) * advantage)
+
+
+def mean_and_variance(values: Tensor, played: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    """The moments of `values` over the played steps of all learners."""
+    count, total = context.sum_over_learners(torch.stack([played.sum(), (values * played).sum()]))
+    mean = total / count.clamp(min=1)
+    return mean, context.sum_over_learners(((values - mean).square() * played).sum()) / count.clamp(min=1)
+
+
+class PopArt(nn.Linear):
+    """A value head that predicts standardised returns, so that the loss does not depend on the rewards' scale."""
+
+    mean: Tensor
+    variance: Tensor
+    total_weight: Tensor  # of the moving averages, which corrects for their start at 0
+    per_task = True
+
+    def __init__(self, features: int) -> None:
+        super().__init__(features, 1)
+        for name, initial in (("mean", 0.0), ("variance", 1.0), ("total_weight", 0.0)):
+            self.register_buffer(name, torch.tensor(initial))
+
+    @property
+    def std(self) -> Tensor:
+        return (self.variance + 1e-8).sqrt()
+
+    @torch.no_grad()
+    def update(self, mean: Tensor, variance: Tensor) -> None:
+        """Move the statistics towards a batch's, and rescale the layer so that the values that it gives stay."""
+        old_mean, old_std, trained = self.mean.clone(), self.std, self.total_weight > 0
+        self.total_weight += RETURN_STATISTICS_RATE * (1 - self.total_weight)
+        share = RETURN_STATISTICS_RATE / self.total_weight
+        self.variance.copy_(self.variance.lerp(variance, share) + share * (1 - share) * (mean - old_mean).square())
+        self.mean.lerp_(mean, share)
+        # An untrained head has no values worth keeping, and rescaling would tie it to the rewards' units.
+        self.weight.copy_(torch.where(trained, self.weight * old_std / self.std, self.weight))
+        self.bias.copy_(torch.where(trained, (self.bias * old_std + old_mean - self.mean) / self.std, self.bias))
+
+
+class PPONetwork(nn.Module):
+    """A policy and a value function. They share a body only where one is costly: with images, or with an LSTM."""
+
+    def __init__(self, task: Task, settings: PPOSettings) -> None:
+        super().__init__()
+        self.normalizer = settings.observation_normalizer(task)
+        self.reward_normalizer = settings.reward_normalizer(settings.gamma)
+        self.body = settings.body_for(task)
+        has_images = any(len(frame.shape) == 3 for frame in task.frames.values())
+        self.critic_body = None if has_images or settings.lstm else settings.body_for(task)
+        self.lstm_units = settings.lstm
+        self.core = nn.LSTMCell(self.body.features, settings.lstm) if settings.lstm else None
+        features = self.body.features + settings.lstm
+        self.head = ActionHead(task, features, settings.initial_std)
+        self.value = PopArt(features)
+        for layer in self.hidden_layers():
+            nn.init.orthogonal_(layer.weight, 2**0.5)
+            nn.init.zeros_(layer.bias)
+
+    def hidden_layers(self) -> list[nn.Linear]:
+        return [layer for layer in (*self.body, *(self.critic_body or ())) if isinstance(layer, nn.Linear)]
+
+    def forward(self, observation: Input, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the policy's features, [batch, time, features], and the LSTM's state after the last step.
+
+        observation: normalised, [batch, time, history, *frame]. first: [batch, time], True at an episode's start.
+        state: [batch, 2 * lstm_units], the LSTM's output and then its cell.
+        """
+        features = self.body(observation.flatten(0, 1)).unflatten(0, first.shape)
+        if self.core is None:
+            return features, state
+        output, cell = state.chunk(2, 1)
+        outputs = []
+        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):  # as actors run it
+            for step, keep in zip(features.float().unbind(1), (~first)[..., None].float().unbind(1), strict=True):
+                output, cell = self.core(step, (output * keep, cell * keep))
+                outputs.append(output)
+        return torch.cat([features, torch.stack(outputs, 1)], -1), torch.cat([output, cell], 1)
+
+    def standardised_values(self, observation: Input, first: Tensor, state: Tensor, features: Tensor | None) -> Tensor:
+        """[batch, time]. The arguments are those of `forward`, and its features if they have been computed."""
+        if self.critic_body is not None:
+            features = self.critic_body(observation.flatten(0, 1)).unflatten(0, first.shape)
+        elif features is None:
+            features, _ = self(observation, first, state)
+        return full_precision(self.value, features).squeeze(-1)
+
+    def values(self, observation: Input, first: Tensor, state: Tensor, features: Tensor | None = None) -> Tensor:
+        """The expected returns, [batch, time]."""
+        return self.value.mean + self.value.std * self.standardised_values(observation, first, state, features)
+
+
+class PPO(Algorithm[PPOSettings]):
+    settings_type = PPOSettings
+    continuous = True
+    takes_parts = True
+    takes_heads = True
+    defaults: ClassVar[Mapping[str, Any]] = {"learner.batch_size": 32, "learner.prefetch": 1, "replay.min_size": 1}
+
+    def __init__(self, settings: PPOSettings, run: Settings, task: Task) -> None:
+        super().__init__(settings, run, task)
+        if settings.lstm and task.game:
+            raise InputError(f"algorithm.lstm must be 0 for {task.name}, whose observation is the whole position")
+        self.max_lag = settings.max_lag
+        self.stateless = not settings.lstm
+
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.settings.unroll_length, self.task.history - 1, after=1, unroll=True)
+
+    def networks(self) -> nn.ModuleDict:
+        return nn.ModuleDict({"network": PPONetwork(self.task, self.settings)})
+
+    def tables(self) -> dict[str, TableSpec]:
+        fields = self.task.row_fields() | {"log_probability": Field("float32")}
+        if self.settings.lstm:
+            fields["state"] = Field("float32", (2 * self.settings.lstm,), per_chunk=True)
+        return {QUEUE: self.unroll_queue(fields)}
+
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "PPOPolicy":
+        return PPOPolicy(cast(PPONetwork, networks["network"]), self.task, exploring=explore is not None)
+
+    def record(self, chunks: Chunks) -> dict[str, Chunks]:
+        if "state" in chunks.rows:  # keep only the LSTM state of each unroll's first step
+            chunks.per_chunk["state"] = chunks.rows.pop("state")[chunks.item]
+        return {QUEUE: chunks}
+
+    def jobs(self, networks: nn.ModuleDict) -> dict[str, "PPOJob"]:
+        network = cast(PPONetwork, networks["network"])
+        return {"network": PPOJob(network, self.task, self.settings, self.unroll_read(QUEUE))}
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        network = cast(PPONetwork, networks["network"])
+        inputs = seen_ports(self.task)
+        outputs = {"action": "", "value": "The expected return."}
+        if network.lstm_units:
+            inputs["state"] = Port(
+                "float32", (2 * network.lstm_units,), "Zeros at an episode's start, then `next_state`."
+            )
+            outputs["next_state"] = "The LSTM's state, to pass as `state` at the next step."
+
+        def act(legal: Tensor | None = None, state: Any = None, **ports: Tensor) -> Sequence[Tensor]:
+            observation = network.normalizer(network_input(self.task, ports))[:, None]
+            first = torch.zeros(ports["observation"].shape[0], 1).bool()  # the caller resets the state
+            features, next_state = network(observation, first, state)
+            action = network.head(features[:, 0], legal).mode()
+            value = network.values(observation, first, state, features)[:, 0] * network.reward_normalizer.scale
+            return (action, value, next_state) if network.lstm_units else (action, value)
+
+        return {"": Graph(act, inputs, outputs)}
+
+
+class PPOPolicy:
+    """Samples actions while collecting, and takes the most likely one in evaluation. It holds the LSTM's state."""
+
+    def __init__(self, network: PPONetwork, task: Task, exploring: bool) -> None:
+        self._network = network
+        self._task = task
+        self._exploring = exploring
+        self._state = network.value.weight.new_zeros(0, 2 * network.lstm_units)
+
+    def act(self, situation: Situation, progress: float) -> Decision:
+        network, device = self._network, self._state.device
+        observation = network.normalizer(network_input(self._task, situation, device))
+        columns = {}
+        if network.lstm_units:
+            first = torch.from_numpy(situation.first).to(device)[:, None]
+            if situation.first.all():  # an evaluation may bring another number of environments
+                self._state = self._state.new_zeros(len(first), self._state.shape[1])
+            columns["state"] = self._state * ~first
+            features, self._state = network(observation[:, None], first, self._state)
+            features = features[:, 0]
+        else:
+            features = network.body(observation)
+        distribution = network.head(features, legal_input(situation, device))
+        if not self._exploring:
+            return Decision(distribution.mode().cpu().numpy())
+        action = distribution.sample()
+        columns["log_probability"] = distribution.log_probability(action)
+        return Decision(action.cpu().numpy(), {name: column.cpu().numpy() for name, column in columns.items()})
+
+
+class PPOJob:
+    """The learner's job: epochs of minibatch steps on one batch of unrolls."""
+
+    def __init__(self, network: PPONetwork, task: Task, settings: PPOSettings, read: Read) -> None:
+        self._network = network
+        self._task = task
+        self._settings = settings
+        self._optimizers = settings.optimizers(network, network.hidden_layers())
+        self.reads = {QUEUE: read}
+        self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
+
+    def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
+        network, settings, data = self._network, self._settings, batches[QUEUE].data
+        observation = network_input(self._task, data)
+        network.normalizer.update(observation, context)
+        network.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
+        observation = network.normalizer(observation)
+        last = data["last"]
+        first = torch.cat([torch.zeros_like(last[:, :1]), last[:, :-1]], 1)
+        state = data["state"] if settings.lstm else data["reward"].new_zeros(len(last), 0)
+        # An unroll's final row is there only for its value. Every column below is [batch, time, ...].
+        steps = {name: data[name][:, :-1] for name in ("action", "log_probability", "legal") if name in data}
+        steps |= {"first": first[:, :-1], "played": (~last[:, :-1]).float()}
+        inputs = self._as_sequences(observation[:, :-1])
+        reward = network.reward_normalizer(data["reward"][:, :-1])
+        discount = settings.gamma * data["discount"][:, :-1]
+
+        for epoch in range(settings.epochs):
+            with torch.no_grad():
+                value = network.values(observation, first, state)
+                advantage = generalised_advantages(value, reward, discount, steps["played"], settings.gae_lambda)
+                returns = value[:, :-1] + advantage
+                if epoch == 0:
+                    network.value.update(*mean_and_variance(returns, steps["played"], context))
+                mean, variance = mean_and_variance(advantage, steps["played"], context)
+                steps["advantage"] = (advantage - mean) / (variance.sqrt() + 1e-8)
+                steps["target"] = (returns - network.value.mean) / network.value.std
+            sequences = {name: self._as_sequences(column) for name, column in steps.items()}
+            order = torch.randperm(len(inputs), device=last.device)
+            for indices in order.tensor_split(min(settings.minibatches, len(order))):
+                minibatch = {name: column[indices] for name, column in sequences.items()}
+                loss, terms = self.loss(inputs[indices], state[indices] if settings.lstm else state, minibatch, context)
+                context.optimize(loss, *self._optimizers.values())
+        played = minibatch["played"]  # the log shows the last minibatch, on which the policy has moved furthest
+        return Outcome(
+            {name: (term.detach() * played).sum() / played.sum().clamp(min=1) for name, term in terms.items()}
+        )
+
+    def _as_sequences(self, column: Any) -> Any:
+        """What minibatches are drawn from: whole unrolls for an LSTM, and otherwise sequences of one step."""
+        return column if self._settings.lstm else column.flatten(0, 1)[:, None]
+
+    def loss(
+        self, observation: Input, state: Tensor, steps: Mapping[str, Tensor], context: Context
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return a minibatch's loss, and each step's terms, [sequences, time], for the log."""
+        network, settings = self._network, self._settings
+        features, _ = network(observation, steps["first"], state)
+        distribution = network.head(features, steps.get("legal"))
+        log_ratio = (distribution.log_probability(steps["action"]) - steps["log_probability"]) * steps["played"]
+        log_ratio = log_ratio.clamp(max=MAX_LOG_RATIO)
+        ratio = log_ratio.exp()
+        value = network.standardised_values(observation, steps["first"], state, features)
+        terms = {
+            "policy_loss": -clipped_surrogate(ratio, steps["advantage"], settings.clip),
+            "value_loss": (value - steps["target"]).square() / 2,
+            "entropy": distribution.entropy(),
+            "kl": ratio - 1 - log_ratio,
+        }
+        losses = terms["policy_loss"] + settings.value_weight * terms["value_loss"]
+        if settings.kl_penalty:
+            losses = losses + settings.kl_penalty * terms["kl"]
+        # Up to a constant, the entropy of the continuous actions is the sum of their log standard deviations.
+        continuous_entropy = 0.0 if network.head.log_std is None else network.head.log_std.sum()
+        if self._task.choices:
+            losses = losses - settings.entropy_bonus.at(context.progress) * (terms["entropy"] - continuous_entropy)
+        if settings.continuous_entropy_bonus:
+            losses = losses - settings.continuous_entropy_bonus * continuous_entropy
+        return (losses * steps["played"]).mean(), terms

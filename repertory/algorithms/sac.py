@@ -1,0 +1,269 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature, n-step returns and a delayed policy."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, cast
+
+import torch
+from msgspec import Meta
+from msgspec.structs import replace
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim import Optimizer
+
+from repertory.extend import (
+    Adam,
+    Algorithm,
+    Batch,
+    Chunks,
+    Context,
+    Cut,
+    Decision,
+    Explore,
+    Graph,
+    Input,
+    InputError,
+    NormalizedBodySettings,
+    Outcome,
+    Read,
+    Settings,
+    Situation,
+    TableSpec,
+    Task,
+    Window,
+    full_precision,
+    n_step,
+    network_input,
+    seen_ports,
+)
+
+TABLE = "steps"
+LOG_STD_RANGE = (-5.0, 2.0)
+
+
+class SACSettings(NormalizedBodySettings, frozen=True):
+    gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
+    n_step: Annotated[int, Meta(ge=1, le=256, description="Rewards that a target sums before it bootstraps.")] = 1
+    critic_hidden: Annotated[
+        tuple[Annotated[int, Meta(ge=1, le=65_536)], ...],
+        Meta(description="Widths of the dense layers of each of the two critics. `hidden` is the policy's."),
+    ] = (256, 256)
+    target_rate: Annotated[
+        float, Meta(gt=0, le=1, description="Fraction by which each update moves the target critics (Polyak's tau).")
+    ] = 0.005
+    policy_period: Annotated[
+        int, Meta(ge=1, le=1000, description="Updates of the critics for each step of the policy and the temperature.")
+    ] = 2
+    initial_temperature: Annotated[
+        float, Meta(gt=0, le=1000, description="Initial weight of the entropy bonus (the paper's alpha).")
+    ] = 1.0
+    temperature_rate: Annotated[
+        float,
+        Meta(ge=0, le=1e4, description="Learning rate of the temperature's logarithm, as a multiple of the run's."),
+    ] = 1.0
+    target_entropy: Annotated[
+        float,
+        Meta(ge=-100, le=0.69, description="Entropy that the temperature steers the policy to, per action dimension."),
+    ] = -1.0
+    chunk_length: Annotated[int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends.")] = 25
+
+
+def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the action tanh(mean + std * noise), [batch, size], and its log-density, [batch] (appendix C)."""
+    unsquashed = mean + log_std.exp() * noise
+    gaussian = -noise.square() / 2 - log_std - math.log(math.tau) / 2
+    # log(1 - tanh(x)^2), in a form that stays finite for large x.
+    log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
+    return unsquashed.tanh(), (gaussian - log_slope).sum(-1)
+
+
+class SACActor(nn.Module):
+    """The policy: a Gaussian, squashed by tanh. It also holds the normalisers, which are published with it."""
+
+    def __init__(self, task: Task, settings: SACSettings) -> None:
+        super().__init__()
+        self.normalizer = settings.observation_normalizer(task)
+        self.reward_normalizer = settings.reward_normalizer(settings.gamma)
+        self.body = settings.body_for(task)
+        self.head = nn.Linear(self.body.features, 2 * task.actions)
+        for parameter in self.head.parameters():  # the first policy is then near uniform, whatever it observes
+            parameter.data.mul_(0.01)
+
+    def forward(self, observation: Input) -> tuple[Tensor, Tensor]:
+        """The Gaussian's mean and log standard deviation, each [batch, size], for a normalised observation."""
+        mean, unbounded = full_precision(self.head, self.body(observation)).chunk(2, -1)
+        low, high = LOG_STD_RANGE
+        return mean, low + (high - low) * (unbounded + math.log(-low / high)).sigmoid()  # 0 for an output of 0
+
+    def sample(self, observation: Input) -> tuple[Tensor, Tensor]:
+        """A reparameterised action, and its log-density."""
+        mean, log_std = self(observation)
+        return squashed_sample(mean, log_std, torch.randn_like(mean))
+
+    def mode(self, observation: Input) -> Tensor:
+        mean: Tensor = self(observation)[0]
+        return mean.tanh()
+
+
+class TwinCritic(nn.Module):
+    """Two action-value functions on one encoder, which for a vector only flattens it."""
+
+    def __init__(self, task: Task, settings: SACSettings) -> None:
+        super().__init__()
+        self.encoder = replace(settings, hidden=()).body_for(task)
+        self.trunks = nn.ModuleList()
+        self.heads = nn.ModuleList()
+        for _ in range(2):
+            trunk, inputs = nn.Sequential(), self.encoder.features + task.actions
+            for width in settings.critic_hidden:
+                trunk.append(nn.Linear(inputs, width))
+                if settings.layer_norm:
+                    trunk.append(nn.LayerNorm(width))
+                trunk.append(nn.Tanh() if settings.activation == "tanh" else nn.ReLU(inplace=True))
+                inputs = width
+            self.trunks.append(trunk)
+            self.heads.append(nn.Linear(inputs, 1))
+
+    def forward(self, observation: Input, action: Tensor) -> Tensor:
+        """Both critics' values, [batch, 2]."""
+        inputs = torch.cat([self.encoder(observation), action], 1)
+        pairs = zip(self.trunks, self.heads, strict=True)
+        return torch.cat([full_precision(head, trunk(inputs)) for trunk, head in pairs], 1)
+
+
+class SAC(Algorithm[SACSettings]):
+    settings_type = SACSettings
+    continuous = True
+    takes_parts = True
+    mixed_precision = True
+    stateless = True
+    defaults: ClassVar[Mapping[str, Any]] = {"learner.batch_size": 256, "replay.samples_per_insert": 64}
+
+    def __init__(self, settings: SACSettings, run: Settings, task: Task) -> None:
+        super().__init__(settings, run, task)
+        if task.choices:
+            raise InputError(f"SAC takes only Box actions, and {task.name!r} has discrete ones. Use `ppo` or `dqn`")
+
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.settings.chunk_length, before=self.task.history - 1, after=self.settings.n_step)
+
+    def networks(self) -> nn.ModuleDict:
+        return nn.ModuleDict({"actor": SACActor(self.task, self.settings)})
+
+    def tables(self) -> dict[str, TableSpec]:
+        return {TABLE: self.table(self.task.row_fields())}
+
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "SACPolicy":
+        return SACPolicy(cast(SACActor, networks["actor"]), self.task, exploring=explore is not None)
+
+    def record(self, chunks: Chunks) -> dict[str, Chunks]:
+        return {TABLE: chunks}
+
+    def jobs(self, networks: nn.ModuleDict) -> dict[str, "SACJob"]:
+        steps = self.settings.n_step
+        windows = dict.fromkeys(("reward", "discount", "last"), Window(tuple(range(steps)), mask=False))
+        read = Read(TABLE, self.run.learner.batch_size, ["action"], windows | self.task.observation_windows((0, steps)))
+        return {"sac": SACJob(cast(SACActor, networks["actor"]), self.task, self.settings, read)}
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        actor = cast(SACActor, networks["actor"])
+
+        def act(**ports: Tensor) -> list[Tensor]:
+            return [actor.mode(actor.normalizer(network_input(self.task, ports)))]
+
+        return {"": Graph(act, seen_ports(self.task), {"action": ""})}
+
+
+class SACPolicy:
+    """Samples actions while collecting, and takes the squashed mean in evaluation."""
+
+    def __init__(self, actor: SACActor, task: Task, exploring: bool) -> None:
+        self._actor = actor
+        self._task = task
+        self._exploring = exploring
+
+    def act(self, situation: Situation, progress: float) -> Decision:
+        actor = self._actor
+        observation = actor.normalizer(network_input(self._task, situation, actor.head.weight.device))
+        action = actor.sample(observation)[0] if self._exploring else actor.mode(observation)
+        return Decision(action.cpu().numpy())
+
+
+class SACJob:
+    """The learner's job: a step of the critics, and every `policy_period` updates one of the policy and temperature."""
+
+    def __init__(self, actor: SACActor, task: Task, settings: SACSettings, read: Read) -> None:
+        self._actor = actor
+        self._task = task
+        self._settings = settings
+        self.critic = TwinCritic(task, settings)
+        self.target = copy.deepcopy(self.critic).requires_grad_(False).eval()
+        self._temperature = nn.ParameterDict({"log": nn.Parameter(torch.tensor(settings.initial_temperature).log())})
+        critic_optimizers = settings.optimizers(self.critic, self.critic.trunks.modules())
+        policy_optimizers = settings.optimizers(actor, actor.body)
+        # Its own clipping, so that the temperature's gradient does not count towards the policy's norm.
+        policy_optimizers["temperature"] = Adam(
+            self._temperature.parameters(), learning_rate_scale=settings.temperature_rate, max_grad_norm=0
+        )
+        self._critic_optimizers = list(critic_optimizers.values())
+        self._policy_optimizers = list(policy_optimizers.values())
+        self.reads = {TABLE: read}
+        self.state: dict[str, nn.Module | Optimizer] = {
+            "critic": self.critic,
+            "target": self.target,
+            "temperature": self._temperature,
+            **{f"critic-{name}": optimizer for name, optimizer in critic_optimizers.items()},
+            **{f"policy-{name}": optimizer for name, optimizer in policy_optimizers.items()},
+        }
+
+    @property
+    def temperature(self) -> Tensor:
+        log_temperature: Tensor = self._temperature["log"]
+        return log_temperature.detach().exp()
+
+    def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
+        actor, settings, data = self._actor, self._settings, batches[TABLE].data
+        trains_policy = context.steps % settings.policy_period == 0
+        observations = network_input(self._task, data)
+        if trains_policy:
+            actor.normalizer.update(observations[:, 0], context)
+            actor.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
+        observations = actor.normalizer(observations)
+        observation = observations[:, 0]
+
+        values = self.critic(observation, data["action"])
+        critic_loss = (values - self.targets(data, observations[:, 1])[:, None]).square().mean()
+        context.optimize(critic_loss, *self._critic_optimizers)
+        with torch.no_grad():
+            for target, online in zip(self.target.parameters(), self.critic.parameters(), strict=True):
+                target.lerp_(online, settings.target_rate)
+            for target, online in zip(self.target.buffers(), self.critic.buffers(), strict=True):
+                target.copy_(online)
+        metrics: dict[str, Tensor | float] = {"critic_loss": critic_loss, "mean_q": values.mean()}
+        if trains_policy:
+            metrics |= self._train_policy(observation, context)
+        return Outcome(metrics)
+
+    @torch.no_grad()
+    def targets(self, data: Mapping[str, Tensor], following: Input) -> Tensor:
+        """The critics' targets, [batch]: n rewards, then the soft value of the observation `following` them."""
+        reward = self._actor.reward_normalizer(data["reward"])
+        reward_sum, bootstrap_discount = n_step(reward, data["discount"], data["last"], self._settings.gamma)
+        action, log_probability = self._actor.sample(following)
+        soft_value: Tensor = self.target(following, action).amin(1) - self.temperature * log_probability
+        return reward_sum + bootstrap_discount * soft_value
+
+    def _train_policy(self, observation: Input, context: Context) -> dict[str, Tensor]:
+        action, log_probability = self._actor.sample(observation)
+        self.critic.requires_grad_(False)
+        value = self.critic(observation, action).amin(1)
+        self.critic.requires_grad_(True)
+        temperature = self.temperature
+        policy_loss = (temperature * log_probability - value).mean()
+        entropy = -log_probability.detach().mean()
+        temperature_loss = self._temperature["log"] * (entropy - self._settings.target_entropy * self._task.actions)
+        # The two losses share no parameter, so one backward pass serves both.
+        context.optimize(policy_loss + temperature_loss, *self._policy_optimizers)
+        return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}

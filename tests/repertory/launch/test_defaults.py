@@ -1,0 +1,82 @@
+"""What a new run gets where its user has said nothing."""
+
+import ast
+import math
+
+import pytest
+from harness import ROOT
+
+from protocol.errors import InputError
+from repertory._launch import defaults
+from repertory._launch.build import build_experiment
+from repertory._launch.defaults import read_new_settings, sized_for_speed
+
+
+@pytest.mark.parametrize(("env", "preset"), [("Acrobot-v1", "ppo"), ("openspiel:tic_tac_toe", "alphazero")])
+def test_an_environment_alone_chooses_a_preset_and_says_which(env, preset):
+    settings, notices = read_new_settings(None, {"env.id": env})
+    assert (settings.algorithm["name"], settings.env.id) == (preset, env)
+    assert f"this run uses `{preset}`" in notices[0]
+
+
+def test_neither_a_preset_nor_an_environment_is_refused():
+    with pytest.raises(InputError, match="--env"):
+        read_new_settings(None, {"seed": 1})
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "score"),
+    [
+        ("dqn-cartpole", {}, 490),
+        ("dqn-cartpole", {"env.id": ["CartPole-v1"]}, 490),
+        ("dqn-cartpole", {"env.id": "Acrobot-v1"}, math.inf),
+        ({"preset": "dqn-cartpole", "env": {"id": "Acrobot-v1"}}, {}, math.inf),
+        ("dqn-cartpole", {"env.id": "Acrobot-v1", "stop": {"score": -90}}, -90),
+    ],
+)
+def test_a_presets_score_does_not_follow_it_to_another_environment(source, changes, score):
+    assert read_new_settings(source, changes)[0].stop.score == score
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "budget"),
+    [
+        ("ppo", {}, (0, 1_000_000)),
+        ("ppo", {"stop.minutes": 30}, (30, 0)),
+        ("ppo", {"stop.minutes": 30, "stop.steps": 5000}, (30, 5000)),
+        ("dqn-cartpole", {"stop.minutes": 30}, (30, 400_000)),
+    ],
+)
+def test_a_users_budget_replaces_only_a_general_presets(preset, changes, budget):
+    stop = read_new_settings(preset, changes)[0].stop
+    assert (stop.minutes, stop.steps) == budget
+
+
+def test_an_algorithms_defaults_lie_beneath_the_users_settings():
+    learner = read_new_settings({"algorithm": {"name": "ppo"}}, {"learner.prefetch": 3})[0].learner
+    assert (learner.batch_size, learner.prefetch) == (32, 3)
+
+
+@pytest.mark.parametrize(
+    ("preset", "seconds", "changes", "sizes"),
+    [
+        ("ppo", 0.001, {}, (16, 32, 64)),
+        ("ppo", 0.03, {}, (4, 8, 64)),
+        ("ppo", 1, {}, (2, 4, 16)),
+        ("ppo", 0.03, {"actors.environments": 16}, (16, 32, 16)),
+        ("impala-cartpole", 1, {}, (64, 16, 16)),
+    ],
+)
+def test_a_slow_environment_gets_fewer_copies_and_then_shorter_unrolls(preset, seconds, changes, sizes, monkeypatch):
+    monkeypatch.setattr(defaults, "_step_seconds", lambda experiment: seconds)
+    before = build_experiment(read_new_settings(preset, changes)[0])
+    after, notices = sized_for_speed(before, preset, changes)
+    assert (after.run.actors.environments, after.run.learner.batch_size, after.algorithm().cut.length) == sizes
+    assert bool(notices) == (after.run != before.run)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_ppo_and_sac_are_written_from_the_public_names(name):
+    tree = ast.parse((ROOT / f"repertory/algorithms/{name}.py").read_text())
+    modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert {module for module in modules if (ROOT / module.partition(".")[0]).is_dir()} == {"repertory.extend"}
