@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from protocol.errors import InputError, RunError, unknown
+from protocol.formats.metrics import decode_metrics
 from protocol.formats.run_folder import RunFolder, Tail
 from protocol.messages import MAX_ACTORS, Request, Scale, Stop
 from protocol.transport.access import Access
@@ -35,6 +36,11 @@ class Run:
         """The dict that `repertory status --json` prints."""
         status: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._folder.status()))
         return status
+
+    def metrics(self, kind: str | None = None) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl so far, oldest first: all, or those of one `kind`, such as "evaluation"."""
+        rows = decode_metrics(Tail(self._folder.metrics, 0).lines())
+        return [row for row in rows if kind in (None, row["kind"])]
 
     def scale(self, actors: int) -> None:
         """Change the number of actors of a live run."""
