@@ -282,6 +282,14 @@ class EvaluationSettings(Section, frozen=True):
     episodes: Annotated[
         int, Meta(ge=0, le=10**6, description="Number of episodes in each routine evaluation. 0 runs no evaluator.")
     ] = 10
+    every: Annotated[
+        int,
+        Meta(
+            ge=0,
+            description="Evaluate at each multiple of this many environment steps, so that runs line up. 0 evaluates "
+            "as often as `evaluation.share` allows.",
+        ),
+    ] = 0
     full_episodes: Annotated[
         int,
         Meta(
@@ -309,7 +317,13 @@ class EvaluationSettings(Section, frozen=True):
         int, Meta(ge=0, description="Number of evaluations between recorded videos of an episode. 0 records none.")
     ] = 0
     share: Annotated[
-        float, Meta(gt=0, le=1, description="Largest fraction of one CPU core that the evaluator may use.")
+        float,
+        Meta(
+            gt=0,
+            le=1,
+            description="Largest fraction of one CPU core that the evaluator may use, unless `evaluation.every` is "
+            "set.",
+        ),
     ] = 0.1
 
 

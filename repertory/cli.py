@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +22,7 @@ from protocol.role import YOUNG_OBJECTS
 from repertory._api.functions import check_minutes, flag_changes
 from repertory._api.run import Run, log_lines
 from repertory._commands import cluster
+from repertory._commands.list_runs import list_runs
 from repertory._launch.config import parse_changes, preset_names, preset_path, read_tables
 from repertory._views.console import describe_status, print_anything
 
@@ -48,6 +50,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(cluster.app, name="cluster")
+app.command("list")(list_runs)
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Changes = Annotated[
@@ -86,6 +89,19 @@ Simulations = Annotated[
     int | None, Option(metavar="N", min=0, help="Search simulations per move. 0 uses the network without search.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"repertory {metadata.version('repertory')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()

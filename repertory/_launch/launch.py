@@ -28,6 +28,7 @@ from repertory._launch.defaults import Source, read_new_settings, sized_for_spee
 from repertory._launch.limits import check_message_sizes
 from repertory._launch.memory import check_room
 from repertory._launch.process import Launch
+from repertory._launch.provenance import record_provenance
 from repertory._launch.summary import summary
 
 RULES_CHECK_MOVES = 500  # random moves in which a user's game must keep the rules. `check` plays more
@@ -137,6 +138,7 @@ def record_launch(
     folder.write_status(replace(status, seconds=time.time() - origin), durable=True)
     record_spaces(folder, experiment)
     folder.write_config(experiment.run)
+    record_provenance(folder)
     for line in lines:
         folder.log(line)
     return Launch(experiment, folder, lock, origin, log_start)
