@@ -5,7 +5,7 @@ import socket
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deploy.ray.setup import check_head
+from deploy.ray.setup import check_head, find_head
 from protocol.errors import InputError
 
 
@@ -13,15 +13,17 @@ class Placement(Struct, frozen=True):
     """The flags `--serial`, `--address`, `--bind` and `--profile`. They are not stored, so a resume may differ."""
 
     serial: bool = False
-    cluster: str | None = None  # a Ray head's address
+    cluster: str | None = None  # a Ray head's HOST:PORT, or "auto"
     bind: str | None = None  # the address of this machine at which the run listens
     profile: bool = False
 
     def checked(self) -> "Placement":
-        """Refuse flags that cannot work. Returns a copy in which `bind` is an IP address."""
+        """Refuse flags that cannot work. Returns a copy in which `bind` is an IP address, and `cluster` not "auto"."""
         if self.cluster is not None:
             if self.serial:
                 raise InputError("--serial uses no Ray, so it takes no --address")
+            if self.cluster == "auto":
+                return replace(self, cluster=find_head()).checked()
             check_head(self.cluster)
         if self.bind is None:
             return self

@@ -1,12 +1,12 @@
 #!/bin/bash
 # One run on the nodes of a Slurm job, which must share this folder and have `repertory` on their PATH:
 #
-#   sbatch --nodes 4 --time 2:00:00 deploy/slurm.sh rainbow-minatar --actors 48 --out runs/a
+#   sbatch --nodes 4 --time 2:00:00 deploy/slurm.sh rainbow-minatar --actors 48 --out runs/a --resume
 #
-# A minute before the time limit the run saves and stops. To continue it:
-#
-#   COMMAND=resume sbatch --nodes 4 --time 2:00:00 deploy/slurm.sh runs/a
+# A minute before the time limit the run saves and stops. With --resume, a job that is requeued or submitted again
+# continues it. COMMAND=resume runs `repertory resume` in place of `repertory train`.
 #SBATCH --job-name=repertory
+#SBATCH --open-mode=append
 #SBATCH --exclusive
 #SBATCH --signal=B:TERM@60
 set -euo pipefail

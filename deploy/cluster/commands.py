@@ -97,7 +97,7 @@ class Cluster:
         if job and not runs:
             runs = [head.call("train", **vars(job), folder=str(Path.cwd()) if head.local else None)]
         elif job:
-            yield "A run is live already, so no other was started. New hosts take actors as it is scaled up."
+            yield "A run is live already, so no other was started. New hosts take their share of its actors."
         yield from self._advice(surveys[head]["command"], runs, ray)
         self._raise_failures()
 
@@ -132,6 +132,8 @@ class Cluster:
         flags = ["--patience", str(self._spec.patience)] if is_head else ["--join-as", address]
         if not actors:
             flags.append("--no-actors")
+        if host.host.learners is not None:
+            flags.append("--learners" if host.host.learners else "--no-learners")
         warnings = host.call("start", token=token, head=ray, address=address, flags=flags)
         return [f"started at {address}", *warnings]
 

@@ -5,13 +5,16 @@ import time
 from pathlib import Path
 
 from deploy.cluster.agent import READY, WARNING
-from deploy.ray.setup import ray_node
+from deploy.ray.setup import ACTORS_LABEL, LEARNERS_LABEL, ray_node
 from deploy.signals import stop_requests
 from protocol.errors import InputError, RunError
 
 
-def run_node(head: str, own_ip: str | None, actors: bool, patience: float) -> None:
-    """Be the head, or with `own_ip` join it, until a signal comes. `actors` says whether this host takes actors."""
+def run_node(head: str, own_ip: str | None, actors: bool, learners: bool | None, patience: float) -> None:
+    """Be the head, or with `own_ip` join it, until a signal comes.
+
+    `actors` and `learners` say whether this host takes such roles. If `learners` is None, its GPUs decide.
+    """
     if not (os.environ.get("RAY_AUTH_TOKEN") or Path(os.environ.get("RAY_AUTH_TOKEN_PATH", "")).is_file()):
         raise InputError("RAY_AUTH_TOKEN_PATH must name a file that holds the cluster's token")
     from deploy.gpus import survey_gpus  # it imports torch, which would slow the start of every command
@@ -20,7 +23,10 @@ def run_node(head: str, own_ip: str | None, actors: bool, patience: float) -> No
     gpus, fault = survey_gpus()
     if fault:
         print(f"{WARNING}this host offers {gpus} GPUs, because {fault}", flush=True)
-    with stop_requests() as requests, ray_node(head, own_ip, actors, patience, gpus) as alive:
+    labels = {ACTORS_LABEL: "yes" if actors else "no"}
+    if learners is not None:
+        labels[LEARNERS_LABEL] = "yes" if learners else "no"
+    with stop_requests() as requests, ray_node(head, own_ip, labels, patience, gpus) as alive:
         print(f"{READY}, with its head at {head}", flush=True)
         while not requests:
             if not alive():

@@ -34,6 +34,13 @@ class Host(Section, frozen=True):
             description="Whether actors run on this host. By default they run on all but the head, or on a lone head."
         ),
     ] = None
+    learners: Annotated[
+        bool | None,
+        Meta(
+            description="Whether learners after the first run on this host. By default they do if it has GPUs and the "
+            "head has too few."
+        ),
+    ] = None
 
 
 class ClusterSpec(Section, frozen=True):
@@ -44,7 +51,7 @@ class ClusterSpec(Section, frozen=True):
         Meta(
             min_length=1,
             max_length=MAX_HOSTS,
-            description="The hosts, each an ssh name or a table. The first is the head, which runs the learner.",
+            description="The hosts, each an ssh name or a table. The first is the head, with the first learner.",
         ),
     ]
     python: Annotated[

@@ -17,11 +17,16 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from deploy.ray.reaper import reaper
 from protocol.errors import InputError, RunError
 
 # A node that carries this label with the value "no" gets no actors.
 ACTORS_LABEL = "repertory-actors"
+# A node that carries this label with the value "yes" gets learners, and one with "no" never does.
+LEARNERS_LABEL = "repertory-learners"
+PRIVATE_LABEL = "repertory-private"  # marks the Ray that one run has started for itself
 PORTS = 1000  # consecutive ports that a node may use, starting at the head's
 
 _VARIABLES = {
@@ -77,6 +82,7 @@ def _replace_attribute(ray: Any, path: str, value: object) -> None:
 def local_ray(gpus: int) -> Iterator[Any]:
     """Start a private Ray that listens on loopback only. Yields the `ray` module."""
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)  # in a Ray job, it names files that only that cluster has
     ray = _import_ray()
     scratch = _scratch()
     with reaper(scratch) as adopt:
@@ -84,7 +90,9 @@ def local_ray(gpus: int) -> Iterator[Any]:
             # Ray puts the current folder first on its workers' import path.
             with _home(scratch), contextlib.chdir(scratch), _own_signals():
                 options = {"object_store_memory": _OBJECT_STORE_BYTES, "include_dashboard": False, **_QUIET}
-                ray.init(address="local", num_gpus=gpus, _temp_dir=str(scratch), **options)
+                ray.init(
+                    address="local", num_gpus=gpus, labels={PRIVATE_LABEL: "yes"}, _temp_dir=str(scratch), **options
+                )
             adopt()
             yield ray
         finally:
@@ -106,6 +114,37 @@ def joined_ray(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
+def find_head() -> str:
+    """Resolve `--address auto`: RAY_ADDRESS, which a Ray job is given, or else the head of this machine's Ray node.
+
+    Ray's own search would also find the private Ray of another run, and of several clusters takes any one.
+    """
+    named = os.environ.get("RAY_ADDRESS", "")
+    if ":" in named and "://" not in named:  # it may instead be the URL to which jobs are submitted
+        return named
+    heads = set()
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if process.info["name"] == "raylet":
+            flags = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
+            if "--gcs-address" in flags and PRIVATE_LABEL not in flags.get("--labels", ""):
+                heads.add(flags["--gcs-address"])
+    if not heads:
+        raise InputError(
+            "--address auto: RAY_ADDRESS names no HOST:PORT, and no Ray cluster has a node on this machine"
+        )
+    if len(heads) > 1:
+        raise InputError(
+            f"--address auto: this machine is in several Ray clusters. Name one: {', '.join(sorted(heads))}"
+        )
+    return str(heads.pop())
+
+
+def check_outlasts_job(run: Path) -> None:
+    """Refuse a run folder inside the temporary copy of `working_dir` that is a Ray job's current folder."""
+    if "/runtime_resources/working_dir_files/" in str(run.resolve()):
+        raise InputError(f"{run} is in the Ray job's working_dir, which Ray deletes. Give --out an absolute path")
+
+
 def split_address(address: str) -> tuple[str, int]:
     """Split HOST:PORT, and check that the port leaves room for a node's other ports."""
     host, _, port = address.rpartition(":")
@@ -124,7 +163,9 @@ def check_head(address: str) -> None:
 
 
 @contextlib.contextmanager
-def ray_node(head: str, own_ip: str | None, actors: bool, patience: float, gpus: int) -> Iterator[Callable[[], bool]]:
+def ray_node(
+    head: str, own_ip: str | None, labels: dict[str, str], patience: float, gpus: int
+) -> Iterator[Callable[[], bool]]:
     """Run the head, or with `own_ip` a node that joins it. Yields a function that says whether the node is alive.
 
     The head gives a node up after `patience` seconds of silence.
@@ -155,7 +196,7 @@ def ray_node(head: str, own_ip: str | None, actors: bool, patience: float, gpus:
             object_manager_port=port + 2,
             min_worker_port=port + 3,
             max_worker_port=port + PORTS - 1,
-            labels={ACTORS_LABEL: "yes" if actors else "no"},
+            labels=labels,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             temp_dir=str(scratch),

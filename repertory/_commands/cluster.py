@@ -68,9 +68,13 @@ def node(
         str | None, Option(metavar="IP", help="Join the head from this address. Without it, this host is the head.")
     ] = None,
     no_actors: Annotated[bool, Option("--no-actors", help="Keep actors off this host.")] = False,
+    learners: Annotated[
+        bool | None,
+        Option("--learners/--no-learners", help="Put learners on this host, or none. By default its GPUs decide."),
+    ] = None,
     patience: Annotated[
         float, Option(metavar="S", min=3, max=86_400, help="Seconds of silence before the head treats a host as lost.")
     ] = 60,
 ) -> None:
     """Run one Ray node in the foreground until this process is ended, for example in a Slurm job."""
-    run_node(head, join_as, not no_actors, patience)
+    run_node(head, join_as, not no_actors, learners, patience)

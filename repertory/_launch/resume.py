@@ -25,6 +25,10 @@ from repertory._launch.process import Launch
 from repertory._launch.stored_replay import check_replay, mend
 
 
+class FinishedError(InputError):
+    """The run has finished, and its settings leave it nothing more to do."""
+
+
 def prepare_resume(
     run: str | Path,
     changes: Mapping[str, Any],
@@ -32,11 +36,13 @@ def prepare_resume(
     began: float,
     placement: Placement = LOCAL,
     checkpoint: str = "latest",
+    until_finished: bool = False,
 ) -> Launch:
     """Check that an ended run can continue with `changes`, and only then update its folder.
 
     `minutes` is further training time, counted from the Unix time `began`. `checkpoint` is "latest", or the update
-    count of a kept checkpoint to roll back to.
+    count of a kept checkpoint to roll back to. With `until_finished`, a run that was killed after it had spent its
+    budget is launched, for its final evaluation, and one that has finished raises FinishedError.
     """
     folder = RunFolder(RunFolder.open(run).path.absolute())
     lock = folder.lock()
@@ -58,7 +64,10 @@ def prepare_resume(
             status = replace(status, score=None, mean_return=None)
         elif experiment.run.evaluation.episodes:
             check_best(folder)
-        experiment = with_budget(experiment, status, counters, minutes)
+        if not until_finished:
+            experiment = with_budget(experiment, status, counters, minutes)
+        elif status.state == "finished" and limits_reached(experiment.run.stop, status, counters):
+            raise FinishedError(f"{run} has finished")
         lines += check_runnable(experiment, folder.path, placement)
         check_access_files(folder)
         non_finite_segments = check_replay(folder, experiment.tables()) if status.env_steps else []
@@ -168,14 +177,20 @@ def check_access_files(folder: RunFolder) -> None:
         raise InputError(f"{error}. Delete it and resume. Outside actors then need the new connection.json") from None
 
 
-def with_budget(experiment: Experiment, status: RunStatus, latest: Counters, minutes: float | None) -> Experiment:
-    """Lift the `stop` limits that the run has reached if `minutes` is given. Otherwise such a limit is refused."""
-    stop = experiment.run.stop
+def limits_reached(stop: StopSettings, status: RunStatus, latest: Counters) -> list[str]:
+    """The names of the `stop` limits that the run has reached."""
     score = -math.inf if latest.score is None else latest.score
     used = {"minutes": status.seconds / 60, "steps": status.env_steps, "updates": latest.updates}
     reached = [name for name, amount in used.items() if 0 < getattr(stop, name) <= amount]
     if score >= stop.score:
         reached.append("score")
+    return reached
+
+
+def with_budget(experiment: Experiment, status: RunStatus, latest: Counters, minutes: float | None) -> Experiment:
+    """Lift the `stop` limits that the run has reached if `minutes` is given. Otherwise such a limit is refused."""
+    stop = experiment.run.stop
+    reached = limits_reached(stop, status, latest)
     if not reached:
         return experiment
     if not minutes:

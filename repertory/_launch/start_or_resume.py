@@ -1,0 +1,64 @@
+"""`train --out RUN --resume`: one command that a scheduler can repeat until the run has finished."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from deploy.placement import Placement
+from protocol.errors import InputError
+from protocol.formats import spaces
+from protocol.formats.run_folder import RunFolder
+from protocol.settings import Settings
+from repertory._launch.config import read_settings, settings_by_origin
+from repertory._launch.defaults import Source, read_new_settings
+from repertory._launch.launch import prepare_new
+from repertory._launch.process import Launch
+from repertory._launch.resume import FinishedError, prepare_resume
+
+
+def prepare_start_or_resume(
+    source: Source | None, changes: Mapping[str, Any], out: str | Path | None, began: float, placement: Placement
+) -> Launch | None:
+    """Prepare a new run in `out`, or the next launch of the run that is there. Returns None if that has finished.
+
+    The arguments are those of `prepare_new`. A run that continues takes the settings that the user gave, in `changes`
+    or in a config file. It keeps its own values for the rest, so a preset that has changed since does not affect it.
+    """
+    if out is None:
+        raise InputError("--resume needs --out, the folder of the run to start or continue")
+    folder = RunFolder(Path(out).expanduser())
+    if not folder.config.exists():
+        _clear_killed_launch(folder)
+        return prepare_new(source, changes, out, began, placement)
+
+    stored = _subject(read_settings(folder.config))
+    wanted = _subject(read_new_settings(source, changes)[0])
+    if stored != wanted:
+        raise InputError(f"{out} holds a run of {stored}, and this command trains {wanted}. Choose another --out")
+    _, given = settings_by_origin({} if source is None else source, changes)
+    given.pop("learner.init_from", None)  # the first launch has used it
+    try:
+        return prepare_resume(out, given, None, began, placement, until_finished=True)
+    except FinishedError:
+        print(f"{out} has finished: {folder.status().reason}", flush=True)
+        return None
+
+
+def _subject(run: Settings) -> str:
+    """What a run trains, such as "dqn on CartPole-v1"."""
+    return f"{run.algorithm.get('name', 'dqn')} on {', '.join(task.name for task in run.env.each())}"
+
+
+def _clear_killed_launch(folder: RunFolder) -> None:
+    """Empty a folder that holds only what a launch writes before config.toml. Any other folder stays as it is."""
+    if not (folder.path / "lock").exists():
+        return
+    lock = folder.lock()
+    try:
+        found = [path for path in folder.path.iterdir() if path.name != "lock"]
+        if all(path.name in ("status.json", spaces.FILE_NAME) or path.match(".*.partial") for path in found):
+            for path in found:
+                path.unlink()
+    finally:
+        os.close(lock)
