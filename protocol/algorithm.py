@@ -51,6 +51,17 @@ class Policy(Protocol):
 
 
 @dataclass(frozen=True)
+class Prediction:
+    """What a loaded agent's `probabilities` and `value` give. None stands for one that the policy does not have.
+
+    A policy offers them by a method `predict(situation) -> Prediction`, which must leave its recurrent state unchanged.
+    """
+
+    probabilities: Tensor | Array | None = None  # [environments, actions], 0 for illegal ones. Heads are concatenated
+    value: Tensor | Array | None = None  # [environments], the expected return of whoever acts
+
+
+@dataclass(frozen=True)
 class Read:
     """Describes a batch that a job samples from a replay table for each update."""
 
@@ -205,6 +216,13 @@ class Algorithm(ABC, Generic[S]):
             return self.jobs(networks)
         finally:
             JOB_SETTINGS.reset(token)
+
+    def agent_policy(self, networks: nn.ModuleDict, explore: Explore | None, state: Mapping[str, Tensor]) -> Policy:
+        """The policy of `repertory.load`, for an algorithm whose `predict` needs a module that a job owns.
+
+        `state` has the jobs' saved tensors, as `JOB/PART/NAME`. The checkpoint `best` has none.
+        """
+        return self.policy(networks, explore)
 
     def bounded_queue(self) -> str | None:
         """The name of the table to which `max_lag` applies, or None if there is no bound."""

@@ -217,7 +217,11 @@ def stop(run: RunPath) -> None:
 @app.command("eval")
 def evaluate(
     run: RunPath,
-    env: EnvAgain = None,
+    env: Annotated[
+        list[str] | None,
+        Option("--env", metavar="ENV", help="Play in this environment, which has the run's spaces. One for each task."),
+    ] = None,
+    changes: Changes = None,
     episodes: Annotated[int, Option(metavar="N", min=1, help="Number of episodes to play.")] = 100,
     checkpoint: Which = "latest",
     seed: Annotated[int, Option(metavar="S", min=0, help="Seed of the evaluation episodes.")] = 0,
@@ -235,13 +239,14 @@ def evaluate(
     """Score a checkpoint."""
     from actors.evaluation.video import check_video, write_video
     from repertory._commands import eval as eval_command
-    from repertory._launch.own_environments import environments_of, giving
+    from repertory._launch.conditions import conditions
 
-    with giving(environments_of(run, env or None)):
+    with conditions(run, env or None, parse_changes(changes or [])) as settings:
         if video:
             check_video(video.expanduser())
-            write_video(eval_command.record_episode(run, checkpoint, seed, simulations, task), video.expanduser())
-        result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task)
+            recording = eval_command.record_episode(run, checkpoint, seed, simulations, task, settings)
+            write_video(recording, video.expanduser())
+        result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task, settings)
     if as_json:
         print(json.dumps(result, indent=2))
     elif "tasks" in result:

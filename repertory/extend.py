@@ -1,6 +1,19 @@
 """The public names for writing your own algorithm. docs/extending.md explains them."""
 
-from protocol.algorithm import Add, Algorithm, Context, Decision, Explore, Job, Outcome, Policy, Read, Reanalysis, Write
+from protocol.algorithm import (
+    Add,
+    Algorithm,
+    Context,
+    Decision,
+    Explore,
+    Job,
+    Outcome,
+    Policy,
+    Prediction,
+    Read,
+    Reanalysis,
+    Write,
+)
 from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
 from protocol.settings import Schedule, Section, Settings
@@ -36,6 +49,7 @@ __all__ = [
     "Outcome",
     "Policy",
     "Port",
+    "Prediction",
     "Read",
     "Reanalysis",
     "Schedule",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from deploy.placement import Placement
 from protocol.errors import InputError, exit_as_error
+from repertory._api.callback import EvaluationCallback, OnEvaluation, check_callback
 from repertory._api.run import Run
 
 if TYPE_CHECKING:
@@ -35,25 +36,28 @@ def train(
     detach: bool = False,
     address: str | None = None,
     bind: str | None = None,
+    on_evaluation: OnEvaluation | None = None,
 ) -> Run:
     """Train a preset, a TOML file or a dict of settings. Returns once the run has ended, or at once with `detach`.
 
     Without `config`, a preset is chosen to suit `env`, which is an id, a class, a function, or a list of these.
     `settings` overrides settings by dotted key, as in {"learner.batch_size": 64}. The other arguments are the flags of
     `repertory train`, which docs/commands.md describes.
+    `on_evaluation` is called with each evaluation's row of `metrics()`, and stops the run by returning True.
     """
     began = time.time()
     from repertory._launch.launch import prepare_new
     from repertory._launch.own_environments import name_environments, remember
 
     placement = Placement(serial, address, bind).checked()
+    check_callback(on_evaluation, detach)
     env_id, creators = name_environments(env)
     changes = {**(settings or {}), **flag_changes(env_id, actors, seed, minutes, init_from)}
     source = os.fspath(config) if isinstance(config, os.PathLike) else config
     with _in_callers_process(creators, to_send=detach or not serial):
         launch = prepare_new(source, changes, None if out is None else Path(out), began, placement)
         remember(launch.folder.path, creators)
-        return _start(launch, placement, detach)
+        return _start(launch, placement, detach, on_evaluation)
 
 
 @exit_as_error()
@@ -68,6 +72,7 @@ def resume(
     detach: bool = False,
     address: str | None = None,
     bind: str | None = None,
+    on_evaluation: OnEvaluation | None = None,
 ) -> Run:
     """Continue a run, as `repertory resume` does. Returns once the run has ended, or at once with `detach`.
 
@@ -79,11 +84,12 @@ def resume(
 
     check_minutes(minutes)
     placement = Placement(serial, address, bind).checked()
+    check_callback(on_evaluation, detach)
     creators = environments_of(Path(run), env)
     with _in_callers_process(creators, to_send=detach or not serial):
         launch = prepare_resume(Path(run), settings or {}, minutes, began, placement, str(checkpoint))
         remember(launch.folder.path, creators)
-        return _start(launch, placement, detach)
+        return _start(launch, placement, detach, on_evaluation)
 
 
 @exit_as_error()
@@ -97,20 +103,23 @@ def evaluate(
     against: StrPath | None = None,
     simulations: int | None = None,
     task: str | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Score a checkpoint on fresh episodes. Returns the dict that `repertory eval --json` prints.
 
-    `env` is as in `resume`. The other arguments are the flags of `repertory eval`.
+    `env` is another environment with the same spaces, or the run's own again, and `settings` overrides settings by
+    dotted key. The other arguments are the flags of `repertory eval`.
     """
     from repertory._commands import eval as eval_command
-    from repertory._launch.own_environments import environments_of
+    from repertory._launch.conditions import conditions
 
     for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
         if not isinstance(value, Integral) or value < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
     opponent = None if against is None else os.fspath(against)
-    with _in_callers_process(environments_of(Path(run), env)):
-        return eval_command.evaluate(Path(run), checkpoint, int(episodes), int(seed), opponent, simulations, task)
+    path = Path(run)
+    with _in_callers_process({}), conditions(path, env, settings or {}) as changes:
+        return eval_command.evaluate(path, checkpoint, int(episodes), int(seed), opponent, simulations, task, changes)
 
 
 @contextmanager
@@ -131,21 +140,23 @@ def _in_callers_process(creators: "Creators", to_send: bool = False) -> Iterator
         yield
 
 
-def _start(launch: "Launch", placement: Placement, detach: bool) -> Run:
+def _start(launch: "Launch", placement: Placement, detach: bool, on_evaluation: OnEvaluation | None) -> Run:
     run = Run(launch.folder.path)
+    callback = EvaluationCallback(launch.folder, on_evaluation)
     if placement.serial and not detach:
-        launch.supervise(placement)
+        launch.supervise(placement, callback.should_stop)
+        callback.finish()
         return run
     # Use a child process: Ray changes environment variables and signal handlers, and the caller may use Ray too.
     process = launch.spawn(placement, detach)
     if not detach:
         try:
-            process.wait()
-        except KeyboardInterrupt:
+            callback.follow(process)
+        finally:
             run.stop()
             process.wait()
-            raise
         run.wait()
+        callback.finish()
     return run
 
 

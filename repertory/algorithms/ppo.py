@@ -27,6 +27,7 @@ from repertory.extend import (
     NormalizedBodySettings,
     Outcome,
     Port,
+    Prediction,
     Read,
     Schedule,
     Settings,
@@ -280,6 +281,15 @@ class PPOPolicy:
         action = distribution.sample()
         columns["log_probability"] = distribution.log_probability(action)
         return Decision(action.cpu().numpy(), {name: column.cpu().numpy() for name, column in columns.items()})
+
+    def predict(self, situation: Situation) -> Prediction:
+        network, device = self._network, self._state.device
+        observation = network.normalizer(network_input(self._task, situation, device))[:, None]
+        first = torch.from_numpy(situation.first).to(device)[:, None]
+        state = self._state.new_zeros(len(first), self._state.shape[1]) if situation.first.all() else self._state
+        features, _ = network(observation, first, state)
+        value = network.values(observation, first, state, features)[:, 0] * network.reward_normalizer.scale
+        return Prediction(network.head(features[:, 0], legal_input(situation, device)).probabilities(), value)
 
 
 class PPOJob:

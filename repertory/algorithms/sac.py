@@ -26,6 +26,7 @@ from repertory.extend import (
     InputError,
     NormalizedBodySettings,
     Outcome,
+    Prediction,
     Read,
     Settings,
     Situation,
@@ -158,6 +159,16 @@ class SAC(Algorithm[SACSettings]):
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "SACPolicy":
         return SACPolicy(cast(SACActor, networks["actor"]), self.task, exploring=explore is not None)
 
+    def agent_policy(
+        self, networks: nn.ModuleDict, explore: Explore | None, state: Mapping[str, Tensor]
+    ) -> "SACPolicy":
+        policy = self.policy(networks, explore)
+        prefix = "sac/critic/"
+        if saved := {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}:
+            policy.critic = TwinCritic(self.task, self.settings).eval()
+            policy.critic.load_state_dict(saved)
+        return policy
+
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         return {TABLE: chunks}
 
@@ -179,6 +190,8 @@ class SAC(Algorithm[SACSettings]):
 class SACPolicy:
     """Samples actions while collecting, and takes the squashed mean in evaluation."""
 
+    critic: TwinCritic | None = None  # only a loaded agent's policy has it
+
     def __init__(self, actor: SACActor, task: Task, exploring: bool) -> None:
         self._actor = actor
         self._task = task
@@ -189,6 +202,15 @@ class SACPolicy:
         observation = actor.normalizer(network_input(self._task, situation, actor.head.weight.device))
         action = actor.sample(observation)[0] if self._exploring else actor.mode(observation)
         return Decision(action.cpu().numpy())
+
+    def predict(self, situation: Situation) -> Prediction:
+        """The value is the lower critic's, for the policy's mean action. It includes the later entropy bonuses."""
+        if self.critic is None:
+            raise InputError("this checkpoint of SAC holds only its policy. `latest` also has the critics")
+        actor = self._actor
+        observation = actor.normalizer(network_input(self._task, situation))
+        value = self.critic(observation, actor.mode(observation)).amin(1)
+        return Prediction(value=value * actor.reward_normalizer.scale)
 
 
 class SACJob:
