@@ -185,6 +185,15 @@ class ReplaySettings(Section, frozen=True):
             "`replay.capacity`. 0 is no limit.",
         ),
     ] = 0
+    shards: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=64,
+            description="Number of replay server processes among which the tables are divided. The other replay "
+            "settings apply to all of them together. A resumed run may have more shards, but not fewer.",
+        ),
+    ] = 1
 
 
 class LearnerSettings(Section, frozen=True):
