@@ -186,16 +186,20 @@ def check_minutes(minutes: float | None) -> None:
 
 
 def load(
-    run: StrPath, checkpoint: str | int = "latest", *, simulations: int | None = None, task: str | None = None
+    run: StrPath,
+    checkpoint: str | int = "latest",
+    *,
+    simulations: int | None = None,
+    task: str | None = None,
+    sample: bool = False,
 ) -> "Agent | BoardAgent":
     """Load a run's trained policy as an agent. `checkpoint` is "latest", "best", or N for checkpoints/step-N.
 
     `simulations` is the number of search simulations per move; 0 uses the network without search.
-    `task` is the id of one environment of a multi-task run.
+    `task` is the id of one environment of a multi-task run. With `sample`, the agent explores as actors do.
     """
-    from repertory._api.agent import Agent, BoardAgent, open_policy
+    from repertory._api.agent import open_agent
     from repertory._launch.own_environments import giving, remembered
 
     with giving(remembered(Path(run))):  # a board game's agent needs the rules
-        algorithm, policy, _ = open_policy(Path(run), checkpoint, simulations, task)
-        return BoardAgent(algorithm.task.game, policy) if algorithm.task.game else Agent(algorithm, policy)
+        return open_agent(Path(run), checkpoint, simulations, task, sample)
