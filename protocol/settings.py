@@ -112,6 +112,15 @@ class EnvSettings(Section, frozen=True):
 
 class ActorSettings(Section, frozen=True):
     count: Annotated[int, Meta(ge=0, le=MAX_ACTORS, description="Number of actor processes.")] = 1
+    auto_max: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=MAX_ACTORS,
+            description="Above 0, the run chooses its number of actors as `repertory scale RUN auto` does, starting at "
+            "`actors.count` and going up to this many.",
+        ),
+    ] = 0
     environments: Annotated[
         int,
         Meta(ge=1, le=65_536, description="Number of environments that each actor steps as one batch, for each task."),

@@ -59,7 +59,9 @@ Changes = Annotated[
 ]
 Serial = Annotated[bool, Option("--serial", help="Step all roles in turn in this process, without Ray.")]
 Detach = Annotated[bool, Option("--detach", help="Return at once, and train in the background.")]
-Address = Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray cluster that this machine is in.")]
+Address = Annotated[
+    str | None, Option(metavar="RAY", help="HOST:PORT of a Ray cluster that this machine is in, or auto to find it.")
+]
 Bind = Annotated[str | None, Option(metavar="HOST", help="Listen at this address, for outside actors on other hosts.")]
 Profile = Annotated[bool, Option("--profile", help="Write a CPU profile of each role in RUN/profiles.")]
 Config = Annotated[
@@ -114,6 +116,7 @@ def train(
     out: Annotated[
         Path | None, Option(metavar="RUN", help="A new folder for the run. By default runs/PRESET-N.")
     ] = None,
+    resume: Annotated[bool, Option("--resume", help="If --out holds a run already, continue it.")] = False,
     changes: Changes = None,
     init_from: Annotated[
         Path | None, Option(metavar="RUN", help="Warm-start from the layers of that run that match in name and shape.")
@@ -126,10 +129,13 @@ def train(
 ) -> None:
     """Start a run."""
     from repertory._launch.launch import prepare_new
+    from repertory._launch.start_or_resume import prepare_start_or_resume
 
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from)
-    _start(prepare_new(config, settings, out, COMMAND_START, placement), placement, detach)
+    prepare = prepare_start_or_resume if resume else prepare_new
+    if launch := prepare(config, settings, out, COMMAND_START, placement):
+        _start(launch, placement, detach)
 
 
 @app.command()
@@ -201,10 +207,18 @@ def logs(
 
 
 @app.command()
-def scale(run: RunPath, actors: Annotated[int, Argument(metavar="N")]) -> None:
-    """Change a live run's number of actors."""
-    Run(run).scale(actors)
-    print(f"Scaling {run} to {actors} actors")
+def scale(
+    run: RunPath,
+    actors: Annotated[str, Argument(metavar="N|auto")],
+    most: Annotated[int | None, Option("--max", metavar="N", help="With auto, the largest number of actors.")] = None,
+) -> None:
+    """Change a live run's number of actors, or with auto let the run choose it."""
+    try:
+        count: int | str = int(actors)
+    except ValueError:
+        count = actors
+    Run(run).scale(count, max=most)
+    print(f"Scaling {run} automatically" if count == "auto" else f"Scaling {run} to {count} actors")
 
 
 @app.command()

@@ -61,7 +61,9 @@ class RunStatus(Struct):
     bottleneck: Literal["actors", "replay", "learner"] = "actors"
     pid: int = 0  # the supervisor's process id
     actors_wanted: int = 0
+    actors_auto_max: int = 0  # above 0, the run chooses `actors_wanted` itself, up to this many
     actors_needed: int | None = None  # how many actors would keep the learner busy
+    shards_needed: int | None = None  # how many replay shards would carry the load, if more would help
     pending: dict[str, str] = {}  # each role that is not running, and why
     silent: dict[str, float] = {}  # each role that has stopped reporting, and for how many seconds
     restarts: dict[str, int] = {}

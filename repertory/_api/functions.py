@@ -32,6 +32,7 @@ def train(
     minutes: float | None = None,
     settings: Mapping[str, Any] | None = None,
     init_from: StrPath | None = None,
+    resume: bool = False,
     serial: bool = False,
     detach: bool = False,
     address: str | None = None,
@@ -48,6 +49,7 @@ def train(
     began = time.time()
     from repertory._launch.launch import prepare_new
     from repertory._launch.own_environments import name_environments, remember
+    from repertory._launch.start_or_resume import prepare_start_or_resume
 
     placement = Placement(serial, address, bind).checked()
     check_callback(on_evaluation, detach)
@@ -55,9 +57,11 @@ def train(
     changes = {**(settings or {}), **flag_changes(env_id, actors, seed, minutes, init_from)}
     source = os.fspath(config) if isinstance(config, os.PathLike) else config
     with _in_callers_process(creators, to_send=detach or not serial):
-        launch = prepare_new(source, changes, None if out is None else Path(out), began, placement)
-        remember(launch.folder.path, creators)
-        return _start(launch, placement, detach, on_evaluation)
+        prepare = prepare_start_or_resume if resume else prepare_new
+        launch = prepare(source, changes, None if out is None else Path(out), began, placement)
+        run = Run(launch.folder.path if launch else Path(out or "").expanduser().absolute())
+        remember(run.path, creators)
+        return _start(launch, placement, detach, on_evaluation) if launch else run
 
 
 @exit_as_error()

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from actors.games.own import OwnGame
 from actors.games.rules_check import check_rules
 from deploy.placement import LOCAL, Placement
+from deploy.ray.setup import check_outlasts_job
 from deploy.roles import check_devices, check_playable, serves_act
 from learner.checkpoints import read_latest
 from protocol.errors import InputError
@@ -112,7 +113,8 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
     """Refuse an experiment that its devices, tables, message sizes or memory rule out. Returns lines for the log."""
     run = experiment.run
     notices = check_devices(run, placement)
-    check_playable(experiment, run.actors.count)
+    check_outlasts_job(path)
+    check_playable(experiment, run.actors.count or run.actors.auto_max)
     serves_act(experiment)  # refuses actors.serve_act for a policy that cannot be served
     for name, spec in experiment.tables().items():
         spec.check(name)
