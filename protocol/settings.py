@@ -85,6 +85,13 @@ class EnvSettings(Section, frozen=True):
     max_moves: Annotated[
         int, Meta(ge=1, le=100_000, description="Number of moves after which a board game is cut off.")
     ] = 500
+    compiled_rules: Annotated[
+        bool,
+        Meta(
+            description="Play OpenSpiel's Othello and Go by compiled rules, with richer planes than OpenSpiel's, and "
+            "train under the board's symmetries. Connect Four and tic-tac-toe are always played so."
+        ),
+    ] = False
 
     @property
     def name(self) -> str:
@@ -331,6 +338,15 @@ class EvaluationSettings(Section, frozen=True):
             "twice, once from each side.",
         ),
     ] = 2
+    league_games: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=10**6,
+            description="Rate a game of two players by a league of the run's networks, without search, in which one "
+            "evaluation plays up to about this many games. 0 rates the searching agent against MCTS instead.",
+        ),
+    ] = 0
     video_every: Annotated[
         int, Meta(ge=0, description="Number of evaluations between recorded videos of an episode. 0 records none.")
     ] = 0

@@ -241,7 +241,10 @@ def evaluate(
     seed: Annotated[int, Option(metavar="S", min=0, help="Seed of the evaluation episodes.")] = 0,
     against: Annotated[
         str | None,
-        Option(metavar="OTHER", help="Opponent in a two-player game: another run, or mcts:N. By default mcts:100."),
+        Option(
+            metavar="OTHER",
+            help="Opponent in a two-player game: another run, mcts:N or gtp:COMMAND. By default mcts:100.",
+        ),
     ] = None,
     simulations: Simulations = None,
     task: Annotated[
@@ -272,10 +275,11 @@ def evaluate(
 
 def _describe_evaluation(result: dict[str, Any]) -> str:
     if "against" in result:
+        resignations = f" ({result['resigned']} by resignation)" if result.get("resigned") else ""
         return (
-            "After {step:,} updates, against {against}: {wins} won, {draws} drawn ({cut_off} cut off), {losses} lost; "
-            "{elo:+.0f} ± {elo_interval:.0f} Elo"
-        ).format(**result)
+            "After {step:,} updates, against {against}: {wins} won{resignations}, {draws} drawn ({cut_off} cut off), "
+            "{losses} lost; {elo:+.0f} ± {elo_interval:.0f} Elo"
+        ).format(**result, resignations=resignations)
     return (
         "After {step:,} updates: mean return {mean} ± {spread} (from {min_return:g} to {max_return:g}) "
         "over {episodes} episodes, {cut_off} of them cut off"
@@ -314,6 +318,14 @@ def play(
     from repertory._commands import play
 
     play.play(run, checkpoint, simulations, second)
+
+
+@app.command()
+def gtp(run: RunPath, checkpoint: Which = "latest", simulations: Simulations = None) -> None:
+    """Play Go or Othello as an engine that speaks GTP on standard input and output."""
+    from repertory._commands.gtp import serve
+
+    serve(run, checkpoint, simulations)
 
 
 @app.command()

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from actors.games.observation_check import hidden_position_warnings
 from actors.games.rules_check import check_rules
 from deploy.placement import Placement
 from protocol.experiment import Experiment
@@ -38,6 +39,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
     for task in experiment.tasks:
         if task.game:
             yield check_rules(task.game, run.env.max_moves)
+            yield from hidden_position_warnings(task.game, run.env.max_moves)
     yield from check_runnable(experiment, Path())
     for name, network in experiment.networks().items():
         yield f"{name}: {sum(parameter.numel() for parameter in network.parameters()):,} parameters"

@@ -27,6 +27,7 @@ SCORED_BY = (
     "evaluation.epsilon",
     "evaluation.max_steps",
     "evaluation.opening_moves",
+    "evaluation.league_games",
 )
 
 
