@@ -1,7 +1,7 @@
 """The evaluator role: it scores the learner's weights during a run, and saves the best as `checkpoints/best`."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from actors.weights import WeightsClient
 from protocol.devices import prepare_process
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters, load_into
+from protocol.formats.evaluation_queue import EvaluationQueue
 from protocol.messages import Report
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
@@ -23,12 +24,15 @@ from protocol.transport.client import ReplayClient
 # Evaluations are generators, so that `step` never blocks. They yield True while idle, and False after a piece of
 # work. They return whether the weights reached `stop.score`.
 Work = Generator[bool, None, bool]
+# Pieces of work in one turn of a serial run under `evaluation.every`. With one, the queue would outgrow the evaluator.
+SERIAL_PIECES = 64
 
 
 class Evaluator:
     """Evaluates the untrained weights and then the newest ones, until some reach `stop.score`.
 
-    With `final`, it evaluates `checkpoints/latest` once instead.
+    Under `evaluation.every`, it evaluates the weights that the learner has queued instead. With `final`, it evaluates
+    what is left in that queue and `checkpoints/latest`, and finishes.
     """
 
     def __init__(self, experiment: Experiment, role_context: RoleContext, final: bool = False) -> None:
@@ -44,9 +48,12 @@ class Evaluator:
         self._seed = seeds(self._run.seed, "evaluator", *role_context.incarnation)
         self._evaluations = 0
         self._scorer = self._make_scorer()
+        self._queue = EvaluationQueue(role_context.folder)
         self._work: Generator[bool, None, object]
         if final:
-            self._work = self._evaluate_checkpoint(role_context.folder.checkpoint("latest"))
+            self._work = self._evaluate_final_weights()
+        elif self._run.evaluation.every:
+            self._work = self._follow_queue()
         else:
             self._work = self._evaluate_during_training()
 
@@ -62,7 +69,11 @@ class Evaluator:
 
     def step(self, wait: float) -> bool:
         """Do one small piece of work, or sleep for `wait` seconds if there is none. Returns False once finished."""
-        idle = next(self._work, None)
+        pieces = SERIAL_PIECES if self._run.evaluation.every and not wait else 1
+        for _ in range(pieces):
+            idle = next(self._work, None)
+            if idle is not False:
+                break
         self._replay.poll()
         self._heartbeat.beat(self._weights.info)
         if idle:
@@ -95,14 +106,48 @@ class Evaluator:
             while clock() < rest_until:
                 yield True
 
+    def _follow_queue(self) -> Generator[bool, None, None]:
+        while True:
+            for marks in self._queue.waiting():
+                if (yield from self._evaluate_queued(marks)):
+                    return
+            yield True
+
+    def _evaluate_final_weights(self) -> Generator[bool, None, None]:
+        for marks in self._queue.waiting():
+            yield from self._evaluate_queued(marks)
+        folder = self._role_context.folder
+        latest = folder.checkpoint("latest")
+        if self._run.evaluation.every:
+            info = Checkpoint.read(latest).counters.weights
+            evaluated = {(row["step"], row["env_steps"]) for row in folder.recorded("evaluation")}
+            if (info.updates, info.env_steps) in evaluated:  # the run ended on a mark
+                return
+        yield from self._evaluate_checkpoint(latest)
+
+    def _evaluate_queued(self, marks: range) -> Work:
+        reached_goal = False
+        last = self._queue.last_evaluated()
+        if new := [mark for mark in marks if mark > last]:  # a kill may have come between recording and removing
+            checkpoint, seconds = self._queue.read(marks)
+            self._load(checkpoint, "checkpoints/to-evaluate")
+            reached_goal = yield from self._evaluate(new, seconds)
+        self._queue.remove(marks)
+        return reached_goal
+
     def _evaluate_checkpoint(self, path: Path) -> Work:
-        checkpoint = Checkpoint.read(path)
-        load_into(self._weights.networks, checkpoint.networks, path)
-        self._weights.info = checkpoint.counters.weights
+        self._load(Checkpoint.read(path), path)
         return (yield from self._evaluate())
 
-    def _evaluate(self) -> Work:
-        """Score the current weights, log the result, and save them if they are the best so far."""
+    def _load(self, checkpoint: Checkpoint, source: object) -> None:
+        load_into(self._weights.networks, checkpoint.networks, source)
+        self._weights.info = checkpoint.counters.weights
+
+    def _evaluate(self, marks: Sequence[int] = (), seconds: float | None = None) -> Work:
+        """Score the current weights, log the result, and save them if they are the best so far.
+
+        Queued weights are recorded at each of their `marks`, and at the `seconds` when they were queued.
+        """
         settings = self._run.evaluation
         goal = self._run.stop.score
         info = self._weights.info
@@ -117,12 +162,15 @@ class Evaluator:
             counters = Counters(info, info.updates, info.env_steps, score=result.score)
             Checkpoint(counters, self._weights.networks.state_dict()).write(self._best_path)
         folder = self._role_context.folder
-        progress = {"step": info.updates, "env_steps": info.env_steps, "seconds": self._role_context.seconds}
-        folder.record("evaluation", progress | result.values)
+        for env_steps in marks or [info.env_steps]:
+            progress = {"step": info.updates, "env_steps": env_steps, "seconds": seconds or self._role_context.seconds}
+            folder.record("evaluation", progress | result.values)
+            for task, task_result in result.tasks.items():
+                folder.record("evaluation", progress | task_result.values, task)
+        at_mark = f", at {marks[-1]:,} env steps" if marks else ""
         saved = ", saved as checkpoints/best" if is_best else ""
-        folder.log(f"Evaluation after {info.updates:,} updates: {result.text}{saved}")
+        folder.log(f"Evaluation after {info.updates:,} updates{at_mark}: {result.text}{saved}")
         for task, task_result in result.tasks.items():
-            folder.record("evaluation", progress | task_result.values, task)
             folder.log(f"  {task}: {task_result.text}")
         if settings.video_every and self._evaluations % settings.video_every == 0:
             yield from self._record_videos(info.updates)
