@@ -23,6 +23,7 @@ from repertory._api.functions import check_minutes, flag_changes
 from repertory._api.run import Run, log_lines
 from repertory._commands import cluster
 from repertory._commands.list_runs import list_runs
+from repertory._commands.sweep import sweep
 from repertory._launch.config import parse_changes, preset_names, preset_path, read_tables
 from repertory._views.console import describe_status, print_anything
 
@@ -51,6 +52,7 @@ app = typer.Typer(
 )
 app.add_typer(cluster.app, name="cluster")
 app.command("list")(list_runs)
+app.command()(sweep)
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Changes = Annotated[
@@ -288,7 +290,7 @@ def _describe_evaluation(result: dict[str, Any]) -> str:
 
 @app.command()
 def report(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
-    """Write report.html in the first run's folder, with all these runs overlaid."""
+    """Compare runs, or all the runs in folders, grouped by seed. Writes report.html in the first folder."""
     from repertory._views.report import write_report
 
     print(write_report(runs))
