@@ -1,24 +1,29 @@
 """Loads a checkpoint as an agent that acts in this process. Neither Ray nor a replay server is started."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy, deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from gymnasium.spaces import Tuple
+from gymnasium.vector.utils import batch_space, iterate
 from torch import nn
 
 from actors.environments.gymnasium_task import adapters
 from actors.environments.masks import flat_mask
 from actors.environments.observations import MASK_KEY, FrameStack
+from actors.environments.space_record import from_record
 from actors.evaluation.match import decide, situation_for
-from protocol.algorithm import Algorithm, Policy
+from protocol.algorithm import Algorithm, Explore, Policy
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Counters, load_into
 from protocol.formats.run_folder import RunFolder
-from protocol.game import Game, State
+from protocol.game import State
 from protocol.settings import Section
+from protocol.task import Situation
 from protocol.transport.packing import Array
 from repertory._launch.build import stored_experiment
 from repertory._launch.config import read_settings
@@ -32,6 +37,13 @@ def open_checkpoint(
     `which` is "latest", "best" or a kept checkpoint's update count. `simulations` overrides the search budget of
     evaluation, and `changes` overrides any other settings.
     """
+    experiment, networks, checkpoint = _open(run, which, simulations, changes)
+    return experiment, networks, checkpoint.counters
+
+
+def _open(
+    run: Path, which: str | int, simulations: int | None, changes: Mapping[str, Any] | None = None
+) -> tuple[Experiment, nn.ModuleDict, Checkpoint]:
     folder = RunFolder.open(run)
     names = [name for name in ("latest", "best") if folder.checkpoint(name).exists()]
     names += map(str, folder.kept_steps())
@@ -51,7 +63,7 @@ def open_checkpoint(
     experiment = stored_experiment(folder, settings)
     networks = experiment.networks().eval().requires_grad_(False)
     load_into(networks, checkpoint.networks, path)
-    return experiment, networks, checkpoint.counters
+    return experiment, networks, checkpoint
 
 
 def open_policy(
@@ -63,21 +75,52 @@ def open_policy(
     return algorithm, algorithm.policy(networks, None), counters
 
 
+def open_agent(
+    run: Path, which: str | int, simulations: int | None = None, task: str | None = None, sample: bool = False
+) -> "Agent | BoardAgent":
+    """Load one task's agent. With `sample`, it explores as the run's actors do at its end."""
+    experiment, networks, checkpoint = _open(run, which, simulations)
+    algorithm = experiment.algorithm(task)
+    explore = None
+    if sample:  # some policies draw from torch's generator, so that one seeds the other too
+        explore = Explore(np.random.default_rng(int(torch.randint(2**62, ()))), rank=np.zeros(1))
+    policy = algorithm.agent_policy(networks, explore, checkpoint.state)
+    return BoardAgent(algorithm, policy) if algorithm.task.game else Agent(algorithm, policy)
+
+
+def _predicted(
+    algorithm: Algorithm[Section], policy: Policy, situation: Situation, what: Literal["probabilities", "value"]
+) -> Array:
+    """One part of the policy's `Prediction` for a batch of one, or an InputError if it has no such part."""
+    name = algorithm.run.algorithm["name"]
+    if what == "probabilities" and not algorithm.task.choices:
+        raise InputError(f"{algorithm.task.name} has only continuous actions, which have no probabilities")
+    if not hasattr(policy, "predict"):
+        raise InputError(f"an agent of {name} gives no {what}, as its policy has no method `predict`")
+    with torch.inference_mode():
+        values = getattr(copy(policy).predict(situation), what)  # a copy, which may reset its recurrent state
+    if values is None:
+        raise InputError(f"an agent of {name} gives no {what}, as that algorithm learns none")
+    return np.asarray(np.asarray(values, np.float64)[0])
+
+
 class Agent:
-    """A trained policy for one Gymnasium environment. It acts without exploration."""
+    """A trained policy for a Gymnasium environment."""
 
     def __init__(self, algorithm: Algorithm[Section], policy: Policy) -> None:
+        self.algorithm = algorithm
         self._policy = policy
         spaces = algorithm.task.spaces
         assert spaces
+        self._space = from_record(spaces.observation)
         self._observations, self._actions = adapters(algorithm.run.env, spaces)
         self._mask_in_observation = spaces.reading.masks == "observation"
-        self._stack = FrameStack(algorithm.task.history)
-        self._first = True
+        self.reset()
 
     def reset(self) -> None:
         """Clear the frame stack and any recurrent state. Call this at the start of each episode."""
-        self._first = True
+        self._stack = FrameStack(self.algorithm.task.history)
+        self._rows = 0  # the episodes that are under way
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
         """Choose an action, in the form that the environment takes.
@@ -85,23 +128,75 @@ class Agent:
         Pass `observation` as the environment gave it, and as `action_mask` its `info["action_mask"]` or
         `action_masks()`. A mask inside the observation is found there.
         """
-        frames = self._observations.one(observation)
-        if action_mask is None and self._mask_in_observation:
-            action_mask = observation[MASK_KEY]
-        legal = None
-        if action_mask is not None:
-            legal = self._actions.legal(flat_mask(action_mask, self._actions, "action_mask")[None])
-        situation = self._stack.push(frames, legal, np.array([self._first]))
-        self._first = False
+        return self._actions.one(self._step([observation], [action_mask], None)[0])
+
+    def act_batch(self, observations: Any, action_masks: Any = None, first: Any = None) -> Any:
+        """Choose an action in each of several environments, in the form that a vector environment takes.
+
+        `observations` and `action_masks` are lists, or a vector environment's batches. Each row has its own frame stack
+        and recurrent state, which start anew where `first` is True, and in all rows if their number changes.
+        """
+        if isinstance(observations, Mapping) or (isinstance(observations, tuple) and isinstance(self._space, Tuple)):
+            observations = iterate(batch_space(self._space), observations)
+        rows = list(observations)
+        if not rows:
+            raise InputError("act_batch needs at least one observation")
+        masks = [None] * len(rows) if action_masks is None else list(action_masks)
+        for name, given in (("action_masks", masks), ("first", first)):
+            if given is not None and len(given) != len(rows):
+                raise InputError(f"{name} has {len(given)} entries, and there are {len(rows)} observations")
+        return self._actions.many(self._step(rows, masks, first))
+
+    def probabilities(self, observation: Any, action_mask: Any = None) -> Array:
+        """The policy's probability of each action, laid out as a mask is. The agent does not remember this call."""
+        probabilities = self._predict(observation, action_mask, "probabilities")
+        if self._actions.joined is None:
+            return probabilities
+        columns = self._actions.joined_mask_columns  # sum each head's share of the combinations
+        return np.bincount(columns.ravel(), probabilities.repeat(columns.shape[1]))
+
+    def value(self, observation: Any, action_mask: Any = None) -> float:
+        """The discounted return that the agent expects from here. The agent does not remember this call."""
+        return float(self._predict(observation, action_mask, "value"))
+
+    def _step(self, observations: Sequence[Any], masks: Sequence[Any], first: Any) -> Array:
+        situation, self._stack = self._situation(observations, masks, first)
+        self._rows = len(observations)
         with torch.inference_mode():
-            return self._actions.one(self._policy.act(situation, 1.0).action[0])
+            return self._policy.act(situation, 1.0).action
+
+    def _predict(self, observation: Any, mask: Any, what: Literal["probabilities", "value"]) -> Array:
+        situation, _ = self._situation([observation], [mask], None)
+        return _predicted(self.algorithm, self._policy, situation, what)
+
+    def _situation(self, observations: Sequence[Any], masks: Sequence[Any], first: Any) -> tuple[Situation, FrameStack]:
+        """The policy's input for the next step of these episodes, and a frame stack that includes that step."""
+        encoded = [self._observations.one(observation) for observation in observations]
+        frames = {name: np.concatenate([one[name] for one in encoded]) for name in encoded[0]}
+        legal = np.ones((len(observations), self._actions.mask_size), np.bool_)
+        masked = False
+        for row, (observation, mask) in enumerate(zip(observations, masks, strict=True)):
+            if mask is None and self._mask_in_observation:
+                mask = observation[MASK_KEY]
+            if mask is not None:
+                legal[row] = flat_mask(mask, self._actions, "action_mask")
+                masked = True
+        if len(observations) == self._rows:
+            stack = deepcopy(self._stack)
+            starts = np.zeros(self._rows, np.bool_) if first is None else np.array(first, np.bool_)
+        else:
+            stack = FrameStack(self.algorithm.task.history)
+            starts = np.ones(len(observations), np.bool_)
+        return stack.push(frames, self._actions.legal(legal) if masked else None, starts), stack
 
 
 class BoardAgent:
     """A trained policy for a board game. It can play either side."""
 
-    def __init__(self, game: Game, policy: Policy) -> None:
-        self._game = game
+    def __init__(self, algorithm: Algorithm[Section], policy: Policy) -> None:
+        assert algorithm.task.game
+        self.algorithm = algorithm
+        self._game = algorithm.task.game
         self._policy = policy
 
     def reset(self) -> None:
@@ -109,7 +204,21 @@ class BoardAgent:
 
     def act(self, observation: State) -> int:
         """Choose a move in a `pyspiel.State` or a user's `GameState`, which is left unchanged."""
-        return int(decide(self._game, self._policy, [observation]).action[0])
+        return int(self.act_batch([observation])[0])
+
+    def act_batch(self, observations: Sequence[State]) -> Array:
+        """Choose a move in each of these states."""
+        if not len(observations):
+            raise InputError("act_batch needs at least one state")
+        return decide(self._game, self._policy, list(observations)).action
+
+    def probabilities(self, state: State) -> Array:
+        """The policy's probability of each move, which is 0 for an illegal one."""
+        return _predicted(self.algorithm, self._policy, situation_for(self._game, [state]), "probabilities")
+
+    def value(self, state: State) -> float:
+        """The return that the agent expects for the player to move."""
+        return float(_predicted(self.algorithm, self._policy, situation_for(self._game, [state]), "value"))
 
     def inputs(self, state: State) -> dict[str, Array]:
         """The inputs that an exported network takes for this position, as a batch of one."""

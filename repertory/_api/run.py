@@ -42,12 +42,21 @@ class Run:
         rows = decode_metrics(Tail(self._folder.metrics, 0).lines())
         return [row for row in rows if kind in (None, row["kind"])]
 
-    def scale(self, actors: int) -> None:
-        """Change the number of actors of a live run."""
-        if not 0 <= actors <= MAX_ACTORS:
-            raise InputError(f"the number of actors must be from 0 to {MAX_ACTORS:,}, not {actors}")
-        if not self._control(Scale(actors)):
-            raise InputError(f"{self.path} is not running. Resume it with --set actors.count={actors}")
+    def scale(self, actors: int | str, max: int | None = None) -> None:
+        """Change the number of actors of a live run. With "auto" the run keeps choosing it, from 1 to `max`."""
+        if actors == "auto":
+            request = Scale(MAX_ACTORS if max is None else max, auto=True)
+            if not 1 <= request.actors <= MAX_ACTORS:
+                raise InputError(f"the largest number of actors must be from 1 to {MAX_ACTORS:,}, not {max}")
+        elif max is not None:
+            raise InputError("a largest number of actors (--max) goes only with auto")
+        elif isinstance(actors, str) or not 0 <= actors <= MAX_ACTORS:
+            raise InputError(f"the number of actors must be from 0 to {MAX_ACTORS:,}, or auto, not {actors}")
+        else:
+            request = Scale(actors)
+        if not self._control(request):
+            setting = "actors.auto_max" if request.auto else "actors.count"
+            raise InputError(f"{self.path} is not running. Resume it with --set {setting}={request.actors}")
 
     def stop(self) -> None:
         """Ask the run to save and end, and wait until it has. Does nothing if it has already ended."""

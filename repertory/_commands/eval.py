@@ -1,5 +1,6 @@
 """`repertory eval`: score a run's checkpoint, or record it playing. `actors/evaluation` does the playing."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
@@ -24,12 +25,14 @@ def evaluate(
     against: str | None = None,
     simulations: int | None = None,
     task: str | None = None,
+    changes: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Score a checkpoint on episodes that neither the actors nor the run's evaluator have played.
 
     Returns what `eval --json` prints. A multi-task run is scored on every task, unless `task` names one.
+    `changes` overrides the run's settings, and not those of the opponent.
     """
-    experiment, networks, counters = open_checkpoint(run, checkpoint, simulations)
+    experiment, networks, counters = open_checkpoint(run, checkpoint, simulations, changes)
     prepare_process(experiment.run.actors.threads)
 
     def load_opponent(path: str) -> tuple[Task, Policy]:
@@ -50,10 +53,15 @@ def evaluate(
 
 @keeping_global_generators()
 def record_episode(
-    run: Path, checkpoint: str | int, seed: int, simulations: int | None = None, task: str | None = None
+    run: Path,
+    checkpoint: str | int,
+    seed: int,
+    simulations: int | None = None,
+    task: str | None = None,
+    changes: Mapping[str, Any] | None = None,
 ) -> Recording:
     """Record a checkpoint playing one episode of `task`, or by default of the run's first task."""
-    experiment, networks, _ = open_checkpoint(run, checkpoint, simulations)
+    experiment, networks, _ = open_checkpoint(run, checkpoint, simulations, changes)
     prepare_process(experiment.run.actors.threads)
     algorithm = experiment.algorithm(task or experiment.tasks[0].name)
     seed_global_generators(seeds(seed, "global"))

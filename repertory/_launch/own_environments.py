@@ -56,7 +56,7 @@ def name_environments(env: EnvArgument) -> tuple[str | list[str] | None, Creator
         return None, {}
     names: list[str] = []
     creators = {}
-    for one in _listed(env):
+    for one in listed(env):
         if isinstance(one, str):
             names.append(one)
             continue
@@ -68,15 +68,16 @@ def name_environments(env: EnvArgument) -> tuple[str | list[str] | None, Creator
     return (names if isinstance(env, list | tuple) else names[0]), creators
 
 
-def _listed(env: EnvArgument) -> list[str | Creator]:
-    listed: list[Any] = list(env) if isinstance(env, list | tuple) else [env]
-    for one in listed:
+def listed(env: EnvArgument) -> list[str | Creator]:
+    """`env` as a list, with one entry for each task."""
+    entries: list[Any] = list(env) if isinstance(env, list | tuple) else [env]
+    for one in entries:
         if not (isinstance(one, str) or callable(one)):
             raise InputError(
                 f"env is an instance of {type(one).__name__}. Each actor builds copies of its own, so pass an id, "
                 "a class, or a function that returns a new environment, such as `lambda: MyEnv(size=5)`"
             )
-    return listed
+    return entries
 
 
 def _name_of(creator: Creator) -> str:
@@ -105,9 +106,9 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
     settings = read_settings(folder.config)
     names = [task.name for task in settings.env.each()]
     allow_users_modules(names)
-    creators = remembered(folder.path) if env is None else _replacements(run, names, _listed(env))
+    creators = remembered(folder.path) if env is None else _replacements(run, names, listed(env))
     for name in names:
-        if name in creators or not _is_users(name):
+        if name in creators or not is_users(name):
             continue
         try:
             source = find_source(name)
@@ -125,7 +126,8 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
     return creators
 
 
-def _is_users(name: str) -> bool:
+def is_users(name: str) -> bool:
+    """Whether this `env.id` names something in a user's own module."""
     return ":" in name and not name.startswith("openspiel:")
 
 
@@ -137,7 +139,7 @@ def _replacements(run: Path, names: list[str], given: list[str | Creator]) -> Cr
     for name, one in zip(names, given, strict=True):
         if one == name:
             continue
-        if not _is_users(name):
+        if not is_users(name):
             raise InputError(
                 f"{run} learned {name}, and only an environment of your own can be given again. "
                 f"For another environment, start a new run with --init-from {run}"

@@ -10,7 +10,7 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read
+from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Prediction, Read
 from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
 from protocol.settings import Schedule, Settings
@@ -142,9 +142,7 @@ class Impala(Algorithm[ImpalaSettings]):
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "ImpalaPolicy":
         network = cast(ActorCritic, networks["network"])
-        # A whole episode starts from zeros, so only unrolls need their LSTM state stored.
-        records_state = self.settings.lstm > 0 and not self.settings.whole_episodes
-        return ImpalaPolicy(network, self.task, exploring=explore is not None, records_state=records_state)
+        return ImpalaPolicy(network, self.task, self.settings, exploring=explore is not None)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         if "state" in chunks.rows:  # keep only the LSTM state of each unroll's first step
@@ -192,11 +190,13 @@ class Impala(Algorithm[ImpalaSettings]):
 class ImpalaPolicy:
     """Samples actions while collecting, and takes the most likely one in evaluation. It holds the LSTM's state."""
 
-    def __init__(self, network: ActorCritic, task: Task, exploring: bool, records_state: bool) -> None:
+    def __init__(self, network: ActorCritic, task: Task, settings: ImpalaSettings, exploring: bool) -> None:
         self._task = task
         self._network = network
         self._exploring = exploring
-        self._records_state = records_state
+        self._reward_scale = settings.reward_scale
+        # A whole episode starts from zeros, so only unrolls need their LSTM state stored.
+        self._records_state = settings.lstm > 0 and not settings.whole_episodes
         self._state = torch.zeros(0, 2 * network.lstm_units, device=network.value.weight.device)
 
     def act(self, situation: Situation, progress: float) -> Decision:
@@ -214,6 +214,14 @@ class ImpalaPolicy:
         action = policy.sample()
         columns["log_probability"] = policy.log_probability(action)
         return Decision(action.cpu().numpy(), {name: column.cpu().numpy() for name, column in columns.items()})
+
+    def predict(self, situation: Situation) -> Prediction:
+        network, device = self._network, self._state.device
+        first = torch.from_numpy(situation.first).to(device)[:, None]
+        state = self._state.new_zeros(len(first), self._state.shape[1]) if situation.first.all() else self._state
+        features = network(network_input(self._task, situation, device)[:, None], first, state)[0][:, 0]
+        value = network.values(features) * network.rewards.scale / self._reward_scale
+        return Prediction(network.policy(features, legal_input(situation, device)).probabilities(), value)
 
 
 def pack_episodes(lengths: Array) -> Array:

@@ -10,7 +10,7 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read
+from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Prediction, Read
 from protocol.errors import InputError
 from protocol.graphs import Graph, seen_ports
 from protocol.settings import Section, Settings
@@ -128,7 +128,7 @@ class Magic(Algorithm[MagicSettings]):
         return {TABLE: self.table(fields)}
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "MagicPolicy":
-        return MagicPolicy(cast(Generator, networks["generator"]), self, explore is not None)
+        return MagicPolicy(networks, self, explore is not None)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         """Store the planner calls, which are independent, as one chunk. The reward stands in for a missing value."""
@@ -143,10 +143,14 @@ class Magic(Algorithm[MagicSettings]):
 
     def propose(self, generator: Generator, observation: Tensor) -> BetaBox | PowerSpherical:
         """Return the generator's distribution over params, for flat observations of [batch, 1, size]."""
+        return self.settings.distribution(generator(*self.inputs(generator, observation)))
+
+    def inputs(self, generator: Generator, observation: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Split flat observations into the normalised context and state that both networks take."""
         sizes = [math.prod(shape) for shape in self.layout.values()]
         parts = dict(zip(self.layout, observation[:, -1].split_with_sizes(sizes, 1), strict=True))
         state = parts["state"].reshape(-1, *self.layout["state"]) if "state" in parts else None
-        return self.settings.distribution(generator(*generator.normalizer(parts["context"], state)))
+        return cast(tuple[Tensor, Tensor | None], generator.normalizer(parts["context"], state))
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         def act(observation: Tensor) -> list[Tensor]:
@@ -158,8 +162,9 @@ class Magic(Algorithm[MagicSettings]):
 class MagicPolicy:
     """Collects with uniform params until the first update, then with the generator's samples. Evaluates its mode."""
 
-    def __init__(self, generator: Generator, algorithm: Magic, exploring: bool) -> None:
-        self._generator = generator
+    def __init__(self, networks: nn.ModuleDict, algorithm: Magic, exploring: bool) -> None:
+        self._networks = networks
+        self._generator = cast(Generator, networks["generator"])
         self._algorithm = algorithm
         self._exploring = exploring
 
@@ -173,6 +178,15 @@ class MagicPolicy:
         else:
             params = distribution.uniform(distribution.mode)
         return Decision(params.flatten(1).cpu().numpy())
+
+    def predict(self, situation: Situation) -> Prediction:
+        """The value is the one that the critic expects the planner to find with the generator's mode."""
+        settings = self._algorithm.settings
+        inputs = self._algorithm.inputs(self._generator, torch.from_numpy(situation.observation))
+        params = settings.distribution(self._generator(*inputs)).mode
+        mean, _ = self._networks["critic"](*inputs, params.flatten(1))
+        scale = cast(RewardNormalizer, self._networks["values"]).scale if settings.normalize_rewards else 1.0
+        return Prediction(value=mean * scale / settings.value_scale)
 
 
 class GeneratorCritic:

@@ -28,6 +28,9 @@ class Categorical:
             logits = logits.masked_fill(~legal, ILLEGAL_LOGIT)
         self._log_probabilities = logits.log_softmax(-1)
 
+    def probabilities(self) -> Tensor:
+        return self._log_probabilities.exp()
+
     def mode(self) -> Tensor:
         return self._log_probabilities.argmax(-1)
 
@@ -56,6 +59,9 @@ class Gaussian:
         else:
             self._mean = outputs
             self._log_std = log_std.expand_as(outputs)
+
+    def probabilities(self) -> None:
+        """None, as it has no discrete actions."""
 
     def mode(self) -> Tensor:
         return self._mean
@@ -91,6 +97,10 @@ class MultiHead:
             columns = torch.arange(start, start + heads * size, device=logits.device).view(heads, size)
             self._groups.append(Categorical(logits[..., columns], None))
             start += heads * size
+
+    def probabilities(self) -> Tensor:
+        """[..., sum(choices)]: those of each categorical head, concatenated."""
+        return torch.cat([group.probabilities().flatten(-2) for group in self._groups], -1)
 
     def mode(self) -> Tensor:
         indices = torch.cat([group.mode() for group in self._groups], -1)

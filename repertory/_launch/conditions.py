@@ -1,0 +1,102 @@
+"""The conditions of `repertory eval`: another environment, or changed settings, for the same checkpoint."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from actors.environments.factory import describe, find_game
+from actors.environments.registry import find_source
+from actors.environments.space_comparison import difference
+from actors.environments.space_record import from_record
+from protocol.errors import InputError
+from protocol.formats.run_folder import RunFolder
+from protocol.formats.spaces import Reading
+from protocol.settings import Settings
+from protocol.task import Task
+from repertory._launch.build import allow_users_modules, stored_experiment
+from repertory._launch.changes import FIXED_BY_REPLAY, SCORED_BY, changed_settings
+from repertory._launch.config import read_settings
+from repertory._launch.own_environments import EnvArgument, environments_of, giving, is_users, listed
+
+# What an evaluation reads, by the start of the key.
+EFFECTIVE = ("env.", "algorithm.", "actors.environments", "actors.threads", *SCORED_BY)
+
+
+@contextmanager
+def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Inside the block, the run's tasks are played in `env`. Yields the changes with which to open its checkpoint.
+
+    Refuses a setting that would have no effect, and an environment whose spaces are not the run's.
+    """
+    folder = RunFolder.open(run)
+    before = read_settings(folder.config)
+    after = read_settings(folder.config, changes)
+    if after.env.id != before.env.id:
+        if env is not None:
+            raise InputError("name the environment once: with --env, or with --set env.id")
+        env = after.env.id
+    _check_effective(before, after)
+    changes = {**changes, "env.id": before.env.id} if changes else {}
+    if env is None and after.env == before.env:
+        with giving(environments_of(run)):
+            yield changes
+        return
+
+    names = [task.name for task in before.env.each()]
+    given = names if env is None else listed(env)
+    if len(given) != len(names):
+        raise InputError(f"{run} learned {', '.join(names)}. Give one environment for each, not {len(given)} in all")
+    allow_users_modules(names, given, after.env.wrappers)
+    creators: dict[str, Any] = {}
+    if given == names:
+        creators = environments_of(run)
+    elif isinstance(given[0], str) and given[0].startswith("openspiel:") and len(names) == 1:
+        changes["env.id"] = given[0]
+    else:  # a task keeps its name, under which the checkpoint may hold its layers
+        pairs = zip(names, given, strict=True)
+        creators = {name: find_source(one) if isinstance(one, str) else one for name, one in pairs}
+        if names[0].startswith("openspiel:"):
+            raise InputError(f"{run} learned {names[0]}, so its --env must be an OpenSpiel game too")
+    with giving({name: creator for name, creator in creators.items() if is_users(name)}):
+        trained = stored_experiment(folder, before).tasks
+    with giving(creators):
+        for task, settings, one in zip(trained, read_settings(folder.config, changes).env.each(), given, strict=True):
+            label = one if isinstance(one, str) else getattr(one, "__qualname__", "the given environment")
+            reading = replace(task.spaces.reading, masks="unknown") if task.spaces else Reading()
+            if bool(find_game(settings)) != bool(task.game):
+                problem = "only one of the two is a board game"
+            else:
+                problem = _difference(task, describe(settings, reading))
+            if problem:
+                raise InputError(f"{label} has other spaces than {run} learned in: {problem}")
+        yield changes
+
+
+def _check_effective(before: Settings, after: Settings) -> None:
+    for key in changed_settings(before, after):
+        if key in FIXED_BY_REPLAY and key != "env.id":
+            raise InputError(f"{key} cannot change on eval, as the checkpoint was trained for its present value")
+        if not key.startswith(EFFECTIVE):
+            advice = {"evaluation.episodes": ". Use --episodes", "seed": ". Use --seed"}.get(key, "")
+            raise InputError(f"{key} has no effect on eval{advice}")
+
+
+def _difference(trained: Task, tried: Task) -> str:
+    """How `tried` differs from what the run's networks take, or "" if it does not."""
+    if not (trained.spaces and tried.spaces):
+        if (tried.frame.shape, tried.actions) == (trained.frame.shape, trained.actions):
+            return ""
+        return (
+            f"it has positions of {list(tried.frame.shape)} and {tried.actions} moves, "
+            f"not {list(trained.frame.shape)} and {trained.actions}"
+        )
+    ours, theirs = trained.spaces, tried.spaces
+    # Other conditions may well widen an observation's bounds. Those of an action decide what the policy's values mean.
+    problem = difference("observation", from_record(theirs.observation), from_record(ours.observation), bounds=False)
+    problem = problem or difference("action", from_record(theirs.action), from_record(ours.action), bounds=True)
+    if not problem and theirs.reading.masks != ours.reading.masks:
+        return f"the source of its action masks is {theirs.reading.masks!r}, not {ours.reading.masks!r}"
+    return problem
