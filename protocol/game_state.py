@@ -2,10 +2,10 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar, Self
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from protocol.game import CHANCE
 
@@ -46,6 +46,13 @@ class GameState(ABC):
 
     def chance_outcomes(self) -> Sequence[tuple[int, float]]:
         """Each outcome and its probability, where `current_player` is `CHANCE`."""
+        return []
+
+    def symmetry_maps(self) -> Sequence[tuple[Callable[[NDArray[Any]], ArrayLike], ArrayLike]]:
+        """The game's rotations and reflections, under which it is learned too. The identity is implied.
+
+        Each is a pair: a function that rearranges an observation, given as an array, and each move's image.
+        """
         return []
 
     def action_to_string(self, action: int) -> str:

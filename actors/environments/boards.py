@@ -43,7 +43,7 @@ class Boards:
         last = self.ended
         playing = ~self.ended
         states = self._states.copy()
-        states[playing] = self._play_random(self._game.play(states[playing], actions[playing]))
+        states[playing] = play_random(self._game, self._game.play(states[playing], actions[playing]), self._random)
         if last.any():
             states[last] = self._openings(int(last.sum()))
         self._set_states(states, first=last)
@@ -75,40 +75,7 @@ class Boards:
         self.situation = situation_of(self._game, states, self._positions, first)
 
     def _openings(self, count: int) -> Array:
-        """`count` starting states after a random number of random moves, in each of which a player is to move."""
-        states = self._game.initial(count)
-        missing = np.arange(count)
-        for _ in range(MAX_OPENING_TRIES):  # a random opening may end the game
-            fresh = self._game.initial(len(missing))
-            states[missing] = self._play_random(
-                fresh, self._random.integers(self._opening_moves + 1, size=len(missing))
-            )
-            missing = missing[self._game.inspect(states[missing]).mover == OVER]
-            if not len(missing):
-                return states
-        raise InputError(f"{self._game.name} is over before a player can move. Lower actors.opening_moves")
-
-    def _play_random(self, states: Array, random_moves: Array | int = 0) -> Array:
-        """In place, play `random_moves` uniformly random moves in each state, and resolve every chance node."""
-        active = np.arange(len(states))
-        left = np.full(len(states), random_moves)
-        while len(active):
-            positions = self._game.inspect(states[active])
-            moving = (positions.mover >= 0) & (left[active] > 0)
-            advancing = moving | (positions.mover == CHANCE)
-            left[active] -= moving
-            active = active[advancing]
-            if len(active):
-                states[active] = self._game.play(states[active], self._sample_moves(positions, advancing))
-        return states
-
-    def _sample_moves(self, positions: Positions, which: Array) -> Array:
-        """For each state in the mask `which`, a uniformly random move, or a chance outcome by its probability."""
-        cumulative = np.append(0.0, np.cumsum(positions.chances, dtype=np.float64))
-        stop = np.cumsum(positions.counts)[which]
-        low, high = cumulative[stop - positions.counts[which]], cumulative[stop]
-        drawn = np.searchsorted(cumulative, self._random.uniform(low, high), "right") - 1
-        return np.asarray(positions.moves[np.minimum(drawn, stop - 1)])
+        return random_openings(self._game, count, self._random, 0, self._opening_moves)
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -117,3 +84,44 @@ class Boards:
 def situation_of(game: Game, states: Array, positions: Positions, first: Array) -> Situation:
     """A policy's input for these states, given what `game.inspect` reported about them."""
     return Situation(positions.observation[:, None], positions.legal(game.actions), first, states)
+
+
+def random_openings(game: Game, count: int, random: np.random.Generator, fewest: int, most: int) -> Array:
+    """`count` states after `fewest` to `most` random moves, in each of which a player is to move.
+
+    An opening that ends the game is played again, with any number of moves up to `most`.
+    """
+    states = game.initial(count)
+    missing = np.arange(count)
+    for _ in range(MAX_OPENING_TRIES):
+        moves = random.integers(fewest, most + 1, size=len(missing))
+        states[missing] = play_random(game, game.initial(len(missing)), random, moves)
+        missing = missing[game.inspect(states[missing]).mover == OVER]
+        if not len(missing):
+            return states
+        fewest = 0
+    raise InputError(f"{game.name} is over before a player can move. Lower actors.opening_moves")
+
+
+def play_random(game: Game, states: Array, random: np.random.Generator, moves: Array | int = 0) -> Array:
+    """In place, play `moves` uniformly random moves in each state, and resolve every chance node."""
+    active = np.arange(len(states))
+    left = np.full(len(states), moves)
+    while len(active):
+        positions = game.inspect(states[active])
+        moving = (positions.mover >= 0) & (left[active] > 0)
+        advancing = moving | (positions.mover == CHANCE)
+        left[active] -= moving
+        active = active[advancing]
+        if len(active):
+            states[active] = game.play(states[active], sample_moves(positions, advancing, random))
+    return states
+
+
+def sample_moves(positions: Positions, which: Array, random: np.random.Generator) -> Array:
+    """For each state in the mask `which`, a uniformly random move, or a chance outcome by its probability."""
+    cumulative = np.append(0.0, np.cumsum(positions.chances, dtype=np.float64))
+    stop = np.cumsum(positions.counts)[which]
+    low, high = cumulative[stop - positions.counts[which]], cumulative[stop]
+    drawn = np.searchsorted(cumulative, random.uniform(low, high), "right") - 1
+    return np.asarray(positions.moves[np.minimum(drawn, stop - 1)])

@@ -10,6 +10,8 @@ from actors.evaluation.match import Match, Player, Tally, policy_player, rollout
 from actors.evaluation.scorers import EvalResult
 from protocol.algorithm import Algorithm, Policy
 from protocol.formats.checkpoint import Checkpoint, load_into
+from protocol.formats.metrics import Row
+from protocol.formats.run_folder import RunFolder
 from protocol.game import Game
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext
@@ -18,6 +20,12 @@ from protocol.settings import Section
 BUDGETS = (10, 30, 100, 300, 1_000, 3_000)  # the opponents' simulations per move. The first is rated 0 Elo
 PROMOTION_SHARE = 0.75  # winning this share of a match's points moves the agent on to the next budget
 RATED_EVALUATIONS = 100  # recent evaluations in the Elo fit. Older ones stay only if they link two budgets
+
+
+def comparable_matches(folder: RunFolder) -> list[Row]:
+    """The rows of a run's matches since the last resume that changed the game or its evaluation."""
+    resets = [row["seconds"] for row in folder.recorded("resume") if row.get("scores_reset")]
+    return [row for row in folder.recorded("match") if not resets or row["seconds"] > resets[-1]]
 
 
 class Ladder:
@@ -46,11 +54,8 @@ class Ladder:
         self._best_player = policy_player(game, algorithm.policy(self._best_networks, None))
         self._results: dict[int, list[Result]] = defaultdict(list)  # by the evaluated weights' update count
         self._budget = BUDGETS[0]
-        # A resume that changed the game or its evaluation makes earlier matches incomparable.
-        resets = [row["seconds"] for row in role_context.folder.recorded("resume") if row.get("scores_reset")]
-        for row in role_context.folder.recorded("match"):
-            if not resets or row["seconds"] > resets[-1]:
-                self._remember(row)
+        for row in comparable_matches(role_context.folder):
+            self._remember(row)
 
     def assess(self, updates: int, games: int, best: Checkpoint | None) -> Generator[bool, None, EvalResult]:
         """Play MCTS at rising budgets for as long as the agent is promoted, then play `best`, and refit the ratings."""

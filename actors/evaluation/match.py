@@ -14,6 +14,7 @@ from protocol.game import Game, State
 from protocol.task import Situation
 
 Player = Callable[[Sequence[State]], Sequence[int]]  # from a batch of positions to a move in each
+RESIGN = -1  # what a player may give instead of a move
 MAX_OPENING_TRIES = 20
 
 
@@ -89,11 +90,13 @@ class Match:
         random: np.random.Generator,
     ) -> None:
         self._players = players
+        self._max_return = game.max_return
         self._max_moves = max_moves
         self._random = random
         openings = self._openings(game, (games + 1) // 2, opening_moves)
         self.states = [openings[index // 2].clone() for index in range(games)]
         self.lengths = [0] * games
+        self.resigned: dict[int, int] = {}  # for each game that a player gave up, which of the two that was
         self._playing = [index for index, state in enumerate(self.states) if not state.is_terminal()]
 
     def _openings(self, game: Game, count: int, moves: int) -> list[State]:
@@ -129,14 +132,18 @@ class Match:
                 continue
             moves = player([self.states[index] for index in turn])
             for index, move in zip(turn, moves, strict=True):
+                if move == RESIGN:
+                    self.resigned[index] = order
+                    continue
                 self.states[index].apply_action(move)
                 play_chance(self.states[index], self._random)
                 self.lengths[index] += 1
             self._playing = [
-                index
-                for index in self._playing
-                if not self.states[index].is_terminal() and self.lengths[index] < self._max_moves
+                index for index in self._playing if not self._decided(index) and self.lengths[index] < self._max_moves
             ]
+
+    def _decided(self, index: int) -> bool:
+        return index in self.resigned or self.states[index].is_terminal()
 
     def finish(self) -> Tally:
         """Play every game to its end."""
@@ -147,7 +154,12 @@ class Match:
     @property
     def returns(self) -> list[float]:
         """Each game's return for the first of the two players. 0 for an unfinished game."""
-        return [state.returns()[index % 2] if state.is_terminal() else 0.0 for index, state in enumerate(self.states)]
+        returns = [
+            state.returns()[index % 2] if state.is_terminal() else 0.0 for index, state in enumerate(self.states)
+        ]
+        for index, order in self.resigned.items():
+            returns[index] = self._max_return if order else -self._max_return
+        return returns
 
     @property
     def tally(self) -> Tally:
@@ -156,6 +168,6 @@ class Match:
 
     def summary(self) -> dict[str, float]:
         tally = self.tally
-        cut_off = sum(not state.is_terminal() for state in self.states)
+        cut_off = sum(not self._decided(index) for index in range(tally.games))
         results = {**vars(tally), "win_rate": tally.wins / tally.games}
         return summarise(self.returns, self.lengths, cut_off) | results

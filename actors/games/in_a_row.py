@@ -17,7 +17,6 @@ from protocol.game import OVER, Positions, State, Symmetries
 from protocol.tables import Field
 from protocol.transport.packing import Array
 
-NAMES = ("connect_four", "tic_tac_toe")
 MOVES, WINNER = -2, -1  # indices in a state, after the cells
 # The planes of an observation. Each of the first three comes as a pair: the mover's, then the other player's.
 STONES = 0

@@ -70,13 +70,19 @@ class ObjectGame(ABC):
         chances = np.ones(len(moves), np.float32)
         chances[list(chance_by_index)] = list(chance_by_index.values())
         to_move = np.array(movers, np.int64)
+        frames = self.frames(observations, to_move)
+        return Positions(frames, to_move, score, np.array(counts, np.int64), np.array(moves, np.int64), chances)
+
+    def frames(self, observations: Array, movers: Array) -> Array:
+        """[states, *frame], from the game's own flattened observations, [states, size], and the players to move."""
+        count = len(observations)
         frames = np.empty((count, *self.frame.shape), np.float32)
         if self._is_board:
             frames[..., :-1] = np.moveaxis(observations.reshape(count, *self._observation_shape), 1, -1)
         else:
             frames[..., :-1] = observations
-        frames[..., -1].T[...] = to_move == 1  # transposed, so that [states] broadcasts over a whole plane
-        return Positions(frames, to_move, score, np.array(counts, np.int64), np.array(moves, np.int64), chances)
+        frames[..., -1].T[...] = movers == 1  # transposed, so that [states] broadcasts over a whole plane
+        return frames
 
 
 def as_array(states: Sequence[State]) -> Array:

@@ -57,6 +57,7 @@ class OpenSpielGame(ObjectGame):
     def __init__(self, game: Any) -> None:
         super().__init__(game.observation_tensor_shape(), game.get_type().reward_model == Kind.RewardModel.TERMINAL)
         self.name: str = game.get_type().short_name
+        self.parameters: dict[str, Any] = game.get_parameters()
         self.players: int = game.num_players()
         self.actions: int = game.num_distinct_actions()
         self.longest: int = game.max_game_length()
@@ -82,10 +83,7 @@ class OpenSpielGame(ObjectGame):
             if not isinstance(state, pyspiel.State):
                 raise InputError(f"expected a pyspiel.State of {self._game}, not a {type(state).__name__}")
             states_game = state.get_game()
-            if (states_game.get_type().short_name, states_game.get_parameters()) != (
-                self.name,
-                self._game.get_parameters(),
-            ):
+            if (states_game.get_type().short_name, states_game.get_parameters()) != (self.name, self.parameters):
                 raise InputError(f"expected a state of {self._game}, not of {states_game}")
         return as_array(states)
 

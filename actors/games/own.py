@@ -12,6 +12,7 @@ import pyspiel
 from open_spiel.python.algorithms import mcts
 
 from actors.games.objects import UCT_EXPLORATION, ObjectGame, as_array
+from actors.games.own_symmetries import declared_symmetries
 from protocol.errors import InputError
 from protocol.game import State
 from protocol.game_state import GameState
@@ -43,6 +44,7 @@ class OwnGame(ObjectGame):
         if self.actions < 1 or self.players not in (1, 2) or not self.max_return > 0:
             raise InputError(f"{self.name} needs `actions` of at least 1, `players` of 1 or 2, `max_return` above 0")
         super().__init__(np.shape(first.observation()), pays_at_end=True)
+        self.symmetries = declared_symmetries(first, self.frames)
 
     def new_state(self) -> State:
         return self._state_class(**deepcopy(self._kwargs))

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from actors.games.own import OwnGame
+from actors.games.own_symmetries import check_symmetries
 from protocol.errors import InputError
 from protocol.game import CHANCE, Game, State
 from protocol.transport.packing import Array
@@ -30,7 +32,13 @@ def check_rules(game: Game, max_moves: int, budget: int = MOVES) -> str:
         played += len(moves)
         if not state.is_terminal():
             unfinished += 1
-    return f"{game.name}: {games} random games of {played / games:.0f} moves kept the rules, {unfinished} cut off"
+    text = f"{game.name}: {games} random games of {played / games:.0f} moves kept the rules, {unfinished} cut off"
+    if isinstance(game, OwnGame) and game.symmetries:
+        untested = check_symmetries(game)
+        text += f". Symmetries that held: {len(game.symmetries.actions) - 1 - untested}"
+        if untested:
+            text += f". Warning: {untested} more could not be tested, because they change the starting position"
+    return text
 
 
 def _broken_rule(game: Game, state: State, random: np.random.Generator) -> str | None:

@@ -25,7 +25,8 @@ from repertory.networks.distributions import ILLEGAL_LOGIT
 from repertory.networks.inference import Inference
 from repertory.networks.optimizers import MuonScale, optimizers_for
 from repertory.networks.policy_value import PolicyValue, ResidualMLP, ResNet
-from repertory.search.game_model import GameModel
+from repertory.search.evaluation_cache import EvaluationCache
+from repertory.search.game_model import Evaluate, GameModel
 from repertory.search.graph import bare_policy
 from repertory.search.loop import SearchSettings
 from repertory.search.policy import SearchPolicy
@@ -65,6 +66,15 @@ class AlphaZeroSettings(SearchSettings, frozen=True):
     ] = 1e-6
     muon: MuonScale = 1.0
     sweep: Annotated[bool, Meta(description="Learn in shuffled passes over replay, without replacement.")] = False
+    cache_megabytes: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=100_000,
+            description="Size of the cache of a network's evaluations, which all the games of a process share, and "
+            "which new weights empty. 0: no cache.",
+        ),
+    ] = 0
 
 
 A = TypeVar("A", bound=AlphaZeroSettings)
@@ -119,9 +129,12 @@ class AlphaZero(Algorithm[A], Generic[A]):
         model = GameModel(self.game, self.inference(networks["network"], explore))
         return SearchPolicy(model, self.game.actions, self.settings, explore)
 
-    def inference(self, network: nn.Module, explore: Explore | None) -> Inference:
+    def inference(self, network: nn.Module, explore: Explore | None) -> Evaluate:
         """Wrap a network for the search. Self-play may use bfloat16 if the learner does; evaluation never does."""
-        return Inference(network, rounded=explore is not None and self.run.learner.precision != "float32")
+        inference = Inference(network, rounded=explore is not None and self.run.learner.precision != "float32")
+        if not self.settings.cache_megabytes:
+            return inference
+        return EvaluationCache(inference, inference.load_count, 1e6 * self.settings.cache_megabytes)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         """Replace the search's values by value targets, and drop each game's `last` row, which has no move."""

@@ -67,6 +67,10 @@ class Inference:
             _load_counts[network] = 0
             network.register_load_state_dict_post_hook(_count_load)
 
+    def load_count(self) -> int:
+        """How often the network has loaded weights. Its outputs stay the same for as long as this does."""
+        return _load_counts[self._network]
+
     def tensors(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Run the method on tensors, [batch, ...]. Inputs and outputs are on the network's device."""
         if self._device.type != "cpu":
@@ -85,7 +89,7 @@ class Inference:
         return self._run_onnx(inputs)
 
     def _run_onnx(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        load_count = _load_counts[self._network]
+        load_count = self.load_count()
         if load_count != self._session_load_count:
             self._session = self._new_session(inputs)
             self._session_load_count = load_count
