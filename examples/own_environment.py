@@ -1,7 +1,7 @@
 """An environment of your own: walk along a corridor to the end that has the prize. From this folder:
 
-repertory check dqn-cartpole --env own_environment:Corridor-v0
-repertory train dqn-cartpole --env own_environment:Corridor-v0 --set stop.score=0.9 --out runs/corridor
+repertory check --env own_environment:Corridor-v0
+repertory train --env own_environment:Corridor-v0 --set stop.score=0.9 --out runs/corridor
 """
 
 import gymnasium
