@@ -56,7 +56,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
         evaluate(Path(folder), "latest", episodes=2, seed=0)
         yield "Loaded the checkpoint and played with it"
     # The contract suite takes longer than all the rest, and the built-in algorithms and networks are known to pass it.
-    if any(":" in str(value) for value in run.algorithm.values()):
+    if any(isinstance(value, str) and ":" in value for value in run.algorithm.values()):
         small, _ = read_new_settings(source, {**changes, **trial_changes(run)})
         yield from check_contract(build_experiment(small, like=experiment))
 

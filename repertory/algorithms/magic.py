@@ -119,7 +119,7 @@ class Magic(Algorithm[MagicSettings]):
         generator = Generator(sizes, settings.normalize_observations)
         networks = nn.ModuleDict({"generator": generator, "critic": Critic(sizes, settings.interchangeable)})
         if settings.normalize_rewards:
-            networks["values"] = RewardNormalizer(gamma=0)
+            networks["value_scale"] = RewardNormalizer(gamma=0)
         return networks
 
     def tables(self) -> dict[str, TableSpec]:
@@ -185,7 +185,7 @@ class MagicPolicy:
         inputs = self._algorithm.inputs(self._generator, torch.from_numpy(situation.observation))
         params = settings.distribution(self._generator(*inputs)).mode
         mean, _ = self._networks["critic"](*inputs, params.flatten(1))
-        scale = cast(RewardNormalizer, self._networks["values"]).scale if settings.normalize_rewards else 1.0
+        scale = cast(RewardNormalizer, self._networks["value_scale"]).scale if settings.normalize_rewards else 1.0
         return Prediction(value=mean * scale / settings.value_scale)
 
 
@@ -195,7 +195,7 @@ class GeneratorCritic:
     def __init__(self, networks: nn.ModuleDict, settings: MagicSettings, task: Task, read: Read) -> None:
         self._generator = cast(Generator, networks["generator"])
         self._critic = cast(Critic, networks["critic"])
-        self._values = cast(RewardNormalizer, networks["values"]) if settings.normalize_rewards else None
+        self._values = cast(RewardNormalizer, networks["value_scale"]) if settings.normalize_rewards else None
         self._settings = settings
         group_size = task.action_shape[-1]
         if settings.target_entropy == "auto":

@@ -111,8 +111,8 @@ class MPV(AlphaZero[MPVSettings]):
         large = bare_policy(self.task, lambda observation: networks["large"](observation[:, 0]))
 
         def blended(observation: Tensor, legal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            _, small_logits, small_value = small.function(observation, legal)
-            _, large_logits, large_value = large.function(observation, legal)
+            _, small_logits, small_value = small.function(observation=observation, legal=legal)
+            _, large_logits, large_value = large.function(observation=observation, legal=legal)
             small_prior = small_logits.masked_fill(~legal, ILLEGAL_LOGIT).softmax(1)
             large_prior = large_logits.masked_fill(~legal, ILLEGAL_LOGIT).softmax(1)
             prior = small_prior + prior_weight * (large_prior - small_prior)

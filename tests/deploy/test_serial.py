@@ -197,7 +197,7 @@ def test_an_agent_plays_as_the_evaluator_does(tmp_path):
             agent.reset()
         action = policy.act(situation, 1).action
         assert agent.act(situation.observation[0, -1]) == action[0]
-        np.testing.assert_array_equal(agent._stack._stack, situation.observation)
+        np.testing.assert_array_equal(agent._stack._stacks["observation"], situation.observation)
         environments.step(action)
     with pytest.raises(InputError, match=r"has shape \(3,\)"):
         agent.act([0, 0, 0])

@@ -38,7 +38,9 @@ def test_the_settings_page_is_current_and_its_example_is_valid(tmp_path):
 @pytest.mark.slow
 def test_the_example_of_many_tasks_passes_its_rehearsal(tmp_path):
     (tmp_path / "run.toml").write_text(example("scaling.md", "toml"))
-    assert list(rehearse(str(tmp_path / "run.toml"), {}))[2].endswith("1 continuous actions")
+    lines = list(rehearse(str(tmp_path / "run.toml"), {}))
+    assert sum("Action heads" in line for line in lines) == len(read_settings(tmp_path / "run.toml").env.id)
+    assert lines[-1] == "Loaded the checkpoint and played with it"
 
 
 @pytest.mark.slow
@@ -122,7 +124,7 @@ def test_the_docs_name_every_command_flag_and_preset_and_their_links_lead_somewh
     for name, one in (program.commands | program.commands["cluster"].commands).items():
         assert re.search(rf"(repertory|cluster) {name}\b", manual)
         assert [flag for option in one.params for flag in option.opts if flag[0] == "-" and flag not in manual] == []
-    assert [name for name in preset_names() if f"`{name}`" not in pages[ROOT / "README.md"]] == []
+    assert [name for name in preset_names() if f"`{name}`" not in pages[ROOT / "docs/presets.md"]] == []
     for path, text in pages.items():
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
             target = (path.parent / file).resolve() if file else path

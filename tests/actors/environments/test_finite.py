@@ -56,7 +56,7 @@ def test_an_environment_that_gives_nan_at_once_is_refused_at_launch(tmp_path):
 
 
 def test_a_board_games_nan_is_never_stored(tmp_path):
-    with pytest.raises(ValueError, match="'faulty:Foggy' gave a step with 'observation' of nan"):
+    with pytest.raises(InputError, match=r"Foggy, after the moves \[\d\]: the observation is not finite"):
         train_tiny(tmp_path, {"env.id": "faulty:Foggy", "algorithm.name": "muzero"})
     assert not list(tmp_path.glob("replay/tables/*/*.segment"))
 

@@ -10,7 +10,7 @@ from exporters import EXPORTERS, use_exporter
 from harness import command
 
 import repertory
-from actors.environments.registry import find_spec
+from actors.environments.registry import find_source
 from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint, Counters
 from protocol.formats.run_folder import RunFolder
@@ -68,7 +68,7 @@ def test_onnxruntime_gives_the_actions_of_load(preset, changes, task, exporter, 
     list(export(tmp_path, "latest", tmp_path / "policy.onnx", task))
     policy = session(tmp_path / "policy.onnx")
     agent = repertory.load(tmp_path, simulations=0, task=task)
-    env = find_spec(task or experiment.tasks[0].name).make()
+    env = find_source(task or experiment.tasks[0].name).make()
     env.action_space.seed(0)
     state = {"state": np.zeros((1, 16), np.float32)} if "algorithm.lstm" in changes else {}
     frames, calls, actions = [], [], []
