@@ -17,6 +17,7 @@ from repertory.algorithms.magic import MagicSettings
 from repertory.algorithms.mpv import MPVSettings
 from repertory.algorithms.muzero import MuZeroSettings
 from repertory.algorithms.ppo import PPOSettings
+from repertory.algorithms.r2d2 import R2D2Settings
 from repertory.algorithms.sac import SACSettings
 from repertory.networks.bodies import BodySettings
 from repertory.search.loop import SearchSettings
@@ -46,6 +47,10 @@ ALGORITHMS = {
     "ppo": (PPOSettings, f"{ALSO_BODY} [general.md](general.md#ppo) explains the algorithm."),
     "sac": (SACSettings, f"{ALSO_BODY} [general.md](general.md#sac) explains the algorithm."),
     "dqn": (DQNSettings, f"{ALSO_BODY} With the defaults it is plain DQN with a target network."),
+    "r2d2": (
+        R2D2Settings,
+        "DQN's also apply, with `chunk_length` for the steps of a [sequence](dqn.md#recurrent-dqn).",
+    ),
     "alphazero": (AlphaZeroSettings, f"{ALSO_SEARCH} [games.md](games.md) explains the algorithm."),
     "mpv": (MPVSettings, "AlphaZero's also apply, with `body`, `blocks` and `width` for the small network."),
     "muzero": (MuZeroSettings, f"{ALSO_SEARCH} [muzero.md](muzero.md) explains the algorithm."),

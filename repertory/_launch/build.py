@@ -26,6 +26,7 @@ from repertory.networks.encoders import body_takes_parts
 
 ALGORITHMS = {
     "dqn": "repertory.algorithms.dqn:DQN",
+    "r2d2": "repertory.algorithms.r2d2:R2D2",
     "alphazero": "repertory.algorithms.alphazero:AlphaZero",
     "mpv": "repertory.algorithms.mpv:MPV",
     "muzero": "repertory.algorithms.muzero:MuZero",

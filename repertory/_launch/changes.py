@@ -58,8 +58,10 @@ def _replay_mismatch(old: Experiment, new: Experiment) -> str:
             return "these settings give observations of another shape than replay holds"
         held = old.algorithm(task).cut
         read = algorithm.cut
-        if read.unroll and read != held:
+        if read.unroll and read.length != held.length:
             return f"replay holds unrolls of {held.length} steps, not {read.length}"
+        if read.unroll and read != held:
+            return f"replay holds unrolls with {held.before} steps of context before them, and {held.after} after"
         if read.after > held.after:
             return f"these settings read {read.after} steps ahead, and replay holds {held.after}"
     return ""
