@@ -12,7 +12,7 @@ from protocol.messages import WeightsInfo
 
 
 class EvaluationQueue:
-    """Each file is a checkpoint, named START-STOP-STEP after its range of marks: several may pass between two updates."""
+    """Each file is a checkpoint, named START-STOP-STEP after the marks that passed between two updates."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder

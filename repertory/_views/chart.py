@@ -1,62 +1,33 @@
-"""A line chart, laid out once and painted as SVG or PNG.
+"""Paints scores.png with Pillow, and thins and formats numbers for all views.
 
-A plotting library would add seconds to each run's end, and a font cache to the user's home.
+Every run ends by drawing this one chart. A plotting library would add seconds to that, and a font cache to the user's
+home. The report's charts are plotly's: see figures.py.
 """
 
-import html
 import io
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from protocol.transport.packing import Array
 
-WIDTH, HEIGHT = 560, 300  # pixels
-LEFT, RIGHT, TOP, BOTTOM = 58, 20, 32, 44  # margins around the plot area
+WIDTH, HEIGHT = 1120, 600  # pixels, without the legend
+LEFT, RIGHT, TOP, BOTTOM = 116, 40, 64, 88  # margins around the plot area
+LINE = 32  # the height of a line of text
 MAX_POINTS = 400
 COLOURS = ("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#4b5563")
 GRID, INK = "#e5e7eb", "#374151"
 
 
-@dataclass(frozen=True)
-class Curve:
-    name: str
-    colour: str
-    points: Array  # [points, 3]: x, y, and the spread about y
-
-
-class Mark(NamedTuple):
-    """A dashed vertical line at `x` that marks an event, with `text` as its tooltip."""
-
-    x: float
-    text: str
-    colour: str
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    axis: str  # label of the x axis
-    curves: Sequence[Curve]
-    marks: Sequence[Mark] = field(default_factory=tuple)
-
-
-class _Shape(NamedTuple):
-    """One element to draw, in pixels from the top left corner. The SVG and PNG painters share these."""
-
-    kind: Literal["line", "dashes", "band", "dot", "start", "middle", "end"]  # the last three are text alignments
-    points: Sequence[tuple[float, float]]
-    colour: str
-    text: str = ""  # the text to draw, or the tooltip of a line or dot
-
-
 def thinned(points: Array, limit: int) -> Array:
     """Downsample [points, columns] to at most `limit` points, by averaging neighbours."""
-    return points if len(points) <= limit else np.array([part.mean(0) for part in np.array_split(points, limit)])
+    if len(points) <= limit:
+        return points
+    edges = np.arange(limit + 1) * len(points) // limit
+    return np.asarray(np.add.reduceat(points, edges[:-1]) / np.diff(edges)[:, None])
 
 
 def short(value: float) -> str:
@@ -76,15 +47,33 @@ def _ticks(low: float, high: float) -> Array:
     return np.asarray(step * np.arange(math.floor(low / step), math.ceil(high / step) + 1))
 
 
-def _shapes(chart: Chart) -> Iterator[_Shape]:
-    """Lay out a chart: its title, grid, axis labels, marks and curves, in drawing order."""
-    yield _Shape("start", [(LEFT, 18)], INK, chart.title)
-    curves = [(curve, thinned(curve.points, MAX_POINTS).T) for curve in chart.curves if len(curve.points)]
-    if not curves:
-        yield _Shape("middle", [(WIDTH / 2, HEIGHT / 2)], INK, "Nothing is recorded yet")
-        return
-    x, y, spread = np.concatenate([columns for _, columns in curves], axis=1)
-    x_ticks = _ticks(0, max([x.max(), *(mark.x for mark in chart.marks)]) or 1)
+def to_png(title: str, axis: str, curves: Mapping[str, Array]) -> bytes:
+    """Paint curves of [points, 3]: x, y, and the spread about y. Several get a legend of their names."""
+    drawn = {name: thinned(points, MAX_POINTS).T for name, points in curves.items() if len(points)}
+    legend_height = LINE * len(drawn) if len(curves) > 1 else 0
+    image = Image.new("RGB", (WIDTH, HEIGHT + legend_height), "white")
+    draw = ImageDraw.Draw(image, "RGBA")
+    font = ImageFont.load_default(24)
+    draw.text((LEFT, 36), title, INK, font, "ls")
+    if drawn:
+        _plot(draw, font, drawn)
+        draw.text(((LEFT + WIDTH - RIGHT) / 2, HEIGHT - 16), axis, INK, font, "ms")
+    else:
+        draw.text((WIDTH / 2, HEIGHT / 2), "Nothing is recorded yet", INK, font, "ms")
+    if legend_height:
+        for row, (name, colour) in enumerate(zip(drawn, itertools.cycle(COLOURS))):
+            draw.text((LEFT, HEIGHT + LINE * row), name, colour, font)
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def _plot(
+    draw: ImageDraw.ImageDraw, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, curves: Mapping[str, Array]
+) -> None:
+    """Draw the grid, its labels, and curves of [3, points]."""
+    x, y, spread = np.concatenate(list(curves.values()), axis=1)
+    x_ticks = _ticks(0, x.max() or 1)
     y_ticks = _ticks((y - spread).min(), (y + spread).max())
 
     def to_pixels(xs: Sequence[float] | Array, ys: Sequence[float] | Array) -> list[tuple[float, float]]:
@@ -94,56 +83,14 @@ def _shapes(chart: Chart) -> Iterator[_Shape]:
 
     for value in y_ticks:
         line = to_pixels(x_ticks[[0, -1]], [value] * 2)
-        yield _Shape("line", line, GRID)
-        yield _Shape("end", [(LEFT - 6, line[0][1] + 4)], INK, short(value))
+        draw.line(line, GRID, 3)
+        draw.text((LEFT - 12, line[0][1]), short(value), INK, font, "rm")
     for value, (column, row) in zip(x_ticks, to_pixels(x_ticks, [y_ticks[0]] * len(x_ticks)), strict=True):
-        yield _Shape("middle", [(column, row + 16)], INK, short(value))
-    yield _Shape("middle", [((LEFT + WIDTH - RIGHT) / 2, HEIGHT - 8)], INK, chart.axis)
-    for mark in chart.marks:
-        yield _Shape("dashes", to_pixels([mark.x] * 2, y_ticks[[0, -1]]), mark.colour, mark.text)
-    for curve, (x, y, spread) in curves:
+        draw.text((column, row + LINE), short(value), INK, font, "ms")
+    for (x, y, spread), colour in zip(curves.values(), itertools.cycle(COLOURS)):
         if spread.any():
-            yield _Shape("band", to_pixels(x, y + spread) + to_pixels(x, y - spread)[::-1], curve.colour)
-        yield _Shape("line" if len(x) > 1 else "dot", to_pixels(x, y), curve.colour, curve.name)
-
-
-def to_svg(chart: Chart) -> str:
-    parts = []
-    for kind, points, colour, text in _shapes(chart):
-        x, y = points[0]
-        text = html.escape(text)
-        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-        tip = f"<title>{text}</title>" if text else ""
-        stroke = f'points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"'
-        drawn = {
-            "line": f"<polyline {stroke}>{tip}</polyline>",
-            "dashes": f'<polyline {stroke} stroke-dasharray="3 4" pointer-events="stroke">{tip}</polyline>',
-            "band": f'<polygon points="{path}" fill="{colour}" opacity="0.15"/>',
-            "dot": f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}">{tip}</circle>',
-        }
-        parts.append(
-            drawn.get(kind, f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{kind}" fill="{colour}">{text}</text>')
-        )
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" font-size="12">{"".join(parts)}</svg>'
-
-
-def to_png(chart: Chart, scale: int = 2) -> bytes:
-    """Paint a chart at `scale` times its size, with a legend if it has several curves."""
-    named = chart.curves if len(chart.curves) > 1 else []
-    legend = [_Shape("start", [(LEFT, HEIGHT + 12 + 16 * row)], one.colour, one.name) for row, one in enumerate(named)]
-    image = Image.new("RGB", (WIDTH * scale, (HEIGHT + 16 * len(legend) + 4) * scale), "white")
-    draw = ImageDraw.Draw(image, "RGBA")
-    font = ImageFont.load_default(12 * scale)
-    for kind, points, colour, text in (*_shapes(chart), *legend):
-        points = [(x * scale, y * scale) for x, y in points]
-        if kind in ("line", "dashes"):
-            draw.line(points, colour, scale + 1 if kind == "line" else 1, "curve")
-        elif kind == "band":
-            draw.polygon(points, (*ImageColor.getrgb(colour), 38))
-        elif kind == "dot":
-            draw.circle(points[0], 3 * scale, colour)
+            draw.polygon(to_pixels(x, y + spread) + to_pixels(x, y - spread)[::-1], (*ImageColor.getrgb(colour), 38))
+        if len(x) > 1:
+            draw.line(to_pixels(x, y), colour, 3, "curve")
         else:
-            draw.text(points[0], text, colour, font, {"start": "ls", "middle": "ms", "end": "rs"}[kind])
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    return file.getvalue()
+            draw.circle(to_pixels(x, y)[0], 6, colour)

@@ -1,6 +1,5 @@
 """Reads a run's metrics.jsonl as curves, and draws scores.png."""
 
-import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -9,12 +8,12 @@ from protocol.formats.files import write_atomically
 from protocol.formats.metrics import Row, decode_metrics
 from protocol.formats.run_folder import RunFolder, Tail
 from protocol.transport.packing import Array
-from repertory._views.chart import COLOURS, Chart, Curve, to_png
+from repertory._views.chart import to_png
 
 # Candidates for a run's score curve, in order of preference: title, kind of row, key of the value, key of its spread.
 SCORES = (
-    ("Elo, with its 95% interval", "evaluation", "elo", "elo_interval"),
-    ("Evaluation return, with its standard deviation", "evaluation", "mean_return", "std_return"),
+    ("Elo", "evaluation", "elo", "elo_interval"),
+    ("Evaluation return", "evaluation", "mean_return", "std_return"),
     ("Return while exploring", "learner", "mean_return", ""),
 )
 
@@ -72,6 +71,6 @@ def write_scores(folder: RunFolder) -> None:
     """Draw each task's score against environment steps in the run's scores.png."""
     history = History(folder)
     scores = {task: history.scores(task, "env_steps") for task in history.tasks()}
-    curves = [Curve(task, colour, scores[task][1]) for task, colour in zip(scores, itertools.cycle(COLOURS))]
-    chart = Chart(next(iter(scores.values()))[0], "environment steps", curves)
-    write_atomically(folder.path / "scores.png", to_png(chart), durable=False)
+    title, _ = next(iter(scores.values()))
+    picture = to_png(title, "environment steps", {task: points for task, (_, points) in scores.items()})
+    write_atomically(folder.path / "scores.png", picture, durable=False)

@@ -1,98 +1,73 @@
-"""`repertory report`: one HTML file that needs no network and runs no script."""
+"""`repertory report`: one HTML file, with plotly.js inside it, that needs no network."""
 
 import base64
+import hashlib
 import io
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from html import escape
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from string import Template
 
 import msgspec
+from plotly.offline import get_plotlyjs
 
-from actors.evaluation.video import save_video
 from protocol.errors import InputError
 from protocol.formats.files import write_atomically
 from protocol.formats.metrics import format_score
-from protocol.formats.run_folder import RunFolder, RunStatus
-from repertory._commands.eval import record_episode
-from repertory._launch.config import read_toml
-from repertory._views.chart import COLOURS, Chart, Curve, Mark, to_svg
-from repertory._views.history import History
+from protocol.formats.run_folder import RunFolder
+from repertory._commands.list_runs import find_runs
+from repertory._launch.provenance import read_provenance
+from repertory._views.aggregate import estimate
+from repertory._views.figures import Figure, events, sections
+from repertory._views.groups import Group, RecordedRun, differing, group_runs
 
-EVENTS = {"restart": "{role} restarted", "scale": "scaled to {actors} actors", "resume": "resumed"}
-MAX_EVENTS = 200  # listed, and marked, for each run
-HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1f2937; background: #fff }
-body { max-width: 1160px; margin: 1.5em auto; padding: 0 1em }
-h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.1em; margin: 1.6em 0 .4em }
-.panels { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)); gap: .5em 1.5em }
-.wide { overflow-x: auto } table { border-collapse: collapse }
-td, th { padding: .2em 1.5em .2em 0; text-align: left; vertical-align: top; border-bottom: 1px solid #e5e7eb }
-figure { margin: 0 } img { max-width: 100%; border: 1px solid #e5e7eb } summary { cursor: pointer; margin-top: 1em }
-</style>"""
-
-
-@dataclass(frozen=True)
-class _Run:
-    """What the report shows of one run. `settings` maps dotted keys to their values as text."""
-
-    name: str
-    colour: str
-    folder: RunFolder
-    status: RunStatus
-    history: History
-    settings: dict[str, str]
-
-    @property
-    def label(self) -> str:
-        return f'<span style="color: {self.colour}">■</span> {escape(self.name)}'
-
-    def events(self) -> list[Mark]:
-        """The run's most recent restarts, scalings and resumes, in order of time."""
-        marks = []
-        for kind, template in EVENTS.items():
-            for row in self.history.rows.get((kind, ""), ()):
-                marks.append(Mark(row["seconds"] / 60, template.format(**row), self.colour))
-        return sorted(marks)[-MAX_EVENTS:]
+HERE = Path(__file__).parent
+# Rendering an episode is most of a report's time, so a report of several runs shows only this many steps.
+EPISODE_STEPS = 200
 
 
 def write_report(paths: Sequence[Path]) -> Path:
-    """Write report.html in the first run's folder, with the curves of all runs overlaid. Returns its path."""
-    folders = [RunFolder.open(path) for path in paths]
-    runs = [
-        _Run(str(path), colour, folder, folder.status(), History(folder), dict(_flatten(read_toml(folder.config))))
-        for path, folder, colour in zip(paths, folders, itertools.cycle(COLOURS))
-    ]
-    title = escape(", ".join(run.name for run in runs))
-    parts = [HEAD, f"<title>{title}</title><h1>{title}</h1>", _summary(runs)]
-    for heading, charts in _charts(runs):
-        parts += [f"<h2>{heading}</h2>", _panels([to_svg(chart) for chart in charts])]
-    parts += [*_events(runs), "<h2>An episode of the latest weights</h2>", _panels([_episode(run) for run in runs])]
-    page = folders[0].path / "report.html"
-    write_atomically(page, "\n".join([*parts, *_settings(runs), "</html>\n"]).encode(errors="replace"))
+    """Write report.html in the first of `paths`, each a run or a folder of runs. Returns the page's path."""
+    folders = {folder.path.resolve(): folder for path in paths for folder in _runs_at(path)}
+    groups = group_runs([RecordedRun.read(folder) for folder in folders.values()])
+    body = []
+    for heading, figures in sections(groups):
+        body.append(f'<h2>{heading}</h2><div class="panels">{"".join(map(_chart, figures))}</div>')
+    body += [*_episode(groups), *_runs(groups), *_settings(groups)]
+    scripts = (get_plotlyjs(), (HERE / "report.js").read_text(encoding="utf-8"))
+    text = Template((HERE / "report_page.html").read_text(encoding="utf-8")).substitute(
+        title=escape(", ".join(map(str, paths)) if len(paths) <= 3 else f"{len(folders)} runs"),
+        groups=_summary(groups),
+        body="\n".join(body),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
+        # The browser runs these two scripts and no other.
+        script_hashes=" ".join(f"'sha256-{_base64(hashlib.sha256(one.encode()).digest())}'" for one in scripts),
+    )
+    page = paths[0].expanduser() / "report.html"
+    write_atomically(page, text.encode(errors="replace"))
     return page
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each setting of a nested config as its dotted key and its value as text."""
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, str(value) if isinstance(value, str | float) else msgspec.json.encode(value).decode()
+def _runs_at(path: Path) -> list[RunFolder]:
+    return find_runs(path.expanduser()) or [RunFolder.open(path)]
 
 
-def _panels(panels: Sequence[str]) -> str:
-    return f'<div class="panels">{"".join(panels)}</div>'
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def _chart(figure: Figure) -> str:
+    data = msgspec.json.encode(figure.traces).decode().replace("<", "\\u003c")  # so that no text can end the script
+    return (
+        f'<figure><figcaption>{escape(figure.title)}</figcaption><div class="chart"></div>'
+        f'<script type="application/json">{data}</script></figure>'
+    )
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """An HTML table. The caller must have escaped the cells."""
     lines = ["".join(f"<th>{cell}</th>" for cell in head)]
     for row in rows:
@@ -100,65 +75,86 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return f'<div class="wide"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
 
-def _summary(runs: Sequence[_Run]) -> str:
+def _keyed(group: Group, text: str) -> str:
+    """Text after a square in the group's colour."""
+    return f'<span style="color: {group.colour}">■</span> {escape(text)}'
+
+
+def _summary(groups: Sequence[Group]) -> str:
+    """A row for each group. It is the charts' legend too: report.js hides the groups that are not ticked."""
     rows = []
-    for run in runs:
-        status = run.status
-        settings = run.settings
-        cells = [settings.get("algorithm.name", ""), settings.get("env.id", ""), status.state]
-        cells.append("" if status.score is None else format_score(status.score))
-        cells.append(str(timedelta(seconds=round(status.seconds))))
-        rows.append([run.label, *map(escape, cells), f"{status.env_steps:,}", f"{status.updates:,}"])
-    return _table(["Run", "Algorithm", "Environment", "State", "Last evaluation", "Time", "Steps", "Updates"], rows)
+    for index, group in enumerate(groups):
+        name = f'<label><input type="checkbox" id="group-{index}" checked> {_keyed(group, group.label)}</label>'
+        score = ""
+        if scores := [run.status.score for run in group.runs if run.status.score is not None]:
+            value, low, high = map(format_score, estimate(scores))
+            score = f"{value} ({low} to {high})" if len(scores) > 1 else value
+        steps = fmean(run.status.env_steps for run in group.runs)
+        texts = (escape(group.settings.get(key, "")) for key in ("algorithm.name", "env.id"))
+        rows.append([name, *texts, str(len(group.runs)), score, f"{steps:,.0f}"])
+    return _table(["Group", "Algorithm", "Environment", "Runs", "Last evaluation", "Mean steps"], rows)
 
 
-def _charts(runs: Sequence[_Run]) -> Iterator[tuple[str, list[Chart]]]:
-    """Yield each section's heading and charts: scores, losses and throughput."""
-    tasks = list(dict.fromkeys(task for run in runs for task in run.history.tasks()))
-    marks = [mark for run in runs for mark in run.events()]
-
-    def chart(title: str, task: str, y: str) -> Chart:
-        curves = [Curve(run.name, run.colour, run.history.points("learner", task, "minutes", y)) for run in runs]
-        return Chart(f"{task} {title}".strip(), "minutes", curves, marks)
-
-    scores = []
-    for task, (x, axis) in itertools.product(tasks, (("env_steps", "environment steps"), ("minutes", "minutes"))):
-        by_title: dict[str, list[Curve]] = {}  # an Elo and a return share no axis
-        for run in runs:
-            if task not in run.history.tasks():
-                continue
-            title, points = run.history.scores(task, x)
-            by_title.setdefault(f"{task} {title}".strip(), []).append(Curve(run.name, run.colour, points))
-        scores += [Chart(title, axis, curves, marks if x == "minutes" else ()) for title, curves in by_title.items()]
-    yield "Score", scores
-    losses = dict.fromkeys((task, name) for run in runs for task in tasks for name in run.history.losses(task))
-    yield "Losses", [chart(name, task, name) for task, name in losses]
-    yield "Throughput", [chart(f"{what.title()} a second", "", f"{what}_per_second") for what in ("steps", "updates")]
+def _runs(groups: Sequence[Group]) -> Iterator[str]:
+    """Yield a table of the runs, and collapsed ones of their launches and their events."""
+    runs = [(_keyed(group, run.name), run) for group in groups for run in group.runs]
+    yield "<h2>Runs</h2>"
+    head = ["Run", "Seed", "State", "Last evaluation", "Time", "Steps", "Updates"]
+    yield _table(head, ([name, *_totals(run)] for name, run in runs))
+    if launches := [[name, *map(escape, cells)] for name, run in runs for cells in _launches(run)]:
+        head = ["Run", "Started", "Command", "Commit", "Versions", "Hardware"]
+        yield f"<details><summary>Commands, versions and hardware</summary>{_table(head, launches)}</details>"
+    if marks := [[f"{event.minutes:.2f}", name, escape(event.text)] for name, run in runs for event in events(run)]:
+        yield f"<details><summary>Dotted lines mark restarts, resumes and scaling: {len(marks)}</summary>"
+        yield f"{_table(['Minute', 'Run', 'Event'], marks)}</details>"
 
 
-def _events(runs: Sequence[_Run]) -> Iterator[str]:
-    if rows := [[f"{mark.x:.2f}", run.label, escape(mark.text)] for run in runs for mark in run.events()]:
-        yield f"<details><summary>Dashed lines mark restarts and scaling: {len(rows)}</summary>"
-        yield f"{_table(['Minute', 'Run', 'Event'], rows)}</details>"
+def _totals(run: RecordedRun) -> list[str]:
+    status = run.status
+    score = "" if status.score is None else format_score(status.score)
+    time = str(timedelta(seconds=round(status.seconds)))
+    return [escape(run.settings["seed"]), status.state, score, time, f"{status.env_steps:,}", f"{status.updates:,}"]
 
 
-def _episode(run: _Run) -> str:
-    """A figure with one episode of the latest weights, as an embedded GIF."""
+def _launches(run: RecordedRun) -> Iterator[list[str]]:
+    for launch in read_provenance(run.folder):
+        versions = ", ".join(f"{name} {version}" for name, version in launch.versions.items())
+        hardware = ", ".join([launch.hardware.cpu, f"{launch.hardware.cores} cores", *launch.hardware.gpus])
+        yield [launch.started, shlex.join(launch.command), launch.commit, versions, hardware]
+
+
+def _episode(groups: Sequence[Group]) -> Iterator[str]:
+    """Yield one episode of the run with the highest last evaluation, as an embedded GIF."""
+    from actors.evaluation.video import save_video
+    from repertory._commands.eval import record_episode
+
+    runs = [(group, run) for group in groups for run in group.runs]
+    group, run = max(runs, key=lambda pair: (pair[1].status.score is not None, pair[1].status.score or 0))
+    steps = int(run.settings["evaluation.max_steps"])
+    if len(runs) > 1:
+        steps = min(steps, EPISODE_STEPS)
+        yield f"<h2>An episode of the best run, up to step {steps}</h2>"
+    else:
+        yield "<h2>An episode of the latest weights</h2>"
     try:
-        recording = record_episode(run.folder.path, "latest", seed=0)
+        recording = record_episode(run.folder.path, "latest", seed=0, changes={"evaluation.max_steps": steps})
     except InputError as error:
-        return f"<figure>{run.label}: nothing could be recorded: {escape(str(error))}</figure>"
+        yield f"<p>{_keyed(group, run.name)}: nothing could be recorded: {escape(str(error))}</p>"
+        return
     file = io.BytesIO()
     save_video(recording, file)
-    image = f'<img alt="A recorded episode" src="data:image/gif;base64,{base64.b64encode(file.getvalue()).decode()}">'
-    return f"<figure>{image}<figcaption>{run.label}: {escape(recording.caption)}</figcaption></figure>"
+    yield f'<figure><img alt="A recorded episode" src="data:image/gif;base64,{_base64(file.getvalue())}">'
+    yield f"<figcaption>{_keyed(group, run.name)}: {escape(recording.caption)}</figcaption></figure>"
 
 
-def _settings(runs: Sequence[_Run]) -> Iterator[str]:
-    """Yield a table of the settings that differ between the runs, and a collapsed table of all settings."""
-    keys = sorted({key for run in runs for key in run.settings})
-    rows = [[escape(key), *(escape(run.settings.get(key, "")) for run in runs)] for key in keys]
-    head = ["Setting", *(run.label for run in runs)]
-    if len(runs) > 1:
-        yield f"<h2>Settings that differ</h2>{_table(head, [row for row in rows if len(set(row[1:])) > 1])}"
-    yield f"<details><summary>All settings</summary>{_table(head, rows)}</details>"
+def _settings(groups: Sequence[Group]) -> Iterator[str]:
+    """Yield a table of the settings that differ between the groups, and a collapsed table of all settings."""
+
+    def table(keys: Sequence[str]) -> str:
+        rows = ([escape(key), *(escape(group.settings.get(key, "")) for group in groups)] for key in keys)
+        return _table(["Setting", *(_keyed(group, group.label) for group in groups)], rows)
+
+    if len(groups) > 1:
+        yield f"<h2>Settings that differ</h2>{table(differing([group.settings for group in groups]))}"
+    all_keys = sorted({key for group in groups for key in group.settings})
+    yield f"<details><summary>All settings</summary>{table(all_keys)}</details>"

@@ -1,0 +1,51 @@
+"""The `repertory sweep` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from deploy.placement import Placement
+from repertory._api.functions import flag_changes
+from repertory._launch.config import parse_changes
+
+
+def sweep(
+    out: Annotated[Path, Option(metavar="DIR", help="The sweep's folder. The same command carries a sweep on.")],
+    config: Annotated[
+        str | None, Argument(metavar="[PRESET|FILE.toml]", help="Without it, a preset is chosen to suit --env.")
+    ] = None,
+    env: Annotated[list[str] | None, Option("--env", metavar="ENV", help="The environment, as for train.")] = None,
+    seeds: Annotated[int, Option(metavar="N", min=1, help="Number of seeds for each setting.")] = 1,
+    vary: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=LIST",
+            help="A setting's values as a TOML list, such as 'algorithm.gamma=[0.9, 0.99]'. Repeatable.",
+        ),
+    ] = None,
+    trials: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            help="Search N settings, and stop poor ones early. A list of two numbers is then a range.",
+        ),
+    ] = None,
+    changes: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting in all runs. Repeatable.")
+    ] = None,
+    actors: Annotated[int | None, Option(metavar="N", help="Number of actor processes in each run.")] = None,
+    minutes: Annotated[float | None, Option(metavar="M", help="End each run after this much wall time.")] = None,
+    jobs: Annotated[int | None, Option(metavar="N", min=1, help="Runs at once. By default, as many as fit.")] = None,
+    serial: Annotated[bool, Option("--serial", help="Give each run one process, without Ray.")] = False,
+    address: Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray cluster to run on.")] = None,
+) -> None:
+    """Train several seeds, a grid of settings, or a search over ranges, and compare them."""
+    from repertory._sweep.plan import Plan
+    from repertory._sweep.runner import run_sweep
+    from repertory._sweep.space import parse_vary
+
+    placement = Placement(serial, address).checked()
+    settings = parse_changes(changes or []) | flag_changes(env, actors, None, minutes, None)
+    run_sweep(Plan(config, settings, parse_vary(vary or []), seeds, trials), out.expanduser(), placement, jobs)

@@ -1,0 +1,1 @@
+"""`repertory sweep`: many runs of one config, over seeds and settings."""

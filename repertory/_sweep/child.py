@@ -1,0 +1,67 @@
+"""One run of a sweep, as a `repertory train` process that saves and ends when the sweep does, however that ends."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+CLOSING_SECONDS = 180  # a run that has not ended so long after it was told to stop is killed
+
+
+class Child:
+    """Runs `repertory ARGUMENTS`. It inherits the descriptor `lock`, and so holds that lock while it lives."""
+
+    def __init__(self, arguments: Sequence[str], log: Path, lock: int, variables: Mapping[str, str]) -> None:
+        self._log = log
+        with log.open("wb") as errors:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(lock), *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                env=os.environ | variables,
+                pass_fds=[lock],
+                start_new_session=True,  # Ctrl-C reaches only the sweep, which passes it on
+            )
+
+    @property
+    def ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def stop(self) -> None:
+        """Ask the run to save and end. It sees the same closed pipe if the sweep is killed."""
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+    def error(self) -> str:
+        """Why the ended process failed, in one line. Empty if it did not."""
+        code = self._process.returncode
+        if code < 0:
+            return f"its process was ended by {signal.Signals(-code).name}"
+        lines = self._log.read_text(errors="replace").strip().splitlines() or [f"its exit code was {code}"]
+        return lines[-1].removeprefix("error: ") if code else ""
+
+
+def _stop_with_the_sweep(pipe: int) -> None:
+    os.read(pipe, 1)  # the sweep never writes, so this returns when its end closes
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(CLOSING_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def main() -> None:
+    os.set_inheritable(int(sys.argv.pop(1)), False)
+    threading.Thread(target=_stop_with_the_sweep, args=[os.dup(0)], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a user's code that reads its input must not wait on the pipe
+    sys.argv[0] = "repertory"
+    from repertory import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()
