@@ -62,6 +62,15 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class Opponents:
+    """A pool of past policies, which play some seats in a `share` of the games. Their rows are not recorded."""
+
+    policies: Sequence[Policy]
+    weights: Callable[[], Array]  # [policies]: how often each should be drawn at present, in any unit
+    share: float
+
+
+@dataclass(frozen=True)
 class Read:
     """Describes a batch that a job samples from a replay table for each update."""
 
@@ -159,6 +168,7 @@ class Algorithm(ABC, Generic[S]):
     continuous: ClassVar[bool] = False  # whether it takes Box actions as well as Discrete ones
     takes_parts: ClassVar[bool] = False  # whether it reads observations with `network_input`. Otherwise they are flat
     takes_heads: ClassVar[bool] = False  # whether it takes several action heads. Otherwise they are joined into one
+    takes_agents: ClassVar[bool] = False  # whether it plays environments with several agents, and only those
     defaults: ClassVar[Mapping[str, Any]] = {}  # its own defaults for the runtime's settings, by dotted key
     # Whether `learner.precision = "auto"` may choose bfloat16. Heads must then be called through `full_precision`.
     mixed_precision: ClassVar[bool] = False
@@ -238,6 +248,10 @@ class Algorithm(ABC, Generic[S]):
 
     def reanalysis(self, networks: nn.ModuleDict, explore: Explore) -> Reanalysis | None:
         """How actors recompute the targets of stored items, or None if they do not."""
+        return None
+
+    def opponents(self, networks: nn.ModuleDict) -> Opponents | None:
+        """The pool of an algorithm that `takes_agents`, or None if it only plays itself."""
         return None
 
     def graphs(self, networks: nn.ModuleDict) -> Mapping[str, Graph]:

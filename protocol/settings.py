@@ -45,8 +45,8 @@ class EnvSettings(Section, frozen=True):
     id: Annotated[
         str | Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_TASKS)],
         Meta(
-            description="The environment: a Gymnasium id, `openspiel:GAME`, or `module:Name` for your own id, class or "
-            "function. A list of Gymnasium environments trains on them all, as several tasks."
+            description="The environment: a Gymnasium id, `openspiel:GAME`, `pettingzoo:MODULE`, or `module:Name` for "
+            "your own id, class or function. A list of Gymnasium environments trains on them all, as several tasks."
         ),
     ] = "CartPole-v1"
     kwargs: Annotated[dict[str, Any], Meta(description="Keyword arguments for the environment's constructor.")] = {}
@@ -64,6 +64,13 @@ class EnvSettings(Section, frozen=True):
             "`gymnasium.wrappers` or `module:Name`, or a table of such a `name` and its `kwargs`."
         ),
     ] = ()
+    policies: Annotated[
+        dict[str, str | Annotated[tuple[str, ...], Meta(min_length=1)]],
+        Meta(
+            description="With several agents: each policy's name, and the agents that it plays, where `*` matches any "
+            "text. If it is empty, agents with equal spaces share a policy."
+        ),
+    ] = {}
     history: Annotated[
         int,
         Meta(

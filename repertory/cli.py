@@ -276,6 +276,10 @@ def evaluate(
 
 
 def _describe_evaluation(result: dict[str, Any]) -> str:
+    from actors.evaluation.multi_agent import describe
+
+    if "self_play_score" in result:
+        return f"After {result['step']:,} updates: {describe(result)}"
     if "against" in result:
         resignations = f" ({result['resigned']} by resignation)" if result.get("resigned") else ""
         return (

@@ -7,6 +7,7 @@ from protocol.algorithm import (
     Decision,
     Explore,
     Job,
+    Opponents,
     Outcome,
     Policy,
     Prediction,
@@ -22,11 +23,13 @@ from protocol.task import Cut, Situation, Task
 from repertory.algorithms.loss_job import LossJob
 from repertory.estimators.targets import n_step
 from repertory.networks.bodies import BodySettings, NormalizedBodySettings, full_precision
+from repertory.networks.distributions import ActionDistribution
 from repertory.networks.heads import ActionHead
 from repertory.networks.inputs import Input, legal_input, network_input
 from repertory.networks.optimizers import Adam, Muon
 
 __all__ = [
+    "ActionDistribution",
     "ActionHead",
     "Adam",
     "Add",
@@ -46,6 +49,7 @@ __all__ = [
     "LossJob",
     "Muon",
     "NormalizedBodySettings",
+    "Opponents",
     "Outcome",
     "Policy",
     "Port",

@@ -15,6 +15,7 @@ from repertory._api.run import Run
 
 if TYPE_CHECKING:
     from repertory._api.agent import Agent, BoardAgent
+    from repertory._api.openspiel_agent import OpenSpielAgent
     from repertory._launch.own_environments import Creators, EnvArgument
     from repertory._launch.process import Launch
 
@@ -196,14 +197,16 @@ def load(
     simulations: int | None = None,
     task: str | None = None,
     sample: bool = False,
-) -> "Agent | BoardAgent":
+    agent: str | None = None,
+) -> "Agent | BoardAgent | OpenSpielAgent":
     """Load a run's trained policy as an agent. `checkpoint` is "latest", "best", or N for checkpoints/step-N.
 
     `simulations` is the number of search simulations per move; 0 uses the network without search.
     `task` is the id of one environment of a multi-task run. With `sample`, the agent explores as actors do.
+    `agent` is the name of an agent or of a policy, in a run of several agents. Their actions are always sampled.
     """
     from repertory._api.agent import open_agent
     from repertory._launch.own_environments import giving, remembered
 
     with giving(remembered(Path(run))):  # a board game's agent needs the rules
-        return open_agent(Path(run), checkpoint, simulations, task, sample)
+        return open_agent(Path(run), checkpoint, simulations, task, sample, agent)

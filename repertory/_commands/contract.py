@@ -68,7 +68,7 @@ def check_contract(experiment: Experiment) -> Iterator[str]:
         yield _attempt("export", lambda: _export(trial))
         yield _attempt("run on another device than the CPU", lambda: _on_meta_device(trial))
     yield _attempt("train on two learners", lambda: _two_learners(experiment, "Two learners stayed equal"))
-    if not (experiment.multitask or experiment.algorithm().task.game):
+    if not (experiment.multitask or experiment.algorithm().task.game or experiment.algorithm().task.agents):
         twice = MultitaskExperiment(experiment.run, dict.fromkeys(("first", "second"), experiment.algorithm()))
         yield _attempt("train on two tasks", lambda: _two_tasks(twice))
 

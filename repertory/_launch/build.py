@@ -11,12 +11,14 @@ from msgspec.structs import replace
 from actors.environments.builtin import outside
 from actors.environments.factory import describe
 from actors.environments.gymnasium_task import recorded_task
+from actors.environments.multi_agent.tasks import describe_policies, policy_tasks
 from learner.multitask.experiment import MultitaskExperiment
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError, unknown
 from protocol.experiment import Experiment
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Reading, Spaces, read_spaces, write_spaces
+from protocol.multi_agent import MultiAgent, policies_of
 from protocol.settings import EnvSettings, Section, Settings
 from protocol.task import Task
 from repertory._launch.config import convert
@@ -32,6 +34,7 @@ ALGORITHMS = {
     "muzero": "repertory.algorithms.muzero:MuZero",
     "impala": "repertory.algorithms.impala:Impala",
     "ppo": "repertory.algorithms.ppo:PPO",
+    "self-play": "repertory.algorithms.self_play:SelfPlay",
     "sac": "repertory.algorithms.sac:SAC",
     "magic": "repertory.algorithms.magic:Magic",
 }
@@ -52,7 +55,13 @@ def build_experiment(settings: Settings, like: Experiment | None = None) -> Expe
                 reading = replace(algorithm.task.spaces.reading, masks="unknown")
         return describe(env, reading)
 
-    return _build(settings, task_for)
+    def policies_for(env: EnvSettings, reading: Reading) -> dict[str, Task]:
+        known = like.algorithm() if like else None
+        if not isinstance(known, MultiAgent):
+            return describe_policies(env, reading)
+        return known.tasks if known.run.env == env else describe_policies(env, known.reading)
+
+    return _build(settings, task_for, policies_for)
 
 
 def stored_experiment(folder: RunFolder, settings: Settings, try_environments: bool = False) -> Experiment:
@@ -79,12 +88,17 @@ def stored_experiment(folder: RunFolder, settings: Settings, try_environments: b
             )
         return tried
 
-    return _build(settings, task_for)
+    def policies_for(env: EnvSettings, reading: Reading) -> dict[str, Task]:
+        return policy_tasks(env, recorded, try_environments) if recorded else describe_policies(env, reading)
+
+    return _build(settings, task_for, policies_for)
 
 
 def record_spaces(folder: RunFolder, experiment: Experiment) -> None:
     """Write what `stored_experiment` reads. Call it before the config is written, which makes the folder a run."""
-    spaces: dict[str, Spaces] = {task.name: task.spaces for task in experiment.tasks if task.spaces}
+    spaces: dict[str, Spaces] = {}
+    for algorithm in experiment.algorithms.values():
+        spaces |= {name: own.task.spaces for name, own in policies_of(algorithm).items() if own.task.spaces}
     write_spaces(folder.path, spaces)
 
 
@@ -97,8 +111,15 @@ def _new_reading(algorithm_class: type[Algorithm[Any]], algorithm_settings: Sect
     return Reading(parts, algorithm_class.takes_heads)
 
 
-def _build(settings: Settings, task_for: Callable[[EnvSettings, Reading], Task]) -> Experiment:
-    """`task_for` gives an environment's task. It is also told how a new run would read that environment."""
+def _build(
+    settings: Settings,
+    task_for: Callable[[EnvSettings, Reading], Task],
+    policies_for: Callable[[EnvSettings, Reading], dict[str, Task]],
+) -> Experiment:
+    """`task_for` gives an environment's task, and `policies_for` each policy's if the algorithm takes several agents.
+
+    Both are also told how a new run would read that environment.
+    """
     given = dict(settings.algorithm)
     name = str(given.pop("name", "dqn"))
     allow_users_modules(*settings.algorithm.values(), settings.env.id, settings.env.wrappers)
@@ -106,6 +127,17 @@ def _build(settings: Settings, task_for: Callable[[EnvSettings, Reading], Task])
     algorithm_settings = convert(given, algorithm_class.settings_type, "algorithm")
     resolved = replace(settings, algorithm={"name": name, **msgspec.to_builtins(algorithm_settings)})
     reading = _new_reading(algorithm_class, algorithm_settings, settings)
+    if algorithm_class.takes_agents:
+        env, *others = settings.env.each()
+        if others:
+            raise InputError(f"{name} plays one environment, and env.id lists several")
+        run = replace(resolved, env=env)
+        policies = {
+            key: algorithm_class(algorithm_settings, run, task) for key, task in policies_for(env, reading).items()
+        }
+        return Experiment(resolved, {env.name: MultiAgent(policies)})
+    if settings.env.policies:
+        raise InputError(f"env.policies is for several agents, and {name} takes one. Use the preset `ppo-self-play`")
     algorithms = {}
     for env in settings.env.each():
         task = task_for(env, reading)

@@ -5,7 +5,7 @@ A general preset is one that names no environment. A resumed run uses none of th
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from actors.environments.factory import find_game, make_environments
+from actors.environments.multi_agent.making import needs_self_play
+from actors.environments.multi_agent.seats import Seats
+from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.experiment import Experiment
-from protocol.settings import Settings
+from protocol.multi_agent import MultiAgent
+from protocol.settings import Section, Settings
 from repertory._launch.build import allow_users_modules, build_experiment, find_algorithm
 from repertory._launch.config import read_settings, settings_by_origin
 
@@ -36,6 +40,8 @@ def choose_preset(changes: Mapping[str, Any]) -> str:
         raise InputError("name an environment with --env, or a preset or a config file. `repertory presets` lists them")
     environments = read_settings({}, {key: value for key, value in changes.items() if key.startswith("env")}).env
     allow_users_modules(environments.id)
+    if needs_self_play(environments.each()[0]):
+        return "ppo-self-play"
     return "alphazero" if find_game(environments.each()[0]) else "ppo"
 
 
@@ -88,16 +94,32 @@ def _step_seconds(experiment: Experiment) -> float:
     """The median time of a random step of one copy, summed over the tasks."""
     total = 0.0
     for algorithm in experiment.algorithms.values():
-        with closing(make_environments(algorithm.run, algorithm.task, 1)) as environments:
-            environments.reset(np.random.SeedSequence(0))
-            random = np.random.default_rng(0)
+        with closing(_random_play(algorithm)) as steps:
+            next(steps)
             durations: list[float] = []
             while len(durations) < TIMED_STEPS and (len(durations) < 3 or sum(durations) < 1):
                 began = time.perf_counter()
-                environments.step(environments.random_actions(random))
+                next(steps)
                 durations.append(time.perf_counter() - began)
         total += float(np.median(durations))
     return total
+
+
+def _random_play(algorithm: Algorithm[Section]) -> Generator[None, None, None]:
+    """Start one copy of the environment, and then take a random step each time that this is resumed."""
+    seed, random = np.random.SeedSequence(0), np.random.default_rng(0)
+    if isinstance(algorithm, MultiAgent):
+        with closing(Seats(algorithm.run.env, algorithm.tasks, 1)) as seats:
+            seats.reset(seed)
+            while True:
+                yield
+                seats.choose_randomly(random)
+                seats.step()
+    with closing(make_environments(algorithm.run, algorithm.task, 1)) as environments:
+        environments.reset(seed)
+        while True:
+            yield
+            environments.step(environments.random_actions(random))
 
 
 def _steps_before_first_update(experiment: Experiment) -> float:

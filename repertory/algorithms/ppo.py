@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from repertory.extend import (
+    ActionDistribution,
     ActionHead,
     Algorithm,
     Batch,
@@ -344,6 +345,10 @@ class PPOJob:
         """What minibatches are drawn from: whole unrolls for an LSTM, and otherwise sequences of one step."""
         return column if self._settings.lstm else column.flatten(0, 1)[:, None]
 
+    def penalty(self, distribution: ActionDistribution, observation: Input, legal: Tensor | None) -> Tensor | None:
+        """A further term of each step's loss, [sequences, time], for a subclass to add."""
+        return None
+
     def loss(
         self, observation: Input, state: Tensor, steps: Mapping[str, Tensor], context: Context
     ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -364,6 +369,9 @@ class PPOJob:
         losses = terms["policy_loss"] + settings.value_weight * terms["value_loss"]
         if settings.kl_penalty:
             losses = losses + settings.kl_penalty * terms["kl"]
+        if (penalty := self.penalty(distribution, observation, steps.get("legal"))) is not None:
+            terms["penalty"] = penalty
+            losses = losses + penalty
         # Up to a constant, the entropy of the continuous actions is the sum of their log standard deviations.
         continuous_entropy = 0.0 if network.head.log_std is None else network.head.log_std.sum()
         if self._task.choices:
