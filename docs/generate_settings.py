@@ -11,6 +11,7 @@ from deploy.cluster.spec import ClusterSpec, Host
 from protocol.settings import Schedule, Settings
 from protocol.tables import Field, TableSpec
 from repertory.algorithms.alphazero import AlphaZeroSettings
+from repertory.algorithms.bc import BCSettings
 from repertory.algorithms.dqn import DQNSettings
 from repertory.algorithms.impala import ImpalaSettings
 from repertory.algorithms.magic import MagicSettings
@@ -51,6 +52,7 @@ ALGORITHMS = {
         R2D2Settings,
         "DQN's also apply, with `chunk_length` for the steps of a [sequence](dqn.md#recurrent-dqn).",
     ),
+    "bc": (BCSettings, f"{ALSO_BODY} [datasets.md](datasets.md#behaviour-cloning) explains the algorithm."),
     "alphazero": (AlphaZeroSettings, f"{ALSO_SEARCH} [games.md](games.md) explains the algorithm."),
     "mpv": (MPVSettings, "AlphaZero's also apply, with `body`, `blocks` and `width` for the small network."),
     "muzero": (MuZeroSettings, f"{ALSO_SEARCH} [muzero.md](muzero.md) explains the algorithm."),

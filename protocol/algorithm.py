@@ -176,6 +176,7 @@ class Algorithm(ABC, Generic[S]):
     max_lag: int | None = None
     info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`. NaN where missing
     stateless: bool = False  # whether its policy is cheap to build and has no memory, so that ACT can serve it
+    imitates: ClassVar[bool] = False  # whether it copies the actions in replay, and so needs a data set and no actors
     scored_by: tuple[str, ...] = ()  # settings that affect evaluation scores. Changing one resets checkpoints/best
     recorded_by: tuple[str, ...] = ()  # settings that shape the targets stored in replay. `fit` cannot change them
 

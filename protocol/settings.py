@@ -41,6 +41,13 @@ class Wrapper(Section, frozen=True):
     kwargs: dict[str, Any] = {}
 
 
+class Tracker(Section, frozen=True):
+    """An entry of `trackers`. It is built from the run's folder and settings, and then `kwargs`."""
+
+    name: str  # `wandb`, or `module:Class`
+    kwargs: dict[str, Any] = {}
+
+
 class EnvSettings(Section, frozen=True):
     id: Annotated[
         str | Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_TASKS)],
@@ -217,6 +224,9 @@ class ReplaySettings(Section, frozen=True):
             "settings apply to all of them together. A resumed run may have more shards, but not fewer.",
         ),
     ] = 1
+    dataset: Annotated[
+        str, Meta(description="Id of a local Minari data set, with which replay is filled before the first step.")
+    ] = ""
 
 
 class LearnerSettings(Section, frozen=True):
@@ -421,6 +431,14 @@ class Settings(Section, frozen=True):
             "supervisor restarts it. 0 never restarts one for hanging.",
         ),
     ] = 120.0
+    trackers: Annotated[
+        tuple[str | Tracker, ...],
+        Meta(
+            max_length=8,
+            description="Trackers that get the run's metrics. Each is `wandb` or `module:Class`, or a table of such a "
+            "`name` and its `kwargs`.",
+        ),
+    ] = ()
     env: EnvSettings = EnvSettings()
     algorithm: dict[str, Any] = {}  # `name`, and the settings that this algorithm declares
     actors: ActorSettings = ActorSettings()
@@ -428,6 +446,11 @@ class Settings(Section, frozen=True):
     learner: LearnerSettings = LearnerSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     stop: StopSettings = StopSettings()
+
+    @property
+    def offline(self) -> bool:
+        """Whether the run learns from its data set alone."""
+        return bool(self.replay.dataset) and not (self.actors.count or self.actors.auto_max or self.actors.serve_act)
 
     def check(self) -> None:
         """Refuse settings that contradict each other."""

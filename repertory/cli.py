@@ -22,6 +22,7 @@ from protocol.role import YOUNG_OBJECTS
 from repertory._api.functions import check_minutes, flag_changes
 from repertory._api.run import Run, log_lines
 from repertory._commands import cluster
+from repertory._commands.dataset import app as dataset_commands
 from repertory._commands.list_runs import list_runs
 from repertory._commands.sweep import sweep
 from repertory._launch.config import parse_changes, preset_names, preset_path, read_tables
@@ -51,6 +52,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(cluster.app, name="cluster")
+app.add_typer(dataset_commands, name="dataset")
 app.command("list")(list_runs)
 app.command()(sweep)
 
@@ -92,6 +94,9 @@ Which = Annotated[
 Simulations = Annotated[
     int | None, Option(metavar="N", min=0, help="Search simulations per move. 0 uses the network without search.")
 ]
+Dataset = Annotated[
+    str | None, Option(metavar="DATASET_ID", help="Fill replay from this local Minari data set before the first step.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -123,6 +128,10 @@ def train(
     init_from: Annotated[
         Path | None, Option(metavar="RUN", help="Warm-start from the layers of that run that match in name and shape.")
     ] = None,
+    dataset: Dataset = None,
+    tracker: Annotated[
+        str | None, Option(metavar="NAME", help="Also send metrics to this tracker: wandb, or your own module:Class.")
+    ] = None,
     serial: Serial = False,
     detach: Detach = False,
     address: Address = None,
@@ -134,7 +143,7 @@ def train(
     from repertory._launch.start_or_resume import prepare_start_or_resume
 
     placement = Placement(serial, address, bind, profile).checked()
-    settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from)
+    settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from, dataset, tracker)
     prepare = prepare_start_or_resume if resume else prepare_new
     if launch := prepare(config, settings, out, COMMAND_START, placement):
         _start(launch, placement, detach)
@@ -348,11 +357,11 @@ def fit(
 
 
 @app.command()
-def check(config: Config = None, env: Env = None, changes: Changes = None) -> None:
+def check(config: Config = None, env: Env = None, changes: Changes = None, dataset: Dataset = None) -> None:
     """Try a config in seconds: test its environment, act, learn, save and load."""
     from repertory._commands.check import rehearse
 
-    for line in rehearse(config, parse_changes(changes or []) | flag_changes(env, None, None, None, None)):
+    for line in rehearse(config, parse_changes(changes or []) | flag_changes(env, None, None, None, None, dataset)):
         print(f"ok  {line}", flush=True)
 
 

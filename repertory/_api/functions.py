@@ -33,6 +33,8 @@ def train(
     minutes: float | None = None,
     settings: Mapping[str, Any] | None = None,
     init_from: StrPath | None = None,
+    dataset: str | None = None,
+    tracker: str | None = None,
     resume: bool = False,
     serial: bool = False,
     detach: bool = False,
@@ -55,7 +57,7 @@ def train(
     placement = Placement(serial, address, bind).checked()
     check_callback(on_evaluation, detach)
     env_id, creators = name_environments(env)
-    changes = {**(settings or {}), **flag_changes(env_id, actors, seed, minutes, init_from)}
+    changes = {**(settings or {}), **flag_changes(env_id, actors, seed, minutes, init_from, dataset, tracker)}
     source = os.fspath(config) if isinstance(config, os.PathLike) else config
     with _in_callers_process(creators, to_send=detach or not serial):
         prepare = prepare_start_or_resume if resume else prepare_new
@@ -171,6 +173,8 @@ def flag_changes(
     seed: int | None,
     minutes: float | None,
     init_from: StrPath | None,
+    dataset: str | None = None,
+    tracker: str | None = None,
 ) -> dict[str, Any]:
     """Translate the shorthand arguments of `train` to dotted settings, leaving out those that are None."""
     check_minutes(minutes)
@@ -181,6 +185,8 @@ def flag_changes(
         "seed": seed,
         "stop.minutes": minutes,
         "learner.init_from": start,
+        "replay.dataset": dataset,
+        "trackers": None if tracker is None else [tracker],
     }
     return {key: value for key, value in flags.items() if value is not None}
 

@@ -20,6 +20,7 @@ from repertory._commands.contract import ENVIRONMENTS, MOVES, check_contract, tr
 from repertory._commands.eval import evaluate
 from repertory._launch.build import build_experiment
 from repertory._launch.changes import check_warm_start
+from repertory._launch.dataset import sized_for_dataset
 from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
 from repertory._launch.launch import check_runnable, claim, record_launch, with_start_file
 
@@ -34,7 +35,8 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
     settings, notices = read_new_settings(source, changes)
     yield from notices
     experiment, resized = sized_for_speed(build_experiment(settings), source, changes)
-    yield from resized
+    experiment, from_dataset = sized_for_dataset(experiment, source, changes)
+    yield from resized + from_dataset
     run = experiment.run
     for task in experiment.tasks:
         if task.game:
@@ -57,7 +59,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
         yield "Loaded the checkpoint and played with it"
     # The contract suite takes longer than all the rest, and the built-in algorithms and networks are known to pass it.
     if any(isinstance(value, str) and ":" in value for value in run.algorithm.values()):
-        small, _ = read_new_settings(source, {**changes, **trial_changes(run)})
+        small, _ = read_new_settings(source, {**changes, **trial_changes(run), "trackers": [], "replay.dataset": ""})
         yield from check_contract(build_experiment(small, like=experiment))
 
 
@@ -74,7 +76,8 @@ def _smaller(experiment: Experiment) -> Experiment:
         with_start_file(replace(run, learner=learner)),
         env=env,
         actors=replace(run.actors, count=1, environments=min(run.actors.environments, ENVIRONMENTS)),
-        replay=replace(run.replay, min_size=min(run.replay.min_size, MOVES), samples_per_insert=0),
+        replay=replace(run.replay, min_size=min(run.replay.min_size, MOVES), samples_per_insert=0, dataset=""),
+        trackers=(),
         evaluation=replace(run.evaluation, episodes=0, max_steps=MOVES),
         stop=StopSettings(updates=UPDATES),
     )

@@ -36,6 +36,7 @@ ALGORITHMS = {
     "ppo": "repertory.algorithms.ppo:PPO",
     "self-play": "repertory.algorithms.self_play:SelfPlay",
     "sac": "repertory.algorithms.sac:SAC",
+    "bc": "repertory.algorithms.bc:BC",
     "magic": "repertory.algorithms.magic:Magic",
 }
 
@@ -106,7 +107,7 @@ def _new_reading(algorithm_class: type[Algorithm[Any]], algorithm_settings: Sect
     """How a new run reads its environments."""
     body = str(getattr(algorithm_settings, "body", ""))
     # Outside actors send flat observations, and replay stores rows as they come.
-    serves_outside = run.actors.serve_act or not run.actors.count or run.env.id == outside.ID
+    serves_outside = run.actors.serve_act or not (run.actors.count or run.offline) or run.env.id == outside.ID
     parts = algorithm_class.takes_parts and not serves_outside and (not is_user_body(body) or body_takes_parts(body))
     return Reading(parts, algorithm_class.takes_heads)
 

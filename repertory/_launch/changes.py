@@ -18,7 +18,7 @@ from repertory._launch.build import build_experiment, stored_experiment
 from repertory._launch.config import read_settings
 
 # Stored replay and checkpoints are only valid for the values that these settings had.
-FIXED_BY_REPLAY = ("env.id", "env.history", "env.channels", "env.policies", "algorithm.name")
+FIXED_BY_REPLAY = ("replay.dataset", "env.id", "env.history", "env.channels", "env.policies", "algorithm.name")
 # Scores from before a change of one of these cannot be compared with those after it.
 SCORED_BY = (
     "env.kwargs",

@@ -74,7 +74,7 @@ def sized_for_speed(
     Settings that the user gave stay as they are.
     """
     preset, given = settings_by_origin(choose_preset(changes) if source is None else source, changes)
-    if not preset or "env.id" in preset or any(task.outside for task in experiment.tasks):
+    if not preset or "env.id" in preset or experiment.run.offline or any(task.outside for task in experiment.tasks):
         return experiment, []
     seconds = _step_seconds(experiment)
     smaller: dict[str, int] = {}
@@ -83,7 +83,7 @@ def sized_for_speed(
         if not halved:
             break
         smaller |= halved
-        experiment = build_experiment(_with_values(experiment.run, halved), like=experiment)
+        experiment = build_experiment(with_values(experiment.run, halved), like=experiment)
     if not smaller:
         return experiment, []
     values = ", ".join(f"{key} = {value:,}" for key, value in smaller.items())
@@ -149,7 +149,8 @@ def _halved(experiment: Experiment, given: Mapping[str, Any]) -> dict[str, int]:
     return {key: value for key, value in halved.items() if key not in given}
 
 
-def _with_values(settings: Settings, values: Mapping[str, int]) -> Settings:
+def with_values(settings: Settings, values: Mapping[str, int]) -> Settings:
+    """`settings`, with these values under keys of the form `section.name`."""
     for key, value in values.items():
         section_name, _, name = key.partition(".")
         section = getattr(settings, section_name)

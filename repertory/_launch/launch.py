@@ -25,12 +25,14 @@ from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment, record_spaces
 from repertory._launch.changes import check_warm_start
+from repertory._launch.dataset import fill_once, sized_for_dataset
 from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
 from repertory._launch.limits import check_message_sizes
 from repertory._launch.memory import check_room
 from repertory._launch.process import Launch
 from repertory._launch.provenance import record_provenance
 from repertory._launch.summary import summary
+from repertory._trackers.launch import check_trackers
 
 RULES_CHECK_MOVES = 500  # random moves in which a user's game must keep the rules. `check` plays more
 
@@ -56,7 +58,8 @@ def prepare_new(
         if isinstance(task.game, OwnGame):
             check_rules(task.game, experiment.run.env.max_moves, RULES_CHECK_MOVES)
     experiment, resized = sized_for_speed(experiment, source, changes)
-    notices += resized + check_runnable(experiment, path, placement)
+    experiment, from_dataset = sized_for_dataset(experiment, source, changes)
+    notices += resized + from_dataset + check_runnable(experiment, path, placement)
     if settings.learner.init_from:
         check_warm_start(experiment)
     folder, lock = claim(path)
@@ -114,6 +117,7 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
     run = experiment.run
     notices = check_devices(run, placement)
     check_outlasts_job(path)
+    check_trackers(run)
     check_playable(experiment, run.actors.count or run.actors.auto_max)
     serves_act(experiment)  # refuses actors.serve_act for a policy that cannot be served
     for name, spec in experiment.tables().items():
@@ -135,7 +139,10 @@ def record_launch(
     origin: float,
     lines: list[str],
 ) -> Launch:
-    """Write the status, the spaces, the resolved config and the first log lines to a locked run folder."""
+    """Write the status, the spaces, the resolved config and the first log lines to a locked run folder.
+
+    A run that has a data set and no replay yet also gets that.
+    """
     log_start = folder.learner_log.stat().st_size if folder.learner_log.exists() else 0
     folder.write_status(replace(status, seconds=time.time() - origin), durable=True)
     record_spaces(folder, experiment)
@@ -143,4 +150,5 @@ def record_launch(
     record_provenance(folder)
     for line in lines:
         folder.log(line)
+    fill_once(experiment, folder)
     return Launch(experiment, folder, lock, origin, log_start)
