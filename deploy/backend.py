@@ -25,6 +25,10 @@ class RoleSpec:
     any_host: bool = False  # needs no run folder, so it may run on any host of a cluster
     profiled: bool = False
     device: str = "cpu"  # with `any_host`: this and the hosts' GPUs decide whether `gpus` is requested
+    host: str = ""  # one of `Backend.actor_hosts`, if the role must run there
+    # Roles of this kind that start together. The first has the run folder, and the others may be on other hosts. If one
+    # is, each `make` gets the keyword `meeting`: a free HOST:PORT on the first one's host.
+    group_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -72,5 +76,14 @@ class Backend(Protocol):
 
     def pending(self) -> dict[RoleId, str]:
         """Return the roles that have no process yet, each with the reason."""
+
+    def actor_hosts(self) -> list[str]:
+        """Return the ids of a cluster's live hosts that take actors. Outside a cluster there are none."""
+
+    def room(self, spec: RoleSpec) -> int:
+        """Return how many actors like this one the hosts fit in all, by their memory and GPUs."""
+
+    def rebalance(self) -> list[RoleId]:
+        """Return actors that are to stop, because their next start is on a host that has less than its share."""
 
     def close(self) -> None: ...

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
-from deploy.backend import Backend, Ended
+from deploy.backend import Backend, Ended, RoleSpec
 from deploy.profiling import save_profile
 from deploy.role_kinds import REPLAY, RULES, RoleId
 from deploy.roles import RoleFactory
@@ -70,14 +71,28 @@ class RoleManager:
             self.closing[role] = min(self.closing[role], deadline)
 
     def scale(self, actors: int) -> None:
-        """Start or stop actors until there are `actors`. A slot that is still closing starts on a later call."""
+        """Start or stop actors until there are `actors`, and move some if a host has less than its share.
+
+        A slot that is still closing starts on a later call.
+        """
         wanted = [RoleId("actor", slot) for slot in range(actors)]
         for role in sorted(self.running.difference(wanted), key=lambda role: role.name):
-            if role.rules.scalable:
+            if role.kind == "actor":
                 self.stop(role, SCALE_DOWN_SECONDS)
         for role in wanted:
             if role not in self.running and role not in self.closing:
                 self.start(role)
+        if moving := self._backend.rebalance():
+            self._role_context.folder.log(f"Moving {len(moving)} of {actors} actors, to even out the hosts")
+            for role in moving:
+                self.stop(role, SCALE_DOWN_SECONDS)
+
+    def room_for_actors(self) -> int:
+        return self._backend.room(self._actor_spec)
+
+    @cached_property
+    def _actor_spec(self) -> RoleSpec:
+        return self._factory.role(RoleId("actor"), self._role_context)[0]
 
     def poll(self, seconds: float) -> set[RoleId]:
         """Let the roles work for up to `seconds`, and restart those that failed.

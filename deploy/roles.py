@@ -63,7 +63,7 @@ class RoleFactory:
                 spec = RoleSpec(role, run.actors.threads, act_gpus)
                 return spec, partial(InferenceServer, experiment, role_context, self.act_address)
             case "learner":
-                spec = RoleSpec(role, run.learner.threads, learner_gpus)
+                spec = RoleSpec(role, run.learner.threads, learner_gpus, group_size=len(self.learners))
                 return spec, partial(Learner, experiment, role_context, len(self.learners))
             case "actor":
                 spec = RoleSpec(
@@ -71,14 +71,14 @@ class RoleFactory:
                     run.actors.threads,
                     run.actors.gpu_share,
                     ACTOR_BYTES,
-                    low_priority=_rate_limited(experiment),
+                    low_priority=rate_limited(experiment),
                     any_host=True,
                     device=run.actors.device,
                 )
                 return spec, partial(Actor, experiment, role_context)
 
 
-def _rate_limited(experiment: Experiment) -> bool:
+def rate_limited(experiment: Experiment) -> bool:
     """Whether a rate limiter makes the learner wait for actors. Without one, it would starve low-priority actors."""
     return any(spec.order == "queue" or spec.samples_per_insert for spec in experiment.tables().values())
 
@@ -89,11 +89,13 @@ def serves_act(experiment: Experiment) -> bool:
     able = all(algorithm.stateless and not algorithm.task.game for algorithm in experiment.algorithms.values())
     if actors.serve_act and not able:
         raise InputError("actors.serve_act needs a policy that neither searches nor remembers, and no board game")
-    return able and (actors.serve_act or not actors.count)
+    return able and (actors.serve_act or not (actors.count or experiment.run.offline))
 
 
 def check_playable(experiment: Experiment, actors: int) -> None:
-    """Refuse actors and evaluation for a task whose environment exists only in outside actors."""
+    """Refuse actors and evaluation for a task that exists only in outside actors, and actors that imitate."""
+    if actors and any(algorithm.imitates for algorithm in experiment.algorithms.values()):
+        raise InputError(f"{experiment.run.algorithm['name']} takes no actors, as it would copy its own actions")
     for task in experiment.tasks:
         if task.outside and (actors or experiment.run.evaluation.episodes):
             raise InputError(
@@ -120,15 +122,16 @@ def check_devices(run: Settings, placement: Placement) -> list[str]:
     notices = [f"Warning: only the GPUs before number {gpus} are used, because {fault}"] if fault else []
     if placement.serial:
         return [*notices, "GPU kernels are not deterministic, so this seed may not give the same weights twice"]
-    _check_shares(run, gpus, actors_here="actors.device" in devices)
+    _check_shares(run, gpus, actors_here="actors.device" in devices, in_cluster=placement.cluster is not None)
     return notices
 
 
-def _check_shares(run: Settings, gpus: int, actors_here: bool) -> None:
+def _check_shares(run: Settings, gpus: int, actors_here: bool, in_cluster: bool) -> None:
     """Refuse GPU shares that Ray could never grant. `actors_here` says that actors use this machine's GPUs."""
     learners = run.learner.count
     learner_gpus = gpus if run.learner.device in ANY_GPU else 1
-    if run.learner.device != "cpu" and learners > learner_gpus:
+    other_hosts_can_help = in_cluster and run.learner.device in ANY_GPU
+    if run.learner.device != "cpu" and learners > learner_gpus and not other_hosts_can_help:
         raise InputError(
             f"{learners} learners need a GPU each, from learner.device 'auto' or 'cuda', and there are {gpus}"
         )

@@ -12,6 +12,7 @@ from deploy.profiling import Profiled
 from deploy.role_kinds import REPLAY, RoleId
 from protocol.global_random import global_states, keeping_global_generators, seed_global_generators, set_global_states
 from protocol.lifecycle import closing_leftovers
+from protocol.messages import MAX_ACTORS
 from protocol.role import Role
 from protocol.transport.access import LOOPBACK, Access
 from protocol.transport.link import DirectLink, Link
@@ -89,6 +90,15 @@ class SerialBackend:
 
     def pending(self) -> dict[RoleId, str]:
         return {}
+
+    def actor_hosts(self) -> list[str]:
+        return []
+
+    def room(self, spec: RoleSpec) -> int:
+        return MAX_ACTORS
+
+    def rebalance(self) -> list[RoleId]:
+        return []
 
     def close(self) -> None:
         # Roles are left only after an exception. The server must still release its port and its lock.

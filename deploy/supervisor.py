@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 
 from msgspec.structs import replace
 
+from deploy.autoscaler import Autoscaler
 from deploy.backend import Backend
 from deploy.monitor import Monitor
 from deploy.placement import Placement
@@ -14,7 +15,7 @@ from deploy.ray.backend import RayBackend
 from deploy.reserve import reserve
 from deploy.role_kinds import EVALUATOR, INFERENCE_SERVER, REPLAY, RoleId
 from deploy.role_manager import RoleManager
-from deploy.roles import RoleFactory, check_playable, count_gpus, serves_act
+from deploy.roles import RoleFactory, check_playable, count_gpus, rate_limited, serves_act
 from deploy.serial_backend import SerialBackend
 from deploy.signals import stop_requests
 from protocol.errors import InputError, RunError, exit_as_error
@@ -36,7 +37,8 @@ OVERTIME_SECONDS = 2.0
 class Supervisor:
     """Runs one launch of a run to its end. The caller holds the run folder's lock.
 
-    `origin` is as in `RoleContext`. `on_status` is called with the run's status twice a second.
+    `origin` is as in `RoleContext`. `on_status` is called with the run's status twice a second. The run is
+    stopped once `should_stop` returns True.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Supervisor:
         origin: float,
         placement: Placement,
         on_status: Callable[[RunStatus], None],
+        should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         self._experiment = experiment
         self._folder = folder
@@ -53,10 +56,12 @@ class Supervisor:
         self._placement = placement
         self._serial = placement.serial
         self._on_status = on_status
+        self._should_stop = should_stop
         self._run = experiment.run
         self._status = replace(folder.saved_status(), pid=os.getpid(), actors_wanted=self._run.actors.count)
         self._dispatch = Dispatcher({Status: self._answer_status, Scale: self._scale, Stop: self._stop})
         self._status_due = 0.0
+        self._set_auto_max(0 if self._serial else self._run.actors.auto_max)
 
     def run(self) -> None:
         """Train until the run ends, and record how it ended. A failure is recorded and then raised."""
@@ -103,6 +108,9 @@ class Supervisor:
         self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, role_context.connect)))
         for learner in factory.learners:
             self._role_manager.start(learner)
+        for role, reason in self._backend.pending().items():
+            if role.kind == "learner" and reason.startswith("waiting for a host"):
+                folder.log(f"{role.name} is {reason}")
         if self._run.evaluation.episodes:
             self._role_manager.start(EVALUATOR)
         if act:
@@ -113,14 +121,19 @@ class Supervisor:
         finished: set[RoleId] = set()
         try:
             while not (finished or self._stop_requests or self._overtime()):
+                self._autoscale()
                 self._role_manager.scale(self._status.actors_wanted)
                 finished = self._tick()
+                if self._should_stop() and not self._stop_requests:
+                    self._stop_requests.append("on_evaluation")
             requested = bool(self._stop_requests) and not finished
             score_reached = EVALUATOR in finished
             seconds = time.time() - self._origin
             self._close_roles()
             if not (score_reached or requested) and self._run.evaluation.episodes:
                 self._evaluate_final_weights()
+                # Queued weights may be left, and only a run that has not finished goes on to evaluate them.
+                requested = bool(self._stop_requests and self._run.evaluation.every)
         except (InputError, RunError):
             if not self._serial:
                 with suppress(InputError, RunError):
@@ -241,12 +254,39 @@ class Supervisor:
 
     def _scale(self, call: Call, request: Scale) -> None:
         check_playable(self._experiment, request.actors)
-        self._folder.write_config(replace(self._run, actors=replace(self._run.actors, count=request.actors)))
-        self._folder.log(f"Scaling from {self._status.actors_wanted} to {request.actors} actors")
-        self._folder.record_event("scale", self._status, actors=request.actors)
-        self._status.actors_wanted = request.actors
-        self._publish_status()
+        if request.auto and self._serial:
+            raise InputError("a --serial run steps its actors in turn, so more would be no faster: give a number")
+        if request.auto and not request.actors:
+            raise InputError("automatic scaling needs a maximum of at least 1 actor")
+        self._set_auto_max(request.actors if request.auto else 0)
+        if request.auto:
+            self._folder.log(f"Scaling automatically, up to {request.actors:,} actors")
+            self._save_scale()
+        else:
+            self._set_actors(request.actors)
         call.reply({})
+
+    def _set_auto_max(self, most: int) -> None:
+        self._status.actors_auto_max = most
+        self._autoscaler = Autoscaler(most, rate_limited(self._experiment)) if most else None
+
+    def _autoscale(self) -> None:
+        if self._autoscaler:
+            choice = self._autoscaler.choose(self._status, self._role_manager.room_for_actors(), time.monotonic())
+            if choice:
+                self._set_actors(choice.actors, f": {choice.reason}")
+
+    def _set_actors(self, count: int, remark: str = "") -> None:
+        self._folder.log(f"Scaling from {self._status.actors_wanted} to {count} actors{remark}")
+        self._folder.record_event("scale", self._status, actors=count)
+        self._status.actors_wanted = count
+        self._save_scale()
+
+    def _save_scale(self) -> None:
+        """Write the number of actors to the config, for a resume, and to the status."""
+        actors = replace(self._run.actors, count=self._status.actors_wanted, auto_max=self._status.actors_auto_max)
+        self._folder.write_config(replace(self._run, actors=actors))
+        self._publish_status()
 
     def _stop(self, call: Call, request: Stop) -> None:
         if not self._stop_requests:

@@ -4,15 +4,18 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from learner.context import TrainingContext
+from learner.group import Collectives, broadcast_bytes
 from learner.job_modules import job_modules
 from protocol.algorithm import Job
 from protocol.errors import InputError
-from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, load_into, prefixed, under
+from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, load_into, on_host, prefixed, under
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import LearnerSettings
 
@@ -119,6 +122,21 @@ def read_latest(folder: RunFolder) -> Checkpoint | None:
         return Checkpoint.read(path)
     except InputError as error:
         raise InputError(f"{error}. {_recovery_advice(folder)}") from None
+
+
+def broadcast_checkpoint(group: Collectives, checkpoint: Checkpoint | None) -> Checkpoint | None:
+    """Return the `checkpoint` of rank 0 on every rank. The others give None, and so need no run folder."""
+    counters = broadcast_bytes(group, msgspec.json.encode(checkpoint.counters) if checkpoint else b"")
+    if not counters:
+        return None
+    if checkpoint:
+        tensors = prefixed("networks/", checkpoint.networks) | prefixed("state/", checkpoint.state)
+        broadcast_bytes(group, safetensors.torch.save(on_host(tensors)))
+        return checkpoint
+    tensors = safetensors.torch.load(broadcast_bytes(group, b""))
+    return Checkpoint(
+        msgspec.json.decode(counters, type=Counters), under("networks/", tensors), under("state/", tensors)
+    )
 
 
 def _recovery_advice(folder: RunFolder) -> str:

@@ -1,12 +1,14 @@
 """Collective operations between the learners of a data-parallel run, through torch.distributed."""
 
 import os
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
+import psutil
 import torch
 from torch import Tensor, distributed
 
@@ -28,20 +30,29 @@ class Collectives(Protocol):
 
 
 class Group:
-    """One rank's process group: Gloo for values on the CPU, and NCCL for tensors on a GPU. It listens on loopback only.
+    """One rank's process group: Gloo for values on the CPU, and NCCL for tensors on a GPU.
 
-    The ranks find each other through `store_file`, which no earlier group may have used. A TCP store would listen on
-    every interface. torch's default group is left alone, so several ranks can be threads of one process.
+    Ranks on one host find each other through the file `meeting`, which no earlier group may have used, and listen on
+    loopback only. For ranks on several hosts, `meeting` is a free HOST:PORT of rank 0, and each listens on the network
+    interface by which it reaches that. torch's default group is left alone, so ranks can be threads of one process.
     """
 
-    def __init__(self, store_file: Path, rank: int, world: int, device: torch.device) -> None:
+    def __init__(self, meeting: Path | str, rank: int, world: int, device: torch.device) -> None:
         self._world = world
-        # Neither backend authenticates its peers, so an interface that the user's shell names is overridden.
-        os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
-        os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
         backends: Any = distributed  # torch's type stubs lack the backends' collectives
         with _failure_as_peer_lost():
-            store = backends.FileStore(str(store_file), world)
+            if isinstance(meeting, Path):
+                interface = LOOPBACK_INTERFACE
+                store = backends.FileStore(str(meeting), world)
+            else:
+                host, _, port = meeting.rpartition(":")
+                interface = _interface_towards(host, int(port))
+                # Left to itself, the store would listen on every interface.
+                listener = socket.create_server((host, int(port))).detach() if rank == 0 else None
+                store = backends.TCPStore(host, int(port), world, rank == 0, TIMEOUT, master_listen_fd=listener)
+            # Neither backend authenticates its peers, so an interface that the user's shell names is overridden.
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without the sign, a prefix of names
             self._cpu_backend = backends.ProcessGroupGloo(store, rank, world, TIMEOUT)
             if device.type == "cuda":
                 self._device_backend = backends.ProcessGroupNCCL(backends.PrefixStore("nccl", store), rank, world)
@@ -63,8 +74,9 @@ class Group:
         """Overwrite each tensor with that of rank 0."""
         for tensor in tensors:
             contiguous = tensor.contiguous()
+            backend = self._device_backend if tensor.is_cuda else self._cpu_backend
             with _failure_as_peer_lost():
-                self._device_backend.broadcast([contiguous]).wait()
+                backend.broadcast([contiguous]).wait()
             tensor.copy_(contiguous)
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
@@ -75,6 +87,24 @@ class Group:
         sums = flat.split([tensor.numel() for tensor in tensors])
         for tensor, total in zip(tensors, sums, strict=True):
             tensor.copy_(total.view(tensor.shape))
+
+
+def broadcast_bytes(group: Collectives, data: bytes) -> bytes:
+    """Return the `data` of rank 0, whatever the other ranks give."""
+    size = int(group.gather([len(data)])[0][0])
+    if not size:
+        return b""
+    buffer = bytearray(data.ljust(size)[:size])
+    group.broadcast([torch.frombuffer(buffer, dtype=torch.uint8)])
+    return bytes(buffer)
+
+
+def _interface_towards(host: str, port: int) -> str:
+    """The name of the network interface through which this machine reaches `host`."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))  # looks up the route, and sends nothing
+        own = probe.getsockname()[0]
+    return next(name for name, addresses in psutil.net_if_addrs().items() if own in (one.address for one in addresses))
 
 
 @contextmanager

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from learner.checkpoints import Checkpoints, read_latest, warm_start, warm_start_jobs
+from learner.checkpoints import Checkpoints, broadcast_checkpoint, read_latest, warm_start, warm_start_jobs
 from learner.context import Trainer, TrainingContext
+from learner.evaluation_marks import EvaluationMarks
 from learner.group import Collectives, Group
 from learner.job_modules import job_modules, jobs_on_device
 from learner.lag import LagBound
@@ -37,12 +38,18 @@ CHECK_EVERY = 1000
 class Learner:
     """The learner role: rank `role_context.slot` of `world` data-parallel processes.
 
-    It continues from `checkpoints/latest` if there is one. Rank 0 also publishes weights, saves and logs. All ranks end
-    together, when the run's budget is spent or one of them closes. They meet through `group`, by default a `Group`.
+    It continues from `checkpoints/latest` if there is one. Only rank 0 uses the run folder: it sends that checkpoint to
+    the others, publishes weights, saves and logs. All ranks end together, when the run's budget is spent or one of them
+    closes. They meet through `group`, by default a `Group`, for which ranks on several hosts need a `meeting` address.
     """
 
     def __init__(
-        self, experiment: Experiment, role_context: RoleContext, world: int = 1, group: Collectives | None = None
+        self,
+        experiment: Experiment,
+        role_context: RoleContext,
+        world: int = 1,
+        group: Collectives | None = None,
+        meeting: str = "",
     ) -> None:
         settings = experiment.run.learner
         folder = role_context.folder
@@ -56,16 +63,19 @@ class Learner:
         prepare_process(settings.threads)
         device = choose_device(settings.device, "learner.device")
 
-        latest = read_latest(folder)
-        saved = latest.counters if latest else Counters(WeightsInfo())
-        # Joining the group waits for all ranks, so each has read the checkpoint before rank 0 can replace it.
         self._group = group
         if world > 1 and group is None:
             launch, start = role_context.incarnation
-            self._group = Group(folder.logs / f"learners-{launch}-{start}.store", self._rank, world, device)
+            self._group = Group(meeting or folder.logs / f"learners-{launch}-{start}.store", self._rank, world, device)
+        latest = read_latest(folder) if self._rank == 0 else None
+        if self._group:
+            latest = broadcast_checkpoint(self._group, latest)
+        saved = latest.counters if latest else Counters(WeightsInfo())
 
         self._build_jobs(experiment, device, saved.updates, resuming=latest is not None)
         self._context = context = TrainingContext(settings, device, self._group, experiment.mixed_precision)
+        if self._group:  # hosts may differ in their hardware, and an optimizer's step can depend on the precision
+            context.mixed = all(mixed for (mixed,) in self._group.gather([context.mixed]))
         self._checkpoints = checkpoints = Checkpoints(folder, settings, self._networks, self._jobs, context)
         context.updates = saved.updates
         context.env_steps = saved.env_steps
@@ -86,6 +96,9 @@ class Learner:
         self._bounded_job = experiment.lag_bound_job(self._jobs)
         self._lag_bound = None
         self._publisher = None
+        self._marks = None
+        if self._rank == 0 and self._run.evaluation.every and self._run.evaluation.episodes:
+            self._marks = EvaluationMarks(self._run.evaluation.every, role_context, self._networks, context)
         if self._rank == 0:
             if self._bounded_job:
                 job = self._jobs[self._bounded_job]
@@ -140,7 +153,8 @@ class Learner:
         # A rank that has its batches, and idles for another rank's, must handle them too.
         if self._idle or len(self._batches.ready_jobs) < len(self._jobs):
             self._exchange_messages(wait)
-        ready = self._agree_with_ranks(ending=self._run.stop.spent(*self._budget_used()) >= 1)
+        # Only rank 0 judges the budget, as another host's clock may be off.
+        ready = self._agree_with_ranks(ending=self._rank == 0 and self._run.stop.spent(*self._budget_used()) >= 1)
         if self._ended:
             return False
         self._idle = not ready
@@ -191,7 +205,10 @@ class Learner:
         context = self._context
         too_old = job_name == self._bounded_job and self._next_batch_is_too_old(job_name)
         batches = self._batches.pop(job_name)
-        context.env_steps = max(context.env_steps, self._batches.env_steps(job_name))
+        env_steps = max(context.env_steps, self._batches.env_steps(job_name))
+        if self._marks:
+            self._marks.advance(env_steps)
+        context.env_steps = env_steps
         if self._publisher and any(batch.sweep_end for batch in batches.values()):
             self._publisher.sweep_ended = True
         if too_old or min(rows_by_rank) == 0:  # the last batch of a sweep may have fewer items than there are ranks
@@ -238,6 +255,8 @@ class Learner:
         if not self._ended:
             with suppress(PeerLostError):  # this rank's weights are intact, and must still be saved
                 self._agree_with_ranks(ending=True)
+        if self._marks:
+            self._marks.close()
         if self._publisher:
             self._publisher.close(self._heartbeat.server)
         self._trainer.write_back.flush()

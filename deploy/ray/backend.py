@@ -6,6 +6,7 @@ and only then is `run` sent, which returns when the role ends. Meanwhile they co
 
 import contextlib
 import itertools
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ import psutil
 from actors.environments.given import pack_given
 from deploy.backend import Ended, RoleSpec
 from deploy.ray import role_log
+from deploy.ray.balance import moves
 from deploy.ray.health import HealthBoard, HealthReport, report_interval
 from deploy.ray.places import NODE_LABEL, Request, Scheduler
 from deploy.ray.setup import joined_ray, local_ray
@@ -32,6 +34,9 @@ from protocol.transport.link import Link, SocketLink
 # Multiplies `patience` while a role is building, which may compile kernels, read a long journal or start a simulator.
 BUILDING_PATIENCE_FACTOR = 10
 BOARD_PATIENCE_SECONDS = 60.0
+SURVEY_SECONDS = 2.0  # between two looks at which hosts a cluster has
+# If an actor that was moved has no process after this long, its new host counts as full: other jobs may be using it.
+MOVE_SECONDS = 60.0
 
 
 @dataclass
@@ -47,6 +52,8 @@ class _WorkerState:
     make: Callable[[], Role] | None = None  # set while the role waits for its process to answer
     run: Any = None  # the outstanding call of `Worker.run`
     prepare: Any = None  # the outstanding call of `Worker.prepare`
+    node: str = ""  # the id of its Ray node, once its process has answered
+    destination: str = ""  # the node to which an actor was moved
     process: psutil.Process | None = None  # if it is on this machine
     started_at: float = 0.0
     progress: int = 0
@@ -64,6 +71,9 @@ class RayBackend:
     def __init__(self, logs: Path, gpus: int, patience: float, cluster: str | None) -> None:
         self._logs = logs
         self._patience = patience
+        self._in_cluster = cluster is not None
+        self._destinations: dict[RoleId, str] = {}  # the new nodes of actors that are stopping in order to move
+        self._full: dict[str, int] = {}  # nodes that fit fewer actors than their resources suggest, with how many
         self._workers: dict[RoleId, _WorkerState] = {}
         self._ended: list[Ended] = []
         self._tickets = itertools.count(1)
@@ -81,6 +91,7 @@ class RayBackend:
         self._collect: Any = None  # the outstanding call of `HealthBoard.collect`
         self._seconds_without_board = 0.0
         self._checked_at = time.monotonic()
+        self._surveyed_at = time.monotonic()
 
     def connector(self, access: Access) -> Callable[[], Link]:
         return partial(SocketLink, access.replay, access)
@@ -94,13 +105,15 @@ class RayBackend:
         worker.seed = seed
         worker.stopping = False
         worker.make = make
+        worker.node = ""
+        worker.destination = self._destinations.pop(spec.role, "")
         worker.process = None
         worker.started_at = time.monotonic()
         worker.progress = 0
         worker.building = True
         worker.seconds_since_step = 0.0
         worker.seconds_since_answer = 0.0
-        if spec.device != "cpu":  # its request depends on which hosts there are
+        if spec.device != "cpu" or spec.group_size > 1:  # its request depends on which hosts there are
             self._scheduler.refresh()
         if worker.handle:
             self._await_process(worker)
@@ -110,7 +123,7 @@ class RayBackend:
     def _place(self, worker: _WorkerState) -> None:
         """Ask Ray for a process, or ask again if hosts have come or gone and another request suits them."""
         spec = worker.spec
-        request = self._scheduler.request(spec)
+        request = self._scheduler.request(spec, worker.destination)
         if request == worker.request:
             return
         if worker.handle:
@@ -118,6 +131,8 @@ class RayBackend:
         worker.request = request
         worker.handle = None
         worker.prepare = None
+        worker.node = ""
+        worker.process = None
         if request:
             placed = self._worker_class.options(**self._scheduler.options(spec, request))
             worker.handle = placed.remote(spec, self._environment, self._log(spec.role))
@@ -179,10 +194,11 @@ class RayBackend:
             result = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
             worker.make = None
+            self._scheduler.refresh()  # its host may be lost
             self._on_failure(worker, error)
             return
         if not is_run:
-            self._on_prepared(worker, result)
+            self._on_prepared(worker, *result)
             return
         if result.error:
             self.kill(role)  # the restart gets a fresh process, free of whatever the failed role still holds
@@ -199,14 +215,30 @@ class RayBackend:
         else:
             self._ended.append(Ended(role, str(error)))
 
-    def _on_prepared(self, worker: _WorkerState, pid: int | None) -> None:
+    def _on_prepared(self, worker: _WorkerState, node: str, pid: int) -> None:
+        """Run the role whose process has answered. A group waits until all its roles have a process."""
+        worker.node = node
+        if node == self._environment.node:
+            with contextlib.suppress(psutil.Error):
+                worker.process = psutil.Process(pid)
+        group = [worker]
+        if worker.spec.group_size > 1:
+            group = [one for one in self._workers.values() if one.make and one.spec.role.kind == worker.spec.role.kind]
+        nodes = {member.node for member in group}
+        if "" in nodes:
+            return
+        options = {"meeting": self._free_address()} if len(nodes) > 1 else {}
         # The replay server needs no environment, and unpickling one might import torch.
         given = None if worker.spec.role == REPLAY else self._given
-        worker.run = worker.handle.run.remote(worker.make, worker.seed, given)
-        worker.started_at = time.monotonic()
-        worker.make = None
-        with contextlib.suppress(psutil.Error):
-            worker.process = psutil.Process(pid) if pid else None
+        for member in group:
+            assert member.make
+            member.run = member.handle.run.remote(partial(member.make, **options), member.seed, given)
+            member.started_at = time.monotonic()
+            member.make = None
+
+    def _free_address(self) -> str:
+        with socket.create_server((self.host, 0)) as probe:
+            return f"{self.host}:{probe.getsockname()[1]}"
 
     def _check_health(self) -> None:
         """When a round is due, read the health reports, kill the roles that hang, and ask for the next reports."""
@@ -269,15 +301,48 @@ class RayBackend:
         return worker.seconds_since_step > step_limit or worker.seconds_since_answer > self._patience + 2 * interval
 
     def _place_waiting(self) -> None:
-        if waiting := [worker for worker in self._workers.values() if worker.make]:
+        """Look at which hosts there are, and renew the requests of the roles that have no process."""
+        now = time.monotonic()
+        waiting = [worker for worker in self._workers.values() if worker.make]
+        if waiting or (self._in_cluster and now > self._surveyed_at + SURVEY_SECONDS):
+            self._surveyed_at = now
             self._scheduler.refresh()
-            for worker in waiting:
-                self._place(worker)
+        for worker in waiting:
+            if worker.destination and now > worker.started_at + MOVE_SECONDS:
+                self._full[worker.destination] = sum(one.node == worker.destination for one in self._actors())
+                worker.destination = ""
+            self._place(worker)
 
     def pending(self) -> dict[RoleId, str]:
         workers = self._workers.values()
         placed = [(worker.spec, worker.request) for worker in workers if worker.request and not worker.make]
-        return {worker.spec.role: self._scheduler.why_waiting(worker.spec, placed) for worker in workers if worker.make}
+        return {
+            worker.spec.role: (
+                "waiting for the other learners" if worker.node else self._scheduler.why_waiting(worker.spec, placed)
+            )
+            for worker in workers
+            if worker.make
+        }
+
+    def _actors(self) -> list[_WorkerState]:
+        return [worker for worker in self._workers.values() if worker.spec.any_host]
+
+    def actor_hosts(self) -> list[str]:
+        return [node.id for node in self._scheduler.nodes.values() if node.takes_actors and self._in_cluster]
+
+    def _room_by_node(self, spec: RoleSpec) -> dict[str, int]:
+        return {node: self._full.get(node, room) for node, room in self._scheduler.room(spec).items()}
+
+    def room(self, spec: RoleSpec) -> int:
+        return sum(self._room_by_node(spec).values())
+
+    def rebalance(self) -> list[RoleId]:
+        actors = self._actors()
+        # An actor that is starting may yet land on the host that has too few.
+        if not (self._in_cluster and actors) or any(actor.stopping or not actor.run for actor in actors):
+            return []
+        self._destinations = moves({one.spec.role: one.node for one in actors}, self._room_by_node(actors[0].spec))
+        return list(self._destinations)
 
     def close(self) -> None:
         for role in list(self._workers):  # a cluster outlives the run, and would keep their processes

@@ -70,22 +70,25 @@ class Worker:
         self._ticket: int | None = None  # of the role's current start
         self._stopped_ticket: int | None = None
         self._built = False
-        self._on_supervisors_node = ray.get_runtime_context().get_node_id() == environment.node
+        self._node: str = ray.get_runtime_context().get_node_id()
+        self._on_supervisors_node = self._node == environment.node
         environment.restore(self._on_supervisors_node)
         gc.set_threshold(YOUNG_OBJECTS)
         if spec.low_priority and not spec.awaited:
             _lower_priority()
         for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             os.environ[variable] = str(spec.threads)
+        if spec.group_size > 1 and not (spec.gpus or self._on_supervisors_node):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the first learner uses no GPU, and all need one kind of device
         self._log = log if self._on_supervisors_node else role_log.anonymous_file()
         role_log.capture_output(self._log)
 
-    def prepare(self, board: Any, ticket: int) -> int | None:
-        """Start the health reports for a new start of the role. Returns the pid, if it is on the supervisor's host."""
+    def prepare(self, board: Any, ticket: int) -> tuple[str, int]:
+        """Start the health reports for a new start of the role. Returns the id of its node, and its pid."""
         self._ticket = ticket
         self._built = False
         threading.Thread(target=self._report_health, args=(board, ticket), name="health", daemon=True).start()
-        return os.getpid() if self._on_supervisors_node else None
+        return self._node, os.getpid()
 
     def _report_health(self, board: Any, ticket: int) -> None:
         import ray

@@ -2,6 +2,8 @@
 
 import io
 import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 
@@ -12,6 +14,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import ENDED, NO_UPDATE_WARNING, RunFolder, RunStatus, Tail
 from protocol.messages import Report
+from repertory._views.hosts import MAX_ACTOR_LINES, HostActors, by_host
+
+MAX_NAMED = 5  # roles that a line names, before it only counts the rest
 
 _ADVICE = {
     "actors": "the learner waits for data: add actors, or raise replay.samples_per_insert",
@@ -76,33 +81,75 @@ def diagnosis(status: RunStatus) -> list[str]:
         untrained = not status.updates and status.state != "failed"
         return [status.reason, NO_UPDATE_WARNING] if untrained else [status.reason]
     if status.silent:
+        if len(status.silent) > MAX_NAMED:
+            return [f"{_some(status.silent)} have been silent for up to {max(status.silent.values()):,.0f} s"]
         return [f"{name} has been silent for {seconds:,.0f} s" for name, seconds in status.silent.items()]
     if status.state == "starting":
         return []
     lines = [f"bottleneck: {status.bottleneck} ({_ADVICE[status.bottleneck]})"]
     if status.actors_needed:
         lines.append(f"actors: {len(status.actors)}, and {status.actors_needed} would keep the learner busy")
+    if status.actors_auto_max:
+        lines.append(
+            f"scaling: automatic, now at {status.actors_wanted:,} of at most {status.actors_auto_max:,} actors"
+        )
+    if status.shards_needed:
+        lines.append(f"more replay shards would help: stop, and resume with --set replay.shards={status.shards_needed}")
     return lines
 
 
+def _some(names: Iterable[str]) -> str:
+    """List the first few names, and count the others."""
+    listed = list(names)
+    rest = f" and {len(listed) - MAX_NAMED:,} more" if len(listed) > MAX_NAMED else ""
+    return ", ".join(listed[:MAX_NAMED]) + rest
+
+
 def describe_status(status: RunStatus) -> str:
-    """The text of `repertory status`: the headline and diagnosis, then a line for each table and role."""
+    """The text of `repertory status`: the headline and diagnosis, then a line for each table and role.
+
+    Many actors get one line for each host.
+    """
     live = has_live_rates(status)
     lines = [headline(status), *diagnosis(status)]
-    for server in status.replay:
+    for shard, server in enumerate(status.replay):
         busy = f", busy {server.busy:.0%}" if live else ""
-        lines.append(f"{'replay':<10} {server.host} pid {server.pid}{busy}")
+        role = f"replay-{shard}" if shard else "replay"
+        lines.append(f"{role:<10} {server.host} pid {server.pid}{busy}")
         for name, table in server.tables.items():
             line = f"  {name}: {table.size:,} of {table.capacity:,} items in {decimal(table.bytes)}"
             if live:
                 line += f", {table.inserts_per_second:,.0f} in and {table.samples_per_second:,.0f} out per second"
             lines.append(line)
-    for report in (*status.learners, *status.evaluators, *status.services, *status.actors):
-        lines.append(_describe_role(report, live))
-    lines += [f"{name:<10} pending: {why}" for name, why in status.pending.items()]
+    lines += [_describe_role(report, live) for report in (*status.learners, *status.evaluators, *status.services)]
+    if len(status.actors) > MAX_ACTOR_LINES:
+        lines += [_describe_host(actors, live) for actors in by_host(status.actors)]
+    else:
+        lines += [_describe_role(report, live) for report in status.actors]
+    lines += _describe_pending(status.pending)
     if status.restarts:
-        lines.append("restarts: " + ", ".join(f"{name} {count}" for name, count in status.restarts.items()))
+        most_first = sorted(status.restarts.items(), key=lambda item: -item[1])
+        lines.append("restarts: " + _some(f"{name} {count}" for name, count in most_first))
     return "\n".join(lines)
+
+
+def _describe_pending(pending: Mapping[str, str]) -> list[str]:
+    """One line for each reason."""
+    names = defaultdict(list)
+    for name, reason in pending.items():
+        names[reason].append(name)
+    return [f"{_some(names[reason]):<10} pending: {reason}" for reason in names]
+
+
+def _describe_host(actors: HostActors, live: bool) -> str:
+    line = f"{actors.label:<10} {actors.host}"
+    if live:
+        line += f", {actors.rate:,.0f} steps/s"
+    if live and actors.stalest:
+        line += f", waiting {actors.waiting:.0%}"
+    if actors.stalest:
+        line += f", oldest weights {actors.stalest.weights_version}"
+    return line
 
 
 def _describe_role(report: Report, live: bool) -> str:

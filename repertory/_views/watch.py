@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
+from statistics import fmean
 
 import numpy as np
 from rich.console import Console, Group, RenderableType
@@ -13,11 +14,12 @@ from rich.table import Table
 from rich.text import Text
 
 from protocol.formats.run_folder import ENDED, RunFolder, RunStatus
-from protocol.messages import TableStatus
+from protocol.messages import Report, TableStatus
 from protocol.transport.packing import Array
 from repertory._views.chart import short, thinned
 from repertory._views.console import diagnosis, has_live_rates, headline
 from repertory._views.history import History
+from repertory._views.hosts import MAX_ACTOR_LINES, by_host
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 SPAN = 36  # width of a bar or a sparkline, in characters
@@ -83,6 +85,8 @@ def _curves(history: History) -> Iterator[Gauge]:
         if not task:
             has_elo = len(history.points("evaluation", task, "step", "elo_interval"))
             sources["evaluation"] = ("evaluation", "elo" if has_elo else "mean_return")
+            if len(history.points("evaluation", task, "step", "self_play_score")):
+                sources["evaluation"] = ("evaluation", "self_play_score")
         max_losses = 1 if task else 3
         for name in history.losses(task)[:max_losses]:
             sources[name] = ("learner", name)
@@ -102,17 +106,31 @@ def _replay(status: RunStatus) -> Iterator[Gauge]:
 
 
 def _roles_table(status: RunStatus, max_rows: int) -> Table:
-    """A row for each learner, service and actor. Those beyond `max_rows` are summed in one row."""
+    """A row for each role, or with many actors, for those of each host. Those beyond `max_rows` share one row."""
     table = Table("role", "host", "per second", "waiting", "weight lag", "restarts", box=None, pad_edge=False)
-    roles = [*status.learners, *status.services, *status.actors]
-    for report in roles[:max_rows]:
-        lag = f"{max(0, status.updates - report.updates):,} updates" if report.pid and report.role != "learner" else ""
-        rate = f"{report.rate:,.0f} {'updates' if report.role == 'learner' else 'steps'}"
-        cells = (report.name, report.host, rate, f"{report.waiting:.0%}", lag, str(status.restarts.get(report.name, 0)))
-        table.add_row(*map(Text, cells))
-    if rest := roles[max_rows:]:
+    rows = [(report.name, [report]) for report in (*status.learners, *status.services)]
+    if len(status.actors) > max(MAX_ACTOR_LINES, max_rows - len(rows)):
+        rows += [(actors.label, actors.reports) for actors in by_host(status.actors)]
+    else:
+        rows += [(report.name, [report]) for report in status.actors]
+    for name, reports in rows[:max_rows]:
+        table.add_row(*map(Text, (name, *_cells(reports, status))))
+    if rest := [report for _, reports in rows[max_rows:] for report in reports]:
         table.add_row(f"{len(rest)} more", "", f"{sum(report.rate for report in rest):,.0f} steps")
     if status.pending:
         table.caption = Text(f"{len(status.pending)} pending: {next(iter(status.pending.values()))}")
         table.caption_justify = "left"
     return table
+
+
+def _cells(reports: list[Report], status: RunStatus) -> tuple[str, ...]:
+    """The host of these roles, their total rate, mean waiting, largest weight lag and total restarts."""
+    lags = [max(0, status.updates - report.updates) for report in reports if report.pid and report.role != "learner"]
+    unit = "updates" if reports[0].role == "learner" else "steps"
+    return (
+        reports[0].host,
+        f"{sum(report.rate for report in reports):,.0f} {unit}",
+        f"{fmean(report.waiting for report in reports):.0%}",
+        f"{max(lags):,} updates" if lags else "",
+        str(sum(status.restarts.get(report.name, 0) for report in reports)),
+    )

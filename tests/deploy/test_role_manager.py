@@ -27,6 +27,8 @@ class FakeBackend:
         self.arguments = {}  # with which each role was last to be built
         self.endings = []
         self.seeds = []
+        self.hosts = []
+        self.moving = []
 
     def start(self, spec, make, seed):
         self.calls.append(f"start {spec.role.name}")
@@ -42,6 +44,13 @@ class FakeBackend:
     def poll(self, seconds):
         endings, self.endings = self.endings, []
         return endings
+
+    def actor_hosts(self):
+        return self.hosts
+
+    def rebalance(self):
+        moving, self.moving = self.moving, []
+        return moving
 
 
 class FakeRun:
@@ -247,3 +256,12 @@ def test_the_final_evaluation_stays_final_after_a_restart(run):
     run.poll(died(EVALUATOR))
     _, context, final = run.backend.arguments[EVALUATOR]
     assert final and context.incarnation == (1, 2)
+
+
+def test_an_actor_that_moves_to_another_host_first_closes_and_is_no_restart(run):
+    run.backend.moving = [SECOND_ACTOR]
+    run.manager.scale(2)
+    assert run.calls() == ["stop actor-1"]
+    run.poll(Ended(SECOND_ACTOR))
+    run.manager.scale(2)
+    assert run.calls() == ["kill actor-1", "start actor-1"] and run.status.restarts == {}

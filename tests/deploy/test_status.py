@@ -16,7 +16,8 @@ import repertory
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score, prefix_collisions
-from protocol.formats.run_folder import RunFolder
+from protocol.formats.run_folder import RunFolder, RunStatus
+from protocol.messages import Report
 from repertory._commands.eval import evaluate
 from repertory._launch.resume import prepare_resume
 from repertory._views.console import describe_status
@@ -85,6 +86,17 @@ def test_a_run_whose_status_was_lost_in_a_power_cut_has_a_status_and_resumes(con
     prepare_resume(folder.path, UNEVALUATED | {"stop.updates": 65}, None, time.time()).supervise(Placement(serial=True))
     (folder.path / "status.json").unlink()
     assert (folder.status().updates, folder.status().launch) == (65, 1)
+
+
+def test_hundreds_of_actors_take_a_line_for_each_host():
+    actors = [Report("actor", slot, f"cpu-{slot % 3}", 1, 7 + slot, rate=10, waiting=0.25) for slot in range(300)]
+    pending = {f"actor-{slot}": "waiting for memory" for slot in range(300, 400)}
+    restarts = {report.name: 1 + (report.slot == 99) for report in actors}
+    lines = describe_status(RunStatus(1, "training", actors=actors, pending=pending, restarts=restarts)).splitlines()
+    assert len(lines) == 7 and max(map(len, lines)) < 120
+    assert lines[3] == "100 actors cpu-1, 1,000 steps/s, waiting 25%, oldest weights 8"
+    assert lines[5].endswith("actor-304 and 95 more pending: waiting for memory")
+    assert lines[6].startswith("restarts: actor-99 2, actor-0 1,")
 
 
 def test_a_status_of_a_later_format_is_refused_and_not_rebuilt(ended, tmp_path):

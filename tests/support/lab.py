@@ -40,16 +40,17 @@ def obstacle():
 
 
 class Lab(ExitStack):
-    """Three ssh hosts on a bridge. The gateway stands for the user's machine, and only it sees `launcher`."""
+    """Several ssh hosts on a bridge. The gateway stands for the user's machine, and only it sees `launcher`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, names=NAMES):
         super().__init__()
         self.folder = folder
         self.launcher = folder / "launcher"
         self.hosts = {}  # by name, the process that holds each host's namespaces
         self.launcher.mkdir()
         self.ssh_options = ["-F", str(folder / "ssh_config")]
-        addresses = {name: f"192.0.2.{number}" for number, name in enumerate((*NAMES, "nowhere"), 11)}
+        addresses = {name: f"192.0.2.{number}" for number, name in enumerate((*names, "nowhere"), 11)}
+        self.addresses = addresses
         for key in ("host_key", "user_key"):
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
         files = {
@@ -67,20 +68,20 @@ class Lab(ExitStack):
             (folder / name).write_text(text)
         self._gateway = self._hold("unshare", "--net", "cat")
         try:
-            self._build(addresses)
+            self._build(names, addresses)
         except BaseException:
             self.close()
             raise
 
-    def _build(self, addresses):
+    def _build(self, names, addresses):
         self.ip("link set lo up", "link add lab type bridge", f"address add {GATEWAY}/24 dev lab", "link set lab up")
-        for name in NAMES:
+        for name in names:
             spaces = ("--net", "--pid", "--mount", "--uts", "--kill-child", "--mount-proc")
             host = self._hold("unshare", *spaces, "bash", "-ec", BOOT, "-", self.folder, name, addresses[name])
             self.ip(f"link add {name} type veth peer name eth0 netns {host.pid}", f"link set {name} master lab up")
             host.stdin.write(b"\n")
             self.hosts[name] = host
-        for name in NAMES:
+        for name in names:
             wait_for(lambda name=name: self.ssh(name, "true").returncode == 0)
 
     def _hold(self, *arguments):

@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+
 from deploy.ray import setup
 from deploy.ray.backend import RayBackend
 from deploy.ray.reaper import reaper
@@ -64,7 +66,7 @@ class PretendRun:
             record = self.folder / role.name
             record.unlink(missing_ok=True)
             spec, _ = factory.role(role, SimpleNamespace())
-            self.backend.start(spec, partial(IdleRole, record))
+            self.backend.start(spec, partial(IdleRole, record), np.random.SeedSequence(0))
 
     def until(self, condition):
         """Poll the backend until `condition` holds of the list of roles that have just ended."""

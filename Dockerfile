@@ -1,0 +1,19 @@
+# An image for every node of a Ray cluster, and for single runs:
+#
+#   docker build --tag repertory .
+#   docker run --volume "$PWD/runs:/runs" --user "$(id -u)" repertory repertory train dqn-cartpole --out /runs/a --resume
+FROM python:3.11-slim
+
+# Repertory's extras, separated by commas.
+ARG EXTRAS=atari,minatar
+
+COPY . /source
+# Ray's `default` extra has the job server, and the health checks that KubeRay's probes call.
+RUN pip install --no-cache-dir "/source[${EXTRAS}]" "ray[default]" && rm -r /source
+
+# Without the second, Ray starts the learner at nice 15.
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
+RUN useradd --create-home --uid 1000 repertory
+USER 1000
+WORKDIR /home/repertory
+CMD ["repertory", "--help"]

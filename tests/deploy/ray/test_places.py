@@ -1,0 +1,47 @@
+"""Which hosts the learners go to, and which actors move when hosts are uneven."""
+
+from collections import Counter
+
+import pytest
+
+from deploy.backend import RoleSpec
+from deploy.ray.balance import moves
+from deploy.ray.places import NODE_LABEL, Node, learner_request
+from deploy.role_kinds import RoleId
+
+
+def node(name, gpus, takes_learners=None):
+    return Node(name, gpus, 0, True, takes_learners)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "head", "others", "hosts"),
+    [
+        (0, 0, [node("a", 8)], ["head", "head", "head"]),
+        (0, 0, [node("a", 0), node("b", 0, True)], ["b", "head", "b"]),
+        (1, 4, [node("a", 8)], ["head", "head", "head"]),
+        (1, 2, [node("a", 8, False), node("b", 0), node("c", 1)], ["head", "c", None]),
+        (1, 4, [node("a", 8), node("b", 1, True)], ["b", "head", "head"]),
+    ],
+    ids=["no label", "a label", "enough GPUs on the head", "too few GPUs", "a label and GPUs"],
+)
+def test_later_learners_go_where_labels_or_else_gpus_say(gpus, head, others, hosts):
+    specs = [RoleSpec(RoleId("learner", rank), gpus=gpus, group_size=4) for rank in (1, 2, 3)]
+    requests = [learner_request(spec, node("head", head), others) for spec in specs]
+    assert [request and request.labels[NODE_LABEL] for request in requests] == hosts
+
+
+@pytest.mark.parametrize(
+    ("actors", "room", "arrivals"),
+    [
+        ("aaaaaabbbbbb", {"a": 9, "b": 9, "c": 9}, {"c": 4}),
+        ("aaaaaabbbbbb", {"a": 9, "b": 9, "c": 1}, {"c": 1}),
+        ("aaaaaaa", {"a": 9, "b": 9, "c": 9}, {"b": 2, "c": 2}),
+        ("aab", {"a": 9, "b": 9}, {}),
+    ],
+)
+def test_actors_move_to_a_host_until_it_has_its_share_or_is_full(actors, room, arrivals):
+    host_of = {RoleId("actor", slot): host for slot, host in enumerate(actors)}
+    moved = moves(host_of, room)
+    assert Counter(moved.values()) == arrivals
+    assert moves(host_of | moved, room) == {}
