@@ -4,12 +4,14 @@ import time
 
 import torch
 
-from actors.task_runner import TaskRunner
+from actors.seat_runner import SeatRunner
+from actors.task_runner import Runner, TaskRunner
 from actors.weights import WeightsClient
 from protocol.devices import choose_device, prepare_process
 from protocol.experiment import Experiment
 from protocol.messages import Report
 from protocol.meters import Heartbeat
+from protocol.multi_agent import MultiAgent
 from protocol.role import RoleContext, seeds
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
@@ -20,7 +22,7 @@ FIRST_PAUSE = 0.002  # seconds. A blocked actor backs off exponentially from thi
 
 
 class Actor:
-    """Steps one `TaskRunner` per task, whenever the rate limiter of that task's tables allows more inserts."""
+    """Steps one `Runner` per task, whenever the rate limiter of that task's tables allows more inserts."""
 
     def __init__(self, experiment: Experiment, role_context: RoleContext) -> None:
         self._settings = settings = experiment.run.actors
@@ -30,10 +32,13 @@ class Actor:
         torch.manual_seed(int(seed.generate_state(1)[0]))
         self._replay = ReplayClient(Channel(role_context.connect()))
         self._weights = WeightsClient(experiment, self._replay, device)
-        self._runners = [
-            TaskRunner(algorithm, experiment.multitask, self._weights, self._replay, role_context.slot, seed.spawn(2))
-            for algorithm in experiment.algorithms.values()
-        ]
+        self._runners: list[Runner] = []
+        for algorithm in experiment.algorithms.values():
+            arguments = self._weights, self._replay, role_context.slot, seed.spawn(2)
+            if isinstance(algorithm, MultiAgent):
+                self._runners.append(SeatRunner(algorithm, *arguments))
+            else:
+                self._runners.append(TaskRunner(algorithm, experiment.multitask, *arguments))
         self._pause = FIRST_PAUSE
         report = Report("actor", role_context.slot, device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
@@ -54,7 +59,7 @@ class Actor:
             self._back_off(wait)
         return True
 
-    def _advance(self, runner: TaskRunner) -> bool:
+    def _advance(self, runner: Runner) -> bool:
         """Reanalyse one batch if that is due, or else play one step. Returns False if the task is blocked."""
         if runner.reanalyser and runner.reanalyser.due:
             return runner.reanalyser.reanalyse(self._weights.info.progress)

@@ -1,6 +1,7 @@
 """An actor's work on one task: it steps the environments with the policy, and sends their rows to replay."""
 
 import math
+from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
@@ -40,7 +41,74 @@ def first_items(chunks: Chunks) -> Array:
     return np.asarray(items[items.searchsorted(chunks.lengths.cumsum() - chunks.lengths)])
 
 
-class TaskRunner:
+class Runner(ABC):
+    """Plays environments, and sends their rows to replay. `task` is as ADD_TRAJECTORY_RESULT names it."""
+
+    reanalyser: Reanalyser | None = None
+
+    def __init__(
+        self, algorithm: Algorithm[Section], task: str, weights: WeightsClient, replay: ReplayClient, slot: int
+    ) -> None:
+        # The tables that this runner inserts into. A table that only the learner fills must not block it.
+        self.tables: set[str] = set()
+        self._algorithm = algorithm
+        self._task = task
+        self._weights = weights
+        self._replay = replay
+        self._slot = slot
+        self._episodes: list[Episode] = []
+        self._steps = 0
+        self._reservation: Reservation | None = None
+
+    def _reserve(self) -> None:
+        """Ask for room under `max_lag`, if it is set. Call this once the environments are ready, as others may wait."""
+        if queue := self._algorithm.bounded_queue():
+            request = Reserve(queue, self._algorithm.run.actors.environments, self._slot)
+            self._reservation = Reservation(request, self._replay, self._weights)
+
+    @property
+    def awaits_room(self) -> bool:
+        """Whether `max_lag` keeps it from starting its next unrolls."""
+        return self._reservation is not None and not self._reservation.granted
+
+    @abstractmethod
+    def play(self) -> None:
+        """Step every environment once, and send any chunks that this completes."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _send(self, played: Chunks | None) -> None:
+        """Send these chunks, if any, and the results of the episodes that have ended since the last call."""
+        if played is not None:
+            steps = self._algorithm.cut.steps_in(played)
+            if self._reservation:
+                played = self._reservation.admitted(played)
+            not_admitted = steps - self._algorithm.cut.steps_in(played)
+            for part in divided(played, self._algorithm.run.replay.capacity):
+                self._add(part, self._algorithm.cut.steps_in(part) + not_admitted)
+                not_admitted = 0
+        for start in range(0, len(self._episodes), EPISODES_IN_MESSAGE):
+            self._replay.add_results(self._episodes[start : start + EPISODES_IN_MESSAGE], self._task)
+        self._episodes = []
+
+    def _add(self, played: Chunks, steps: int) -> None:
+        """Let the algorithm turn played rows into rows of its tables, and insert those as `steps` environment steps."""
+        # The Gymnasium adapter checks its own values at each step. This covers a board game's, and the policy's.
+        for name in played.rows:
+            if name in FINITE_FIELDS:
+                check_finite(self._algorithm.task.name, f"a step with {name!r}", played.rows[name])
+        # An unroll's first `after` rows were played as the context of the one before, and so under its reservation.
+        carried_over = self._algorithm.cut.after if self._reservation else 0
+        played.per_chunk["weights_version"] = played.rows.pop("version")[first_items(played) + carried_over]
+        for table, chunks in self._algorithm.record(played).items():
+            if not (self._reservation and table == self._reservation.table):  # a reservation overrides its credit
+                self.tables.add(table)
+            self._replay.add(table, chunks, steps)
+            steps = 0  # count the environment steps once, however many tables store them
+
+
+class TaskRunner(Runner):
     """Plays one task's environments. `multitask` says whether the run has other tasks too."""
 
     def __init__(
@@ -54,12 +122,7 @@ class TaskRunner:
     ) -> None:
         run = algorithm.run
         environment_seed, exploration_seed = seeds
-        # The tables that this runner inserts into. A table that only the learner fills must not block it.
-        self.tables: set[str] = set()
-        self._algorithm = algorithm
-        self._weights = weights
-        self._replay = replay
-        self._task = algorithm.task.name if multitask else ""  # as ADD_TRAJECTORY_RESULT names it
+        super().__init__(algorithm, algorithm.task.name if multitask else "", weights, replay, slot)
         self._environments = make_environments(
             run, algorithm.task, run.actors.environments, run.actors.opening_moves, algorithm.info_keys
         )
@@ -70,19 +133,9 @@ class TaskRunner:
         self.reanalyser = Reanalyser(self._reanalysis, replay) if self._reanalysis and not multitask else None
         self._status_request: Ticket | None = None
         self._chunker = chunker_for(algorithm.cut)
-        self._episodes: list[Episode] = []
-        self._steps = 0
-        self._reservation = None
-        if queue := algorithm.bounded_queue():
-            self._reservation = Reservation(Reserve(queue, run.actors.environments, slot), replay, weights)
-
-    @property
-    def awaits_room(self) -> bool:
-        """Whether `max_lag` keeps it from starting its next unrolls."""
-        return self._reservation is not None and not self._reservation.granted
+        self._reserve()
 
     def play(self) -> None:
-        """Step every environment once, and send any chunks that this completes."""
         with torch.inference_mode():
             decision = self._policy.act(self._environments.situation, self._weights.info.progress)
         version = np.full(self._environments.count, self._weights.info.version)
@@ -113,35 +166,6 @@ class TaskRunner:
         request, self._status_request = self._status_request, None
         status = request.result().body(ServerStatus).tables[table]
         return status.inserted >= status.min_size
-
-    def _send(self, played: Chunks | None) -> None:
-        """Send these chunks, if any, and the results of the episodes that have ended since the last call."""
-        if played is not None:
-            steps = self._algorithm.cut.steps_in(played)
-            if self._reservation:
-                played = self._reservation.admitted(played)
-            not_admitted = steps - self._algorithm.cut.steps_in(played)
-            for part in divided(played, self._algorithm.run.replay.capacity):
-                self._add(part, self._algorithm.cut.steps_in(part) + not_admitted)
-                not_admitted = 0
-        for start in range(0, len(self._episodes), EPISODES_IN_MESSAGE):
-            self._replay.add_results(self._episodes[start : start + EPISODES_IN_MESSAGE], self._task)
-        self._episodes = []
-
-    def _add(self, played: Chunks, steps: int) -> None:
-        """Let the algorithm turn played rows into rows of its tables, and insert those as `steps` environment steps."""
-        # The Gymnasium adapter checks its own values at each step. This covers a board game's, and the policy's.
-        for name in played.rows:
-            if name in FINITE_FIELDS:
-                check_finite(self._algorithm.task.name, f"a step with {name!r}", played.rows[name])
-        # An unroll's first `after` rows were played as the context of the one before, and so under its reservation.
-        carried_over = self._algorithm.cut.after if self._reservation else 0
-        played.per_chunk["weights_version"] = played.rows.pop("version")[first_items(played) + carried_over]
-        for table, chunks in self._algorithm.record(played).items():
-            if not (self._reservation and table == self._reservation.table):  # a reservation overrides its credit
-                self.tables.add(table)
-            self._replay.add(table, chunks, steps)
-            steps = 0  # count the environment steps once, however many tables store them
 
     def close(self) -> None:
         self._send(self._chunker.drain())

@@ -70,6 +70,7 @@ class Task:
     one_hots: OneHots | None = field(default=None, compare=False)  # those in `frame`, if any
     spaces: Spaces | None = None  # of a Gymnasium environment
     notices: tuple[str, ...] = ()  # warnings about the environment, for the log
+    agents: tuple[str, ...] = ()  # those that the policy plays, in an environment that has several
 
     @property
     def frames(self) -> dict[str, Field]:

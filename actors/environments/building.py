@@ -15,6 +15,7 @@ from protocol.errors import InputError
 Creator = Callable[..., Any]
 # A wrapper's class or function, and its keyword arguments.
 WrapperCall = tuple[Creator, dict[str, Any]]
+USE_SELF_PLAY = "Use the preset `ppo-self-play`"
 
 
 class Adapter(gymnasium.Env[Any, Any]):
@@ -72,6 +73,11 @@ def build_copy(name: str, source: EnvSpec | Creator, kwargs: dict[str, Any], wra
     return env
 
 
+def has_several_agents(env: Any) -> bool:
+    """Whether an environment, or its class, has PettingZoo's API, in which the spaces are methods."""
+    return callable(getattr(env, "observation_space", None))
+
+
 def _as_gymnasium(name: str, built: Any) -> AnyEnv:
     """Return what a constructor or a wrapper built as a `gymnasium.Env`, or refuse it if it is no environment."""
     if isinstance(built, VectorEnv):
@@ -81,6 +87,8 @@ def _as_gymnasium(name: str, built: Any) -> AnyEnv:
             f"environment {name!r} was built as a {type(built).__name__}, which lacks `reset` or `step`. "
             "Its class or function, and each wrapper, must return an environment"
         )
+    if has_several_agents(built):
+        raise InputError(f"environment {name!r} has several agents, and this algorithm takes one. {USE_SELF_PLAY}")
     for space in ("observation_space", "action_space"):
         if not isinstance(getattr(built, space, None), gymnasium.Space):
             raise InputError(f"environment {name!r}: its constructor must set `{space}` to one of gymnasium.spaces")

@@ -84,6 +84,7 @@ def _task(
         stored_frame_bytes=spaces.stored_bytes["observation"],
         spaces=spaces,
         notices=tuple(warnings),
+        agents=spaces.agents,
     )
 
 

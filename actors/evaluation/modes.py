@@ -1,8 +1,8 @@
-"""The two ways to evaluate a policy, by mean return or by matches, and the one place that chooses between them."""
+"""The ways to evaluate a policy, such as by mean return or by matches, and the one place that chooses between them."""
 
 import re
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,12 +13,15 @@ from actors.environments.factory import make_environments
 from actors.evaluation.elo import ratings
 from actors.evaluation.episodes import Evaluation, copies_for
 from actors.evaluation.ladder import Ladder
+from actors.evaluation.league import League
 from actors.evaluation.match import Match, Player, policy_player, rollout_player
+from actors.evaluation.multi_agent import SeveralAgents
 from actors.evaluation.scorers import MeanReturn, Scorer
 from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError
 from protocol.game import Game
 from protocol.meters import Heartbeat
+from protocol.multi_agent import MultiAgent
 from protocol.role import RoleContext
 from protocol.settings import Section
 from protocol.task import Task
@@ -37,15 +40,17 @@ class EvaluationMode(Protocol):
     def evaluate(
         self, episodes: int, seed: np.random.SeedSequence, against: str | None, load_run: LoadRun
     ) -> dict[str, Any]:
-        """Play `episodes` once, and return the summary. `against` is `mcts:N` or the path of another run."""
+        """Play `episodes` once, and return the summary. `against` is `mcts:N`, `gtp:COMMAND` or another run."""
 
 
 def evaluation_mode(algorithm: Algorithm[Section], networks: nn.ModuleDict) -> EvaluationMode:
-    """Matches for a two-player game, and the mean return for any other task, one-player board games included."""
+    """Matches for a two-player board game, and the mean return for any other task of a single agent."""
+    if isinstance(algorithm, MultiAgent):
+        return SeveralAgents(algorithm, networks)
     policy = algorithm.policy(networks, None)
     game = algorithm.task.game
     if game and game.players == 2:
-        return TwoPlayer(algorithm, game, policy)
+        return TwoPlayer(algorithm, game, networks, policy)
     return SinglePlayer(algorithm, policy)
 
 
@@ -78,9 +83,12 @@ class TwoPlayer:
 
     algorithm: Algorithm[Section]
     game: Game
+    networks: nn.ModuleDict
     policy: Policy
 
     def scorer(self, role_context: RoleContext, seed: np.random.SeedSequence, heartbeat: Heartbeat) -> Scorer:
+        if self.algorithm.run.evaluation.league_games:
+            return League(self.algorithm, self.game, self.networks, role_context, seed, heartbeat)
         return Ladder(self.algorithm, self.game, self.policy, role_context, seed, heartbeat)
 
     def evaluate(
@@ -89,14 +97,20 @@ class TwoPlayer:
         run = self.algorithm.run
         against = against or DEFAULT_OPPONENT
         random = np.random.default_rng(seed)
-        players = (policy_player(self.game, self.policy), self._opponent(against, random, load_run))
-        match = Match(self.game, players, episodes, run.evaluation.opening_moves, run.env.max_moves, random)
-        tally = match.finish()
+        with ExitStack() as engines:
+            players = (policy_player(self.game, self.policy), self._opponent(against, random, load_run, engines))
+            match = Match(self.game, players, episodes, run.evaluation.opening_moves, run.env.max_moves, random)
+            tally = match.finish()
         agent, opponent = ("run", 0), ("opponent", 0)
         elo, interval = ratings([(agent, opponent, tally)], anchor=opponent)[agent]
-        return match.summary() | {"against": against, "elo": elo, "elo_interval": interval}
+        resigned = len(match.resigned)
+        return match.summary() | {"against": against, "resigned": resigned, "elo": elo, "elo_interval": interval}
 
-    def _opponent(self, name: str, random: np.random.Generator, load_run: LoadRun) -> Player:
+    def _opponent(self, name: str, random: np.random.Generator, load_run: LoadRun, engines: ExitStack) -> Player:
+        if name.startswith("gtp:"):
+            from actors.evaluation.gtp_engine import engine_player  # which imports OpenSpiel
+
+            return engines.enter_context(engine_player(name.removeprefix("gtp:"), self.algorithm.task))
         if name.startswith("mcts:"):
             simulations = name.removeprefix("mcts:")
             if not re.fullmatch(r"[2-9]|[1-9][0-9]{1,6}", simulations):

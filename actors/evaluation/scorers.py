@@ -70,7 +70,7 @@ class MeanReturn:
         values = evaluation.summary()
         score = values["mean_return"]
         text = f"{format_score(score)} ± {format_score(values['std_return'])} over {episodes} episodes"
-        return EvalResult(score, _beats_best(score, best), values, text)
+        return EvalResult(score, beats_best(score, best), values, text)
 
     def close(self) -> None:
         environments, self._environments = self._environments, None
@@ -90,12 +90,12 @@ class AllTasks:
             results[task] = yield from scorer.assess(updates, episodes, None)
         score = fmean(result.score for result in results.values())
         text = f"{format_score(score)} on average over {len(results)} tasks"
-        return EvalResult(score, _beats_best(score, best), {"mean_return": score}, text, results)
+        return EvalResult(score, beats_best(score, best), {"mean_return": score}, text, results)
 
     def close(self) -> None:
         for scorer in self._scorers.values():
             scorer.close()
 
 
-def _beats_best(score: float, best: Checkpoint | None) -> bool:
+def beats_best(score: float, best: Checkpoint | None) -> bool:
     return best is None or best.counters.score is None or score >= best.counters.score

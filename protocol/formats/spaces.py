@@ -51,6 +51,7 @@ class Spaces(Struct, frozen=True):
     reading: Reading
     atari: bool  # observations are ale-py's frames
     stored_bytes: dict[str, int]  # of each observation column in replay, after compression
+    agents: tuple[str, ...] = ()  # those that have these spaces and share a policy, if the environment has several
 
 
 class _File(Struct):
@@ -63,7 +64,7 @@ def write_spaces(run: Path, tasks: Mapping[str, Spaces]) -> None:
 
 
 def read_spaces(run: Path) -> dict[str, Spaces] | None:
-    """The spaces of each Gymnasium task in the run folder `run`, by id, or None if it has no record of them."""
+    """The spaces in the run folder `run`, by task, or with several agents by policy. None if it has no record."""
     if not (run / FILE_NAME).exists():
         return None
     return read_json(run / FILE_NAME, _File, SPACES_FORMAT).tasks

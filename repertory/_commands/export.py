@@ -11,9 +11,12 @@ from torch import Tensor, nn
 
 from actors.environments.actions import Actions, Choices, Continuous
 from actors.environments.gymnasium_task import adapters
+from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.formats.files import write_atomically
 from protocol.graphs import Graph
+from protocol.multi_agent import MultiAgent
+from protocol.settings import Section
 from repertory._api.agent import open_checkpoint
 from repertory.networks.tracing import trace
 
@@ -74,7 +77,16 @@ def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[
         raise InputError(f"--out takes a name that ends in .onnx, in a folder that exists, not {out}")
     experiment, networks, counters = open_checkpoint(run, checkpoint)
     algorithm = experiment.algorithm(task)
-    algorithm_name = experiment.run.algorithm["name"]
+    if not isinstance(algorithm, MultiAgent):
+        yield from _export_graphs(algorithm, networks, counters.weights.updates, out)
+        return
+    for name, own in algorithm.policies.items():
+        path = out.with_suffix(f".{name}.onnx") if len(algorithm.policies) > 1 else out
+        yield from _export_graphs(own, algorithm.networks_of(name, networks), counters.weights.updates, path)
+
+
+def _export_graphs(algorithm: Algorithm[Section], networks: nn.ModuleDict, updates: int, out: Path) -> Iterator[str]:
+    algorithm_name = algorithm.run.algorithm["name"]
     graphs = algorithm.graphs(networks)
     if not graphs:
         raise InputError(f"{algorithm_name} cannot be exported, as it has no `graphs`")
@@ -83,7 +95,7 @@ def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[
         _, actions = adapters(algorithm.run.env, algorithm.task.spaces)
     for name, graph in graphs.items():
         model = _to_onnx(graph, algorithm.task.history > 1, actions)
-        model.doc_string = f"{algorithm_name} on {algorithm.task.name}, after {counters.weights.updates:,} updates"
+        model.doc_string = f"{algorithm_name} on {algorithm.task.name}, after {updates:,} updates"
         path = out.with_suffix(f".{name}.onnx") if name else out
         write_atomically(path, model.SerializeToString())
         yield f"{path}: {model.doc_string}"

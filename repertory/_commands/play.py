@@ -1,14 +1,19 @@
 """`repertory play`: a person against a checkpoint, in the terminal."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
+from actors.environments.multi_agent.openspiel import OpenSpielEnv
 from actors.evaluation.match import decide, play_chance
 from protocol.algorithm import Policy
 from protocol.errors import InputError
 from protocol.game import Game, State
+from protocol.multi_agent import MultiAgent
 from repertory._api.agent import open_checkpoint
+from repertory._api.openspiel_agent import OpenSpielAgent
 
 SHOWN_MOVES = 5
 
@@ -16,12 +21,16 @@ SHOWN_MOVES = 5
 def play(run: Path, checkpoint: str, simulations: int | None, second: bool) -> None:
     """Play one game. With `second`, the agent moves first."""
     experiment, networks, _ = open_checkpoint(run, checkpoint, simulations)
-    game = experiment.tasks[0].game
+    algorithm = next(iter(experiment.algorithms.values()))
+    if isinstance(algorithm, MultiAgent) and algorithm.task.name.startswith("openspiel:"):
+        _play_one_seat(algorithm, networks, 1 if second else 0)
+        return
+    game = algorithm.task.game
     if game is None:
         raise InputError(
-            f"{run} learned {experiment.tasks[0].name}, and only board games can be played in the terminal"
+            f"{run} learned {algorithm.task.name}, and only board games and OpenSpiel's can be played in the terminal"
         )
-    policy = experiment.algorithm().policy(networks, None)
+    policy = algorithm.policy(networks, None)
     state = game.new_state()
     random = np.random.default_rng()
     person = 1 if second else 0
@@ -32,11 +41,37 @@ def play(run: Path, checkpoint: str, simulations: int | None, second: bool) -> N
         if state.is_terminal():
             print(_describe_result(state.returns(), person))
             return
-        move = _ask_for_move(state) if state.current_player() == person else _agents_move(game, policy, state)
+        if state.current_player() == person:
+            move = _ask_for_move({move: state.action_to_string(move) for move in state.legal_actions()})
+        else:
+            move = _agents_move(game, policy, state)
         if move is None:
             return
         state.apply_action(move)
     print("The game has reached env.max_moves, and ends here.")
+
+
+def _play_one_seat(algorithm: MultiAgent, networks: nn.ModuleDict, person: int) -> None:
+    """Play an OpenSpiel game, showing only the person's own view: the state, chance and others' moves may be secret."""
+    env = OpenSpielEnv(algorithm.run.env)
+    if person >= len(env.agents):
+        raise InputError(f"--second needs a game of several players, and {algorithm.task.name} has one")
+    policies = algorithm.policy(networks, None)
+    agents = [OpenSpielAgent(algorithm, policies, name) for name in env.agents]
+    print(f"You are {env.agents[person]}.")
+    turn = env.reset(None)
+    while turn.views:
+        actions = {seat: agents[seat].act(env.state) for seat in turn.views if seat != person}
+        if person in turn.views:
+            print(f"\n{env.text(person)}\n")
+            move = _ask_for_move(env.move_names(person))
+            if move is None:
+                return
+            actions[person] = move
+        turn = env.step(actions)
+    print(f"\n{env.text(person)}\n")
+    ending = "has reached env.max_moves" if turn.truncated else "is over"
+    print(f"The game {ending}, and your return is {env.state.returns()[person]:g}.")
 
 
 def _agents_move(game: Game, policy: Policy, state: State) -> int:
@@ -52,9 +87,8 @@ def _agents_move(game: Game, policy: Policy, state: State) -> int:
     return move
 
 
-def _ask_for_move(state: State) -> int | None:
-    """Prompt until the person types a legal move, by name or number. Returns None if they quit."""
-    names = {move: state.action_to_string(move) for move in state.legal_actions()}
+def _ask_for_move(names: Mapping[int, str]) -> int | None:
+    """Prompt until the person types one of these moves, by name or number. Returns None if they quit."""
     accepted = {_without_spaces(name): move for move, name in names.items()}
     if any(name.isdecimal() for name in accepted):  # action numbers would be confused with such names
         print("Moves:", "  ".join(names.values()))

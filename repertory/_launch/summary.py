@@ -9,6 +9,7 @@ from actors.environments.observations import Observations
 from actors.environments.space_record import summary_of
 from protocol.algorithm import Algorithm
 from protocol.experiment import Experiment
+from protocol.multi_agent import policies_of
 from protocol.settings import Section, Settings
 from repertory.networks.bodies import is_user_body
 
@@ -16,7 +17,12 @@ MAX_LISTED = 12  # parts or heads in one line
 
 
 def summary(experiment: Experiment) -> list[str]:
-    lines = [line for algorithm in experiment.algorithms.values() for line in _task_lines(algorithm)]
+    lines = []
+    for algorithm in experiment.algorithms.values():
+        for name, own in policies_of(algorithm).items():
+            if own.task.agents:
+                lines.append(f"The policy `{name}` plays {_listed(list(own.task.agents))}")
+            lines += _task_lines(own)
     return [*lines, _limits(experiment.run)]
 
 
@@ -29,7 +35,7 @@ def _task_lines(algorithm: Algorithm[Section]) -> list[str]:
     observations, actions = adapters(algorithm.run.env, task.spaces)
     lines += _observation_lines(observations, str(algorithm.run.algorithm.get("body", "")))
     lines.append(f"  Action heads: {_heads(actions)}")
-    if actions.mask_size:
+    if actions.mask_size and not task.name.startswith("openspiel:"):
         lines.append(f"  Action masks: {SOURCE_NAMES.get(task.spaces.reading.masks, 'none')}")
     return [*lines, *task.notices]
 

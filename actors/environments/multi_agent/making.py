@@ -1,0 +1,59 @@
+"""Tells which environments have several agents, and builds one copy of such an environment."""
+
+from contextlib import suppress
+from copy import deepcopy
+
+from gymnasium.envs.registration import EnvSpec
+
+from actors.environments.building import has_several_agents
+from actors.environments.multi_agent import pettingzoo
+from actors.environments.multi_agent.turns import MultiAgentEnv
+from actors.environments.registry import find_source, find_wrapper
+from protocol.errors import InputError
+from protocol.settings import EnvSettings
+
+
+def make_env(settings: EnvSettings) -> MultiAgentEnv:
+    """Build what `env.id` names. OpenSpiel is imported only for a run that needs it."""
+    name = settings.name
+    if name.startswith("openspiel:"):
+        from actors.environments.multi_agent.openspiel import OpenSpielEnv
+
+        if settings.wrappers:
+            raise InputError("env.wrappers must be empty for an OpenSpiel game")
+        return OpenSpielEnv(settings)
+    creator = find_source(name)
+    if isinstance(creator, EnvSpec):
+        raise InputError(f"environment {name!r} has a single agent, so it cannot play itself. Use the preset `ppo`")
+    try:
+        env = creator(**deepcopy(settings.kwargs))
+    except TypeError as error:
+        if "argument" not in str(error):
+            raise
+        raise InputError(f"environment {name!r} does not take these env.kwargs: {error}") from None
+    for wrapper, arguments in map(find_wrapper, settings.wrappers):
+        env = wrapper(env, **deepcopy(arguments))
+    return pettingzoo.adapt(name, env)
+
+
+def needs_self_play(settings: EnvSettings) -> bool:
+    """Whether only an algorithm that `takes_agents` can play the environment."""
+    name = settings.name
+    if name.startswith("openspiel:"):
+        from actors.games import openspiel
+
+        return bool(openspiel.why_unsupported(openspiel.load_any(name.removeprefix("openspiel:"), settings.kwargs)))
+    if name.startswith(pettingzoo.PREFIX):
+        return True
+    source = find_source(name)
+    if isinstance(source, EnvSpec):
+        return False
+    if isinstance(source, type):
+        return has_several_agents(source)
+    # Only calling a function shows what it builds. If that fails, the launch reports the cause.
+    with suppress(Exception):
+        env = source(**deepcopy(settings.kwargs))
+        if hasattr(env, "close"):
+            env.close()
+        return has_several_agents(env)
+    return False

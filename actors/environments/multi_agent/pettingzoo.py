@@ -1,0 +1,150 @@
+"""PettingZoo's parallel and turn-based (AEC) APIs as a `MultiAgentEnv`. PettingZoo itself is not imported."""
+
+import importlib
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from gymnasium import Space
+
+from actors.environments.building import Creator, has_several_agents
+from actors.environments.contract import ContractError
+from actors.environments.multi_agent.turns import Turn
+from actors.environments.observations import MASK_KEY
+from actors.environments.space_record import AnySpace
+from protocol.errors import InputError
+
+PREFIX = "pettingzoo:"
+# Where a module is looked for, so that `connect_four_v3` and `simple_tag_v4` need no package's name.
+PACKAGES = ("", "pettingzoo.", *(f"pettingzoo.{name}." for name in ("classic", "butterfly", "sisl", "atari")), "mpe2.")
+
+
+def find_creator(env_id: str) -> Creator:
+    """The `parallel_env` of the module that `pettingzoo:MODULE` names, or without one its `env`."""
+    name = env_id.removeprefix(PREFIX).strip().replace("/", ".")
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"environment {env_id!r}: write pettingzoo:MODULE, such as pettingzoo:connect_four_v3")
+    for package in PACKAGES:
+        try:
+            module = importlib.import_module(package + name)
+        except ModuleNotFoundError as error:
+            if f"{package}{name}.".startswith(f"{error.name}."):
+                continue
+            raise InputError(f"environment {env_id!r} needs the module {error.name!r}. Install it") from None
+        creator: Creator | None = getattr(module, "parallel_env", None) or getattr(module, "env", None)
+        if not callable(creator):
+            raise InputError(f"environment {env_id!r}: {module.__name__} has neither `parallel_env` nor `env`")
+        return creator
+    raise InputError(
+        f"environment {env_id!r}: there is no module {name!r} in PettingZoo, in mpe2, installed or in the current "
+        "folder. Check its version, and that the extra is there: pip install '.[pettingzoo]'"
+    )
+
+
+def adapt(name: str, env: Any) -> "Parallel | TurnBased":
+    if not has_several_agents(env):
+        raise InputError(
+            f"environment {name!r} has no method `observation_space(agent)`, so it is no PettingZoo environment. "
+            "For a single agent, use the preset `ppo`"
+        )
+    if not getattr(env, "possible_agents", None):
+        raise InputError(f"environment {name!r} must list every agent that may take part in `possible_agents`")
+    return TurnBased(env) if hasattr(env, "last") else Parallel(env)
+
+
+class _Adapter:
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._ids = list(env.possible_agents)
+        self._seats = {agent: seat for seat, agent in enumerate(self._ids)}
+        self.agents = tuple(map(str, self._ids))
+
+    def spaces(self, seat: int) -> tuple[AnySpace, AnySpace]:
+        spaces = self._env.observation_space(self._ids[seat]), self._env.action_space(self._ids[seat])
+        if not all(isinstance(space, Space) for space in spaces):
+            raise ContractError(f"must give {self.agents[seat]!r} spaces from gymnasium.spaces")
+        return spaces
+
+    def _seat(self, agent: Any) -> int:
+        if agent not in self._seats:
+            raise ContractError(f"has an agent {agent!r}, which is not in its `possible_agents`")
+        return self._seats[agent]
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def close(self) -> None:
+        if hasattr(self._env, "close"):
+            self._env.close()
+
+
+def _view(observation: Any, info: Mapping[str, Any] | None) -> tuple[Any, Any]:
+    if isinstance(observation, dict) and MASK_KEY in observation:
+        return observation, observation[MASK_KEY]
+    return observation, info.get(MASK_KEY) if info else None
+
+
+class Parallel(_Adapter):
+    """An environment in which every agent that is present, and is given an observation, acts at each step."""
+
+    def reset(self, seed: int | None) -> Turn:
+        observations, infos = _dicts(self._env.reset(seed=seed), 2, "reset", "observations, infos")
+        self._present: list[Any] = []
+        return self._turn(observations, {}, {}, {}, infos)
+
+    def step(self, actions: Mapping[int, Any]) -> Turn:
+        result = self._env.step({self._ids[seat]: action for seat, action in actions.items()})
+        return self._turn(*_dicts(result, 5, "step", "observations, rewards, terminations, truncations, infos"))
+
+    def _turn(self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> Turn:
+        turn = Turn(rewards={self._seat(agent): reward for agent, reward in rewards.items()})
+        before = self._present
+        self._present = [agent for agent in self._env.agents if not (terminations.get(agent) or truncations.get(agent))]
+        for agent in set(before).difference(self._present):
+            if truncations.get(agent) and not terminations.get(agent) and agent in observations:
+                turn.truncated[self._seat(agent)] = deepcopy(observations[agent])  # a reset may reuse the array
+            else:
+                turn.terminated.append(self._seat(agent))
+        for agent in self._present:
+            if agent in observations:
+                turn.views[self._seat(agent)] = _view(observations[agent], infos.get(agent))
+        return turn
+
+
+def _dicts(result: Any, count: int, method: str, names: str) -> Any:
+    if not (isinstance(result, tuple) and len(result) == count and all(isinstance(part, Mapping) for part in result)):
+        raise ContractError(f"must return ({names}) from `{method}`, each a dict by agent")
+    return result
+
+
+class TurnBased(_Adapter):
+    """An environment in which one agent acts at a time. `last` gives its rewards since its previous turn."""
+
+    def reset(self, seed: int | None) -> Turn:
+        self._env.reset(seed=seed)
+        return self._next_turn()
+
+    def step(self, actions: Mapping[int, Any]) -> Turn:
+        (action,) = actions.values()
+        self._env.step(action)
+        return self._next_turn()
+
+    def _next_turn(self) -> Turn:
+        """Retire the agents that are done, up to the next one that acts."""
+        turn = Turn()
+        while self._env.agents:
+            seat = self._seat(self._env.agent_selection)
+            observation, reward, terminated, truncated, info = self._env.last()
+            done_twice = (terminated or truncated) and seat in turn.rewards
+            if done_twice:
+                raise ContractError("keeps an agent that is done. Its `step` must call `_was_dead_step` for one")
+            turn.rewards[seat] = turn.rewards.get(seat, 0) + reward
+            if terminated:
+                turn.terminated.append(seat)
+            elif truncated:
+                turn.truncated[seat] = deepcopy(observation)  # a later step may reuse the array
+            else:
+                turn.views[seat] = _view(observation, info)
+                break
+            self._env.step(None)
+        return turn

@@ -1,0 +1,249 @@
+"""A batch of environments with several agents, whose acting seats are gathered into one input for each policy."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from actors.environments.contract import ContractError, stack_observations, stack_scalars
+from actors.environments.gymnasium_task import adapters
+from actors.environments.masks import flat_mask
+from actors.environments.multi_agent.making import make_env
+from actors.environments.multi_agent.turns import MultiAgentEnv, Turn
+from actors.environments.space_record import from_record
+from protocol.algorithm import Decision, Policy
+from protocol.errors import InputError
+from protocol.finite import check_finite
+from protocol.lifecycle import building, close_with_role
+from protocol.settings import EnvSettings
+from protocol.task import Situation, Task
+from protocol.transport.packing import Array
+
+MAX_DEALS = 100  # chance alone may end a game, and then another is dealt
+
+
+@dataclass(frozen=True, slots=True)
+class Views:
+    """What some seats of one policy see. Every array has one row for each of them."""
+
+    copies: Array  # the index of the seat's environment
+    seats: Array
+    situation: Situation
+
+    def only(self, rows: Array) -> "Views":
+        situation = self.situation
+        legal = None if situation.legal is None else situation.legal[rows]
+        images = {name: image[rows] for name, image in situation.images.items()}
+        chosen = Situation(situation.observation[rows], legal, situation.first[rows], images=images)
+        return Views(self.copies[rows], self.seats[rows], chosen)
+
+
+@dataclass(slots=True)
+class Consequences:
+    """What followed one step of all environments."""
+
+    rewards: Array  # [count, agents]
+    terminated: Array  # [count, agents]. A game's end terminates all seats, after those in `truncated` are cut off
+    truncated: dict[str, Views] = field(default_factory=dict)  # by policy: the final observations
+    # For each game that ended, by its environment's index: each seat's return, and the number of steps.
+    finished: dict[int, tuple[Array, int]] = field(default_factory=dict)
+
+
+class PolicySeats:
+    """The seats that one policy plays, and the converters between them and that policy."""
+
+    def __init__(self, settings: EnvSettings, task: Task, agents: Sequence[str]) -> None:
+        assert task.spaces
+        self.seats = np.array([agents.index(agent) for agent in task.agents])
+        self.observations, self.actions = adapters(settings, task.spaces)
+        self.saw_mask = False
+        self._name = settings.name
+        self._masked = task.masked
+        self._observation_space = from_record(task.spaces.observation)
+        self._action_space = from_record(task.spaces.action)
+
+    def encode(self, views: Sequence[tuple[int, int, Any, Any]]) -> Views:
+        """Each view is an environment's index, a seat, its observation, and its mask or None."""
+        copies, seats, observations, masks = zip(*views, strict=True)
+        frames = self.observations.many(stack_observations(self._observation_space, observations))
+        for name, frame in frames.items():
+            check_finite(self._name, f"an {name}", frame)
+        stacks = {name: frame[:, None] for name, frame in frames.items()}
+        situation = Situation(
+            stacks.pop("observation"), self._legal(masks), np.ones(len(views), np.bool_), images=stacks
+        )
+        return Views(np.array(copies), np.array(seats), situation)
+
+    def _legal(self, masks: Sequence[Any]) -> Array | None:
+        """The policy's mask. Every action is legal for a seat that was given none."""
+        self.saw_mask = self.saw_mask or any(mask is not None for mask in masks)
+        if not self._masked:
+            if self.saw_mask and self.actions.mask_size:
+                raise ContractError(
+                    "gave an action mask, but none in its first steps, so this run stores no masks. "
+                    "Start a new run with env.masked = true"
+                )
+            return None
+        legal = np.ones((len(masks), self.actions.mask_size), np.bool_)
+        for row, mask in enumerate(masks):
+            if isinstance(mask, np.ndarray) and mask.shape == legal.shape[1:]:
+                legal[row] = mask
+            elif mask is not None:
+                legal[row] = flat_mask(mask, self.actions, f"environment {self._name!r}: the action mask")
+        return self.actions.legal(legal)
+
+    def convert(self, actions: Array) -> list[Any]:
+        """Each of a policy's actions, as the environment takes it."""
+        if isinstance(self._action_space, Discrete):  # the common case, at a tenth of the cost
+            return list(self.actions.many(actions).tolist())
+        return [self.actions.one(action) for action in actions]
+
+
+class RandomPolicy:
+    """Plays uniformly random legal actions."""
+
+    def __init__(self, seats: PolicySeats, random: np.random.Generator) -> None:
+        self._actions = seats.actions
+        self._random = random
+
+    def act(self, situation: Situation, progress: float) -> Decision:
+        return Decision(self._actions.random(situation, self._random))
+
+
+@contextmanager
+def refusing_breaches(name: str) -> Iterator[None]:
+    """Turn a breach of the API by the environment `name` into an InputError."""
+    try:
+        yield
+    except ContractError as error:
+        raise InputError(f"environment {name!r} {error}") from None
+
+
+class Seats:
+    """`count` environments that step together. `tasks` is keyed by policy.
+
+    After `reset`, repeat: `choose` the actions of all `views`, then `step`. A game that ends is followed at once by a
+    new one.
+    """
+
+    views: dict[str, Views]  # by policy: the seats that must act, if it has any
+
+    def __init__(self, settings: EnvSettings, tasks: Mapping[str, Task], count: int) -> None:
+        self.count = count
+        self.envs: list[MultiAgentEnv] = []
+        self.on_game_over: Callable[[MultiAgentEnv], None] | None = None  # called before the next game begins
+        self._name = settings.name
+        close_with_role(self)
+        try:
+            for _ in range(count):
+                with building():
+                    self.envs.append(make_env(settings))
+            self.agents = self.envs[0].agents
+            if sorted(self.agents) != sorted(agent for task in tasks.values() for agent in task.agents):
+                raise InputError(f"environment {self._name!r} has other agents than the run began with")
+        except BaseException:
+            self.close()
+            raise
+        self.policies = {name: PolicySeats(settings, task, self.agents) for name, task in tasks.items()}
+        policy_by_agent = {agent: name for name, task in tasks.items() for agent in task.agents}
+        self.policy_of_seat = [policy_by_agent[agent] for agent in self.agents]
+
+    def reset(self, seed: np.random.SeedSequence) -> None:
+        self.returns = np.zeros((self.count, len(self.agents)))  # of the current games, so far
+        self.lengths = np.zeros(self.count, np.int64)
+        self._actions: list[dict[int, Any]] = [{} for _ in self.envs]
+        seeds = (seed.generate_state(self.count) >> 1).tolist()
+        with refusing_breaches(self._name), building():
+            self._show([self._new_game(index, own_seed) for index, own_seed in enumerate(seeds)])
+
+    def _new_game(self, index: int, seed: int | None = None) -> Turn:
+        for _ in range(MAX_DEALS):
+            turn = self.envs[index].reset(seed)
+            if turn.views:
+                break
+            seed = None
+        else:
+            raise ContractError("has no agent that acts after `reset`")
+        self.returns[index] = 0
+        self.lengths[index] = 0
+        for seat, reward in turn.rewards.items():
+            self.returns[index, seat] = reward
+        return turn
+
+    def choose(
+        self, name: str, players: Sequence[Policy], player_of_seat: Array, progress: float
+    ) -> list[tuple[int, Views, Decision]]:
+        """Let each acting seat of the policy `name` be played by the player whose index `player_of_seat` holds.
+
+        player_of_seat: [count, agents]. Returns each player's index, what it saw and what it chose.
+        """
+        views = self.views[name]
+        indices = player_of_seat[views.copies, views.seats]
+        choices = []
+        for index in np.unique(indices).tolist():
+            own = views.only(indices == index)
+            decision = players[index].act(own.situation, progress)
+            actions = self.policies[name].convert(decision.action)
+            for copy, seat, action in zip(own.copies.tolist(), own.seats.tolist(), actions, strict=True):
+                self._actions[copy][seat] = action
+            choices.append((index, own, decision))
+        return choices
+
+    def choose_randomly(self, random: np.random.Generator) -> None:
+        for name in self.views:
+            self.choose(name, [RandomPolicy(self.policies[name], random)], np.zeros(self.returns.shape, np.int64), 0)
+
+    def step(self) -> Consequences:
+        """Play the chosen actions."""
+        with refusing_breaches(self._name):
+            turns = [env.step(actions) for env, actions in zip(self.envs, self._actions, strict=True)]
+            self._actions = [{} for _ in self.envs]
+            result = Consequences(self._rewards(turns), np.zeros(self.returns.shape, np.bool_))
+            self.returns += result.rewards
+            self.lengths += 1
+            result.truncated = self._by_policy(
+                [
+                    (index, seat, final, None)
+                    for index, turn in enumerate(turns)
+                    for seat, final in turn.truncated.items()
+                ]
+            )
+            for index, turn in enumerate(turns):
+                if not turn.views:
+                    result.terminated[index] = True
+                    result.finished[index] = self.returns[index].copy(), int(self.lengths[index])
+                    if self.on_game_over:
+                        self.on_game_over(self.envs[index])
+                    turns[index] = self._new_game(index)
+                elif turn.terminated:
+                    result.terminated[index, turn.terminated] = True
+            self._show(turns)
+        return result
+
+    def _rewards(self, turns: Sequence[Turn]) -> Array:
+        rewards = np.zeros(self.returns.shape)
+        given = [(index, seat, reward) for index, turn in enumerate(turns) for seat, reward in turn.rewards.items()]
+        if given:
+            copies, seats, values = zip(*given, strict=True)
+            rewards[copies, seats] = stack_scalars(values, np.float64, "reward")
+        with np.errstate(over="ignore"):
+            check_finite(self._name, "a reward", rewards.astype(np.float32), rewards)
+        return rewards
+
+    def _show(self, turns: Sequence[Turn]) -> None:
+        self.views = self._by_policy(
+            [(index, seat, *view) for index, turn in enumerate(turns) for seat, view in turn.views.items()]
+        )
+
+    def _by_policy(self, views: Sequence[tuple[int, int, Any, Any]]) -> dict[str, Views]:
+        grouped: dict[str, list[tuple[int, int, Any, Any]]] = {}
+        for view in views:
+            grouped.setdefault(self.policy_of_seat[view[1]], []).append(view)
+        return {name: self.policies[name].encode(own) for name, own in grouped.items()}
+
+    def close(self) -> None:
+        while self.envs:
+            self.envs.pop().close()

@@ -1,0 +1,78 @@
+"""The loaded agent of an OpenSpiel game that was learned in self-play."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyspiel
+
+from actors.environments.multi_agent.openspiel import OpenSpielEnv
+from protocol.algorithm import Policy
+from protocol.errors import InputError, unknown
+from protocol.multi_agent import MultiAgent
+from protocol.transport.packing import Array
+from repertory._api.agent import Agent
+
+
+class OpenSpielAgent:
+    """Plays whoever is to move in a `pyspiel.State`, or only the agents that `name` stands for.
+
+    Its policy gets only what that player may see of the state.
+    """
+
+    def __init__(self, algorithm: MultiAgent, policies: Mapping[str, Policy], name: str | None = None) -> None:
+        self.algorithm = algorithm
+        self._env = OpenSpielEnv(algorithm.run.env)
+        self._name = name
+        self._agents: dict[int, Agent] = {}  # by seat
+        for seat, player in enumerate(self._env.agents):
+            policy = algorithm.policy_name(player)
+            if name in (None, player, policy):
+                self._agents[seat] = Agent(algorithm.policies[policy], policies[policy])
+        if not self._agents:
+            raise unknown("agent", str(name), [*self._env.agents, *algorithm.policies])
+
+    def reset(self) -> None:
+        """Do nothing: the agent keeps no state between moves, so this call may be left out."""
+
+    def act(self, observation: Any) -> int:
+        """Sample a move. The state is left unchanged."""
+        agent, tensor, mask = self._view(observation)
+        return int(agent.act(tensor, mask))
+
+    def act_batch(self, observations: Sequence[Any]) -> Array:
+        """Sample a move in each of these states."""
+        return np.array([self.act(state) for state in observations], np.int64)
+
+    def probabilities(self, state: Any) -> Array:
+        """The probability of each move, which is 0 for an illegal one."""
+        agent, tensor, mask = self._view(state)
+        return agent.probabilities(tensor, mask)
+
+    def value(self, state: Any) -> float:
+        """The discounted return that the agent expects for the player."""
+        agent, tensor, mask = self._view(state)
+        return agent.value(tensor, mask)
+
+    def inputs(self, state: Any) -> dict[str, Array]:
+        """The inputs that an exported network takes for this state, as a batch of one."""
+        _, tensor, mask = self._view(state)
+        return {"observation": tensor[None], "legal": mask[None]}
+
+    def _view(self, state: Any) -> tuple[Agent, Array, Array]:
+        """The agent of the one seat that this object plays in `state`, its observation and its mask."""
+        game = self._env.game
+        if not isinstance(state, pyspiel.State):
+            raise InputError(f"expected a pyspiel.State of {game}, not a {type(state).__name__}")
+        given = state.get_game()
+        if (given.get_type().short_name, given.get_parameters()) != (game.get_type().short_name, game.get_parameters()):
+            raise InputError(f"expected a state of {game}, not of {given}")
+        if state.is_terminal() or state.is_chance_node():
+            raise InputError("no player is to move in this state: the game is over, or chance is next")
+        views = self._env.views(state)
+        seats = [seat for seat in views if seat in self._agents]
+        if not seats:
+            raise InputError(f"{self._name} is not to move in this state")
+        if len(seats) > 1:
+            raise InputError('several players move at once in this state. Load each one as agent="player_N"')
+        return self._agents[seats[0]], *views[seats[0]]

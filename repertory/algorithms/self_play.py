@@ -1,0 +1,158 @@
+"""PPO in self-play, regularised as in magnetic mirror descent (Sokota et al., 2023), with a pool of past policies.
+
+Plain self-play circles around a mixed equilibrium. A high entropy bonus, and a penalty on the divergence from a slowly
+moving copy of the policy, the magnet, turn those circles into a spiral towards it.
+"""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Annotated, cast
+
+import numpy as np
+import torch
+from msgspec import Meta
+from torch import Tensor, nn
+
+from repertory.algorithms.ppo import PPO, QUEUE, PPOJob, PPONetwork, PPOPolicy, PPOSettings, Weight
+from repertory.extend import (
+    ActionDistribution,
+    Batch,
+    Context,
+    Explore,
+    Field,
+    Graph,
+    Input,
+    Opponents,
+    Outcome,
+    Read,
+    TableSpec,
+    Task,
+    network_input,
+)
+
+RESULT_DECAY = 0.97  # of the results against each member of the pool, for each update
+
+
+class SelfPlaySettings(PPOSettings, frozen=True):
+    magnet_weight: Annotated[
+        Weight, Meta(description="Weight of the KL divergence from the policy to its slowly moving copy, the magnet.")
+    ] = 0.2
+    magnet_rate: Annotated[
+        float, Meta(ge=0, le=1, description="Fraction of the way that the magnet moves to the policy in each update.")
+    ] = 0.02
+    pool_size: Annotated[
+        int, Meta(ge=0, le=64, description="Number of past policies in the pool. They are published with the weights.")
+    ] = 6
+    pool_every: Annotated[
+        int, Meta(ge=1, description="Number of updates after which the policy replaces the pool's oldest member.")
+    ] = 25
+    pool_share: Annotated[
+        float, Meta(ge=0, le=1, description="Fraction of games in which a member of the pool plays half of the seats.")
+    ] = 0.1
+
+
+class Pool(nn.Module):
+    """Past policies, and how the learning seats have lately done against each. It starts as copies of `network`."""
+
+    returns: Tensor  # [members], a decayed sum over episodes
+    episodes: Tensor  # [members], their decayed count
+
+    def __init__(self, network: PPONetwork, size: int) -> None:
+        super().__init__()
+        member = deepcopy(network).requires_grad_(False)
+        member.critic_body = None  # members only act
+        self.members = nn.ModuleList(deepcopy(member) for _ in range(size))
+        self.register_buffer("returns", torch.zeros(size))
+        self.register_buffer("episodes", torch.zeros(size))
+
+    def replace_member(self, index: int, network: PPONetwork) -> None:
+        self.members[index].load_state_dict(network.state_dict(), strict=False)
+        self.returns[index].zero_()
+        self.episodes[index].zero_()
+
+    def record_results(self, data: Mapping[str, Tensor], context: Context) -> None:
+        """Add the rewards and the episodes of a batch of unrolls to the members that they were played against."""
+        members = torch.arange(len(self.members), device=self.returns.device)
+        against = (data["opponent"][..., None] == members) & ~data["last"][..., None]  # [batch, time, members]
+        for total, column in ((self.returns, "reward"), (self.episodes, "first")):
+            added = (against * data[column][..., None]).sum((0, 1)).float()
+            total.mul_(RESULT_DECAY).add_(context.sum_over_learners(added))
+
+    def weights(self) -> np.ndarray:
+        """1 / rank, where the member that holds the learner to the lowest return is first, as is one not yet met."""
+        mean_return = torch.where(self.episodes > 0, self.returns / self.episodes, -torch.inf)
+        rank = 1 + (mean_return[None] < mean_return[:, None]).sum(1)
+        return (1 / rank).cpu().numpy()
+
+
+class SelfPlay(PPO):
+    settings: SelfPlaySettings
+    settings_type = SelfPlaySettings
+    takes_agents = True
+
+    def networks(self) -> nn.ModuleDict:
+        networks = super().networks()
+        networks["pool"] = Pool(cast(PPONetwork, networks["network"]), self.settings.pool_size)
+        return networks
+
+    def tables(self) -> dict[str, TableSpec]:
+        fields = super().tables()[QUEUE].fields | {"opponent": Field("int8"), "first": Field("bool")}
+        return {QUEUE: self.unroll_queue(fields)}
+
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> PPOPolicy:
+        """It samples in evaluation too, as a policy that always takes the likeliest action is exploitable."""
+        return PPOPolicy(cast(PPONetwork, networks["network"]), self.task, exploring=True)
+
+    def opponents(self, networks: nn.ModuleDict) -> Opponents | None:
+        pool = cast(Pool, networks["pool"])
+        policies = [PPOPolicy(cast(PPONetwork, member), self.task, exploring=True) for member in pool.members]
+        return Opponents(policies, pool.weights, self.settings.pool_share) if policies else None
+
+    def jobs(self, networks: nn.ModuleDict) -> dict[str, PPOJob]:
+        return {"network": SelfPlayJob(networks, self.task, self.settings, self.unroll_read(QUEUE))}
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        """PPO's graph, which for discrete actions also gives the probabilities to sample from."""
+        graph = super().graphs(networks)[""]
+        network = cast(PPONetwork, networks["network"])
+        outputs = {**graph.outputs, "action": "The likeliest action, as the environment takes it."}
+        if not self.task.choices:
+            return {"": replace(graph, outputs=outputs)}
+
+        def act(legal: Tensor | None = None, **ports: Tensor) -> Sequence[Tensor]:
+            features = network.body(network.normalizer(network_input(self.task, ports)))
+            probabilities = cast(Tensor, network.head(features, legal).probabilities())
+            return *graph.function(legal=legal, **ports), probabilities
+
+        outputs["probabilities"] = "Of each action. `repertory.load` samples from them."
+        return {"": Graph(act, graph.inputs, outputs)}
+
+
+class SelfPlayJob(PPOJob):
+    """PPO's update with the pull towards the magnet. Afterwards the magnet moves, and the pool is kept up."""
+
+    _settings: SelfPlaySettings
+
+    def __init__(self, networks: nn.ModuleDict, task: Task, settings: SelfPlaySettings, read: Read) -> None:
+        super().__init__(cast(PPONetwork, networks["network"]), task, settings, read)
+        self._pool = cast(Pool, networks["pool"])
+        self._magnet = deepcopy(self._network).requires_grad_(False)
+        self.state["magnet"] = self._magnet
+
+    def penalty(self, distribution: ActionDistribution, observation: Input, legal: Tensor | None) -> Tensor:
+        features = self._magnet.body(observation.flatten(0, 1))[:, None]
+        return self._settings.magnet_weight * distribution.divergence(self._magnet.head(features, legal))
+
+    def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
+        settings = self._settings
+        outcome = super().step(batches, context)
+        with torch.no_grad():
+            for slow, fast in zip(self._magnet.parameters(), self._network.parameters(), strict=True):
+                slow.lerp_(fast, settings.magnet_rate)
+        if settings.pool_size:
+            self._pool.record_results(batches[QUEUE].data, context)
+            additions, remainder = divmod(context.steps + 1, settings.pool_every)
+            if not remainder:
+                self._pool.replace_member(additions % settings.pool_size, self._network)
+        return outcome
