@@ -381,11 +381,12 @@ def serve(
     tables: Annotated[Path, Argument(metavar="TABLES.toml")],
     folder: Annotated[Path, Option("--dir", metavar="DIR", help="Folder for the replay journal and the access keys.")],
     bind: Annotated[str | None, Option(metavar="ADDRESS", help="HOST:PORT to listen at. By default, loopback.")] = None,
+    shards: Annotated[int, Option(metavar="N", help="Divide the tables among this many processes.")] = 1,
 ) -> None:
     """Run the replay server alone."""
     from deploy import standalone
 
-    standalone.serve(read_tables(tables.expanduser()), folder.expanduser(), bind)
+    standalone.serve(read_tables(tables.expanduser()), folder.expanduser(), bind, shards)
 
 
 def main() -> None:
