@@ -3,7 +3,7 @@
 Every table is opened as a sweep, which gives each item once in a pass. In an epoch, each job makes one pass.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torch import Tensor
@@ -21,16 +21,20 @@ def skip_to_next_pass(replay: ReplayClient, table: str) -> None:
         pass
 
 
-def run_epoch(trainer: Trainer, replay: ReplayClient, epoch: int, epochs: int) -> dict[str, float]:
+def run_epoch(
+    trainer: Trainer, replay: ReplayClient, epoch: int, epochs: int, should_stop: Callable[[], object] = lambda: False
+) -> dict[str, float]:
     """Train each job for one pass, unless a table of its is empty. Returns the mean of each metric.
 
-    `epoch` counts from 0, and schedules span all `epochs`.
+    `epoch` counts from 0, and schedules span all `epochs`. It ends early once `should_stop` returns a true value.
     """
     for name, job in trainer.jobs.items():
         tables = replay.channel.call(Status(brief=True)).body(ServerStatus).tables
         if not all(tables[read.table].size for read in job.reads.values()):
             continue
         for batches, fraction_done in _one_pass(job, replay, trainer.context):
+            if should_stop():
+                break
             trainer.context.progress = (epoch + fraction_done) / epochs
             trainer.update(name, batches)
             trainer.write_back.send()

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from itertools import chain
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
+from deploy.fit_control import fit_control
 from deploy.monitor import Monitor
 from deploy.placement import Placement
 from deploy.standalone import open_server
@@ -35,8 +36,10 @@ from protocol.transport.link import DirectLink
 from repertory._launch.build import record_spaces
 from repertory._launch.changes import changed_settings, overwritten, rebuild
 from repertory._launch.launch import check_runnable, check_unused, claim
+from repertory._launch.provenance import record_provenance
 from repertory._launch.resume import read_trained
 from repertory._launch.stored_replay import check_replay, mend
+from repertory._trackers.launch import tracking
 from repertory._views.history import write_scores
 
 
@@ -44,7 +47,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
     """Train for `epochs` passes over a copy of the replay of `run`, as the new run `out`. `run` is left unchanged."""
     source = RunFolder.open(run)
     out = out.expanduser()
-    with ExitStack() as stack:
+    with ExitStack() as trackers, ExitStack() as stack:
         with ExitStack() as copying:
             copying.callback(os.close, source.lock())
             check_unused(out)
@@ -62,12 +65,15 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
         folder.write_status(status)
         record_spaces(folder, experiment)
         folder.write_config(experiment.run)
+        record_provenance(folder)
+        trackers.enter_context(tracking(experiment.run, folder))
         try:
-            for line in chain(mend(folder, poisoned), _learn(experiment, folder, status, epochs, start)):
+            stop_request = stack.enter_context(fit_control(folder, status))
+            for line in chain(mend(folder, poisoned), _learn(experiment, folder, status, epochs, start, stop_request)):
                 folder.log(line)
                 print(line, flush=True)
-            status.state = "finished"
-            status.reason = f"{epochs} epochs are done"
+            status.state = "finished" if status.progress == 1 else "stopped"
+            status.reason = f"{epochs} epochs are done" if status.progress == 1 else f"on request ({stop_request()})"
         except DivergedError as error:
             status.state = "failed"
             status.reason = str(error)
@@ -119,9 +125,14 @@ def _copy_networks(networks: nn.ModuleDict, weights: Tensors, multitask: bool) -
 
 
 def _learn(
-    experiment: Experiment, folder: RunFolder, status: RunStatus, epochs: int, start: Checkpoint
+    experiment: Experiment,
+    folder: RunFolder,
+    status: RunStatus,
+    epochs: int,
+    start: Checkpoint,
+    stop_request: Callable[[], str],
 ) -> Iterator[str]:
-    """Train from the weights of `start` with fresh optimizers, and save after each epoch. Yields log lines."""
+    """Train from `start` with fresh optimizers, and save after each epoch or a stop. Yields log lines."""
     settings = experiment.run.learner
     began = time.time()
     prepare_process(settings.threads)
@@ -151,16 +162,18 @@ def _learn(
             if table.size:
                 skip_to_next_pass(replay, name)
         for epoch in range(1, epochs + 1):
-            means = run_epoch(trainer, replay, epoch - 1, epochs)
+            means = run_epoch(trainer, replay, epoch - 1, epochs, stop_request)
+            stopped = bool(stop_request())
             server.step(0.0)  # lets the server maintain its journal, as a job may have added rows
             context.check_finite(networks.state_dict())
             updates = context.updates
             checkpoints.save(Counters(WeightsInfo(0, updates, env_steps), updates, env_steps, saves=epoch))
             status.updates = updates
-            status.seconds = time.time() - began
-            status.progress = epoch / epochs
+            status.progress = (epoch - 1 if stopped else epoch) / epochs
             position = {"step": updates, "env_steps": env_steps, "seconds": status.seconds, "epoch": epoch}
             folder.record("learner", prefix_collisions(means, position, "algorithm/") | position)
             monitor.update(())
             folder.write_status(status)
             yield " | ".join([f"epoch {epoch}/{epochs}", f"update {updates:,}", *describe_metrics(means)])
+            if stopped:
+                return

@@ -2,11 +2,13 @@
 
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from boards import train_tiny
 from harness import command, metrics, train_small
+from runs import opened, status_when
 
 import repertory
 from deploy.placement import Placement
@@ -73,3 +75,20 @@ def test_settings_that_the_stored_replay_does_not_suit_are_refused(tmp_path):
     assert not (tmp_path / "b").exists()
     with pytest.raises(repertory.InputError, match="not an empty folder"):
         fit(old.path, 1, old.path, {})
+
+
+def test_stop_ends_a_fit_and_saves_its_updates(tmp_path):
+    old = train_small(tmp_path / "a", {"stop.updates": 5, "evaluation.episodes": 0})
+    with ThreadPoolExecutor() as pool:
+        fitting = pool.submit(fit, old.path, 10**6, tmp_path / "b", {})
+        run = opened(tmp_path / "b")
+        try:
+            status_when(run, lambda status: status["updates"])
+            with pytest.raises(repertory.InputError, match="a fit has no actors"):
+                run.scale(2)
+        finally:
+            run.stop()
+        fitting.result()
+    status = run.status()
+    assert (status["state"], status["reason"]) == ("stopped", "on request (STOP)")
+    assert Checkpoint.read(run.path / "checkpoints/latest").counters.updates == status["updates"]

@@ -1,0 +1,35 @@
+"""The `repertory dataset` commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(help="Record data sets in Minari's format.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def record(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run's folder.")],
+    dataset_id: Annotated[str, Argument(metavar="DATASET_ID", help="A new id, such as cartpole/expert-v0.")],
+    episodes: Annotated[int, Option(metavar="N", min=1, max=10**6, help="Number of episodes to play.")] = 100,
+    seed: Annotated[
+        int, Option(metavar="S", min=0, max=2**30, help="Seed of the first episode. The others count up from it.")
+    ] = 0,
+    checkpoint: Annotated[
+        str, Option(metavar="WHICH", help="The checkpoint to use: latest, best, or N for checkpoints/step-N.")
+    ] = "latest",
+    sample: Annotated[bool, Option("--sample", help="Explore as the run's actors did at its end.")] = False,
+    task: Annotated[str | None, Option(metavar="ID", help="The task to play in a multi-task run.")] = None,
+    env: Annotated[
+        list[str] | None,
+        Option("--env", metavar="ENV", help="Where to import the run's own environment from, as module:Name."),
+    ] = None,
+) -> None:
+    """Play seeded episodes with a checkpoint, and store them as a data set."""
+    from repertory._datasets.record import record
+    from repertory._launch.own_environments import environments_of, giving
+
+    with giving(environments_of(run, env or None)):
+        print(record(run, dataset_id, episodes, seed, checkpoint, sample, task))
