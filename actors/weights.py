@@ -6,8 +6,9 @@ import torch
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import load_into
 from protocol.messages import WeightsInfo
-from protocol.transport.channel import Ticket
 from protocol.transport.client import ReplayClient
+from protocol.transport.packing import Array
+from protocol.transport.weights import Download
 
 
 class WeightsClient:
@@ -18,7 +19,7 @@ class WeightsClient:
         self.networks = experiment.networks().to(device).eval().requires_grad_(False)
         self.info = WeightsInfo()  # its version is 0 until the first weights arrive
         self._replay = replay
-        self._asked: Ticket | None = None
+        self._download: Download | None = None
 
     @property
     def loaded(self) -> bool:
@@ -28,13 +29,14 @@ class WeightsClient:
     @property
     def asking(self) -> bool:
         """Whether a request for weights is still unanswered."""
-        return self._asked is not None and self._asked.reply is None
+        return self._download is not None and not self._download.done
 
     def ask(self) -> None:
         """Request newer weights without blocking. They are loaded during a later poll of the replay client."""
         if not self.asking:
-            self._asked = self._replay.get_weights(self.info.version, self._load)
+            self._download = Download(self._replay.channel, self.info.version, self._load)
 
-    def _load(self, info: WeightsInfo, data: bytes) -> None:
+    def _load(self, info: WeightsInfo, parts: list[Array]) -> None:
+        data = b"".join(part.data for part in parts)
         load_into(self.networks, safetensors.torch.load(data), f"weights version {info.version}")
         self.info = info

@@ -15,6 +15,7 @@ from protocol.tables import Batch
 from protocol.transport.channel import Channel, Ticket
 from protocol.transport.client import read_batch
 from protocol.transport.packing import Array
+from protocol.transport.routing import Router
 from protocol.transport.wire import MAX_OUTSTANDING
 
 # The rate limiter may hold a SAMPLE request for long. Half of each channel stays free for other requests.
@@ -58,6 +59,8 @@ class Prefetcher:
             self.batches.append(self._context.to_device(batch))
 
     def pop(self) -> Batch[Tensor]:
+        if isinstance(self.channel.link, Router) and self.channel.link.needs_polling:
+            self.channel.poll()
         self.versions.popleft()
         return self.batches.popleft()
 

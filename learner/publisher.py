@@ -4,7 +4,6 @@ import time
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
 import safetensors.torch
 from torch import nn
 
@@ -13,10 +12,11 @@ from learner.context import Trainer
 from learner.lag import LagBound
 from learner.log import LearnerLog
 from protocol.formats.checkpoint import Counters, on_host
-from protocol.messages import PutWeights, ServerStatus, Status, WeightsInfo
+from protocol.messages import ServerStatus, Status, WeightsInfo
 from protocol.role import RoleContext
 from protocol.settings import LearnerSettings
 from protocol.transport.channel import Channel, Ticket
+from protocol.transport.weights import put_weights
 from protocol.transport.wire import Message
 
 # A warning is logged once this fraction of the run's budget has passed without new weights for the actors.
@@ -89,6 +89,8 @@ class Publisher:
             return False
         if reply.header.epoch != self._channel.epoch:  # the server has restarted, and so has no weights
             return True
+        if self._parts_lost:
+            return True
         if self._settings.publish_every:
             return self._context.updates >= self._published + self._settings.publish_every
         return self.sweep_ended
@@ -101,15 +103,20 @@ class Publisher:
         self._published: int = self._context.updates
         self._published_steps: int = self._bounded_steps
         self._published_progress: float = self._context.progress
+        self._parts_lost: bool = False
         self.sweep_ended = False
-        arrays = {"weights": np.frombuffer(safetensors.torch.save(weights), np.uint8)}
+        data = safetensors.torch.save(weights)
         on_published = partial(self._on_published, self._published_steps)
-        self._put_request: Ticket = self._channel.send(PutWeights(self._context.info), arrays, on_published)
+        self._put_request: Ticket = put_weights(self._channel, self._context.info, data, on_published)
         if self._lag_bound:
             self._lag_bound.send()
 
     def _on_published(self, steps: int, reply: Message) -> None:
-        self._context.weights_version = reply.body(WeightsInfo).version
+        version = reply.body(WeightsInfo).version
+        if not version:  # the server restarted between two parts
+            self._parts_lost = True
+            return
+        self._context.weights_version = version
         if self._lag_bound:
             self._lag_bound.published(self._context.weights_version, steps)
 

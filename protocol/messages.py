@@ -50,6 +50,15 @@ class Sequences(Struct, frozen=True, forbid_unknown_fields=True):
     world: Annotated[int, Meta(ge=1, le=MAX_WORLD)] = 1
 
 
+class Part(Struct, frozen=True, forbid_unknown_fields=True):
+    """One shard's part of a draw: the positions from `start` up to `stop`, which are dealt to the ranks in turn."""
+
+    shard: Count
+    start: Count
+    stop: Count
+    chance: Annotated[float, Meta(ge=0, le=1)]  # that one draw falls on this shard
+
+
 class Sample(Request, omit_defaults=True):
     instruction = "SAMPLE"
     table: Name
@@ -61,6 +70,7 @@ class Sample(Request, omit_defaults=True):
     share: Share | None = None
     sequences: Sequences | None = None  # `count` is then a budget of rows
     lend: bool = False  # a queue's items return to it unless the client keeps them with `Settle`
+    part: Part | None = None  # of a batch that the first shard has admitted and divided
 
     @property
     def total(self) -> int:
@@ -77,6 +87,8 @@ class Sampled(Struct, omit_defaults=True):
     least_probability: float | None = None  # in all ranks' slices of a shared draw
     sequences: int = 0
     rows: int = 0
+    parts: list[Part] = []  # what the client must fetch from other shards, to complete this batch
+    next_shard: int = 0  # where to ask for the next sequences
 
 
 class Settle(Request, omit_defaults=True):
@@ -117,15 +129,27 @@ class WeightsInfo(Struct, frozen=True, forbid_unknown_fields=True):
     progress: Real = 0.0  # the share of the run's budget that is spent, for the actors' schedules
 
 
-class PutWeights(Request):
+class PutWeights(Request, omit_defaults=True):
     instruction = "PUT_WEIGHTS"
     needs_control = True
     info: WeightsInfo = WeightsInfo()  # the server gives the weights a version above `info.version`
+    part: Count = 0
+    parts: Annotated[int, Meta(ge=1, le=2**16)] = 1
 
 
-class GetWeights(Request):
+class GetWeights(Request, omit_defaults=True):
     instruction = "GET_WEIGHTS"
     newer_than: Count = 0
+    part: Count | None = None  # None asks for the whole file, and 0 for the first part of the newest
+    version: Count = 0  # whose later part is wanted
+
+
+class WeightsPart(Struct):
+    """The reply to a GET_WEIGHTS that asks for a part."""
+
+    info: WeightsInfo
+    part: int = 0
+    parts: int = 0
 
 
 class Act(Request):
@@ -199,12 +223,14 @@ class ServerStatus(Struct):
     results: Results | None = None
     reports: list[Report] = []
     task_results: dict[str, Results] = {}
+    shards: list["ServerStatus"] = []  # each one's own figures, if there are several. Those above are then the totals
 
 
-class Scale(Request):
+class Scale(Request, omit_defaults=True):
     instruction = "SCALE"
     needs_control = True
     actors: Annotated[int, Meta(ge=0, le=MAX_ACTORS)]
+    auto: bool = False  # the supervisor chooses the number, and `actors` is the most that it may choose
 
 
 class Stop(Request):

@@ -37,21 +37,23 @@ OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 log = logging.getLogger("repertory.replay")
 
 
-class Entry(Struct):
+class Entry(Struct, omit_defaults=True):
     """The body of a segment's record. The record's header keeps the sender's id and number."""
 
     format: int
     position: Position
     env_steps: int  # the table's total, with this record
+    place: int | None = None  # in a shard: how many items all the table's shards had before this record
 
 
 class Journal:
     """A table's write-ahead log: it appends records to segments, and writes snapshots in the background."""
 
-    def __init__(self, folder: Path, spec: TableSpec) -> None:
+    def __init__(self, folder: Path, spec: TableSpec, shards: int = 1) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self._spec = spec
+        self._segments_per_table = SEGMENTS_PER_TABLE * shards
         self.snapshot_path = folder / "snapshot"
         self.torn = False  # reading dropped records that a crash had left incomplete
         # A segment is known by the number of its first item, which is also its file's name.
@@ -130,7 +132,7 @@ class Journal:
         share = (next_item - self._segments[-1]) / self._spec.capacity
         if self._spec.max_bytes:
             share = max(share, self._size / self._spec.max_bytes)
-        return self._size >= (MIN_SEGMENT_BYTES if share * SEGMENTS_PER_TABLE >= 1 else MAX_SEGMENT_BYTES)
+        return self._size >= (MIN_SEGMENT_BYTES if share * self._segments_per_table >= 1 else MAX_SEGMENT_BYTES)
 
     def _open_segment(self, first_item: int) -> None:
         try:

@@ -24,9 +24,11 @@ log = logging.getLogger("repertory.replay")
 class JournalledTable(Table):
     """Writes each chunk to the journal before storing it, takes snapshots, and recovers from both when it opens."""
 
-    def __init__(self, name: str, spec: TableSpec, folder: Path, epoch: int, random: np.random.Generator) -> None:
+    def __init__(
+        self, name: str, spec: TableSpec, folder: Path, epoch: int, random: np.random.Generator, shards: int = 1
+    ) -> None:
         super().__init__(name, spec, epoch, random)
-        self._journal = Journal(folder, spec)
+        self._journal = Journal(folder, spec, shards)
         if saved := self._journal.read_snapshot():
             self._recover(saved)
         self._save()
@@ -46,9 +48,13 @@ class JournalledTable(Table):
         incoming = self._validate(message.arrays)
         if steps is None:
             steps = int(incoming.items.sum())
-        entry = Entry(journal.FORMAT, self._storage.position, self.counters.env_steps + steps)
+        entry = Entry(journal.FORMAT, self._storage.position, self.counters.env_steps + steps, self._next_place())
         self._journal.append(sender, entry, incoming.arrays())
-        self._store(sender, incoming, entry.env_steps)
+        self._store(sender, incoming, entry)
+
+    def _next_place(self) -> int | None:
+        """`Entry.place` for the next record, which only a shard needs."""
+        return None
 
     def maintain(self) -> None:
         """Start a snapshot in the background, if one is due."""
@@ -95,7 +101,7 @@ class JournalledTable(Table):
         self.counters = state.tally
         self.counters.env_steps = from_journal.env_steps or state.tally.env_steps
         self.counters.max_priority = max(self.counters.max_priority, from_journal.max_priority)
-        self._rate_limiter.resume(state.paid, state.stop.item, self.inserted)
+        self._resume_rate_limiter(state)
         if complete:  # otherwise a message that the snapshot lists may be lost, and its retry must be stored
             for client, numbers in state.receipts.items():
                 for number in numbers:
@@ -106,6 +112,9 @@ class JournalledTable(Table):
         if self._queue is not None:
             self._queue.resume(state.queue)
         log.info("table %r: restored %d items of %d inserted", self.name, self.size, self.inserted)
+
+    def _resume_rate_limiter(self, state: TableState) -> None:
+        self._rate_limiter.resume(state.paid, state.stop.item, self.inserted)
 
     def _store_journalled_chunks(self, state: TableState) -> Position:
         """Store each record of the journal, up to the first gap. Returns the position at which they start."""
@@ -120,7 +129,7 @@ class JournalledTable(Table):
             incoming = validate_chunks(message.arrays, self._storage.fields, 1.0, trusted=True)
             if self._queue is None and self.inserted + incoming.items.sum() > state.first.item:
                 self._check_stored_fits(incoming)
-            self._store(message.header, incoming, entry.env_steps)
+            self._store(message.header, incoming, entry)
             self._evict_before(min(state.first.item, self.inserted))
         if start is None:
             start = state.first

@@ -55,7 +55,8 @@ class QueueSelector(UniformSelector):
 
     def lend(self, loan: Hashable, items: Array) -> None:
         """Keep these taken items stored, under the key `loan`."""
-        self._loans[loan] = items
+        if len(items):  # a shard may have no part in a rank's slice
+            self._loans[loan] = items
 
     def keep(self, loan: Hashable) -> None:
         """Close a loan whose items the sampler has read."""

@@ -32,6 +32,7 @@ class RateLimiter:
         self._spec = spec
         # sampled / samples_per_insert, summed batch by batch, so that a resumed run may change its ratio.
         self.paid = 0.0
+        self.paid_elsewhere = 0.0  # the same for the batches that other shards admitted
         self.item_bytes = 0.0  # the mean size of a queue's items. 0 until it has had one
         self._awaited_batch = 0  # the largest batch size that a sampler is waiting for the queue to reach
 
@@ -51,7 +52,7 @@ class RateLimiter:
         return size > QUEUE_HEADROOM * limit and (size - limit) * self.item_bytes > QUEUE_SPARE_BYTES
 
     def _lead(self, inserted: int) -> float:
-        return inserted - self._spec.min_size - self.paid
+        return inserted - self._spec.min_size - self.paid - self.paid_elsewhere
 
     def credit(self, inserted: int, size: int) -> int:
         """How many more items writers should send."""
@@ -93,4 +94,4 @@ class RateLimiter:
         if self._spec.samples_per_insert:
             self.paid += count / self._spec.samples_per_insert
         else:  # keep the lead at 0, in case a resumed run turns the ratio on
-            self.paid = inserted - self._spec.min_size
+            self.paid = inserted - self._spec.min_size - self.paid_elsewhere

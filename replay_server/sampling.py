@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from protocol.errors import InputError
-from protocol.messages import Failure, Sample, Sampled
+from protocol.messages import Failure, Part, Sample, Sampled
 from protocol.transport.listener import Call
 from protocol.transport.packing import Column, Packed
 from protocol.transport.peers import Peer
@@ -21,7 +21,7 @@ from replay_server.table import Table
 MAX_SHARED_DRAWS = 256
 MAX_SHARED_BYTES = 2**30
 
-DrawKey = tuple[str, int, int]  # a shared draw's group, number and world
+DrawKey = tuple[str, int, int, Part | None]  # a shared draw's group, number and world, and a shard's part of it
 
 
 @dataclass(slots=True, eq=False)
@@ -36,12 +36,12 @@ class _Parked:
     @property
     def need(self) -> Hashable:
         """What the request asks of the table. Requests with equal needs can all be served, or none can."""
-        return self.request.sequences or (self.request.total, self.request.passive)
+        return self.request.sequences or self.request.part or (self.request.total, self.request.passive)
 
     @property
     def draw_key(self) -> DrawKey | None:
         share = self.request.share
-        return (share.group, share.draw, share.world) if share else None
+        return (share.group, share.draw, share.world, self.request.part) if share else None
 
 
 @dataclass(slots=True)
@@ -89,6 +89,10 @@ class Sampling:
         self._deadlines: list[tuple[float, int, _Parked]] = []  # a heap, which may hold answered requests
         self._shared: dict[DrawKey, _SharedDraw] = {}
         self.backlogged: dict[Peer, None] = {}  # an ordered set of samplers that must read their replies first
+
+    @property
+    def has_parked(self) -> bool:
+        return bool(self._lines)
 
     def request(self, call: Call, request: Sample) -> None:
         """Check a new request, then answer it or park it."""

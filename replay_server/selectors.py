@@ -27,6 +27,11 @@ class UniformSelector:
         self._items = items
         self._random = random
 
+    @property
+    def mass(self) -> float:
+        """The sum of the items' weights in a draw."""
+        return len(self._items)
+
     def draw(self, count: int) -> Draw:
         """Choose `count` items. It uses nothing up, since the reply may never reach its sampler."""
         items = self._items
@@ -54,6 +59,10 @@ class PrioritizedSelector(UniformSelector):
     def __init__(self, spec: TableSpec, items: Ring, random: np.random.Generator) -> None:
         super().__init__(spec, items, random)
         self._tree = SumTree(spec.capacity)
+
+    @property
+    def mass(self) -> float:
+        return self._tree.total
 
     def draw(self, count: int) -> Draw:
         leaves = self._tree.find(self._random.random(count))

@@ -34,9 +34,8 @@ from protocol.meters import Rate
 from protocol.tables import TableSpec
 from protocol.transport.access import Keys
 from protocol.transport.listener import Call, Dispatcher, Handlers, Listener
-from protocol.transport.packing import Array
 from protocol.transport.peers import Peer
-from protocol.transport.wire import MAX_OUTSTANDING
+from protocol.transport.wire import MAX_OUTSTANDING, Frames
 from replay_server.admission import Admission
 from replay_server.client_stats import ClientStats
 from replay_server.deduplicator import Deduplicator
@@ -44,6 +43,7 @@ from replay_server.journalled_table import JournalledTable
 from replay_server.ledger import Ledger
 from replay_server.sampling import Sampling
 from replay_server.validation import validate_vector
+from replay_server.weights import Weights, WeightsStore
 
 # Nothing wakes the server when a client catches up on its replies, so it looks this often while one is behind.
 BACKLOG_POLL_SECONDS = 0.005
@@ -54,10 +54,19 @@ Handler = Callable[[Call, Any], None]
 
 
 class ReplayServer:
-    """Serves the tables in `specs` and the newest weights, from one thread. `folder` holds the journal."""
+    """Serves the tables in `specs` and the newest weights, from one thread. `folder` holds the journal.
+
+    Clients that send or fetch weights at `weights_address` hold up none of those at `address`.
+    """
 
     def __init__(
-        self, specs: Mapping[str, TableSpec], folder: Path, address: str, keys: Keys, seed: int | None = None
+        self,
+        specs: Mapping[str, TableSpec],
+        folder: Path,
+        address: str,
+        keys: Keys,
+        seed: int | None = None,
+        weights_address: str = "",
     ) -> None:
         # Refuse NaN and infinity. A run sets this, as one would ruin its learner; `repertory serve` stores any value.
         self.finite_only = False
@@ -67,12 +76,12 @@ class ReplayServer:
         self._lock = files.lock(folder / "lock", "another replay server", patience=LOCK_SECONDS)
         try:
             self._open(specs, folder, seed)
-            self._listener = Listener(address, keys)
+            self._listener = Listener(address, keys, weights_address)
         except BaseException:
             os.close(self._lock)
             raise
         self.address = self._listener.address
-        self._weights: tuple[WeightsInfo, Array] | None = None
+        self._weights = WeightsStore()
         self._client_stats = ClientStats()
         self._result_deduplicator = Deduplicator()
         self._busy_seconds = 0.0
@@ -88,19 +97,28 @@ class ReplayServer:
             UpdateExperience: self._update_experience,
             AddTrajectoryResult: self._add_trajectory_result,
             PutWeights: self._put_weights,
-            GetWeights: self._deferred_while_backlogged(self._get_weights),
+            GetWeights: self._deferred_while_backlogged(self._weights.get),
             Status: self._deferred_while_backlogged(self._status),
         }
-        self.handle = Dispatcher(handlers, lambda: (self._ledger.epoch, self._weights_version))
+        self._dispatch = Dispatcher(handlers, self._stamp)
 
     def _open(self, specs: Mapping[str, TableSpec], folder: Path, seed: int | None) -> None:
         self._ledger = Ledger(folder)
-        epoch = self._ledger.epoch
-        random = np.random.default_rng(None if seed is None else [seed, epoch])
+        random = self._generator(seed)
         self._tables = {
-            name: JournalledTable(name, spec, folder / "tables" / name, epoch, random) for name, spec in specs.items()
+            name: self._open_table(name, spec, folder / "tables" / name, random) for name, spec in specs.items()
         }
-        self._sampling = {name: Sampling(table, lambda: self._env_steps) for name, table in self._tables.items()}
+        self._sampling = {name: Sampling(table, self._env_steps) for name, table in self._tables.items()}
+
+    def _generator(self, seed: int | None) -> np.random.Generator:
+        return np.random.default_rng(None if seed is None else [seed, self._ledger.epoch])
+
+    def _open_table(self, name: str, spec: TableSpec, folder: Path, random: np.random.Generator) -> JournalledTable:
+        return JournalledTable(name, spec, folder, self._ledger.epoch, random)
+
+    def handle(self, peer: Peer, frames: Frames) -> None:
+        """Answer one request, or park it."""
+        self._dispatch(peer, frames)
 
     def step(self, wait: float) -> bool:
         """Wait up to `wait` seconds for requests and answer them. Then see to timeouts and snapshots."""
@@ -128,16 +146,19 @@ class ReplayServer:
         finally:
             os.close(self._lock)
 
-    @property
-    def _weights_version(self) -> int:
-        return self._weights[0].version if self._weights else 0
+    def _stamp(self) -> tuple[int, int]:
+        """The epoch and the weights' version, which every reply carries."""
+        return self._ledger.epoch, self._weights.version
 
-    @property
     def _env_steps(self) -> int:
         return sum(table.counters.env_steps for table in self._tables.values())
 
     def tables(self) -> dict[str, TableStatus]:
         return {name: table.status() for name, table in self._tables.items()}
+
+    def stored(self) -> dict[str, tuple[int, int]]:
+        """For each table, how many items this process holds, and how many it has ever taken."""
+        return {name: (table.size, table.inserted) for name, table in self._tables.items()}
 
     def _table(self, name: str) -> JournalledTable:
         if name not in self._tables:
@@ -174,10 +195,13 @@ class ReplayServer:
         except TimeoutError as error:
             call.refuse(Failure("timeout", str(error)))
             return
-        self._client_stats.add_steps(_sender(call), call.peer.host, table.counters.env_steps - before)
+        self._count_steps(call, table.counters.env_steps - before)
         self._sampling[table.name].serve()
         self._admission.inserted(call.peer, table.name, table.inserted - inserted)
         call.reply(Added({name: table.credit for name, table in self._tables.items()}))
+
+    def _count_steps(self, call: Call, steps: int) -> None:
+        self._client_stats.add_steps(_sender(call), call.peer.host, steps)
 
     def _check_finite(self, call: Call) -> None:
         if self.finite_only:
@@ -209,32 +233,36 @@ class ReplayServer:
         weights = validate_vector(call.message.arrays, "weights", "u")
         if weights.dtype != np.uint8:
             raise InputError("'weights' must be the uint8 bytes of a safetensors file")
-        version = self._ledger.next_version(above=request.info.version)
-        self._weights = (msgspec.structs.replace(request.info, version=version), weights)
-        call.reply(self._weights[0])
+        parts = self._weights.collect(call.message.header.client, request, weights)
+        if not parts:
+            call.reply(WeightsInfo())
+            return
+        info = msgspec.structs.replace(request.info, version=self._ledger.next_version(above=request.info.version))
+        self._keep_weights(Weights(info, parts))
+        call.reply(info)
 
-    def _get_weights(self, call: Call, request: GetWeights) -> None:
-        if self._weights and self._weights_version > request.newer_than:
-            call.reply(self._weights[0], {"weights": self._weights[1]})
-        else:
-            call.reply(WeightsInfo(self._weights_version))
+    def _keep_weights(self, weights: Weights) -> None:
+        self._weights.newest = weights
 
     def _status(self, call: Call, request: Status) -> None:
         if request.report:
             self._client_stats.add_report(_sender(call), request.report)
+        call.reply(self._describe(request.brief))
+
+    def _describe(self, brief: bool) -> ServerStatus:
         status = ServerStatus(
             host=socket.gethostname(),
             pid=os.getpid(),
             epoch=self._ledger.epoch,
-            weights_version=self._weights_version,
-            env_steps=self._env_steps,
+            weights_version=self._weights.version,
+            env_steps=self._env_steps(),
             busy=self._busy.measure(self._busy_seconds),
             tables=self.tables(),
         )
-        if not request.brief:
+        if not brief:
             status.results, status.reports = self._client_stats.scores.results(), self._client_stats.reports()
             status.task_results = self._client_stats.task_results()
-        call.reply(status)
+        return status
 
 
 def _sender(call: Call) -> object:

@@ -16,9 +16,10 @@ from protocol.transport import wire
 from protocol.transport.packing import Array, Column
 from replay_server import rate_limiter
 from replay_server.deduplicator import Deduplicator
+from replay_server.journal import Entry
 from replay_server.queue import QueueSelector
 from replay_server.rate_limiter import RateLimiter
-from replay_server.selectors import PrioritizedSelector, UniformSelector
+from replay_server.selectors import Draw, PrioritizedSelector, UniformSelector
 from replay_server.sequences import SequencePasses, count_fitting, own_chunks
 from replay_server.snapshot import Counters
 from replay_server.storage import Position, Storage, column_key
@@ -50,8 +51,10 @@ class Drawn(NamedTuple):
     body: Sampled
     slices: list[dict[str, Column]]  # a reply's arrays for each rank
     items: int
+    admitted: int  # items for the rate limiter to count. The first shard counts those of all a batch's parts
     advance: Callable[[], None]  # moves a shuffled pass past these items
     queue_items: Array | None = None  # the items' numbers, if they come from a queue
+    start: int = 0  # the first item's position in the whole draw, which says whose slice it is in
 
 
 class Table:
@@ -90,27 +93,35 @@ class Table:
     @property
     def credit(self) -> int:
         """How many more items the rate limiter wants from writers."""
-        return self._rate_limiter.credit(self.inserted, self.size)
+        return self._rate_limiter.credit(*self._level())
+
+    def _level(self) -> tuple[int, int]:
+        """The `inserted` and the `size` that the rate limiter goes by."""
+        return self.inserted, self.size
 
     def _validate(self, arrays: Mapping[str, Column]) -> ValidChunks:
         """Check that the table can take these chunks. Raises TimeoutError if writers have overrun a queue."""
-        if self._queue is not None and self._rate_limiter.overrun(self.inserted, self.size):
+        if self._queue is not None and self._rate_limiter.overrun(*self._level()):
             raise TimeoutError(
-                f"queue {self.name!r} holds {self.size:,} unread items, far past its limit, and takes no more until "
-                "some are sampled. Send only while it has credit, or use fewer writers or smaller messages"
+                f"queue {self.name!r} holds {self._level()[1]:,} unread items, far past its limit, and takes no more "
+                "until some are sampled. Send only while it has credit, or use fewer writers or smaller messages"
             )
         incoming = validate_chunks(arrays, self._storage.fields, self.counters.max_priority)
         check_fits(incoming, self.spec)
         return incoming
 
-    def _store(self, sender: wire.Header, incoming: ValidChunks, env_steps: int) -> None:
-        """Append chunks, evict what no longer fits, and tell the selector. `env_steps` is the table's new total."""
+    def _fill(self, incoming: ValidChunks) -> float:
+        """The fraction of the table's nearer limit that is used once these chunks are stored."""
+        fill = (len(self._storage.items) + int(incoming.items.sum())) / self.spec.capacity
+        if self.spec.max_bytes:
+            fill = max(fill, (self._storage.nbytes + int(incoming.nbytes.sum())) / self.spec.max_bytes)
+        return fill
+
+    def _store(self, sender: wire.Header, incoming: ValidChunks, entry: Entry) -> None:
+        """Append chunks, evict what no longer fits, and tell the selector."""
         storage, items, spec = self._storage, self._storage.items, self.spec
         first, stop = items.first, items.stop
-        fill = (len(items) + incoming.items.sum()) / spec.capacity
-        if spec.max_bytes:
-            fill = max(fill, (storage.nbytes + incoming.nbytes.sum()) / spec.max_bytes)
-        storage.append(incoming, fill)
+        storage.append(incoming, self._fill(incoming))
         if self._queue is not None:
             self._rate_limiter.item_bytes = storage.item_bytes
         else:
@@ -118,12 +129,14 @@ class Table:
         self._selector.forget(first, min(items.first, stop))
         self._selector.reprioritize(np.arange(max(items.first, stop), items.stop))
         self._deduplicator.add(sender.client, sender.id)
-        self.counters.env_steps = env_steps
+        self.counters.env_steps = entry.env_steps
         self.counters.max_priority = max(self.counters.max_priority, float(incoming.priority.max()))
         self._changed = True
 
     def check(self, request: Sample) -> None:
         """Refuse a read that can never be served. Its fields are checked once the table has some."""
+        if request.part:
+            raise InputError(f"table {self.name!r} is not divided among shards, so a batch has no parts")
         if request.passive and self.spec.order == "queue":
             raise InputError(f"{self.name!r} is a queue, so it has no passive reads")
         if not (request.passive or request.sequences):
@@ -134,35 +147,43 @@ class Table:
     def wait_reason(self, request: Sample) -> str | None:
         """Why this request cannot be served yet, as a sentence for its timeout error. None if it can be."""
         part = request.sequences
-        chunks = self._storage.chunks
-        wait_reason = self._rate_limiter.wait_reason(
-            self.inserted, self.size, 1 if part else request.total, request.passive
-        )
-        if part and not wait_reason and self.spec.order != "queue" and not own_chunks(chunks, part):
-            wait_reason = f"is waiting for a sequence for each rank: it has {len(chunks)} of {part.world}"
+        wait_reason = self._rate_limiter.wait_reason(*self._level(), 1 if part else request.total, request.passive)
+        if part and not wait_reason:
+            wait_reason = self._sequences_wait_reason(part)
         return f"table {self.name!r} {wait_reason}" if wait_reason else None
+
+    def _sequences_wait_reason(self, part: Sequences) -> str | None:
+        chunks = self._storage.chunks
+        if self._queue is not None or own_chunks(chunks, part):
+            return None
+        return f"is waiting for a sequence for each rank: it has {len(chunks)} of {part.world}"
 
     def draw(self, request: Sample) -> Drawn:
         """Select and read a batch, with one slice for each rank. Nothing is used up until it is `delivered`."""
         if request.sequences:
             return self._draw_sequences(request, request.sequences)
+        return self._draw_items(request, 0, request.total)
+
+    def _draw_items(self, request: Sample, start: int, stop: int, chance: float = 1.0) -> Drawn:
+        """Draw the batch's positions from `start` up to `stop`. `chance` is that of one draw falling on this shard."""
         windows = validate_windows(self._storage.fields, request, request.total)
         world = request.total // request.count
-        if request.passive and self.spec.order == "sweep":
+        if start == stop:  # a shard that has no part in the batch, and perhaps no items
+            items, probability, sweep_end = Draw(np.zeros(0, np.int64), np.zeros(0))
+        elif request.passive and self.spec.order == "sweep":
             # A passive reader must not take items out of the other samplers' pass.
             items, probability, sweep_end = UniformSelector.draw(self._selector, request.total)
         else:
-            items, probability, sweep_end = self._selector.draw(request.total)
-        slices = [
-            {
-                "ids": items[rank::world] | self._epoch << EPOCH_SHIFT,
-                "probability": probability[rank::world],
-                **self._storage.read(items[rank::world], windows),
-            }
-            for rank in range(world)
-        ]
-        body = Sampled(self.size, 0, sweep_end, float(probability.min()) if request.share else None)
-        return Drawn(body, slices, len(items), self._selector.delivered, None if self._queue is None else items)
+            items, probability, sweep_end = self._selector.draw(stop - start)
+        probability *= chance
+        slices = []
+        for rank in range(world):
+            own = slice((rank - start) % world, None, world)
+            arrays = self._storage.read(items[own], windows) if len(items) else {}
+            slices.append({"ids": items[own] | self._epoch << EPOCH_SHIFT, "probability": probability[own], **arrays})
+        body = Sampled(self.size, 0, sweep_end, float(probability.min()) if request.share and len(items) else None)
+        queue_items = None if self._queue is None else items
+        return Drawn(body, slices, len(items), len(items), self._selector.delivered, queue_items, start)
 
     def _draw_sequences(self, request: Sample, part: Sequences) -> Drawn:
         """Draw whole chunks, up to a budget of `request.count` rows."""
@@ -188,7 +209,7 @@ class Table:
             **self._storage.read_chunks(ids, lengths, windows),
         }
         body = Sampled(self.size, 0, sweep_end, sequences=len(ids), rows=int(lengths.sum()))
-        return Drawn(body, [arrays], count, advance, queue_items)
+        return Drawn(body, [arrays], count, count, advance, queue_items)
 
     def _oldest_chunks(self, queue: QueueSelector, budget: int) -> tuple[Array, Array]:
         """The oldest chunks with unread items that fit a budget of rows, and those items."""
@@ -204,13 +225,14 @@ class Table:
         """
         drawn.advance()
         self.counters.sampled += drawn.items
-        self._rate_limiter.record_sample(self.inserted, drawn.items)
+        if drawn.admitted:
+            self._rate_limiter.record_sample(self._level()[0], drawn.admitted)
         self._changed = True
-        if self._queue is None or drawn.queue_items is None:
+        if self._queue is None or drawn.queue_items is None or not drawn.items:
             return
         self._queue.take(drawn.items)
         for rank, loan in enumerate(loans):
-            self._queue.lend(loan, drawn.queue_items[rank :: len(loans)])
+            self._queue.lend(loan, drawn.queue_items[(rank - drawn.start) % len(loans) :: len(loans)])
         # Items leave memory oldest first, so a loan that is never settled would keep all later items in memory.
         too_old = self._queue.next - drawn.items - int(rate_limiter.QUEUE_SPARE_BYTES / self._rate_limiter.item_bytes)
         if self._storage.items.first < too_old:
@@ -255,9 +277,14 @@ class Table:
             for name, column in columns.items():
                 self._storage.rows.put(column_key(name), ring.take("row", items), column[live])
                 self._rewritten.add(name)
-        self.counters.ignored_updates += len(ids) - len(items)
+        ignored = self._count_own(ids) - len(items)
+        self.counters.ignored_updates += ignored
         self._changed = True
-        return len(ids) - len(items)
+        return ignored
+
+    def _count_own(self, ids: Array) -> int:
+        """How many of these ids are not another shard's to update."""
+        return len(ids)
 
     def status(self) -> TableStatus:
         return TableStatus(

@@ -2,6 +2,7 @@
 
 import random
 import socket
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +26,9 @@ class Access(Struct, frozen=True, omit_defaults=True):
     secret_key: str
     supervisor: str = ""
     act: str = ""
+    weights: str = ""  # a second address of `replay`, for weights
+    shards: tuple[str, ...] = ()  # every shard's address, if there are several. The first is `replay`
+    undivided: tuple[str, ...] = ()  # the tables that stay whole on the first shard
 
     @staticmethod
     def read(path: Path) -> "Access":
@@ -57,29 +61,45 @@ class Keys(Struct, frozen=True):
             write_json(path, Keys(FORMAT, *pairs), mode=0o600)
         return read_json(path, Keys, FORMAT)
 
-    def grant(self, folder: Path, replay: str, supervisor: str = "", act: str = "") -> None:
+    def grant(
+        self,
+        folder: Path,
+        replay: str,
+        supervisor: str = "",
+        act: str = "",
+        weights: str = "",
+        shards: tuple[str, ...] = (),
+        undivided: tuple[str, ...] = (),
+    ) -> None:
         """Write the clients' access files. connection.json comes last, so whoever sees it finds control.json too."""
         for name, pair in (("control", self.control), ("connection", self.connection)):
-            access = Access(FORMAT, replay, self.server.public, pair.public, pair.secret, supervisor, act)
+            keys = (self.server.public, pair.public, pair.secret)
+            access = Access(FORMAT, replay, *keys, supervisor, act, weights, shards, undivided)
             write_json(folder / f"{name}.json", access, mode=0o600)
 
 
 def free_address(
-    folder: Path, service: Literal["replay", "act"] = "replay", host: str = LOOPBACK, taken: str = ""
+    folder: Path,
+    service: Literal["replay", "act", "weights"] | int = "replay",
+    host: str = LOOPBACK,
+    taken: Collection[str] = (),
 ) -> str:
-    """An address on `host` at which `service` can listen, other than `taken`.
+    """An address on `host`, other than those `taken`, at which a service or the shard of that number can listen.
 
     The port in the folder's connection.json is tried first, so that existing clients find a restarted server.
     """
     # Below the ports that the system lends to outgoing connections, so none takes it during a restart.
     ports = random.SystemRandom().sample(range(20_000, 32_000), 100)
-    if (folder / "connection.json").exists() and (known := getattr(Access.read(folder / "connection.json"), service)):
-        ports.insert(0, int(known.rpartition(":")[2]))
+    if (folder / "connection.json").exists():
+        old = Access.read(folder / "connection.json")
+        known = getattr(old, service) if isinstance(service, str) else dict(enumerate(old.shards)).get(service)
+        if known:
+            ports.insert(0, int(known.rpartition(":")[2]))
     for port in ports:
         try:
             socket.create_server((host, port)).close()
         except OSError:
             continue
-        if (address := f"tcp://{host}:{port}") != taken:
+        if (address := f"tcp://{host}:{port}") not in taken:
             return address
     raise OSError(f"found no free port on {host} between 20000 and 32000")

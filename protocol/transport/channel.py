@@ -67,7 +67,7 @@ class Channel:
     def send(
         self,
         request: Request,
-        arrays: Mapping[str, Column] | None = None,
+        arrays: wire.Arrays | None = None,
         on_reply: Callable[[Message], None] | None = None,
     ) -> Ticket:
         """Send without waiting for the reply. With `on_reply`, that is called with it, and `check` raises a refusal."""

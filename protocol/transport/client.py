@@ -1,7 +1,7 @@
 """The replay server's instructions as methods that never wait for a reply."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,12 +10,10 @@ from protocol.messages import (
     AddExperience,
     AddTrajectoryResult,
     Episode,
-    GetWeights,
     Sampled,
     ServerStatus,
     Status,
     UpdateExperience,
-    WeightsInfo,
 )
 from protocol.tables import Batch, Chunks
 from protocol.transport.channel import Channel, Ticket
@@ -94,15 +92,6 @@ class ReplayClient:
 
     def update(self, table: str, ids: Array, priority: Array | None, columns: Mapping[str, Array]) -> None:
         self._last_update = self.channel.send(UpdateExperience(table), update_arrays(ids, priority, columns), ignore)
-
-    def get_weights(self, newer_than: int, on_weights: Callable[[WeightsInfo, bytes], None]) -> Ticket:
-        """`on_weights` is called only if the server has newer ones."""
-
-        def on_reply(reply: Message) -> None:
-            if "weights" in reply.arrays:
-                on_weights(reply.body(WeightsInfo), unpack(reply.arrays["weights"]).tobytes())
-
-        return self.channel.send(GetWeights(newer_than), on_reply=on_reply)
 
     def flush(self, patience: float | None = None) -> None:
         """Wait until every chunk, update and result is acknowledged. The server answers each kind in order."""

@@ -67,10 +67,14 @@ class DirectLink:
 
 
 class SocketLink:
-    """A DEALER socket, replaced whenever its connection breaks, so that no old request stays queued."""
+    """A DEALER socket, replaced whenever its connection breaks, so that no old request stays queued.
 
-    def __init__(self, address: str, access: Access) -> None:
+    A `bulk` link is encrypted by a thread of its own, so that its large messages hold up no other link's.
+    """
+
+    def __init__(self, address: str, access: Access, bulk: bool = False) -> None:
         self.address = address
+        self._bulk = bulk
         self._access = access
         self._failed_handshakes = 0
         self._refusals = 0  # failed handshakes in a row at which a ZeroMQ server was listening
@@ -82,6 +86,7 @@ class SocketLink:
         socket: zmq.Socket[bytes] = _context(os.getpid()).socket(zmq.DEALER)
         self._socket = socket
         socket.linger = 0
+        socket.affinity = 0b10 if self._bulk else 0b01  # which of the context's I/O threads
         # ZeroMQ's own timeout would cut off a frame that takes long, as the ping has to queue behind it.
         socket.heartbeat_ivl, socket.heartbeat_timeout = PING_MILLISECONDS, 0
         # A wrong key shows nowhere but in these events.
@@ -108,6 +113,11 @@ class SocketLink:
         except zmq.ZMQError as error:
             self.close()
             raise InputError(f"cannot connect to {self.address!r} with these keys: {error}") from None
+
+    @property
+    def sockets(self) -> "tuple[zmq.Socket[bytes], zmq.Socket[bytes]]":
+        """What to poll, to wait for several links at once. They change with each reconnection."""
+        return self._socket, self._monitor
 
     def send(self, frames: Frames) -> None:
         if self._interrupted:  # the next `receive` reconnects, and the channel then sends every request again
@@ -171,10 +181,13 @@ class SocketLink:
 
     def _reset(self) -> NoReturn:
         """Replace the socket, and tell the channel to send its requests again."""
+        self.reconnect()
+        raise ConnectionResetError(self.address)
+
+    def reconnect(self) -> None:
         self.close()
         self._connect()
         self._interrupted = False
-        raise ConnectionResetError(self.address)
 
     def close(self) -> None:
         self._finalizer()
@@ -183,7 +196,7 @@ class SocketLink:
 @cache
 def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
     """The ZeroMQ context of the process `pid`. A context does not survive a fork."""
-    context = zmq.Context()
+    context = zmq.Context(io_threads=2)
     context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
     return context
 

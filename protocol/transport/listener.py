@@ -13,7 +13,6 @@ from protocol.messages import Failure, Request
 from protocol.transport import wire
 from protocol.transport.access import Keys
 from protocol.transport.frames import frames_from
-from protocol.transport.packing import Column
 from protocol.transport.peers import Peer, Peers
 from protocol.transport.wire import Frames, Header, Message
 
@@ -29,7 +28,7 @@ class Call:
     stamp: Callable[[], tuple[int, int]]  # the server's epoch and weights version
 
     def reply(
-        self, body: object, arrays: Mapping[str, Column] | None = None, instruction: str = "OK", lent: bool = False
+        self, body: object, arrays: wire.Arrays | None = None, instruction: str = "OK", lent: bool = False
     ) -> bool:
         """Send the reply. Returns False if the client has gone, or its send queue is full."""
         header = Header(wire.VERSION, self.message.header.id, instruction, "", *self.stamp(), lent=lent)
@@ -74,15 +73,18 @@ class Dispatcher:
 
 
 class Listener:
-    """A CURVE server socket. Its owner calls `wait`, and then reads `requests`."""
+    """A CURVE server socket. Its owner calls `wait`, and then reads `requests`.
 
-    def __init__(self, address: str, keys: Keys) -> None:
+    Connections to `bulk_address` are encrypted by a thread of their own, so their large messages hold up no others.
+    """
+
+    def __init__(self, address: str, keys: Keys, bulk_address: str = "") -> None:
         _raise_file_limit()
         self._users = {
             z85.decode(keys.connection.public): b"connection",
             z85.decode(keys.control.public): b"control",
         }
-        self._context = zmq.Context()
+        self._context = zmq.Context(io_threads=2 if bulk_address else 1)
         self._context.linger = 0
         # Without an authenticator at this address, CURVE accepts any client's key.
         self._authenticator = self._context.socket(zmq.REP)
@@ -102,16 +104,23 @@ class Listener:
         # ZeroMQ silently drops a larger frame. Up to this size, the sender gets an error that names the limit.
         socket.maxmsgsize = 2 * wire.MAX_MESSAGE_BYTES
         self._peers = Peers(socket)
-        try:
-            socket.bind(address)
-        except zmq.ZMQError as error:
-            self.close()
-            raise InputError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
-        self.address = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.address = self._bind(address, thread=0)
+        if bulk_address:
+            self._bind(bulk_address, thread=1)
         self._poller = zmq.Poller()
         self._poller.register(socket, zmq.POLLIN)
         self._poller.register(self._authenticator, zmq.POLLIN)
         self._poller.register(self._peers.monitor, zmq.POLLIN)
+
+    def _bind(self, address: str, thread: int) -> str:
+        """Listen at `address`, with this I/O thread of ZeroMQ's. Returns the address, with any wildcard filled in."""
+        self._socket.affinity = 1 << thread
+        try:
+            self._socket.bind(address)
+        except zmq.ZMQError as error:
+            self.close()
+            raise InputError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
+        return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def wait(self, seconds: float) -> bool:
         """Wait up to `seconds`, and return whether a request has arrived. It also handles connects and disconnects."""

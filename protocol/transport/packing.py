@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
@@ -93,6 +94,22 @@ def unpack(column: Column) -> Array:
         raise InputError(f"an lz4 block does not hold a frame of {size} bytes")
     joined = bytearray().join([frames[which] for which in index.tolist()])
     return np.frombuffer(joined, column.dtype).reshape(column.shape)
+
+
+def concatenate(columns: Sequence[Column], order: Array) -> Column:
+    """Join columns of one encoding along their first axis, and put that in this `order`, without decoding them."""
+    first = columns[0]
+    if not isinstance(first, Packed):
+        return np.concatenate([unpack(column) for column in columns]).take(order, axis=0)
+    packed = [column for column in columns if isinstance(column, Packed)]
+    if first.encoding == "bits":
+        data = np.concatenate([column.data for column in packed]).reshape(len(order), -1).take(order, axis=0).ravel()
+    else:
+        sizes, indices, blocks = zip(*map(split_lz4, packed), strict=True)
+        offsets = np.cumsum([0, *map(len, sizes)])
+        index = np.concatenate([own + offset for own, offset in zip(indices, offsets, strict=False)])
+        data = join_lz4(np.concatenate(sizes), index.reshape(len(order), -1)[order], np.concatenate(blocks))
+    return Packed(first.encoding, first.dtype, (len(order), *first.shape[1:]), first.lead, data)
 
 
 def join_lz4(sizes: Array, index: Array, blocks: Array) -> Array:

@@ -14,7 +14,9 @@ from protocol.tables import Dtype, Shape
 from protocol.transport.packing import Column, Encoding, Packed
 
 T = TypeVar("T")
-Frames = Sequence[bytes]
+Frames = Sequence[bytes | memoryview]
+# A memoryview stands for a uint8 vector that will never change, and is sent without a copy.
+Arrays = Mapping[str, Column | memoryview]
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 256 * 2**20  # as sent, and with every array unpacked
@@ -46,6 +48,7 @@ class Header(Struct, omit_defaults=True):
     epoch: int = 0
     weights_version: int = 0
     lent: bool = False  # the reply holds queue items, which its client must settle
+    shards: Annotated[int, Meta(ge=0, le=2**16)] = 0  # how many the client divides this kind of request among
     body: Raw = Raw(b"\x80")  # an empty msgpack map
     arrays: list[ArrayHeader] = []
 
@@ -67,13 +70,22 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Header).decode
 
 
-def encode(header: Header, body: object, arrays: Mapping[str, Column]) -> list[bytes]:
+def encode(header: Header, body: object, arrays: Arrays) -> list[bytes | memoryview]:
     """Fill in the body and the array descriptions of `header`, and return the message's frames."""
     header.body = Raw(_encode(body))
     header.arrays = [_describe(name, column) for name, column in arrays.items()]
-    # Copies, because ZeroMQ sends later, and a retry later still, when the arrays may have changed.
-    data = [(column.data if isinstance(column, Packed) else column).tobytes() for column in arrays.values()]
-    return [_encode(header), *data]
+    return [_encode(header), *map(_frame, arrays.values())]
+
+
+def encode_header(header: Header) -> bytes:
+    return _encode(header)
+
+
+def _frame(column: Column | memoryview) -> bytes | memoryview:
+    if isinstance(column, memoryview):
+        return column
+    # A copy, because ZeroMQ sends later, and a retry later still, when the array may have changed.
+    return (column.data if isinstance(column, Packed) else column).tobytes()
 
 
 def dtype_name(name: str, dtype: np.dtype[np.generic]) -> str:
@@ -83,7 +95,9 @@ def dtype_name(name: str, dtype: np.dtype[np.generic]) -> str:
     return _NAMES[dtype]
 
 
-def _describe(name: str, column: Column) -> ArrayHeader:
+def _describe(name: str, column: Column | memoryview) -> ArrayHeader:
+    if isinstance(column, memoryview):
+        return ArrayHeader(name, "uint8", (len(column),))
     if isinstance(column, Packed):
         return ArrayHeader(name, dtype_name(name, column.dtype), column.shape, column.encoding, column.lead)
     return ArrayHeader(name, dtype_name(name, column.dtype), column.shape)
@@ -126,7 +140,7 @@ def unpacked_size(arrays: Mapping[str, Column]) -> int:
     return sum(math.prod(column.shape) * column.dtype.itemsize for column in arrays.values())
 
 
-def _view(array: ArrayHeader, frame: bytes) -> Column:
+def _view(array: ArrayHeader, frame: bytes | memoryview) -> Column:
     """The array that a frame holds, without a copy, once its size has been checked against its description."""
     if array.dtype not in _DTYPES:
         raise InputError(f"{array.name!r} has dtype {array.dtype!r}. Use one of: {', '.join(_DTYPES)}")
@@ -143,7 +157,7 @@ def _view(array: ArrayHeader, frame: bytes) -> Column:
     return packed
 
 
-def _check_length(array: ArrayHeader, frame: bytes, expected: int) -> None:
+def _check_length(array: ArrayHeader, frame: bytes | memoryview, expected: int) -> None:
     if len(frame) != expected:
         raise InputError(
             f"{array.name!r} is truncated or padded: {array.dtype}{list(array.shape)} takes "

@@ -35,6 +35,7 @@ from protocol.transport.channel import Channel, Ticket
 from protocol.transport.client import ReplayClient, read_batch, update_arrays
 from protocol.transport.link import SocketLink
 from protocol.transport.packing import Array, unpack
+from protocol.transport.routing import open_link
 from protocol.transport.wire import MAX_OUTSTANDING
 from repertory._api.guard import Guard
 from repertory._api.replay_requests import parked_seconds, per_item, sample_request, update_columns
@@ -105,7 +106,7 @@ class Replay:
         _clients.add(self)
 
     def _connect(self) -> None:
-        self._channel = Channel(SocketLink(self._access.replay, self._access), self._timeout)
+        self._channel = Channel(open_link(self._access, weights=False), self._timeout)
         self._client = ReplayClient(self._channel)
         self._act_channel: Channel | None = None
         self._heartbeat = Heartbeat(self._channel, Report("actor", outside=True))
@@ -231,10 +232,13 @@ class Replay:
             if channel is not replay._channel:  # a fork has left these requests with the parent
                 channel = replay._channel
                 tickets.clear()
+            if not tickets:
+                replay._keep_order()
             while len(tickets) < prefetch:
                 tickets.append(channel.send(request))
-            if tickets[0].keep:
-                channel.poll()  # a batch on loan is void if its connection has broken since
+            # A batch on loan is void if its connection has broken since, and shards' parts are asked for in a poll.
+            if tickets[0].keep or replay._access.shards:
+                channel.poll()
             channel.wait_for(tickets[0], parked_seconds(request))
             channel.check()
             batch = read_batch(tickets[0].result())
@@ -278,7 +282,14 @@ class Replay:
     @_guarded
     def _sample(self, request: Sample) -> Batch[Array]:
         self._client.poll()
+        self._keep_order()
         return read_batch(self._channel.call(request, parked=parked_seconds(request)))
+
+    def _keep_order(self) -> None:
+        """Let earlier requests take effect first. One server sees to that itself, but shards do not."""
+        if self._access.shards:
+            self._client.flush()
+            self._channel.wait(self._channel.settled)
 
     @_guarded
     def update(
@@ -347,6 +358,7 @@ class Replay:
 
     @_guarded
     def _status(self) -> ServerStatus:
+        self._keep_order()
         status = self._channel.call(Status()).body(ServerStatus)
         self._client.note(status)
         self._channel.check()

@@ -128,7 +128,7 @@ def test_a_rank_with_a_batch_still_gives_a_restarted_server_its_weights_while_it
 
         wait_for(lambda: step() and list(ranks[0]._batches.ready_jobs.values()) == [6])
         served.restart()
-        wait_for(lambda: step() and served.server._weights_version, 30)
+        wait_for(lambda: step() and served.server._weights.version, 30)
         assert ranks[0]._context.updates == 0
         list(pool.map(Learner.close, ranks))
     served.stop()
