@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Read, Write
+from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Prediction, Read, Write
 from protocol.graphs import Graph, seen_ports
 from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
@@ -21,9 +21,10 @@ from protocol.task import Cut, Situation, Task
 from protocol.transport.packing import Array
 from repertory.estimators.targets import actor_targets, best_legal, importance_weights, n_step, project
 from repertory.networks.bodies import NormalizedBodySettings
-from repertory.networks.inputs import Input, network_input
+from repertory.networks.inputs import Input, legal_input, network_input
 from repertory.networks.noisy import NoisyLinear, set_noise
 from repertory.networks.q_network import QNetwork
+from repertory.networks.support import squash
 
 TABLE = "steps"
 
@@ -76,6 +77,10 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
     reward_clip: Annotated[
         float, Meta(ge=0, description="Clip rewards to this magnitude, for learning only. 0: no clipping.")
     ] = 0.0
+    value_rescaling: Annotated[
+        bool,
+        Meta(description="Learn about the square root of returns (Pohlen et al., 2018), so that rewards need no clip."),
+    ] = False
     huber_delta: Annotated[
         float, Meta(gt=0, description="TD error at which the Huber loss turns from quadratic to linear.")
     ] = 1.0
@@ -86,6 +91,8 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
     def __post_init__(self) -> None:
         if self.value_min >= self.value_max:
             raise ValueError("value_min must be below value_max")
+        if self.value_rescaling and self.categorical:
+            raise ValueError("value_rescaling is for scalar Q-values. Turn it or categorical off")
         if max(self.epsilon.start, self.epsilon.end) > 1:
             raise ValueError("epsilon is a probability, so it cannot be above 1")
 
@@ -94,6 +101,20 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
         if self.reward_clip:
             reward = reward.clamp(-self.reward_clip, self.reward_clip)
         return n_step(reward, discount, last, self.gamma)
+
+    def rescale(self, returns: Tensor) -> Tensor:
+        """Bring returns to the scale on which TD errors are measured."""
+        return squash(returns) if self.value_rescaling else returns
+
+    def q_network(self, task: Task, lstm_units: int = 0) -> QNetwork:
+        linear = partial(NoisyLinear, sigma=self.noise_sigma) if self.noisy else nn.Linear
+        body = self.body_for(task, linear)
+        support = torch.linspace(self.value_min, self.value_max, self.atoms) if self.categorical else None
+        normalizer = self.observation_normalizer(task)
+        rewards = self.reward_normalizer(self.gamma)
+        return QNetwork(
+            body, task.actions, self.dueling, support, linear, normalizer, rewards, self.value_rescaling, lstm_units
+        )
 
 
 class DQN(Algorithm[DQNSettings]):
@@ -109,16 +130,7 @@ class DQN(Algorithm[DQNSettings]):
         return Cut(self.settings.chunk_length, before=self.task.history - 1, after=self.settings.n_step)
 
     def networks(self) -> nn.ModuleDict:
-        settings = self.settings
-        linear = partial(NoisyLinear, sigma=settings.noise_sigma) if settings.noisy else nn.Linear
-        body = settings.body_for(self.task, linear)
-        support = None
-        if settings.categorical:
-            support = torch.linspace(settings.value_min, settings.value_max, settings.atoms)
-        normalizer = settings.observation_normalizer(self.task)
-        rewards = settings.reward_normalizer(settings.gamma)
-        network = QNetwork(body, self.task.actions, settings.dueling, support, linear, normalizer, rewards)
-        return nn.ModuleDict({"q": network})
+        return nn.ModuleDict({"q": self.settings.q_network(self.task)})
 
     def tables(self) -> dict[str, TableSpec]:
         order = "priority" if self.settings.prioritized else "uniform"
@@ -130,17 +142,18 @@ class DQN(Algorithm[DQNSettings]):
         return EpsilonGreedy(cast(QNetwork, networks["q"]), self.task, self.settings, explore)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
-        if "q_taken" in chunks.rows:
-            chunks.priority = self._td_errors(chunks, chunks.rows.pop("q_taken"), chunks.rows.pop("q_best"))
+        rows = chunks.rows
+        if "q_taken" in rows:
+            # The Q-values are those of normalised rewards.
+            scaled = replace(chunks, rows=rows | {"reward": rows["reward"] / rows.pop("reward_scale", 1)})
+            chunks.priority = self._priorities(scaled, rows.pop("q_taken"), rows.pop("q_best"))
         return {TABLE: chunks}
 
-    def _td_errors(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
+    def _priorities(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
         """Return each row's absolute TD error, from the Q-values that the actor acted on (Ape-X, appendix F)."""
-        if "reward_scale" in chunks.rows:  # the Q-values are those of normalised rewards
-            normalized = chunks.rows["reward"] / chunks.rows.pop("reward_scale")
-            chunks = replace(chunks, rows=chunks.rows | {"reward": normalized})
         targets = actor_targets(chunks, self.settings.n_step, self.settings.n_step_terms, q_best)
-        return np.asarray(np.abs(targets - q_taken))
+        target, taken = (self.settings.rescale(torch.from_numpy(values)) for values in (targets, q_taken))
+        return (target - taken).abs().numpy()
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "QLearning"]:
         n = self.settings.n_step
@@ -179,8 +192,20 @@ class EpsilonGreedy:
         set_noise(network, explore is not None)
 
     def act(self, situation: Situation, progress: float) -> Decision:
+        return self.choose(self._network(network_input(self._task, situation, self._device)), situation, progress)
+
+    def predict(self, situation: Situation) -> Prediction:
+        return self._prediction(self._network(network_input(self._task, situation, self._device)), situation)
+
+    def _prediction(self, outputs: Tensor, situation: Situation) -> Prediction:
+        """The greedy action has probability 1, and its Q-value is the value."""
+        values = self._network.values(outputs) * self._network.rewards.scale
+        greedy = best_legal(values, legal_input(situation, self._device))
+        return Prediction(functional.one_hot(greedy, values.shape[1]), values.gather(1, greedy[:, None])[:, 0])
+
+    def choose(self, outputs: Tensor, situation: Situation, progress: float) -> Decision:
+        """Decide by the network's `outputs` for this situation, [environments, actions, atoms]."""
         settings, explore = self._settings, self._explore
-        outputs = self._network(network_input(self._task, situation, self._device))
         values = self._network.values(outputs).cpu().numpy()
         legal_values = values if situation.legal is None else np.where(situation.legal, values, -np.inf)
         greedy = legal_values.argmax(1)
@@ -216,7 +241,7 @@ class QLearning:
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, batch = self._settings, batches[TABLE]
         if settings.normalize_observations:
-            self._online.normalizer.update(network_input(self._task, batch.data)[:, 0], context)
+            self._online.normalizer.update(self._item_frames(batch.data), context)
         self._online.rewards.update(batch.data["reward"], batch.data["discount"], batch.data["last"], context)
         if settings.target_period and context.updates % settings.target_period == 0:
             self._target.load_state_dict(self._online.state_dict())
@@ -233,38 +258,47 @@ class QLearning:
         writes = [Write(TABLE, batch.ids, td_errors.abs())] if settings.prioritized else []
         return Outcome(metrics, writes)
 
+    def _item_frames(self, data: Mapping[str, Tensor]) -> Input:
+        """The observations whose Q-values are trained."""
+        return network_input(self._task, data)[:, 0]
+
     def losses(self, data: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Return each item's loss and TD error, [batch], and its Q-values, [batch, actions].
 
         `observation` is [batch, 2, history, *frame]: the item's own, and the one n steps later.
         """
-        online, support = self._online, self._online.support
+        online = self._online
         frames = network_input(self._task, data)
         with torch.no_grad():
             reward = online.rewards(data["reward"])
             reward_sum, bootstrap_discount = self._settings.n_step_terms(reward, data["discount"], data["last"])
             next_legal = data["legal"][:, 0] if "legal" in data else None
-            next_outputs = self._bootstrap(frames[:, 1], next_legal)
-            target = reward_sum + bootstrap_discount * online.values(next_outputs)
+            next_outputs = selection_outputs = self._target(frames[:, 1])
+            if self._settings.double and self._target is not online:
+                selection_outputs = online(frames[:, 1])
+            bootstrap = select_action(next_outputs, best_legal(online.values(selection_outputs), next_legal))
         outputs = online(frames[:, 0])
-        taken = _select_action(outputs, data["action"].long())
+        taken = select_action(outputs, data["action"].long())
+        losses, td_errors = self._td_losses(taken, reward_sum, bootstrap_discount, bootstrap)
+        return losses, td_errors, online.values(outputs.detach())
+
+    def _td_losses(
+        self, taken: Tensor, reward_sum: Tensor, bootstrap_discount: Tensor, bootstrap: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the losses and the TD errors, each [batch], of the outputs `taken`.
+
+        taken, bootstrap: [batch, atoms], for the action that was played and for the best one n steps later.
+        """
+        settings, online, support = self._settings, self._online, self._online.support
+        target = settings.rescale(reward_sum + bootstrap_discount * online.values(bootstrap))
         if support is None:
-            losses = functional.huber_loss(taken.squeeze(1), target, reduction="none", delta=self._settings.huber_delta)
-        else:
-            shifted_atoms = reward_sum[:, None] + bootstrap_discount[:, None] * support
-            target_distribution = project(next_outputs.softmax(-1), shifted_atoms, support)
-            losses = -(target_distribution * taken.log_softmax(-1)).sum(-1)
-        return losses, target - online.values(taken.detach()), online.values(outputs.detach())
-
-    def _bootstrap(self, frames: Input, legal: Tensor | None) -> Tensor:
-        """Return the target network's output, [batch, atoms], for the best legal action."""
-        outputs = self._target(frames)
-        selection_outputs = outputs
-        if self._settings.double and self._target is not self._online:
-            selection_outputs = self._online(frames)
-        return _select_action(outputs, best_legal(self._online.values(selection_outputs), legal))
+            losses = functional.huber_loss(taken.squeeze(1), target, reduction="none", delta=settings.huber_delta)
+            return losses, target - taken.detach().squeeze(1)
+        shifted_atoms = reward_sum[:, None] + bootstrap_discount[:, None] * support
+        target_distribution = project(bootstrap.softmax(-1), shifted_atoms, support)
+        return -(target_distribution * taken.log_softmax(-1)).sum(-1), target - online.values(taken.detach())
 
 
-def _select_action(outputs: Tensor, action: Tensor) -> Tensor:
+def select_action(outputs: Tensor, action: Tensor) -> Tensor:
     """Pick each item's `action`, [batch], from `outputs`, [batch, actions, atoms]. Returns [batch, atoms]."""
     return outputs.gather(1, action.view(-1, 1, 1).expand(-1, 1, outputs.shape[2])).squeeze(1)

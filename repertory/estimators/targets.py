@@ -9,6 +9,8 @@ from torch import Tensor
 from protocol.tables import Batch, Chunks
 from protocol.transport.packing import Array
 
+NStepTerms = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # `n_step`, with its gamma bound
+
 
 def n_step(reward: Tensor, discount: Tensor, last: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     """Return the two terms of the n-step target `reward_sum + bootstrap_discount * value(row n)`, each [batch].
@@ -21,13 +23,28 @@ def n_step(reward: Tensor, discount: Tensor, last: Tensor, gamma: float) -> tupl
     return reward_sum, cumulative_discount[:, -1]
 
 
-def actor_targets(
-    chunks: Chunks, steps: int, n_step_terms: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]], values: Array
-) -> Array:
+def n_step_in_sequences(
+    reward: Tensor, discount: Tensor, last: Tensor, steps: int, n_step_terms: NStepTerms
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `n_step_terms` for each step of sequences that may span episodes, and the row that it bootstraps from.
+
+    reward, discount, last: [batch, time + steps]. Each result is [batch, time]. The row is `steps` ahead, or the
+    episode's `last` row if that comes sooner.
+    """
+    batch, time = len(last), last.shape[1] - steps
+    rows = [torch.arange(time, device=last.device).expand(batch, time)]
+    for _ in range(steps):
+        rows.append(rows[-1] + ~last.gather(1, rows[-1]))
+    window = torch.stack(rows[:-1], -1).flatten(1)
+    reward, discount, last = (column.gather(1, window).view(-1, steps) for column in (reward, discount, last))
+    reward_sum, bootstrap_discount = n_step_terms(reward, discount, last)
+    return reward_sum.view(batch, time), bootstrap_discount.view(batch, time), rows[-1]
+
+
+def actor_targets(chunks: Chunks, steps: int, n_step_terms: NStepTerms, values: Array) -> Array:
     """Return the n-step target of each row of `chunks`, [rows], from which an actor computes initial priorities.
 
     `values`, [rows], are the estimates that the actor made while acting, so no further network call is needed.
-    `n_step_terms(reward, discount, last)` is `n_step` with its gamma bound.
     """
     window = chunks.ahead(steps)
     reward, discount, last = (

@@ -8,6 +8,7 @@ from repertory.networks.bodies import Body, full_precision
 from repertory.networks.distributions import ActionDistribution
 from repertory.networks.heads import distribution_of, policy_layers
 from repertory.networks.inputs import Input
+from repertory.networks.lstm import unroll_lstm
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer
 
 
@@ -39,15 +40,8 @@ class ActorCritic(nn.Module):
         features = self.body(self.normalizer(frames.flatten(0, 1))).unflatten(0, first.shape)
         if self.core is None:
             return features, state
-        output, cell = state.chunk(2, 1)
-        outputs = []
-        # In float32, as actors run it. The cell state is a running sum, and bfloat16 would drop its small terms.
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
-            continues = (~first)[..., None].float()
-            for step_features, keep in zip(features.float().unbind(1), continues.unbind(1), strict=True):
-                output, cell = self.core(step_features, (output * keep, cell * keep))
-                outputs.append(output)
-        return torch.cat([features, torch.stack(outputs, 1)], -1), torch.cat([output, cell], 1)
+        outputs, state = unroll_lstm(self.core, features, first, state)
+        return torch.cat([features, outputs], -1), state
 
     def policy(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
         return distribution_of(features, legal, self._choices, self.logits, self.gaussian)

@@ -23,6 +23,9 @@ FIXTURES = {
     "alphazero-format-1": (pyspiel.load_game("mancala").new_initial_state(), ["network"]),
     "muzero-format-1": ([0, 0, 0, 0], ["model"]),
     "impala-format-1": ([0, 0, 0, 0], ["network"]),
+    "r2d2-format-1": ([0, 0, 0, 0], ["q"]),
+    "ppo-format-1": ([0, 0, 0, 0], ["network"]),
+    "sac-format-1": ([0, 0, 0], ["sac"]),
     "magic-format-1": ({"context": np.zeros(4), "state": np.zeros((4, 2))}, ["magic"]),
 }
 TASKS = {"impala-format-1": "CartPole-v1"}
@@ -53,7 +56,9 @@ def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
     for checkpoint in ("latest", "best", 0):
         legal = observation.legal_actions() if isinstance(observation, pyspiel.State) else (0, 1)
         action = repertory.load(run, checkpoint, task=TASKS.get(fixture.name)).act(observation)
-        if np.ndim(action):
+        if np.ndim(action) == 1:
+            assert abs(action) <= 2
+        elif np.ndim(action):
             assert np.linalg.norm(action, axis=1) == pytest.approx(1)
         else:
             assert action in legal
@@ -62,7 +67,7 @@ def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
     prepare_resume(run, changes, None, time.time()).supervise(Placement(serial=True))
     after = Run(run).status()
     state = Checkpoint.read(run / "checkpoints/latest").state
-    optimizers = ["magic/critic-adam" if job == "magic" else f"{job}/adam" for job in jobs]
+    optimizers = [f"{job}/critic-adam" if job in ("magic", "sac") else f"{job}/adam" for job in jobs]
     assert sum(state[f"{optimizer}/0/step"] for optimizer in optimizers) == after["updates"] >= before["updates"] + 2
     for name, table in before["replay"][0]["tables"].items():
         now = after["replay"][0]["tables"][name]

@@ -1,0 +1,218 @@
+"""R2D2 (Kapturowski et al., 2019): DQN with an LSTM, trained on replayed sequences with stored state and burn-in.
+
+A sequence is one chunk and one item. Its rows are `burn_in` that only warm the LSTM up, `chunk_length` that are trained
+on, and `n_step` to bootstrap from. It may span several episodes.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, cast
+
+import numpy as np
+import torch
+from msgspec import Meta
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from protocol.algorithm import Decision, Explore, Prediction, Read
+from protocol.errors import InputError
+from protocol.graphs import Graph, Port, seen_ports
+from protocol.settings import Settings
+from protocol.tables import Chunks, Field, TableSpec, Window
+from protocol.task import Cut, Situation, Task
+from protocol.transport.packing import Array
+from repertory.algorithms.dqn import DQN, TABLE, DQNSettings, EpsilonGreedy, QLearning, select_action
+from repertory.estimators.targets import best_legal, n_step_in_sequences
+from repertory.networks.inputs import Input, network_input
+from repertory.networks.noisy import set_noise
+from repertory.networks.q_network import QNetwork
+
+
+class R2D2Settings(DQNSettings, frozen=True):
+    lstm: Annotated[int, Meta(ge=0, le=16_384, description="Units of the LSTM core. 0: no memory.")] = 128
+    burn_in: Annotated[
+        int,
+        Meta(ge=0, le=4096, description="Steps before a sequence that refresh its stored LSTM state, without loss."),
+    ] = 40
+    priority_max_weight: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=1,
+            description="Weight of a sequence's largest TD error in its priority (eta). Its mean error has the rest.",
+        ),
+    ] = 0.9
+
+    def sequence_priority(self, td_errors: Tensor, played: Tensor) -> Tensor:
+        """Return each sequence's priority, [batch]. td_errors, played: [batch, time], False at `last` rows."""
+        errors = td_errors.abs() * played
+        mean = errors.sum(1) / played.sum(1).clamp(min=1)
+        return self.priority_max_weight * errors.amax(1) + (1 - self.priority_max_weight) * mean
+
+
+class R2D2(DQN):
+    """Actors store overlapping sequences, each with the LSTM's state at the first step of its burn-in."""
+
+    settings_type = R2D2Settings
+    settings: R2D2Settings
+    stateless = False
+
+    def __init__(self, settings: R2D2Settings, run: Settings, task: Task) -> None:
+        super().__init__(settings, run, task)
+        if task.game:
+            raise InputError(f"r2d2 has nothing to remember in {task.name}, whose observation is the whole position")
+
+    @property
+    def cut(self) -> Cut:
+        # The burn-in's first step needs its frame stack, and the row that holds its previous action.
+        before = self.settings.burn_in + max(self.task.history - 1, 1)
+        return Cut(self.settings.chunk_length, before, after=self.settings.n_step, unroll=True)
+
+    def networks(self) -> nn.ModuleDict:
+        return nn.ModuleDict({"q": self.settings.q_network(self.task, self.settings.lstm)})
+
+    def tables(self) -> dict[str, TableSpec]:
+        table = super().tables()[TABLE]
+        state = Field("float32", (2 * self.settings.lstm,), per_chunk=True)
+        return {TABLE: replace(table, fields=table.fields | {"state": state}) if self.settings.lstm else table}
+
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "RecurrentEpsilonGreedy":
+        return RecurrentEpsilonGreedy(cast(QNetwork, networks["q"]), self.task, self.settings, explore)
+
+    def record(self, chunks: Chunks) -> dict[str, Chunks]:
+        assert chunks.item is not None
+        if self.settings.lstm:
+            chunks.per_chunk["state"] = chunks.rows.pop("state")[np.flatnonzero(chunks.item) - self.settings.burn_in]
+        return super().record(chunks)
+
+    def _priorities(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
+        """Return the priority of each row's sequence, from the Q-values that the actor acted on."""
+        settings, cut = self.settings, self.cut
+        width = cut.before + cut.length + cut.after
+        reward, discount, last, taken, best = (
+            torch.from_numpy(column).view(-1, width)[:, cut.before :]
+            for column in (chunks.rows["reward"], chunks.rows["discount"], chunks.rows["last"], q_taken, q_best)
+        )
+        reward_sum, bootstrap_discount, bootstrap_row = n_step_in_sequences(
+            reward, discount, last, settings.n_step, settings.n_step_terms
+        )
+        target = reward_sum + bootstrap_discount * best.gather(1, bootstrap_row)
+        td_errors = settings.rescale(target) - settings.rescale(taken[:, : cut.length])
+        return settings.sequence_priority(td_errors, ~last[:, : cut.length]).numpy().repeat(width)
+
+    def jobs(self, networks: nn.ModuleDict) -> dict[str, QLearning]:
+        settings = self.settings
+        end = settings.chunk_length + settings.n_step
+        windows = self.task.observation_windows(range(-settings.burn_in, end))
+        steps = Window(tuple(range(-settings.burn_in - 1, end)), mask=False)
+        windows |= dict.fromkeys(("action", "reward", "discount", "last"), steps)
+        if self.task.masked:
+            windows["legal"] = Window(tuple(range(end)), mask=False)
+        read = Read(TABLE, self.run.learner.batch_size, ["state"] if settings.lstm else [], windows)
+        return {"q": RecurrentQLearning(cast(QNetwork, networks["q"]), self.task, settings, read)}
+
+    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
+        network = cast(QNetwork, networks["q"])
+        set_noise(network, False)
+        sizes = [2 * self.settings.lstm, self.task.actions]
+
+        def act(state: Tensor, legal: Tensor | None = None, **frames: Tensor) -> Sequence[Tensor]:
+            lstm_state, previous_action = state.split_with_sizes(sizes, 1)
+            first = torch.zeros(state.shape[0], 1).bool()  # the caller resets the state
+            sequence = network_input(self.task, frames)[:, None]
+            outputs, lstm_state = network.unroll(sequence, previous_action[:, None], first, lstm_state)
+            values = network.values(outputs[:, 0])
+            action = best_legal(values, legal)
+            return action, values, torch.cat([lstm_state, one_hot(action, self.task.actions)], 1)
+
+        inputs = seen_ports(self.task)
+        inputs["state"] = Port("float32", (sum(sizes),), "Zeros at an episode's start, then `next_state`.")
+        outputs = {
+            "action": "",
+            "values": "Each action's expected return.",
+            "next_state": "The LSTM's state and the one-hot action, to pass as `state` at the next step.",
+        }
+        return {"": Graph(act, inputs, outputs)}
+
+
+class RecurrentEpsilonGreedy(EpsilonGreedy):
+    """Holds each environment's LSTM state and previous action. While collecting, it records the state of each step."""
+
+    _settings: R2D2Settings
+    _state: Tensor  # [environments, 2 * lstm]
+    _action: Tensor  # [environments]
+
+    def act(self, situation: Situation, progress: float) -> Decision:
+        outputs, state, self._state = self._step(situation)
+        decision = self.choose(outputs, situation, progress)
+        self._action = torch.from_numpy(decision.action).to(self._device)
+        if self._explore and self._settings.lstm:
+            decision.columns["state"] = state.cpu().numpy()
+        return decision
+
+    def predict(self, situation: Situation) -> Prediction:
+        return self._prediction(self._step(situation)[0], situation)
+
+    def _step(self, situation: Situation) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the network's outputs, and the LSTM's state before this step and after it."""
+        first = torch.from_numpy(situation.first).to(self._device)[:, None]
+        if situation.first.all():  # an evaluation may bring another number of environments
+            state = torch.zeros(len(first), 2 * self._settings.lstm, device=self._device)
+            action = state.new_zeros(len(first))
+        else:
+            state, action = self._state, self._action
+        frames = network_input(self._task, situation, self._device)[:, None]
+        outputs, next_state = self._network.unroll(frames, one_hot(action[:, None], self._task.actions), first, state)
+        return outputs[:, 0], state, next_state
+
+
+class RecurrentQLearning(QLearning):
+    """DQN's job, with a sequence for an item."""
+
+    _settings: R2D2Settings
+
+    def _item_frames(self, data: Mapping[str, Tensor]) -> Input:
+        return network_input(self._task, data)[:, self._settings.burn_in : -self._settings.n_step]
+
+    def losses(self, data: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each sequence's mean loss and its priority, [batch], and its Q-values, [batch, time, actions].
+
+        Observations start with the burn-in, and `legal` after it. The other columns start one row before the burn-in.
+        """
+        settings, online, length = self._settings, self._online, self._settings.chunk_length
+        action, reward, discount, last = (
+            data[name][:, 1 + settings.burn_in :] for name in ("action", "reward", "discount", "last")
+        )
+        outputs = self._unroll(online, data)
+        with torch.no_grad():
+            reward_sum, bootstrap_discount, bootstrap_row = n_step_in_sequences(
+                online.rewards(reward), discount, last, settings.n_step, settings.n_step_terms
+            )
+            target_outputs = outputs if self._target is online else self._unroll(self._target, data)
+            selection_values = online.values(outputs if settings.double else target_outputs).flatten(0, 1)
+            best = best_legal(selection_values, data["legal"].flatten(0, 1) if "legal" in data else None)
+            best_outputs = torch.unflatten(select_action(target_outputs.flatten(0, 1), best), 0, last.shape)
+            bootstrap = best_outputs.take_along_dim(bootstrap_row[..., None], 1)
+        taken = select_action(outputs[:, :length].flatten(0, 1), action[:, :length].flatten().long())
+        losses, td_errors = self._td_losses(
+            taken, reward_sum.flatten(), bootstrap_discount.flatten(), bootstrap.flatten(0, 1)
+        )
+        played = ~last[:, :length]
+        priority = settings.sequence_priority(td_errors.view_as(played), played)
+        return (losses.view_as(played) * played).mean(1), priority, online.values(outputs.detach())
+
+    def _unroll(self, network: QNetwork, data: Mapping[str, Tensor]) -> Tensor:
+        """Run `network` from the stored state, and return its outputs after the burn-in, which gets no gradient."""
+        burn_in = self._settings.burn_in
+        state = data["state"] if self._settings.lstm else data["reward"][:, :0]
+        frames = network_input(self._task, data)
+        previous_action = one_hot(data["action"][:, :-1], self._task.actions)
+        first = data["last"][:, :-1]
+        if burn_in:
+            with torch.no_grad():
+                _, state = network.unroll(frames[:, :burn_in], previous_action[:, :burn_in], first[:, :burn_in], state)
+        return network.unroll(frames[:, burn_in:], previous_action[:, burn_in:], first[:, burn_in:], state)[0]
+
+
+def one_hot(action: Tensor, actions: int) -> Tensor:
+    """[...] to [..., actions]. Unlike torch's own, it does not wait for the device to check the values."""
+    return (action[..., None] == torch.arange(actions, device=action.device)).float()
