@@ -42,6 +42,7 @@ class Convolutions(nn.Module):
         if not layers:
             layers = LARGE_IMAGE_LAYERS if min(height, width) >= LARGE_SIDE else SMALL_IMAGE_LAYERS
         self.scale = scale
+        self._history = history
         self.layers = nn.ModuleList()
         for outputs, kernel, stride in layers:
             if kernel > min(height, width):
@@ -60,9 +61,13 @@ class Convolutions(nn.Module):
             frames = frames.view(torch.uint8)  # uint8 converts to float several times faster than bool
         device = frames.device.type
         autocast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-        images = history_as_channels(frames).to(torch.get_autocast_dtype(device) if autocast else torch.float32)
-        if self.scale != 1:
-            images = images * self.scale
+        # For grey frames `history_as_channels` is only a view, which the convolution would reorder as floats, in both
+        # its passes. Interleaving the bytes once is cheaper.
+        stacked = torch.cat(frames.unbind(1), 3) if self._history > 1 else frames[:, 0]
+        scaled = self.scale != 1
+        images = stacked.to(torch.get_autocast_dtype(device) if autocast else torch.float32, copy=scaled)
+        if scaled:
+            images *= self.scale
         images = images.permute(0, 3, 1, 2)
         for index, layer in enumerate(self.layers):
             if index > 0:
