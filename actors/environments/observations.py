@@ -1,12 +1,12 @@
 """Encodes an environment's observations as frames: float vectors, or images with their channels last."""
 
-from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
 
+from actors.environments.atari import is_screen, shrink
 from actors.environments.space_record import AnySpace, Keys, is_flattenable, leaves, name_of, part_at, summary_of
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
@@ -15,7 +15,6 @@ from protocol.tables import Field
 from protocol.task import Layout, OneHots, Situation
 from protocol.transport.packing import Array
 
-ATARI_SCREEN = (210, 160, 3)
 MIN_IMAGE_SIDE = 3
 MASK_KEY = "action_mask"
 
@@ -107,20 +106,10 @@ class AtariImage(Image):
     def one(self, observation: Any) -> Array:
         image = np.asarray(observation)
         height, width, channels = self.frame.shape
-        if image.shape == ATARI_SCREEN:
-            planes = np.moveaxis(image, -1, 0) if channels == 3 else (image @ [0.299, 0.587, 0.114])[None]
-            small = _area_weights(ATARI_SCREEN[0], height) @ planes @ _area_weights(ATARI_SCREEN[1], width).T
-            return self.many(np.moveaxis(small, 0, -1).round())
+        if is_screen(image):
+            return self.many(shrink(image, height, width, grey=channels == 1))
         _check_shape(image.squeeze().shape, self._shape)
         return self.many(image)
-
-
-@cache
-def _area_weights(source: int, target: int) -> Array:
-    """[target, source]: how much of each source pixel lies under each target pixel."""
-    edges, pixels = np.linspace(0, source, target + 1)[:, None], np.arange(source)
-    overlap: Array = (np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)).clip(0)
-    return np.asarray(overlap * target / source)
 
 
 def _check_shape(given: tuple[int, ...], expected: tuple[int, ...]) -> None:

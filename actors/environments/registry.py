@@ -12,11 +12,14 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
+from msgspec.structs import replace
 
+from actors.environments.atari import FULL_SCREEN, RenderedAtari
 from actors.environments.building import Creator, WrapperCall, build_copy
 from actors.environments.builtin import outside
 from actors.environments.copies import Copies
 from actors.environments.given import GIVEN
+from actors.environments.multi_agent import pettingzoo
 from protocol.errors import InputError, unknown
 from protocol.lifecycle import close_with_role
 from protocol.settings import EnvSettings, Wrapper
@@ -49,6 +52,8 @@ def find_source(env_id: str) -> EnvSpec | Creator:
     """The registered spec, or else the class or function, that `env_id` names."""
     if env_id in GIVEN:
         return GIVEN[env_id]
+    if env_id.startswith(pettingzoo.PREFIX):
+        return pettingzoo.find_creator(env_id)
     module_name, _, name = env_id.rpartition(":")
     module = import_users_module(module_name, env_id) if module_name else None
     namespace = name.partition("/")[0]
@@ -119,14 +124,14 @@ def is_atari(settings: EnvSettings) -> bool:
 
 
 def renders(settings: EnvSettings) -> bool:
-    """Whether the environment can render RGB arrays. ale-py's vector environment cannot, but its frames are images."""
+    """Whether the environment can render RGB arrays."""
     source = find_source(settings.name)
     creator: Any = source
     if isinstance(source, EnvSpec):
         entry_point = source.entry_point or source.vector_entry_point
         creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
     metadata = getattr(creator, "metadata", None)
-    if is_atari(settings) or not isinstance(metadata, Mapping) or "rgb_array" not in metadata.get("render_modes", ()):
+    if not isinstance(metadata, Mapping) or "rgb_array" not in metadata.get("render_modes", ()):
         return False
     parameters = inspect.signature(creator).parameters.values()
     return any(parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
@@ -137,6 +142,10 @@ def make_vector(settings: EnvSettings, count: int, threads: int) -> AnyVectorEnv
     source = find_source(settings.name)
     kwargs = settings.kwargs
     if is_atari(settings):
+        if "render_mode" in kwargs:
+            kwargs = {name: value for name, value in kwargs.items() if name != "render_mode"}
+            twins = (make_vector(replace(settings, kwargs=kwargs | size), count, threads) for size in ({}, FULL_SCREEN))
+            return RenderedAtari(*twins)
         if kwargs.get("stack_num", 1) != 1:
             raise InputError("env.kwargs.stack_num: stack frames with env.history instead")
         kwargs = {**_ATARI, "num_threads": threads, **kwargs}
