@@ -53,8 +53,8 @@ class Backend(Protocol):
 
     host: str  # this machine's address, as the roles reach it
 
-    def connector(self, access: Access) -> Callable[[], Link]:
-        """Return the function with which a role opens a link to the replay server."""
+    def connector(self, access: Access, for_actors: bool = False) -> Callable[[], Link]:
+        """Return the function with which a role opens a link to replay. A cluster's actors use their host's relay."""
 
     def clock(self) -> Callable[[], float]:
         """Return the clock by which roles pace themselves."""

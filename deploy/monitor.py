@@ -14,12 +14,16 @@ from deploy.tensorboard_log import tensorboard_writer
 from protocol.formats.metrics import decode_metrics, evaluation_score
 from protocol.formats.run_folder import SILENT_SECONDS, RunFolder, RunStatus, Tail
 from protocol.messages import UNLIMITED, Report, ServerStatus, Status
+from protocol.shards import MAX_SHARDS
 from protocol.transport.channel import Channel, Ticket
 from protocol.transport.link import Link
 from protocol.transport.wire import Message
 from replay_server.client_stats import REPORT_SECONDS
 
 Bottleneck = Literal["actors", "replay", "learner"]
+# Fractions of its time that a replay shard works.
+SATURATED = 0.8
+COMFORTABLE = 0.6
 
 
 def bottleneck(busy: float, learners: list[Report], actors: list[Report]) -> Bottleneck:
@@ -29,7 +33,7 @@ def bottleneck(busy: float, learners: list[Report], actors: list[Report]) -> Bot
     learner_waits = fmean(report.waiting for report in learners)
     actors_wait = fmean(report.waiting for report in actors) if actors else 0.0
     both_sides_wait = min(learner_waits, actors_wait) > 0.5
-    server_is_slow = busy > 0.8 or (both_sides_wait and busy > 0.3)
+    server_is_slow = busy > SATURATED or (both_sides_wait and busy > 0.3)
     if learner_waits > 0.1 and server_is_slow:
         return "replay"
     return "actors" if learner_waits > max(actors_wait, 0.1) else "learner"
@@ -58,6 +62,16 @@ def advice(busy: float, learners: list[Report], actors: list[Report]) -> tuple[B
     return slowest, min(needed, len(actors))
 
 
+def shards_needed(busy: Collection[float]) -> int | None:
+    """Estimate how many replay shards would carry the load, from the fraction of its time that each works.
+
+    None unless more would help. They would not if only the first is saturated, by work that stays with it.
+    """
+    if max(busy) <= SATURATED or fmean(busy) <= COMFORTABLE or len(busy) >= MAX_SHARDS:
+        return None
+    return min(MAX_SHARDS, math.ceil(sum(busy) / COMFORTABLE))
+
+
 class Silence:
     """Tracks how long ago each role last reported. The server drops the report of one that has gone silent."""
 
@@ -80,9 +94,15 @@ class Silence:
 
 
 class Monitor:
-    """Keeps `status` up to date from the replay server's answers, and copies new metrics to TensorBoard."""
+    """Keeps `status` up to date from the replay server's answers, and copies new metrics to TensorBoard.
 
-    def __init__(self, folder: RunFolder, status: RunStatus, origin: float, connect: Callable[[], Link]) -> None:
+    `divisible` says whether the run has a table that shards could divide.
+    """
+
+    def __init__(
+        self, folder: RunFolder, status: RunStatus, origin: float, connect: Callable[[], Link], divisible: bool = False
+    ) -> None:
+        self._divisible = divisible
         self._status = status
         self._origin = origin
         self._request: Ticket | None = None  # the newest STATUS request
@@ -128,7 +148,8 @@ class Monitor:
             status.mean_return = fmean(results.mean_return for results in server.task_results.values())
         elif server.results:
             status.mean_return = server.results.mean_return
-        status.replay = [msgspec.structs.replace(server, reports=[])]
+        status.replay = server.shards or [msgspec.structs.replace(server, reports=[])]
+        status.shards_needed = shards_needed([shard.busy for shard in status.replay]) if self._divisible else None
 
     def _update_roles(self, server: ServerStatus, own_reports: Collection[Report]) -> None:
         """List the run's own roles and its outside actors, and work out the bottleneck and the run's state."""
@@ -158,7 +179,8 @@ class Monitor:
                 self._status.score = evaluation_score(values)
             for name, value in values.items():
                 if isinstance(value, int | float):
-                    self._tensorboard.add_scalar(f"{kind}/{name}", float(value), step, self._origin + seconds)
+                    for prefix, position in (("", step), ("by_env_steps/", values.get("env_steps", 0))):
+                        self._tensorboard.add_scalar(f"{prefix}{kind}/{name}", value, position, self._origin + seconds)
         self._tensorboard.flush()
 
     def close(self) -> None:

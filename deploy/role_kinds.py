@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-RoleKind = Literal["replay", "learner", "evaluator", "act", "actor"]
+RoleKind = Literal["replay", "learner", "evaluator", "act", "actor", "relay"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Rules:
     restart_together: bool = False
     # An error while the role closes fails the run, because what it had to save is lost.
     must_close_cleanly: bool = False
+    # Other roles need it in order to close, so it closes after them.
+    closes_last: bool = False
     # The role is one of a pool that grows and shrinks. When it ends, its process is freed and the run goes on.
     scalable: bool = False
     # The role runs on the machine that has the run folder, so a full disk there fails the run.
@@ -30,7 +32,7 @@ class Rules:
 
 
 RULES: dict[RoleKind, Rules] = {
-    "replay": Rules(closing_seconds=5.0),
+    "replay": Rules(closing_seconds=5.0, closes_last=True),
     # A learner goes back to a checkpoint, and may need a while to meet the same fault again.
     "learner": Rules(closing_seconds=60.0, healthy_seconds=120.0, restart_together=True, must_close_cleanly=True),
     "evaluator": Rules(closing_seconds=3.0, holds_environments=True),
@@ -43,6 +45,7 @@ RULES: dict[RoleKind, Rules] = {
         beside_run_folder=False,
         holds_environments=True,
     ),
+    "relay": Rules(closing_seconds=3.0, closes_last=True, scalable=True, beside_run_folder=False),
 }
 
 
@@ -51,11 +54,11 @@ class RoleId:
     """One role of a run. It stays the same when the role's process is restarted."""
 
     kind: RoleKind
-    slot: int = 0  # an actor's index, or a learner's rank
+    slot: int = 0  # a learner's rank, or the index of an actor, a replay shard or a relay
 
     @property
     def name(self) -> str:
-        """The name in logs and status.json: replay, learner, learner-1, evaluator, act, actor-0, and so on."""
+        """The name in logs and status.json: replay, replay-1, learner, evaluator, act, actor-0, relay-0 and so on."""
         if self.slot or self.rules.scalable:
             return f"{self.kind}-{self.slot}"
         return self.kind
@@ -65,7 +68,7 @@ class RoleId:
         return RULES[self.kind]
 
 
-REPLAY = RoleId("replay")
+REPLAY = RoleId("replay")  # the first shard, which also keeps the weights and answers STATUS
 FIRST_LEARNER = RoleId("learner")
 EVALUATOR = RoleId("evaluator")
 INFERENCE_SERVER = RoleId("act")

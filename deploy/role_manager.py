@@ -46,6 +46,7 @@ class RoleManager:
         self._failures_in_a_row: Counter[tuple[RoleId, bool]] = Counter()  # by role, and whether it died
         self._final: set[RoleId] = set()
         self._once_healthy: set[RoleId] = set()
+        self._relay_hosts: dict[RoleId, str] = {}  # lost hosts stay, so that no two relays have one name
 
     def start(self, role: RoleId, final: bool = False) -> None:
         """Start a role. With `final`, the evaluator scores the last checkpoint and finishes, also after a restart."""
@@ -54,7 +55,7 @@ class RoleManager:
         launch, _ = self._role_context.incarnation
         role_context = replace(self._role_context, slot=role.slot, incarnation=(launch, self._incarnations[role]))
         self._incarnations[role] += 1
-        spec, make = self._factory.role(role, role_context, role in self._final)
+        spec, make = self._factory.role(role, role_context, role in self._final, self._relay_hosts.get(role, ""))
         kind = list(RULES).index(role.kind)
         seed = seeds(self._factory.experiment.run.seed, "global", kind, role.slot, *role_context.incarnation)
         self._backend.start(replace(spec, profiled=self._factory.profiled), make, seed)
@@ -75,6 +76,8 @@ class RoleManager:
 
         A slot that is still closing starts on a later call.
         """
+        if actors:
+            self._start_relays()
         wanted = [RoleId("actor", slot) for slot in range(actors)]
         for role in sorted(self.running.difference(wanted), key=lambda role: role.name):
             if role.kind == "actor":
@@ -86,6 +89,24 @@ class RoleManager:
             self._role_context.folder.log(f"Moving {len(moving)} of {actors} actors, to even out the hosts")
             for role in moving:
                 self.stop(role, SCALE_DOWN_SECONDS)
+
+    def _start_relays(self) -> None:
+        """Start a weights relay on each new host that takes actors."""
+        known = set(self._relay_hosts.values())
+        for host in self._backend.actor_hosts():
+            if host not in known:
+                relay = RoleId("relay", len(self._relay_hosts))
+                self._relay_hosts[relay] = host
+                self.start(relay)
+
+    def _drop_lost_relays(self) -> set[RoleId]:
+        """Give up the relays whose hosts are gone. Returns all that were ever given up."""
+        hosts = set(self._backend.actor_hosts())
+        lost = {relay for relay, host in self._relay_hosts.items() if host not in hosts}
+        for relay in lost:
+            self.running.discard(relay)
+            self._backend.kill(relay)
+        return lost
 
     def room_for_actors(self) -> int:
         return self._backend.room(self._actor_spec)
@@ -116,11 +137,12 @@ class RoleManager:
             elif not ended.error:
                 finished.add(role)
         self._kill_overdue()
+        lost_relays = self._drop_lost_relays()
         incarnations = self._incarnations.copy()
         # Errors come before deaths: when one learner raises, the others lose their peer and are reported as dead.
         for ended, was_closing in sorted(failures, key=lambda failure: failure[0].died):
             restarted_with_its_group = self._incarnations[ended.role] != incarnations[ended.role]
-            if not restarted_with_its_group:
+            if not restarted_with_its_group and ended.role not in lost_relays:
                 self._restart_or_give_up(ended, was_closing)
         return finished
 

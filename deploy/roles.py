@@ -1,7 +1,7 @@
 """Which roles a run has, how each is built, and which GPUs they ask for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from actors.actor import Actor
@@ -11,13 +11,16 @@ from deploy.backend import RoleSpec
 from deploy.gpus import survey_gpus
 from deploy.placement import Placement
 from deploy.role_kinds import RoleId
-from deploy.standalone import open_run_server
+from deploy.shards import open_run_shard
 from learner.loop import Learner
 from protocol.devices import cpu_instead, no_such_gpu
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.role import Role, RoleContext
 from protocol.settings import Settings
+from protocol.transport.access import Access
+from protocol.transport.link import Link
+from replay_server.relay import Relay
 
 # Memory reserved for an actor: about what a process with torch takes. Actors that do not fit stay pending.
 ACTOR_BYTES = 400 * 10**6
@@ -34,11 +37,15 @@ class RoleFactory:
     """Gives each role of one run its resources, and the function that builds it."""
 
     experiment: Experiment
-    address: str  # where the replay server listens
-    act_address: str  # where the inference server listens, if the run has one
+    access: Access  # the run's addresses and keys
     gpus: int  # usable GPUs on this machine
     serial: bool
     profiled: bool
+    connect_actor: Callable[[], Link] | None = None  # in place of the context's `connect`
+
+    @property
+    def shards(self) -> list[RoleId]:
+        return [RoleId("replay", shard) for shard in range(self.experiment.run.replay.shards)]
 
     @property
     def learners(self) -> list[RoleId]:
@@ -46,22 +53,29 @@ class RoleFactory:
         count = 1 if self.serial else self.experiment.run.learner.count
         return [RoleId("learner", rank) for rank in range(count)]
 
-    def role(self, role: RoleId, role_context: RoleContext, final: bool = False) -> tuple[RoleSpec, Callable[[], Role]]:
-        """Return the role's spec, and a picklable function that builds the role in its own process."""
+    def role(
+        self, role: RoleId, role_context: RoleContext, final: bool = False, host: str = ""
+    ) -> tuple[RoleSpec, Callable[[], Role]]:
+        """Return the role's spec, and a picklable function that builds the role in its own process.
+
+        `final` is for the evaluator, and `host` for a relay.
+        """
         experiment = self.experiment
         run = experiment.run
         learner_gpus, act_gpus = gpu_requests(run, self.gpus)
         match role.kind:
             case "replay":
                 # It gets table specs and not the experiment, so that its process never imports torch.
-                spec = RoleSpec(role)
-                return spec, partial(open_run_server, experiment.tables(), role_context.folder, self.address, run.seed)
+                arguments = (experiment.tables(), role_context.folder, self.access, run.seed, role.slot)
+                return RoleSpec(role), partial(open_run_shard, *arguments)
+            case "relay":
+                return RoleSpec(role, host=host), partial(Relay, self.access, host)
             case "evaluator":
                 spec = RoleSpec(role, run.actors.threads, low_priority=True, awaited=False)
                 return spec, partial(Evaluator, experiment, role_context, final)
             case "act":
                 spec = RoleSpec(role, run.actors.threads, act_gpus)
-                return spec, partial(InferenceServer, experiment, role_context, self.act_address)
+                return spec, partial(InferenceServer, experiment, role_context, self.access.act)
             case "learner":
                 spec = RoleSpec(role, run.learner.threads, learner_gpus, group_size=len(self.learners))
                 return spec, partial(Learner, experiment, role_context, len(self.learners))
@@ -75,6 +89,8 @@ class RoleFactory:
                     any_host=True,
                     device=run.actors.device,
                 )
+                if self.connect_actor:
+                    role_context = replace(role_context, connect=self.connect_actor)
                 return spec, partial(Actor, experiment, role_context)
 
 

@@ -3,19 +3,21 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 
 from deploy.backend import Ended, RoleSpec
 from deploy.profiling import Profiled
-from deploy.role_kinds import REPLAY, RoleId
+from deploy.role_kinds import RoleId
 from protocol.global_random import global_states, keeping_global_generators, seed_global_generators, set_global_states
 from protocol.lifecycle import closing_leftovers
 from protocol.messages import MAX_ACTORS
 from protocol.role import Role
 from protocol.transport.access import LOOPBACK, Access
-from protocol.transport.link import DirectLink, Link
+from protocol.transport.link import Link
+from protocol.transport.routing import direct_link
 from replay_server.server import ReplayServer
 
 # Turns between two polls of the server's socket. Only outside clients use it, and polling slows the run.
@@ -45,13 +47,12 @@ class SerialBackend:
             yield
             self._generator_states = global_states()
 
-    def connector(self, access: Access) -> Callable[[], Link]:
-        return self._connect
+    def connector(self, access: Access, for_actors: bool = False) -> Callable[[], Link]:
+        return partial(self._connect, access)
 
-    def _connect(self) -> Link:
-        server = self._roles[REPLAY].role
-        assert isinstance(server, ReplayServer)
-        return DirectLink(server.handle)
+    def _connect(self, access: Access) -> Link:
+        roles = (instance.role for instance in self._roles.values())
+        return direct_link(access, [role.handle for role in roles if isinstance(role, ReplayServer)])
 
     def clock(self) -> Callable[[], float]:
         """Count turns instead of seconds, so that nothing a role does depends on the machine's speed."""
@@ -81,7 +82,7 @@ class SerialBackend:
     def _take_turn(self) -> None:
         self._turns += 1
         for role, instance in list(self._roles.items()):
-            if role == REPLAY and self._turns % SOCKET_EVERY:
+            if role.kind == "replay" and self._turns % SOCKET_EVERY:
                 continue
             if torch.get_num_threads() != self._threads[role]:
                 torch.set_num_threads(self._threads[role])
@@ -101,8 +102,10 @@ class SerialBackend:
         return []
 
     def close(self) -> None:
-        # Roles are left only after an exception. The server must still release its port and its lock.
+        # Roles are left only after an exception. Replay must still release its ports and its locks.
         with self._cleanup:
-            self.stop(REPLAY)
+            for role in list(self._roles):
+                if role.kind == "replay":
+                    self.stop(role)
         self._roles.clear()
         torch.set_num_threads(self._callers_threads)

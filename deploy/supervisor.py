@@ -13,10 +13,11 @@ from deploy.monitor import Monitor
 from deploy.placement import Placement
 from deploy.ray.backend import RayBackend
 from deploy.reserve import reserve
-from deploy.role_kinds import EVALUATOR, INFERENCE_SERVER, REPLAY, RoleId
+from deploy.role_kinds import EVALUATOR, INFERENCE_SERVER, RoleId
 from deploy.role_manager import RoleManager
 from deploy.roles import RoleFactory, check_playable, count_gpus, rate_limited, serves_act
 from deploy.serial_backend import SerialBackend
+from deploy.shards import prepare_replay
 from deploy.signals import stop_requests
 from protocol.errors import InputError, RunError, exit_as_error
 from protocol.experiment import Experiment
@@ -25,7 +26,8 @@ from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import NO_UPDATE_WARNING, RunFolder, RunStatus, State
 from protocol.messages import Scale, Status, Stop
 from protocol.role import RoleContext
-from protocol.transport.access import Access, Keys, free_address
+from protocol.shards import divisible
+from protocol.transport.access import Keys
 from protocol.transport.listener import Call, Dispatcher, Listener
 
 TICK_SECONDS = 0.1
@@ -90,22 +92,33 @@ class Supervisor:
         )
         stack.callback(self._backend.close)
         host = self._placement.bind or self._backend.host
-        address = free_address(folder.path, "replay", host)
-        act = free_address(folder.path, "act", host, taken=address) if serves_act(self._experiment) else ""
         self._listener = stack.enter_context(closing(Listener(f"tcp://{host}:*", keys)))
-        keys.grant(folder.path, address, self._listener.address, act)
+        tables = self._experiment.tables()
+        undivided = self._experiment.max_lags()
+        access = prepare_replay(
+            folder.path,
+            tables,
+            self._run.replay.shards,
+            host,
+            undivided=undivided,
+            supervisor=self._listener.address,
+            act=serves_act(self._experiment),
+        )
         folder.write_status(self._status)
         role_context = RoleContext(
             folder,
-            self._backend.connector(Access.read(folder.path / "control.json")),
+            self._backend.connector(access),
             self._origin,
             incarnation=(self._status.launch, 0),
             clock=self._backend.clock(),
         )
-        factory = RoleFactory(self._experiment, address, act, gpus, self._serial, self._placement.profile)
+        connect_actor = self._backend.connector(access, for_actors=True)
+        factory = RoleFactory(self._experiment, access, gpus, self._serial, self._placement.profile, connect_actor)
         self._role_manager = RoleManager(self._backend, factory, role_context, self._status)
-        self._role_manager.start(REPLAY)
-        self._monitor = stack.enter_context(closing(Monitor(folder, self._status, self._origin, role_context.connect)))
+        for shard in factory.shards:
+            self._role_manager.start(shard)
+        monitor = Monitor(folder, self._status, self._origin, role_context.connect, bool(divisible(tables, undivided)))
+        self._monitor = stack.enter_context(closing(monitor))
         for learner in factory.learners:
             self._role_manager.start(learner)
         for role, reason in self._backend.pending().items():
@@ -113,7 +126,7 @@ class Supervisor:
                 folder.log(f"{role.name} is {reason}")
         if self._run.evaluation.episodes:
             self._role_manager.start(EVALUATOR)
-        if act:
+        if access.act:
             self._role_manager.start(INFERENCE_SERVER)
 
     def _train(self) -> tuple[State, str]:
@@ -176,10 +189,10 @@ class Supervisor:
         return finished
 
     def _close_roles(self) -> None:
-        """Close every role but the replay server, which must still take the actors' last chunks."""
-        roles = self._role_manager.running.union(self._role_manager.closing) - {REPLAY}
-        for role in sorted(roles, key=lambda role: role.name):
-            self._role_manager.stop(role)
+        """Close every role but the relays and the replay server, which must still take the actors' last chunks."""
+        for role in sorted(self._role_manager.running.union(self._role_manager.closing), key=lambda role: role.name):
+            if not role.rules.closes_last:
+                self._role_manager.stop(role)
         while self._role_manager.closing and not self._hurried:
             self._tick()
 
@@ -198,8 +211,10 @@ class Supervisor:
 
     def _close_server(self) -> None:
         self._monitor.update(self._role_manager.running, wait=1.0)
-        self._role_manager.stop(REPLAY)
-        while REPLAY in self._role_manager.closing and not self._hurried:
+        roles = [role for role in self._role_manager.running if role.rules.closes_last]
+        for role in sorted(roles, key=lambda role: role.name):
+            self._role_manager.stop(role)
+        while self._role_manager.closing.keys() & roles and not self._hurried:
             self._role_manager.poll(TICK_SECONDS)
 
     def _promote_best(self) -> str:

@@ -24,12 +24,13 @@ from deploy.ray.balance import moves
 from deploy.ray.health import HealthBoard, HealthReport, report_interval
 from deploy.ray.places import NODE_LABEL, Request, Scheduler
 from deploy.ray.setup import joined_ray, local_ray
-from deploy.ray.worker import ProcessEnvironment, Worker
-from deploy.role_kinds import REPLAY, RoleId
+from deploy.ray.worker import ProcessEnvironment, Worker, open_relayed_link
+from deploy.role_kinds import RoleId
 from protocol.messages import MAX_ACTORS
 from protocol.role import Role
 from protocol.transport.access import Access
-from protocol.transport.link import Link, SocketLink
+from protocol.transport.link import Link
+from protocol.transport.routing import open_link
 
 # Multiplies `patience` while a role is building, which may compile kernels, read a long journal or start a simulator.
 BUILDING_PATIENCE_FACTOR = 10
@@ -93,8 +94,8 @@ class RayBackend:
         self._checked_at = time.monotonic()
         self._surveyed_at = time.monotonic()
 
-    def connector(self, access: Access) -> Callable[[], Link]:
-        return partial(SocketLink, access.replay, access)
+    def connector(self, access: Access, for_actors: bool = False) -> Callable[[], Link]:
+        return partial(open_relayed_link if for_actors and self._in_cluster else open_link, access)
 
     def clock(self) -> Callable[[], float]:
         return time.monotonic
@@ -193,9 +194,12 @@ class RayBackend:
         try:
             result = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
-            worker.make = None
             self._scheduler.refresh()  # its host may be lost
-            self._on_failure(worker, error)
+            if worker.make and isinstance(error, self._ray.exceptions.ActorUnschedulableError):
+                worker.request = None  # it never started, and `_place_waiting` finds it another host
+            else:
+                worker.make = None
+                self._on_failure(worker, error)
             return
         if not is_run:
             self._on_prepared(worker, *result)
@@ -209,7 +213,9 @@ class RayBackend:
     def _on_failure(self, worker: _WorkerState, error: Exception) -> None:
         role = worker.spec.role
         exceptions = self._ray.exceptions
-        if isinstance(error, exceptions.RayActorError | exceptions.OutOfMemoryError):
+        if isinstance(
+            error, exceptions.RayActorError | exceptions.OutOfMemoryError | exceptions.ActorUnschedulableError
+        ):
             cause = f"its process died. See logs/{role.name}.log\n{error}"
             self._ended.append(Ended(role, cause, time.monotonic() - worker.started_at, "died"))
         else:
@@ -228,8 +234,8 @@ class RayBackend:
         if "" in nodes:
             return
         options = {"meeting": self._free_address()} if len(nodes) > 1 else {}
-        # The replay server needs no environment, and unpickling one might import torch.
-        given = None if worker.spec.role == REPLAY else self._given
+        # These need no environment, and unpickling one might import torch.
+        given = None if worker.spec.role.kind in ("replay", "relay") else self._given
         for member in group:
             assert member.make
             member.run = member.handle.run.remote(partial(member.make, **options), member.seed, given)

@@ -28,6 +28,9 @@ from protocol.errors import InputError, PeerLostError, StorageError, exit_as_err
 from protocol.global_random import seed_global_generators
 from protocol.lifecycle import PROGRESS, building, closing_leftovers
 from protocol.role import YOUNG_OBJECTS, Role
+from protocol.transport.access import Access
+from protocol.transport.link import Link
+from protocol.transport.routing import open_link
 
 WAIT_SECONDS = 0.05
 LOW_PRIORITY_NICENESS = 10
@@ -144,6 +147,13 @@ class Worker:
                 sys.stdout.flush()
                 if self._on_supervisors_node:
                     role_log.trim(self._log)
+
+
+def open_relayed_link(access: Access) -> Link:
+    """In a worker: open a link to replay that fetches weights from the relay on the worker's own node."""
+    import ray
+
+    return open_link(access, relay=ray.get_runtime_context().get_node_id())
 
 
 def _lower_priority() -> None:

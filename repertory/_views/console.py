@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import ENDED, NO_UPDATE_WARNING, RunFolder, RunStatus, Tail
 from protocol.messages import Report
+from protocol.shards import whole_tables
 from repertory._views.hosts import MAX_ACTOR_LINES, HostActors, by_host
 
 MAX_NAMED = 5  # roles that a line names, before it only counts the rest
@@ -116,11 +117,11 @@ def describe_status(status: RunStatus) -> str:
         busy = f", busy {server.busy:.0%}" if live else ""
         role = f"replay-{shard}" if shard else "replay"
         lines.append(f"{role:<10} {server.host} pid {server.pid}{busy}")
-        for name, table in server.tables.items():
-            line = f"  {name}: {table.size:,} of {table.capacity:,} items in {decimal(table.bytes)}"
-            if live:
-                line += f", {table.inserts_per_second:,.0f} in and {table.samples_per_second:,.0f} out per second"
-            lines.append(line)
+    for name, table in whole_tables(status.replay).items():
+        line = f"  {name}: {table.size:,} of {table.capacity:,} items in {decimal(table.bytes)}"
+        if live:
+            line += f", {table.inserts_per_second:,.0f} in and {table.samples_per_second:,.0f} out per second"
+        lines.append(line)
     lines += [_describe_role(report, live) for report in (*status.learners, *status.evaluators, *status.services)]
     if len(status.actors) > MAX_ACTOR_LINES:
         lines += [_describe_host(actors, live) for actors in by_host(status.actors)]

@@ -14,7 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from protocol.formats.run_folder import ENDED, RunFolder, RunStatus
-from protocol.messages import Report, TableStatus
+from protocol.messages import Report
+from protocol.shards import whole_tables
 from protocol.transport.packing import Array
 from repertory._views.chart import short, thinned
 from repertory._views.console import diagnosis, has_live_rates, headline
@@ -61,14 +62,10 @@ def screen(status: RunStatus, history: History, height: int) -> RenderableType:
 Gauge = tuple[str, RenderableType, str]  # a label, a bar or sparkline, and a remark
 
 
-def _tables(status: RunStatus) -> dict[str, TableStatus]:
-    return {name: table for server in status.replay for name, table in server.tables.items()}
-
-
 def _progress(status: RunStatus) -> Iterator[Gauge]:
     """Progress towards replay's minimum size before learning starts, and through the run's budget after that."""
     if status.state == "waiting":
-        tables = _tables(status).values()
+        tables = whole_tables(status.replay).values()
         have = sum(min(table.inserted, table.min_size) for table in tables)
         need = sum(table.min_size for table in tables)
         yield "gate", ProgressBar(need, have, SPAN), f"{have:,} of {need:,} items"
@@ -98,7 +95,7 @@ def _curves(history: History) -> Iterator[Gauge]:
 
 def _replay(status: RunStatus) -> Iterator[Gauge]:
     """Fill level and measured replay ratio, for up to eight tables."""
-    for name, table in list(_tables(status).items())[:8]:
+    for name, table in list(whole_tables(status.replay).items())[:8]:
         remark = f"{table.size / table.capacity:.0%} full"
         if table.inserts_per_second and has_live_rates(status):
             remark += f", {table.samples_per_second / table.inserts_per_second:.1f} samples per insert"

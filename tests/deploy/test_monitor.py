@@ -2,7 +2,7 @@
 
 import pytest
 
-from deploy.monitor import Silence, actors_needed, advice, bottleneck
+from deploy.monitor import Silence, actors_needed, advice, bottleneck, shards_needed
 from protocol.messages import Report
 
 
@@ -42,3 +42,8 @@ def test_silence_counts_from_a_roles_last_report_and_only_for_the_process_that_s
     assert silence.measure({}, running, 115) == {"actor-0": 15}
     silence.forget("actor-0")
     assert silence.measure({}, running, 116) == {}
+
+
+@pytest.mark.parametrize(("busy", "needed"), [([0.7], None), ([0.95], 2), ([0.95, 0.9], 4), ([0.95, 0.2, 0.2], None)])
+def test_more_shards_are_advised_only_when_all_are_loaded(busy, needed):
+    assert shards_needed(busy) == needed

@@ -13,6 +13,7 @@ from deploy.roles import RoleFactory
 from protocol.errors import InputError, PeerLostError, RunError
 from protocol.formats.run_folder import RunFolder, RunStatus
 from protocol.role import RoleContext
+from protocol.transport.access import Access
 
 ACTOR, SECOND_ACTOR, SECOND_LEARNER = RoleId("actor", 0), RoleId("actor", 1), RoleId("learner", 1)
 EACH_KIND = [REPLAY, FIRST_LEARNER, EVALUATOR, INFERENCE_SERVER, ACTOR]
@@ -61,7 +62,7 @@ class FakeRun:
         self.backend = FakeBackend()
         self.folder = RunFolder(path)
         self.status = RunStatus(format=1)
-        factory = RoleFactory(experiment, "", "", gpus=0, serial=False, profiled=False)
+        factory = RoleFactory(experiment, Access(1, "", "", "", ""), gpus=0, serial=False, profiled=False)
         context = RoleContext(self.folder, connect=None, origin=0.0, incarnation=(1, 0))
         self.manager = RoleManager(self.backend, factory, context, self.status, clock=lambda: self.now)
         for role in (*EACH_KIND, SECOND_LEARNER, SECOND_ACTOR):
@@ -265,3 +266,16 @@ def test_an_actor_that_moves_to_another_host_first_closes_and_is_no_restart(run)
     run.poll(Ended(SECOND_ACTOR))
     run.manager.scale(2)
     assert run.calls() == ["kill actor-1", "start actor-1"] and run.status.restarts == {}
+
+
+def test_each_host_gets_one_relay_which_is_restarted_only_while_its_host_lives(run):
+    run.backend.hosts = ["a", "b"]
+    run.manager.scale(2)
+    run.manager.scale(2)
+    run.poll(died(RoleId("relay", 1)))
+    assert run.calls() == ["start relay-0", "start relay-1", "start relay-1"]
+    run.backend.hosts = ["a", "c"]
+    run.poll(died(RoleId("relay", 1)))
+    run.manager.scale(2)
+    assert run.calls() == ["kill relay-1", "start relay-2"] and run.status.restarts == {"relay-1": 1}
+    assert run.backend.arguments[RoleId("relay", 2)][1] == "c"

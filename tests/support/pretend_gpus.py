@@ -60,7 +60,11 @@ class PretendRun:
         from deploy.roles import RoleFactory
 
         factory = RoleFactory(
-            small_experiment({"learner.device": "auto"} | changes), "", "", self.head_gpus, False, False
+            small_experiment({"learner.device": "auto"} | changes),
+            SimpleNamespace(act=""),
+            self.head_gpus,
+            False,
+            False,
         )
         for role in roles:
             record = self.folder / role.name
