@@ -119,7 +119,7 @@ class Plan:
                 built = build_experiment(with_start_file(self.settings(values)))
                 sized, _ = sized_for_speed(built, self.source, {**self.changes, **values})
                 check_runnable(sized, out, placement)
-            except InputError as error:
+            except Exception as error:  # a user's environment may raise anything, and that fails only its trial
                 errors.append(error)
                 continue
             before, after = (settings_by_origin(msgspec.to_builtins(one.run), {})[1] for one in (built, sized))
@@ -159,12 +159,12 @@ def open_sweep(path: Path, new: SweepFile) -> tuple[SweepFile, int]:
 def _difference(old: SweepFile, new: SweepFile) -> str:
     if old.search != new.search:
         return "--trials" if old.search else "no --trials"
-    if old.vary != new.vary:
+    if repr(sorted(old.vary.items())) != repr(sorted(new.vary.items())):  # as text, so that nan equals nan
         return "another --vary"
     before, after = (settings_by_origin(one.base, {})[1] for one in (old, new))
     # A setting that only `new` has may be one that a later version of Repertory added, unless it is the algorithm's.
     keys = [*before, *(key for key in after if key.startswith("algorithm."))]
-    return next((f"another {key}" for key in keys if before.get(key) != after.get(key)), "")
+    return next((f"another {key}" for key in keys if repr(before.get(key)) != repr(after.get(key))), "")
 
 
 def write_sweep(path: Path, contents: SweepFile) -> None:

@@ -119,7 +119,7 @@ def write_results(folder: SweepFolder, keys: Sequence[str], outcomes: Sequence[O
     head = ["trial", *keys, "state", "seeds", "score", "score_low", "score_high", "env_steps", "seconds", "error"]
     writer.writerow(map(_cell, head))
     for one in outcomes:
-        score = one.score or ("", "", "")
+        score = [float(f"{value:.8g}") for value in one.score] if one.score else ["", "", ""]
         totals = [round(one.env_steps), round(one.seconds, 1), one.error]
         row = [one.number, *(one.values[key] for key in keys), one.state, one.finished, *score, *totals]
         writer.writerow(map(_cell, row))

@@ -54,7 +54,8 @@ def combine(curves: Sequence[Array], held: Sequence[bool]) -> Array:
     """Join the curves of several runs, each [points, 2 or more] with x ascending, into one.
 
     Each curve is interpolated linearly at the others' x. Past its end it drops out, or if `held` keeps its last value.
-    Returns [5, points]: x, the three rows of `interquartile_mean`, and the number of runs at that x.
+    Returns [5, points]: x, the three rows of `interquartile_mean`, and the number of runs at that x. An x that only
+    half of the runs reach, or fewer, is left out.
     """
     x = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
     x = x[np.linspace(0, len(x) - 1, min(len(x), MAX_POINTS)).round().astype(int)]
@@ -69,4 +70,4 @@ def combine(curves: Sequence[Array], held: Sequence[bool]) -> Array:
     statistics = np.empty((3, len(x)))
     for count in np.unique(counts).tolist():
         statistics[:, counts == count] = interquartile_mean(ranked[:count, counts == count])
-    return np.vstack([x, statistics, counts])
+    return np.vstack([x, statistics, counts])[:, 2 * counts > counts.max()]

@@ -15,6 +15,7 @@ Trace = dict[str, Any]
 
 AXES = ("env_steps", "minutes")
 EVENTS = {"restart": "{role} restarted", "scale": "scaled to {actors} actors", "resume": "resumed"}
+POINT = "<br>%{y:.5~g} at %{x:,.6~r}"  # the line of a tooltip that gives the value under the pointer
 MAX_EVENTS = 200  # listed, and marked, for each run
 
 
@@ -80,7 +81,7 @@ def _ordered(points: Array) -> Array:
 
 def _curves(group: Group, drawn: Sequence[tuple[RecordedRun, Array]], is_score: bool) -> Iterator[tuple[str, Trace]]:
     """Yield the kind and trace of a group's band and its line. For a score, also those of each seed's thin line."""
-    label = _tip(group.label) + "<br>%{y:.5~g} at %{x:,.8~r}"
+    label = _tip(group.label) + POINT
     if len(drawn) == 1:
         x, y, spread = drawn[0][1].T
         low, high = y - spread, y + spread
@@ -97,7 +98,7 @@ def _curves(group: Group, drawn: Sequence[tuple[RecordedRun, Array]], is_score: 
         yield "band", edge | {"y": high.tolist(), "fill": "tonexty", "fillcolor": f"{group.colour}26"}
     if is_score and len(drawn) > 1:
         for run, points in drawn:
-            tip = _tip(run.name) + "<br>%{y:.5~g} at %{x:,.8~r}"
+            tip = _tip(run.name) + POINT
             yield "seed", _line(points[:, 0], points[:, 1], group.colour, 1, tip) | {"opacity": 0.35}
     yield "line", _line(x, y, group.colour, 2, label) | details
 

@@ -13,7 +13,7 @@ from repertory._launch.config import read_toml
 from repertory._views.chart import COLOURS
 from repertory._views.history import History
 
-MAX_LABEL = 70  # characters
+MAX_LABEL = 90  # characters
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,11 @@ class RecordedRun:
 
     @staticmethod
     def read(folder: RunFolder) -> "RecordedRun":
+        config = read_toml(folder.config)
         # A config from before a setting existed lacks it, and ran as its default does.
-        settings = dict(flatten(msgspec.to_builtins(Settings()))) | dict(flatten(read_toml(folder.config)))
+        settings = dict(flatten(msgspec.to_builtins(Settings()))) | dict(flatten(config))
+        if isinstance(tasks := config.get("env", {}).get("id"), list):
+            settings["env.id"] = ", ".join(map(str, tasks))
         return RecordedRun(folder, folder.status(), History(folder), settings)
 
     @property
@@ -71,7 +74,7 @@ def group_runs(runs: Sequence[RecordedRun]) -> list[Group]:
         members.setdefault(tuple(sorted(item for item in run.settings.items() if item[0] != "seed")), []).append(run)
     settings = [dict(items) for items in members]
     keys = differing(settings)
-    labels = [", ".join(f"{key.rpartition('.')[2]} = {one.get(key, 'unset')}" for key in keys) for one in settings]
+    labels = [", ".join(f"{key} = {one.get(key, 'unset')}" for key in keys) for one in settings]
     if not keys or max(map(len, labels)) > MAX_LABEL:
         labels = [first.name + (f" and {len(more)} more" if more else "") for first, *more in members.values()]
     return [

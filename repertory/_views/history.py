@@ -13,6 +13,7 @@ from repertory._views.chart import to_png
 # Candidates for a run's score curve, in order of preference: title, kind of row, key of the value, key of its spread.
 SCORES = (
     ("Elo", "evaluation", "elo", "elo_interval"),
+    ("Self-play score", "evaluation", "self_play_score", ""),
     ("Evaluation return", "evaluation", "mean_return", "std_return"),
     ("Return while exploring", "learner", "mean_return", ""),
 )

@@ -24,7 +24,7 @@ function shown(trace) {
 
 function draw() {
   const weight = controls.smoothing.valueAsNumber;
-  const axis = (logarithmic) => ({ type: logarithmic.checked ? "log" : "linear", gridcolor: "#e5e7eb", zeroline: false });
+  const axis = (log) => ({ type: log.checked ? "log" : "linear", gridcolor: "#e5e7eb", zeroline: false });
   for (const { element, traces } of charts) {
     const data = traces[controls.x.value]
       .filter(shown)
@@ -37,7 +37,7 @@ function draw() {
       font: { family: "system-ui, sans-serif", color: "#374151" },
       showlegend: false,
       hovermode: "closest",
-      hoverdistance: 60,
+      hoverdistance: -1,
     };
     const buttons = [["toImage", "zoom2d", "pan2d", "resetScale2d"]];
     Plotly.react(element, data, layout, { responsive: true, displaylogo: false, modeBarButtons: buttons });

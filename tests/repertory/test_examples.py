@@ -8,8 +8,10 @@ import shutil
 import subprocess
 import sys
 
+import nbformat
 import pytest
 from harness import ROOT, command
+from nbclient import NotebookClient
 
 import repertory.extend
 
@@ -32,7 +34,7 @@ def commands(examples, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "updates", "score"),
-    [("own_environment.py", 300, 0.9), ("own_network.py", 900, 100), ("own_algorithm.py", 1500, 100)],
+    [("own_environment.py", 10, 0.9), ("own_network.py", 900, 100), ("own_algorithm.py", 1500, 100)],
 )
 def test_an_example_learns(examples, name, updates, score):
     *checks, train = commands(examples, name)
@@ -62,3 +64,13 @@ def test_the_replay_server_alone_serves_a_single_file_dqn(examples, spawn):
     assert spawn(*serve, cwd=examples, stdout=subprocess.PIPE).stdout.readline().startswith(b"Serving")
     printed = subprocess.run([sys.executable, *script], cwd=examples, stdout=subprocess.PIPE, check=True).stdout
     assert int(printed.split()[-1]) > 60, "random play scores 22"
+
+
+@pytest.mark.slow
+def test_the_notebook_trains_two_seeds_plots_them_and_shows_an_episode(examples, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(examples / "ipython"))
+    notebook = nbformat.read(examples / "two_seeds.ipynb", as_version=4)
+    NotebookClient(notebook, startup_timeout=300, resources={"metadata": {"path": examples}}).execute()
+    plot, scores, episode = (out.data for cell in notebook.cells for out in cell.get("outputs", ()) if "data" in out)
+    assert "image/png" in plot and "image/gif" in episode
+    assert min(json.loads(scores["text/plain"])) > 0.4, "random play scores about -1"

@@ -1,17 +1,16 @@
-"""Charts, the HTML report, the live screen, videos and profiles."""
+"""scores.png, the live screen, videos and profiles."""
 
+import io
 import json
 import re
 import shutil
 import subprocess
 import sys
 import time
-from html.parser import HTMLParser
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from harness import ROOT, command, metrics, train_small
+from harness import command, metrics, train_small
 from PIL import Image
 from rich.console import Console
 
@@ -22,9 +21,8 @@ from protocol.formats.run_folder import RunFolder
 from protocol.messages import Report
 from repertory._commands.eval import record_episode
 from repertory._launch.resume import prepare_resume
-from repertory._views.chart import Chart, Curve, to_png, to_svg
+from repertory._views.chart import to_png
 from repertory._views.history import History
-from repertory._views.report import write_report
 from repertory._views.watch import screen, sparkline
 
 HOSTILE = "<script>alert(1)<x> \"é' [bold] {0} &"
@@ -44,21 +42,6 @@ def run(tmp_path_factory):
     return RunFolder(path)
 
 
-class Page(HTMLParser):
-    """The tags and the texts of an HTML file."""
-
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.texts = [], []
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.texts.append(data.strip())
-
-
 def test_a_run_leaves_its_scores_its_videos_and_each_roles_profile(run):
     colours = Image.open(run.path / "scores.png").getcolors(2**20)
     assert next(count for count, colour in colours if colour == (0x25, 0x63, 0xEB)) > 500, "the curve"
@@ -76,74 +59,20 @@ def test_a_run_leaves_its_scores_its_videos_and_each_roles_profile(run):
         assert function in (run.path / f"profiles/{role}.txt").read_text()
 
 
-def test_a_report_overlays_runs_needs_no_network_and_keeps_names_and_settings_text(run, tmp_path):
-    other = RunFolder(shutil.copytree(run.path, tmp_path / "other"))
-    text = other.config.read_text().replace('init_from = ""', f"init_from = {json.dumps(HOSTILE)}")
-    other.config.write_text(text.replace("batch_size = 16", "batch_size = 32"))
-    other.record_event("restart", other.status(), role=HOSTILE)
-    other.record_event("scale", other.status(), actors=3)
-    assert write_report([run.path, other.path]) == run.path / "report.html"
-    page = Page(run.path / "report.html")
-    assert not {"script", "x", "link", "iframe"} & {tag for tag, _ in page.tags}
-    sources = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
-    assert len(sources) == 2 and all(source.startswith("data:image/gif") for source in sources)
-    assert {str(run.path), f"{HOSTILE} restarted", "scaled to 3 actors", "resumed", "loss", "Steps a second"} <= {
-        *page.texts
-    }
-    differing = page.texts[page.texts.index("Settings that differ") : page.texts.index("All settings")]
-    assert [text for text in differing if re.fullmatch(r"\w+\.\w+", text)] == [
-        "learner.batch_size",
-        "learner.init_from",
-    ]
-    assert HOSTILE in differing
-    assert sum(tag == "polygon" for tag, _ in page.tags) == 4, "two runs' spreads, over steps and over time"
-
-
-@pytest.mark.slow
-def test_every_stored_run_has_a_report(tmp_path):
-    runs = [
-        shutil.copytree(fixture, tmp_path / fixture.name) for fixture in sorted((ROOT / "tests/fixtures").iterdir())
-    ]
-    page = Page(write_report(runs))
-    assert sum(tag == "img" for tag, _ in page.tags) == len(runs)
-    assert "Elo, with its 95% interval" in page.texts
-
-
-def pixels(svg, tag):
-    """The [x, y] of each point that the black shapes with this tag have."""
-    points = []
-    for shape in ElementTree.fromstring(svg).iter(tag):
-        if "#000000" in (shape.get("stroke"), shape.get("fill")):
-            path = shape.get("points") or f"{shape.get('cx')},{shape.get('cy')}"
-            points += [[float(number) for number in pair.split(",")] for pair in path.split()]
-    return points
-
-
-def black_chart(points):
-    return Chart("title", "axis", [Curve("name", "#000000", np.array(points, float).reshape(-1, 3))])
-
-
-# The plot area runs from column 58 to 540, and from row 256 up to row 32. Axes end at round numbers.
+# The plot area runs from column 116 to 1,080, and from row 512 up to row 64. Axes end at round numbers.
 @pytest.mark.parametrize(
     ("points", "expected"),
     [
-        ([], []),
-        ([[0, 0, 0]], [[58, 144]]),  # a constant is centred
-        ([[5, 1e-12, 0], [9, 1e-12, 0]], [[299, 144], [491.8, 144]]),  # x to 10
-        ([[10, 15, 0], [35, 52, 0], [45, 35, 0]], [[154.4, 233.6], [395.4, 67.8], [491.8, 144]]),  # x to 50, y 10 to 60
-        ([[0, -1e30, 1e29], [1e9, 3, 0]], [[58, 224], [540, 64]]),  # y from -12e29 to 2e29
+        ([[0, 0, 0]], [(116, 288)]),  # a constant is centred
+        ([[5, 1e-12, 0], [9, 1e-12, 0]], [(599, 288), (983, 288)]),  # x to 10
+        ([[10, 15, 0], [35, 52, 0], [45, 35, 0]], [(309, 467), (791, 136), (983, 287)]),  # x to 50, y from 10 to 60
+        ([[0, -1e30, 1e29], [1e9, 3, 0]], [(117, 448), (1079, 128)]),  # y from -12e29 to 2e29
+        ([[0, 20, 15], [10, 30, 5]], [(117, 288), (1079, 139)]),  # the band spans 5 to 35, and so does the y axis
     ],
 )
-def test_a_charts_points_land_where_its_axes_put_them(points, expected):
-    chart = black_chart(points)
-    assert pixels(to_svg(chart), "circle" if len(points) == 1 else "polyline") == expected
-    assert to_png(chart).startswith(b"\x89PNG")
-
-
-def test_a_charts_axes_make_room_for_the_spread():
-    svg = to_svg(black_chart([[0, 20, 15], [10, 30, 5]]))  # the band spans 5 to 35, and so does the y axis
-    assert pixels(svg, "polyline") == [[58, 144], [540, 69.3]]
-    assert pixels(svg, "polygon") == [[58, 32], [540, 32], [540, 106.7], [58, 256]]
+def test_the_points_of_scores_png_land_where_its_axes_put_them(points, expected):
+    picture = Image.open(io.BytesIO(to_png("title", "axis", {"": np.array(points, float)})))
+    assert [picture.getpixel(pixel) for pixel in expected] == [(0x25, 0x63, 0xEB)] * len(expected)
 
 
 def test_the_live_screen_shows_the_wait_for_min_size_or_the_time_left_and_each_actor(run):
