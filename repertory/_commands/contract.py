@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from actors.actor import Actor
-from deploy.standalone import open_server
+from deploy.shards import open_server
 from learner.context import TrainingContext
 from learner.job_modules import jobs_on_device
 from learner.loop import Learner
