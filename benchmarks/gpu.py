@@ -23,7 +23,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import repertory
-from deploy.standalone import open_server
+from deploy.shards import open_server
 from learner.loop import Learner
 from protocol.devices import choose_device
 from protocol.formats.run_folder import RunFolder

@@ -14,12 +14,13 @@ from steps import Steps
 
 
 @contextmanager
-def served(folder: Path | None = None, **table: Any) -> Iterator[tuple[Path, psutil.Process]]:
+def served(folder: Path | None = None, shards: int = 1, **table: Any) -> Iterator[tuple[Path, psutil.Process]]:
     """Serve one table, `steps`, with these settings. Yields the server's folder and its process."""
     with tempfile.TemporaryDirectory() as scratch:
         tables, folder = Path(scratch, "tables.toml"), folder or Path(scratch)
         tables.write_text(tomli_w.dumps({"tables": {"steps": table}}))
-        with subprocess.Popen([*REPERTORY, "serve", tables, "--dir", folder], stdout=subprocess.PIPE) as server:
+        command = [*REPERTORY, "serve", str(tables), "--dir", str(folder), "--shards", str(shards)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
             assert server.stdout
             try:
                 next(line for line in server.stdout if line.startswith(b"Serving"))

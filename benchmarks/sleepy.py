@@ -1,4 +1,4 @@
-"""`sleepy:Sleepy-v0`: CartPole, with a sleep of 5 ms in each step."""
+"""`sleepy:Sleepy-v0`: CartPole, with a sleep in each step, by default of 5 ms."""
 
 import time
 from typing import Any
@@ -8,8 +8,12 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 
 class Sleepy(CartPoleEnv):
+    def __init__(self, seconds: float = 0.005, **options: Any) -> None:
+        super().__init__(**options)
+        self.seconds = seconds
+
     def step(self, action: Any) -> Any:
-        time.sleep(0.005)
+        time.sleep(self.seconds)
         return super().step(action)
 
 

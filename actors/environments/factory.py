@@ -58,12 +58,9 @@ def find_game(settings: EnvSettings) -> Game | None:
     """The board game that `env.id` names, or None. OpenSpiel is imported only for a run that needs it."""
     source, _, name = settings.name.partition(":")
     if source == "openspiel":
-        from actors.games import in_a_row, openspiel
+        from actors.games import compiled, openspiel
 
-        game = openspiel.load(name, settings.kwargs)
-        if game.get_type().short_name in in_a_row.NAMES:
-            return in_a_row.InARow(game)
-        return openspiel.OpenSpielGame(game)
+        return compiled.rules_for(openspiel.load(name, settings.kwargs), settings.compiled_rules)
     if not (source and name):
         return None
     state_class = GIVEN.get(settings.name) or getattr(import_users_module(source, settings.name), name, None)

@@ -13,6 +13,8 @@ from protocol.game import OVER, Game, Positions
 from protocol.task import Situation
 from protocol.transport.packing import Array
 
+PLIES_PER_YIELD = 8  # about as much work as a step of an actor, so that a serial run shares its turns fairly
+
 
 @dataclass(frozen=True)
 class Side:
@@ -27,13 +29,13 @@ def batched_match(
 ) -> Generator[bool, None, tuple[Tally, int]]:
     """Play `pairs` random openings, each from both sides. Returns the first side's tally, and the number of moves.
 
-    It yields False after each move of all the games. A game that reaches `max_moves` is a draw.
+    It yields False after every few moves of all the games. A game that reaches `max_moves` is a draw.
     """
     states = random_openings(game, pairs, random, opening_moves, opening_moves).repeat(2, axis=0)
     seats = np.arange(2 * pairs) % 2  # the player that the first side is, in each unfinished game
     positions = game.inspect(states)
     wins = losses = moves_played = 0
-    for _ in range(max_moves):
+    for ply in range(max_moves):
         playing = positions.mover != OVER
         if not playing.any():
             break
@@ -51,7 +53,8 @@ def batched_match(
         wins += int((results > 0).sum())
         losses += int((results < 0).sum())
         moves_played += len(states)
-        yield False
+        if ply % PLIES_PER_YIELD == 0:
+            yield False
     return Tally(wins, 2 * pairs - wins - losses, losses), moves_played
 
 

@@ -8,21 +8,24 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from msgspec.structs import replace
 from PIL import Image
 
 from actors.environments.factory import gymnasium_environments
+from actors.environments.multi_agent.turns import MultiAgentEnv
 from actors.environments.registry import renders
 from actors.evaluation import pictures
 from actors.evaluation.episodes import Evaluation
 from actors.evaluation.match import Match, policy_player
+from actors.evaluation.seat_video import rendered_game
 from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError, RunError
 from protocol.formats.files import write_atomically
 from protocol.game import Game, State
+from protocol.multi_agent import Lineup, MultiAgent
 from protocol.settings import Section, Settings
 
 T = TypeVar("T")
@@ -65,6 +68,8 @@ def record(
         return (yield from _record_game(task.game, policy, run, np.random.default_rng(seed)))
     # Most environments draw with pygame, which would greet the user, and look for a sound card and a display.
     os.environ.update(PYGAME_HIDE_SUPPORT_PROMPT="1", SDL_AUDIODRIVER="dummy", SDL_VIDEODRIVER="dummy")
+    if isinstance(algorithm, MultiAgent):
+        return (yield from _record_self_play(algorithm, cast(Lineup, policy), seed))
     can_render = renders(run.env)
     settings = replace(run.env, kwargs=run.env.kwargs | {"render_mode": "rgb_array"}) if can_render else run.env
     subsampler = _Subsampler[Image.Image]()
@@ -84,6 +89,24 @@ def record(
     (length,) = evaluation.lengths
     rate = float(np.clip(length / 5, MOVES_PER_SECOND, FRAMES_PER_SECOND))
     return Recording(subsampler.frames, rate, f"{task.name}, return {score:g} in {length:,} steps")
+
+
+def _record_self_play(
+    algorithm: MultiAgent, lineup: Lineup, seed: np.random.SeedSequence
+) -> Generator[bool, None, Recording]:
+    subsampler = _Subsampler[Any]()
+
+    def show(env: MultiAgentEnv) -> None:
+        if subsampler.wants_next():
+            picture = env.render()
+            if picture is None:
+                raise InputError(f"environment {algorithm.task.name!r} renders nothing in the mode rgb_array")
+            subsampler.frames.append(picture if isinstance(picture, str) else pictures.from_pixels(picture))
+
+    returns = yield from rendered_game(algorithm, lineup, seed, show)
+    frames = pictures.from_texts(subsampler.frames) if isinstance(subsampler.frames[0], str) else subsampler.frames
+    rate = float(np.clip(len(frames) / 5, MOVES_PER_SECOND, FRAMES_PER_SECOND))
+    return Recording(frames, rate, f"{algorithm.task.name}, returns {', '.join(f'{one:g}' for one in returns)}")
 
 
 def _record_game(

@@ -16,6 +16,17 @@ SEARCH_MEGABYTES = 1000
 
 
 def load(text: str, kwargs: Mapping[str, Any]) -> Any:
+    """Load a game that can be played as a board game, and refuse any other."""
+    game = load_any(text, kwargs)
+    if reason := why_unsupported(game):
+        kind = game.get_type()
+        has_tensor = kind.provides_observation_tensor or kind.provides_information_state_tensor
+        advice = ". Use the preset `ppo-self-play`" if has_tensor and kind.dynamics != Kind.Dynamics.MEAN_FIELD else ""
+        raise InputError(f"OpenSpiel's {kind.short_name} is not supported by this algorithm: {reason}{advice}")
+    return game
+
+
+def load_any(text: str, kwargs: Mapping[str, Any]) -> Any:
     """Load a `pyspiel.Game`. `text` is a name, or a name with parameters, such as `pig(winscore=20)`."""
     name = text.partition("(")[0].strip()
     # OpenSpiel prints its errors as well as raising them, so the likely ones are caught first.
@@ -29,12 +40,10 @@ def load(text: str, kwargs: Mapping[str, Any]) -> Any:
         game = pyspiel.load_game(parameters.pop("name"), parameters)
     except (pyspiel.SpielError, TypeError) as error:
         raise InputError(f"OpenSpiel cannot load {text!r}: {str(error).splitlines()[0]}") from None
-    if reason := _why_unsupported(game):
-        raise InputError(f"OpenSpiel's {name} is not supported: {reason}")
     return game
 
 
-def _why_unsupported(game: Any) -> str | None:
+def why_unsupported(game: Any) -> str | None:
     kind, players = game.get_type(), game.num_players()
     if kind.dynamics == Kind.Dynamics.SIMULTANEOUS:
         return "it has simultaneous moves, and a search of the true state would cheat"

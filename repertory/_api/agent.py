@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import torch
@@ -22,11 +22,15 @@ from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Counters, load_into
 from protocol.formats.run_folder import RunFolder
 from protocol.game import State
+from protocol.multi_agent import Lineup, MultiAgent
 from protocol.settings import Section
 from protocol.task import Situation
 from protocol.transport.packing import Array
 from repertory._launch.build import stored_experiment
 from repertory._launch.config import read_settings
+
+if TYPE_CHECKING:
+    from repertory._api.openspiel_agent import OpenSpielAgent
 
 
 def open_checkpoint(
@@ -76,8 +80,13 @@ def open_policy(
 
 
 def open_agent(
-    run: Path, which: str | int, simulations: int | None = None, task: str | None = None, sample: bool = False
-) -> "Agent | BoardAgent":
+    run: Path,
+    which: str | int,
+    simulations: int | None = None,
+    task: str | None = None,
+    sample: bool = False,
+    agent: str | None = None,
+) -> "Agent | BoardAgent | OpenSpielAgent":
     """Load one task's agent. With `sample`, it explores as the run's actors do at its end."""
     experiment, networks, checkpoint = _open(run, which, simulations)
     algorithm = experiment.algorithm(task)
@@ -85,7 +94,22 @@ def open_agent(
     if sample:  # some policies draw from torch's generator, so that one seeds the other too
         explore = Explore(np.random.default_rng(int(torch.randint(2**62, ()))), rank=np.zeros(1))
     policy = algorithm.agent_policy(networks, explore, checkpoint.state)
+    if isinstance(algorithm, MultiAgent):
+        return _one_of_several(algorithm, cast(Lineup, policy), agent)
+    if agent is not None:
+        raise InputError(f"{run} did not learn several agents, so it takes no `agent`")
     return BoardAgent(algorithm, policy) if algorithm.task.game else Agent(algorithm, policy)
+
+
+def _one_of_several(algorithm: MultiAgent, lineup: Lineup, agent: str | None) -> "Agent | OpenSpielAgent":
+    if algorithm.task.name.startswith("openspiel:"):
+        from repertory._api.openspiel_agent import OpenSpielAgent
+
+        return OpenSpielAgent(algorithm, lineup, agent)
+    if agent is None and len(lineup) > 1:
+        raise InputError(f"the run learned several policies. Choose one as `agent`: {', '.join(lineup)}")
+    name = algorithm.policy_name(next(iter(lineup)) if agent is None else agent)
+    return Agent(algorithm.policies[name], lineup[name])
 
 
 def _predicted(

@@ -16,7 +16,7 @@ from torch import nn
 from deploy.fit_control import fit_control
 from deploy.monitor import Monitor
 from deploy.placement import Placement
-from deploy.standalone import open_server
+from deploy.shards import open_server
 from learner.checkpoints import Checkpoints, copy_matching, warm_start_jobs
 from learner.context import DivergedError, Trainer, TrainingContext
 from learner.fit import run_epoch, skip_to_next_pass
@@ -41,6 +41,7 @@ from repertory._launch.resume import read_trained
 from repertory._launch.stored_replay import check_replay, mend
 from repertory._trackers.launch import tracking
 from repertory._views.history import write_scores
+from replay_server.shards.joining import join_shards
 
 
 def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
@@ -54,7 +55,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
             old, experiment = rebuild(source, {"learner.init_from": "", **changes})
             _check_changes(old, experiment)
             check_runnable(experiment, out, Placement(serial=True))
-            if not any(source.replay.glob("tables/*/*.segment")):
+            if not any(source.replay.glob("**/tables/*/*.segment")):
                 raise InputError(f"{run} has no stored replay to learn from")
             poisoned = check_replay(source, experiment.tables())
             start = _reusable_weights(source, old, experiment)
@@ -150,6 +151,7 @@ def _learn(
         name: replace(spec, order="sweep", min_size=1, samples_per_insert=0)
         for name, spec in experiment.tables().items()
     }
+    join_shards(folder.replay, sweeps)
     with (
         closing(open_server(sweeps, folder.path, "tcp://127.0.0.1:*", experiment.run.seed)) as server,
         closing(Monitor(folder, status, began, lambda: DirectLink(server.handle))) as monitor,

@@ -63,6 +63,10 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
     with giving({name: creator for name, creator in creators.items() if is_users(name)}):
         trained = stored_experiment(folder, before).tasks
     with giving(creators):
+        if trained[0].agents:
+            stored_experiment(folder, read_settings(folder.config, changes), try_environments=True)
+            yield changes
+            return
         for task, settings, one in zip(trained, read_settings(folder.config, changes).env.each(), given, strict=True):
             label = one if isinstance(one, str) else getattr(one, "__qualname__", "the given environment")
             reading = replace(task.spaces.reading, masks="unknown") if task.spaces else Reading()

@@ -9,22 +9,20 @@ from protocol.algorithm import Algorithm, Explore, Read
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.settings import Section
+from protocol.shards import divisible
 from protocol.tables import TableSpec, Window
 from protocol.transport import wire
 
 INDEX_BYTES = 8  # the server counts at least this for each value that it reads
 ITEM_BYTES = 16  # a sampled item's id and probability
 HEADER_ROOM = 2**16  # bytes allowed for a message's header
-TENSOR_HEADER_BYTES = 256
 
 
 def check_message_sizes(experiment: Experiment) -> list[str]:
-    """Refuse weights, a batch or a chunk too large for one message. Returns warnings for the log."""
+    """Refuse a batch or a chunk too large for one message. Returns warnings for the log."""
     networks = experiment.networks()
     tables = experiment.tables()
     run = experiment.run
-    weights = sum(tensor.nbytes + TENSOR_HEADER_BYTES for tensor in networks.state_dict().values())
-    _check_size(weights, "the networks' weights", "Make the network smaller, by algorithm.hidden, width or blocks")
     jobs = experiment.jobs(networks)
     experiment.lag_bound_job(jobs)  # refuses a `max_lag` that could not be kept
     for job in jobs.values():
@@ -35,6 +33,8 @@ def check_message_sizes(experiment: Experiment) -> list[str]:
                 count * _item_bytes(read, tables), "a batch", f"Lower learner.batch_size ({run.learner.batch_size:,})"
             )
     notices = []
+    if run.replay.shards > 1 and not divisible(tables, experiment.max_lags()):
+        notices.append("Warning: replay.shards has no effect, as sweeps and queues with a max_lag stay on one shard")
     for algorithm in experiment.algorithms.values():
         explore = Explore(np.random.default_rng(0), np.zeros(run.actors.environments))
         if reanalysis := algorithm.reanalysis(networks, explore):
@@ -53,7 +53,7 @@ def _check_chunk(algorithm: Algorithm[Section]) -> list[str]:
     )
     size = row * (cut.before + cut.length + cut.after)
     if not cut.whole:
-        setting = "algorithm.unroll_length" if cut.unroll else "algorithm.chunk_length"
+        setting = "algorithm.unroll_length" if "unroll_length" in algorithm.run.algorithm else "algorithm.chunk_length"
         _check_size(size, f"one chunk of {algorithm.task.name}", f"Lower {setting} ({cut.length:,})")
     elif size > wire.MAX_MESSAGE_BYTES:  # only a warning, as episodes may never reach the length that is allowed
         steps = wire.MAX_MESSAGE_BYTES // row - 1

@@ -58,7 +58,7 @@ def check_room(experiment: Experiment, folder: Path) -> str:
         memory = min(memory, int(limit))
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     # On resume, the journal that is already on disk is part of what is needed.
-    disk = shutil.disk_usage(existing).free + sum(path.stat().st_size for path in folder.glob("replay/tables/*/*"))
+    disk = shutil.disk_usage(existing).free + sum(path.stat().st_size for path in folder.glob("replay/**/tables/*/*"))
     for room, what in ((memory, "memory"), (disk, "disk")):
         if needed > room:
             raise InputError(

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from deploy.placement import Placement
 from deploy.supervisor import Supervisor
 from protocol.experiment import Experiment
 from protocol.formats.run_folder import RunFolder
+from repertory._trackers.launch import tracking
 from repertory._views.console import RunConsole
 from repertory._views.history import write_scores
 
@@ -28,14 +30,15 @@ class Launch:
     origin: float  # Unix time from which the run's elapsed time is counted
     log_start: int  # byte offset of this launch's first line in learner.log
 
-    def supervise(self, placement: Placement) -> None:
+    def supervise(self, placement: Placement, should_stop: Callable[[], bool] = lambda: False) -> None:
         """Run the supervisor in this process until the run ends, then release the lock."""
-        try:
-            with RunConsole(self.folder, self.log_start) as console:
-                Supervisor(self.experiment, self.folder, self.origin, placement, console.show).run()
-            write_scores(self.folder)
-        finally:
-            os.close(self.lock)
+        with tracking(self.experiment.run, self.folder):  # outermost, so that no tracker keeps the run locked
+            try:
+                with RunConsole(self.folder, self.log_start) as console:
+                    Supervisor(self.experiment, self.folder, self.origin, placement, console.show, should_stop).run()
+                write_scores(self.folder)
+            finally:
+                os.close(self.lock)
 
     def spawn(self, placement: Placement, detach: bool) -> "subprocess.Popen[bytes]":
         """Run the supervisor in a child process, which inherits the lock, and reads given environments from a pipe."""

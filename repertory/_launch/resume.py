@@ -22,7 +22,7 @@ from repertory._launch.build import build_experiment
 from repertory._launch.changes import changed_settings, check_warm_start, overwritten, rebuild, rescoring
 from repertory._launch.launch import check_runnable, record_launch, with_start_file
 from repertory._launch.process import Launch
-from repertory._launch.stored_replay import check_replay, mend
+from repertory._launch.stored_replay import check_replay, check_shards, mend
 
 
 class FinishedError(InputError):
@@ -70,7 +70,9 @@ def prepare_resume(
             raise FinishedError(f"{run} has finished")
         lines += check_runnable(experiment, folder.path, placement)
         check_access_files(folder)
-        non_finite_segments = check_replay(folder, experiment.tables()) if status.env_steps else []
+        has_replay = status.env_steps or (experiment.run.replay.dataset and folder.replay.exists())
+        non_finite_segments = check_replay(folder, experiment.tables()) if has_replay else []
+        check_shards(folder, experiment)
 
         # Every check has passed, so the folder may change from here on.
         aside = SetAside(folder, status.launch + 1)

@@ -8,14 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from protocol.errors import InputError
+from protocol.experiment import Experiment
 from protocol.finite import not_finite
 from protocol.formats.files import read_json, write_atomically
 from protocol.formats.run_folder import RunFolder
+from protocol.shards import divisible
 from protocol.transport import wire
 from protocol.transport.packing import Column, unpack
 from replay_server.journal import MAX_RECORD_ARRAYS
 from replay_server.ledger import FORMAT as LEDGER_FORMAT
 from replay_server.records import TornError, encode_record, read_records
+from replay_server.shards.layout import Layout, shard_folder
 from replay_server.snapshot import Snapshot
 
 
@@ -26,16 +29,28 @@ def check_replay(folder: RunFolder, tables: Iterable[str]) -> list[Path]:
     """
     non_finite = []
     try:
-        for table in (folder.replay / "tables" / name for name in tables):
-            if not table.exists():
-                raise InputError(f"{table} is missing")
-            non_finite += [segment.relative_to(folder.replay) for segment in _check_table(table)]
-        read_json(folder.replay / "server.json", dict, LEDGER_FORMAT)
+        layout = Layout.stored(folder.replay)
+        for shard in range(layout.shards):
+            own = shard_folder(folder.replay, shard)
+            if shard and own.is_dir() and not any(own.iterdir()):  # its launch ended before it opened
+                continue
+            for table in (own / "tables" / name for name in (layout.tables if shard else tables)):
+                if not table.exists():
+                    raise InputError(f"{table} is missing")
+                non_finite += [segment.relative_to(folder.replay) for segment in _check_table(table)]
+            read_json(own / "server.json", dict, LEDGER_FORMAT)
     except InputError as error:
         raise InputError(
             f"{error}. Restore replay/ from a copy, or start a new run from the weights with --init-from {folder.path}"
         ) from None
     return non_finite
+
+
+def check_shards(folder: RunFolder, experiment: Experiment) -> None:
+    """Refuse to resume with settings under which some shards' items would be left out."""
+    tables = experiment.tables()
+    whole = tables.keys() - divisible(tables, experiment.max_lags())
+    Layout.stored(folder.replay).check_change(folder.replay, experiment.run.replay.shards, whole)
 
 
 def _check_table(table: Path) -> list[Path]:

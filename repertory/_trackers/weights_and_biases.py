@@ -45,7 +45,8 @@ class WeightsAndBiases:
         prefix = f"{row['kind']}/{row['task']}" if "task" in row else row["kind"]
         values = {f"{prefix}/{name}": value for name, value in row.items() if name not in ROW_KEYS}
         numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        self._run.log(numbers | {"env_steps": row["env_steps"], "updates": row["step"], "seconds": row["seconds"]})
+        axes = {name: row[name] for name in ("env_steps", "seconds") if name in row}  # a match has no env_steps
+        self._run.log(numbers | axes | {"updates": row["step"]})
 
     def close(self, status: dict[str, Any]) -> None:
         self._run.summary.update({"state": status["state"], "reason": status["reason"]})

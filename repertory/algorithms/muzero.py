@@ -12,7 +12,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Policy, Read, Reanalysis, Write
+from protocol.algorithm import (
+    Algorithm,
+    Context,
+    Decision,
+    Explore,
+    Outcome,
+    Policy,
+    Prediction,
+    Read,
+    Reanalysis,
+    Write,
+)
 from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
 from protocol.settings import Schedule, Settings
@@ -260,6 +271,11 @@ class RawValues:
         scale = np.full(len(decision.action), float(self._rewards.scale), np.float32)
         columns = {"value": scale * decision.columns["value"], "reward_scale": scale}
         return Decision(decision.action, decision.columns | columns)
+
+    def predict(self, situation: Situation) -> Prediction:
+        prediction = self._search.predict(situation)
+        assert prediction.value is not None
+        return Prediction(prediction.probabilities, float(self._rewards.scale) * prediction.value)
 
 
 class MuZeroJob:

@@ -8,6 +8,7 @@ entropies.
 import math
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -44,6 +45,10 @@ class Categorical:
     def entropy(self) -> Tensor:
         return -(self._log_probabilities.exp() * self._log_probabilities).sum(-1)
 
+    def divergence(self, other: Self) -> Tensor:
+        """KL(self || other), for two distributions with the same mask."""
+        return (self.probabilities() * (self._log_probabilities - other._log_probabilities)).sum(-1)
+
 
 class Gaussian:
     """A diagonal Gaussian. outputs: [..., 2 * size], the means and then the unbounded log standard deviations.
@@ -75,6 +80,12 @@ class Gaussian:
 
     def entropy(self) -> Tensor:
         return (self._log_std + LOG_SQRT_2PI + 0.5).sum(-1)
+
+    def divergence(self, other: Self) -> Tensor:
+        """KL(self || other)."""
+        log_ratio = self._log_std - other._log_std
+        deviation = (self._mean - other._mean) * (-other._log_std).exp()
+        return (((2 * log_ratio).exp() + deviation.square() - 1) / 2 - log_ratio).sum(-1)
 
 
 class MultiHead:
@@ -120,6 +131,12 @@ class MultiHead:
     def entropy(self) -> Tensor:
         total = torch.cat([group.entropy() for group in self._groups], -1).sum(-1)
         return total + self._gaussian.entropy() if self._gaussian else total
+
+    def divergence(self, other: Self) -> Tensor:
+        """KL(self || other), for two distributions with the same mask."""
+        pairs = zip(self._groups, other._groups, strict=True)
+        total = torch.cat([ours.divergence(theirs) for ours, theirs in pairs], -1).sum(-1)
+        return total + self._gaussian.divergence(other._gaussian) if self._gaussian and other._gaussian else total
 
 
 ActionDistribution = Categorical | Gaussian | MultiHead

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from protocol.algorithm import Decision, Explore
+from protocol.algorithm import Decision, Explore, Prediction
 from protocol.task import Situation
 from protocol.transport.packing import Array
 from repertory.search.loop import Model, SearchExtension, SearchSettings, search
@@ -41,3 +41,10 @@ class SearchPolicy:
         policy = result.policy.astype(np.float16)
         value = result.value.astype(np.float32)
         return Decision(result.move, {"policy": policy, "value": value})
+
+    def predict(self, situation: Situation) -> Prediction:
+        """The policy and the value that evaluation's search finds."""
+        random = np.random.default_rng(0)
+        tree = self._model.root(situation, random)
+        result = search(self._model, tree, self._settings, self._actions, random, None, self._extension)
+        return Prediction(result.policy, result.value)

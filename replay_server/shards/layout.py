@@ -19,10 +19,12 @@ class Layout(Struct, frozen=True):
     @staticmethod
     def stored(folder: Path) -> "Layout":
         path = folder / "shards.json"
-        divided = path.exists() or shard_folder(folder, 1).exists()
+        divided = path.exists() or (shard_folder(folder, 1) / "server.json").exists()
         return files.read_json(path, Layout, FORMAT) if divided else Layout()
 
     def store(self, folder: Path) -> None:
+        for shard in range(self.shards):
+            shard_folder(folder, shard).mkdir(exist_ok=True)
         files.write_json(folder / "shards.json", self)
 
     def check_change(self, folder: Path, shards: int, whole: Collection[str]) -> None:
@@ -32,6 +34,9 @@ class Layout(Struct, frozen=True):
                 f"{folder} is divided among {self.shards} shards, and {shards} would leave items out. "
                 f"Use {self.shards} shards or more"
             )
+        for shard in range(1, self.shards):
+            if not shard_folder(folder, shard).is_dir():
+                raise InputError(f"{shard_folder(folder, shard)} is missing. Restore it from a copy")
         for name in self.tables:
             if name in whole:
                 raise InputError(

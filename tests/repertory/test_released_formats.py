@@ -29,6 +29,7 @@ FIXTURES = {
     "magic-format-1": ({"context": np.zeros(4), "state": np.zeros((4, 2))}, ["magic"]),
 }
 TASKS = {"impala-format-1": "CartPole-v1"}
+ON_POLICY = ("ppo-format-1",)  # they learn only from new steps, so they resume with an actor
 SEARCHING = ("alphazero", "mpv", "muzero")  # slow: their searches and networks are compiled first
 each_fixture = pytest.mark.parametrize(
     "fixture",
@@ -63,7 +64,9 @@ def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
         else:
             assert action in legal
 
-    changes = {"stop.updates": before["updates"] + 2, "actors.count": 0, "replay.samples_per_insert": 0}
+    changes = {"stop.updates": before["updates"] + 2, "replay.samples_per_insert": 0}
+    plays_on = fixture.name in ON_POLICY
+    changes["actors.count"] = int(plays_on)
     prepare_resume(run, changes, None, time.time()).supervise(Placement(serial=True))
     after = Run(run).status()
     state = Checkpoint.read(run / "checkpoints/latest").state
@@ -71,7 +74,11 @@ def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
     assert sum(state[f"{optimizer}/0/step"] for optimizer in optimizers) == after["updates"] >= before["updates"] + 2
     for name, table in before["replay"][0]["tables"].items():
         now = after["replay"][0]["tables"][name]
-        assert (now["inserted"], now["fields"]) == (table["inserted"], table["fields"])
+        assert now["fields"] == table["fields"]
+        if plays_on:
+            assert now["inserted"] > table["inserted"]
+            continue
+        assert now["inserted"] == table["inserted"]
         if name.startswith("unrolls"):  # a queue, which the new updates have read from
             assert now["size"] + now["sampled"] == table["size"] + table["sampled"]
         else:

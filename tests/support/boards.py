@@ -150,3 +150,43 @@ def train_tiny(out, changes=None, preset="alphazero", **options):
     """Train for 40 updates on tic-tac-toe, serially, unless `changes` or `options` say otherwise."""
     settings = TINY | {"stop.updates": 40} | (changes or {})
     return repertory.train(preset, out=out, settings=settings, **{"serial": True} | options)
+
+
+class Corners(repertory.GameState):
+    """Two players take cells of a 3x4 board, and whoever first has two corners wins. With `luck`, chance blocks one.
+
+    It declares the mirror image, with `moves` in place of the true images of the moves.
+    """
+
+    actions = 12
+
+    def __init__(self, moves=(3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8), goals=(0, 3, 8, 11), luck=False, taken=()):
+        self.moves, self.goals, self.luck = moves, list(goals), luck
+        self.cells = np.zeros((3, 12))  # each player's, and the blocked ones
+        self.cells[2, list(taken)] = 1
+
+    def current_player(self):
+        return self.CHANCE if self.luck else int(self.cells[:2].sum()) % 2
+
+    def legal_actions(self):
+        return np.flatnonzero(self.cells.sum(0) == 0).tolist()
+
+    def chance_outcomes(self):
+        return [(cell, 1 / 12) for cell in range(12)]
+
+    def apply_action(self, action):
+        self.cells[2 if self.luck else self.current_player(), action] = 1
+        self.luck = False
+
+    def is_terminal(self):
+        return any(self.returns()) or not self.legal_actions()
+
+    def returns(self):
+        first, second = (self.cells[:2, self.goals].sum(1) >= 2).tolist()
+        return [first - second, second - first]
+
+    def observation(self):
+        return self.cells.reshape(3, 3, 4)
+
+    def symmetry_maps(self):
+        return [(lambda planes: planes[:, :, ::-1], self.moves)]

@@ -69,7 +69,8 @@ def initial_state(experiment):
 
 def assert_ranges_follow_the_settings(experiment, networks):
     for name, buffer in experiment.networks().named_buffers():
-        if buffer.is_floating_point():
+        is_learned = "normalizer" in name or ".value." in name  # running statistics
+        if buffer.is_floating_point() and not is_learned:
             torch.testing.assert_close(buffer, networks.state_dict()[name], msg=name)
 
 

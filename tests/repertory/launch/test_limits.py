@@ -25,7 +25,6 @@ FRAMES = {"env.id": "games:Noise-v0", "env.kwargs.shape": [256, 256], "replay.ma
     [
         (FRAMES | {"algorithm.chunk_length": 5000}, r"one chunk .* Lower algorithm.chunk_length \(5,000\)"),
         (FRAMES | {"learner.batch_size": 4096}, r"a batch .* Lower learner.batch_size \(4,096\)"),
-        ({"algorithm.hidden": [8200, 8200]}, "weights .* algorithm.hidden"),
     ],
 )
 def test_what_fits_no_message_is_refused_by_its_setting(tmp_path, changes, cause):
