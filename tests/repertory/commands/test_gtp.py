@@ -136,6 +136,8 @@ def test_go_goes_on_after_passes_and_moves_out_of_turn_and_is_scored_with_the_gi
 def test_othello_needs_no_word_of_a_forced_pass(runs):
     """After these eight moves, Black has none."""
     engine = Engine(runs["othello"], "latest", 0)
-    moves = [f"play {'bw'[ply % 2]} {cell}" for ply, cell in enumerate("d3 c3 b3 b2 f5 a3 a1 c1".split())]
+    moves = [
+        f"play {'bw'[ply % 2]} {cell}" for ply, cell in enumerate(["d3", "c3", "b3", "b2", "f5", "a3", "a1", "c1"])
+    ]
     assert replies(engine, "play w d3", "play b pass") == ["? illegal move"] * 2
     assert replies(engine, *moves, "genmove b", "undo", "play w e3") == ["="] * 8 + ["= pass", "=", "="]
