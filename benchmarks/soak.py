@@ -24,7 +24,7 @@ PERIOD = 30
 
 def journalled_versions(folder: RunFolder) -> Iterator[int]:
     """The `weights_version` of each chunk in the journal, which is where the witness puts its chunks' numbers."""
-    for segment in sorted(folder.replay.glob("tables/steps/*.segment")):
+    for segment in sorted(folder.replay.glob("**/tables/steps/*.segment")):
         with suppress(TornError, FileNotFoundError):  # it is being written, or has just been evicted
             for frames in read_records(segment):
                 yield from np.asarray(wire.decode(frames).arrays["chunk/weights_version"]).tolist()
@@ -57,11 +57,14 @@ def wait_until_training(folder: RunFolder) -> RunStatus:
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path)
 parser.add_argument("--minutes", type=float, default=20)
+parser.add_argument("--shards", type=int, default=1)
 arguments = parser.parse_args()
 folder = RunFolder(arguments.run)
 began = time.monotonic()
 dice = random.Random(0)
-process = start_training("rainbow-minatar", folder.path, "--minutes", str(arguments.minutes))
+process = start_training(
+    "rainbow-minatar", folder.path, f"--minutes={arguments.minutes}", f"--set=replay.shards={arguments.shards}"
+)
 wait_until_training(folder)
 witness = Witness(folder.path, pause=0.1)
 kills = Counter[str]()
@@ -77,14 +80,14 @@ for turn in range(1, int(60 * arguments.minutes / PERIOD)):
     audited = acknowledged
     lost |= faults(journalled_versions(folder), numbers)
     inserted_before = inserted
-    inserted = status.replay[0].tables["steps"].inserted
+    inserted = sum(shard.tables["steps"].inserted for shard in status.replay)
     if inserted < inserted_before:
         raise SystemExit("the server has forgotten inserts")
     role = dice.choice(ROLES)
     memory, disk, files = footprint(status.pid, folder)
     print(f"{turn * PERIOD:5} s: {memory:.0f} MB memory, {disk:.0f} MB disk, {files} files. Kill {role}", flush=True)
     kills[role] += 1
-    psutil.Process(status.pid if role == "supervisor" else getattr(status, role)[0].pid).kill()
+    psutil.Process(status.pid if role == "supervisor" else dice.choice(getattr(status, role)).pid).kill()
     if role == "supervisor":
         process.wait()
         process = subprocess.Popen([*REPERTORY, "resume", str(folder.path)], stdout=subprocess.DEVNULL)

@@ -17,23 +17,12 @@ from protocol.formats.run_folder import RunFolder
 from protocol.shards import MAX_SHARDS
 from protocol.tables import TableSpec
 from protocol.transport.access import LOOPBACK, Keys
-from replay_server.server import ReplayServer
 from replay_server.shards.counts import SharedCounts
 
 STEP_SECONDS = 0.05
 MAX_PORT = 65_535
 # Serving fails when one shard is killed this many times in a row before it is up, as for lack of memory.
 MAX_DEATHS_AT_START = 8
-
-
-def open_run_server(specs: Mapping[str, TableSpec], folder: RunFolder, address: str, seed: int) -> ReplayServer:
-    """Open a training run's server. It refuses values that are not finite, and logs the tables that it restored."""
-    server = open_server(specs, folder.path, address, seed)
-    server.finite_only = True
-    for name, table in server.tables().items():
-        if table.inserted:
-            folder.log(f"Restored replay's table {name}: {table.size:,} items, of {table.inserted:,} inserted")
-    return server
 
 
 def serve(specs: Mapping[str, TableSpec], folder: Path, bind: str | None, shards: int = 1) -> None:

@@ -20,6 +20,7 @@ from repertory.algorithms.muzero import MuZeroSettings
 from repertory.algorithms.ppo import PPOSettings
 from repertory.algorithms.r2d2 import R2D2Settings
 from repertory.algorithms.sac import SACSettings
+from repertory.algorithms.self_play import SelfPlaySettings
 from repertory.networks.bodies import BodySettings
 from repertory.search.loop import SearchSettings
 
@@ -46,6 +47,7 @@ ALSO_BODY = "The [body settings](#body) also apply."
 ALSO_SEARCH = "The [search settings](#search) also apply."
 ALGORITHMS = {
     "ppo": (PPOSettings, f"{ALSO_BODY} [general.md](general.md#ppo) explains the algorithm."),
+    "self-play": (SelfPlaySettings, "PPO's also apply. [self-play.md](self-play.md) explains the algorithm."),
     "sac": (SACSettings, f"{ALSO_BODY} [general.md](general.md#sac) explains the algorithm."),
     "dqn": (DQNSettings, f"{ALSO_BODY} With the defaults it is plain DQN with a target network."),
     "r2d2": (
@@ -105,7 +107,7 @@ def page() -> str:
         inherited = settings_type.__base__.__struct_fields__  # these have a table of their own
         lines += [f"## [algorithm]: {name}\n", f'The settings of `name = "{name}"`. {remark}\n']
         lines += table(settings_type, omit=inherited)
-    lines += ["## Body\n", "In `[algorithm]`, for DQN and IMPALA.\n", *table(BodySettings)]
+    lines += ["## Body\n", "In `[algorithm]`, for the algorithms that refer to it above.\n", *table(BodySettings)]
     lines += ["## Search\n", "In `[algorithm]`, for AlphaZero, MPV and MuZero.\n", *table(SearchSettings)]
     lines += ["## Cluster\n", "The keys of [CLUSTER.toml](clusters.md).\n", *table(ClusterSpec)]
     lines += ["The keys of a host that is given as a table.\n", *table(Host)]

@@ -20,6 +20,7 @@ from learner.context import TrainingContext
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import on_host
 from protocol.formats.run_folder import RunFolder
+from protocol.lag import BoundLag
 from protocol.messages import PutWeights, Sample, ServerStatus, Status, WeightsInfo
 from protocol.role import RoleContext
 from protocol.transport import wire
@@ -189,6 +190,9 @@ class Stage:
     def sample(self, count, windows=None, fields=None):
         request = Sample("steps", count, 0, fields, windows or {}, passive=True)
         return read_batch(self.client.channel.call(request))
+
+    def bound_lag(self, table, batch, max_lag):
+        self.client.channel.call(BoundLag(table, batch, max_lag))
 
     def batches(self, job):
         """What it would get from the learner."""

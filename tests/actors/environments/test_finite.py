@@ -9,7 +9,7 @@ from harness import small_algorithm, train_small, turns
 
 from actors.actor import Actor
 from actors.environments.vector import Environments
-from deploy.standalone import open_run_server
+from deploy.shards import open_run_shard, prepare_replay
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import EnvSettings
@@ -65,7 +65,8 @@ def test_a_runs_server_refuses_an_outside_actors_nan(tmp_path):
     algorithm = small_algorithm()
     rows = {name: np.zeros((2, *field.shape), field.dtype) for name, field in algorithm.task.row_fields().items()}
     rows["reward"][1] = np.inf
-    with closing(open_run_server(algorithm.tables(), RunFolder(tmp_path), "tcp://127.0.0.1:*", 0)) as server:
+    access = prepare_replay(tmp_path, algorithm.tables(), 1, "127.0.0.1")
+    with closing(open_run_shard(algorithm.tables(), RunFolder(tmp_path), access, 0, 0)) as server:
         client = ReplayClient(Channel(DirectLink(server.handle)))
         client.add("steps", Chunks(rows, per_chunk={"weights_version": np.zeros(1, np.int64)}))
         with pytest.raises(InputError, match="'reward' holds inf"):

@@ -22,7 +22,8 @@ def test_a_game_that_shows_its_position_gets_no_warning(name):
 
 
 def test_a_hidden_part_is_found_even_if_it_changes_only_the_result():
-    assert "Colourless hides part of the position" in hidden_position_warnings(OwnGame(Colourless, {}), 500)[0]
+    game = OwnGame(Colourless, {"goals": (0, 1, 2, 3, 8, 9, 10, 11)})
+    assert "Colourless hides part of the position" in hidden_position_warnings(game, 500)[0]
 
 
 def test_check_warns_of_quoridors_hidden_walls():

@@ -16,6 +16,7 @@ CONFIGS = {
     "mpv": ("mpv-connect-four", {}),
     "muzero": ("muzero-cartpole", SEARCH | {"algorithm.chunk_length": 10}),
     "sac": ("sac", {"env.id": "Pendulum-v1"}),
+    "self-play": ("ppo-self-play", {"env.id": "openspiel:kuhn_poker"}),
     "magic": ("magic-light-dark", {"env.kwargs.expansions": 5}),
 }
 

@@ -25,6 +25,7 @@ from repertory._launch.launch import prepare_new
 from repertory._launch.resume import prepare_resume
 
 RAINBOW = {"algorithm.categorical": True, "algorithm.noisy": True, "algorithm.value_max": 10, "stop.updates": 3}
+TRAINED_HERE = {"dqn": "rainbow", "self-play": "self_play"}  # the others have a stored run
 
 
 def other_values(kind, value):
@@ -69,7 +70,7 @@ def initial_state(experiment):
 
 def assert_ranges_follow_the_settings(experiment, networks):
     for name, buffer in experiment.networks().named_buffers():
-        is_learned = "normalizer" in name or ".value." in name  # running statistics
+        is_learned = any(part in name for part in ("normalizer", ".value.", ".pool."))  # running statistics
         if buffer.is_floating_point() and not is_learned:
             torch.testing.assert_close(buffer, networks.state_dict()[name], msg=name)
 
@@ -79,11 +80,19 @@ def rainbow(tmp_path_factory):
     return train_small(tmp_path_factory.mktemp("rainbow"), RAINBOW).path
 
 
-@pytest.fixture(params=ALGORITHMS)
+@pytest.fixture(scope="module")
+def self_play(tmp_path_factory):
+    small = {"algorithm.hidden": [8], "algorithm.pool_size": 1, "evaluation.episodes": 0, "stop.updates": 1}
+    out = tmp_path_factory.mktemp("self-play")
+    return repertory.train(env="openspiel:kuhn_poker", out=out, settings=small, serial=True).path
+
+
+# `bc` starts only from a data set, and its settings are among PPO's.
+@pytest.fixture(params=[name for name in ALGORITHMS if name != "bc"])
 def stored(request, tmp_path):
     """A copy of a trained run of each algorithm."""
-    if request.param == "dqn":
-        return RunFolder(shutil.copytree(request.getfixturevalue("rainbow"), tmp_path / "run"))
+    if request.param in TRAINED_HERE:
+        return RunFolder(shutil.copytree(request.getfixturevalue(TRAINED_HERE[request.param]), tmp_path / "run"))
     return RunFolder(shutil.copytree(ROOT / f"tests/fixtures/{request.param}-format-1", tmp_path / "run"))
 
 
@@ -147,7 +156,7 @@ def test_every_setting_changed_on_a_warm_start_takes_effect_or_is_refused_by_nam
         networks = launch.experiment.networks()
         warm_start(networks, stored.checkpoint("latest"))
         assert_ranges_follow_the_settings(launch.experiment, networks)
-        assert key != "algorithm.noise_sigma"
+        assert key != "algorithm.noise_sigma" or not old.run.algorithm["noisy"]
     assert accepted > 10
 
 

@@ -1,0 +1,81 @@
+"""Each seat's rows hold what that seat saw and earned, and nothing else."""
+
+import itertools
+from contextlib import closing
+
+import numpy as np
+import pyspiel
+import pytest
+from harness import Stage, turns
+
+from actors.actor import Actor
+from actors.environments.multi_agent.openspiel import OpenSpielEnv
+from protocol.multi_agent import QUEUE
+from protocol.settings import EnvSettings
+from repertory._launch.build import build_experiment
+from repertory._launch.config import read_settings
+
+SETTINGS = {"actors.environments": 1, "learner.batch_size": 1, "algorithm.unroll_length": 4, "algorithm.max_lag": 20}
+
+
+def stored_rows(tmp_path, env, changes=None):
+    """For each seat, what the learner gets: (observation, reward, discount, the next row's observation) in order."""
+    settings = SETTINGS | {"env.id": env, "algorithm.pool_size": 0} | (changes or {})
+    stage = Stage(tmp_path, build_experiment(read_settings("ppo-self-play", settings)))
+    with closing(stage.server):
+        networks = stage.experiment.networks()
+        (job,) = stage.algorithm.jobs(networks).values()
+        stage.publish(networks)
+        stage.bound_lag(QUEUE, 1, 20)
+        with closing(Actor(stage.experiment, stage.role_context())) as actor:
+            turns(80, actor)
+        rows = {agent: [] for agent in stage.algorithm.task.agents}
+        for _ in range(5):
+            data = {name.partition("/")[0]: column[0] for name, column in stage.batches(job)[QUEUE].data.items()}
+            for (seat, agent), step in itertools.product(enumerate(rows), range(4)):
+                if not data["last"][step, seat]:
+                    row = [data[name][step, seat].item() for name in ("observation", "reward", "discount")]
+                    rows[agent].append((*row, data["observation"][step + 1, seat].item() if row[2] else None))
+    return rows
+
+
+def assert_episodes(rows, expected):
+    for agent, episode in expected.items():
+        assert len(rows[agent]) > 2 * len(episode)
+        assert rows[agent] == list(itertools.islice(itertools.cycle(episode), len(rows[agent]))), agent
+
+
+@pytest.mark.parametrize("truncates", [False, True])
+def test_a_seat_is_credited_with_what_happens_on_others_turns_and_with_the_last_move(tmp_path, truncates):
+    rows = stored_rows(tmp_path, "several_agents:Script", {"env.kwargs.truncates": truncates})
+    end = (1, 5) if truncates else (0, None)  # a game that is cut off bootstraps from its final observation
+    expected = {
+        "a": [(0, 1 + 8 + 64 + 256, 1, 4), (4, 1024, *end)],
+        "b": [(1, 16, 1, 2), (2, 128 + 0 + 2048, *end)],
+        "c": [(3, 512 + 4096, *end)],
+    }
+    assert_episodes(rows, expected)
+
+
+def test_agents_may_leave_and_join_in_mid_episode(tmp_path):
+    expected = {
+        "early": [(0, 1, 1, 1), (1, 10, 0, None)],
+        "late": [(1, 10, 1, 2), (2, 100, 1, 3), (3, 1000, 0, None)],
+    }
+    assert_episodes(stored_rows(tmp_path, "several_agents:Shifts"), expected)
+
+
+@pytest.mark.parametrize("name", ["kuhn_poker(players=3)", "leduc_poker", "liars_dice(dice_sides=3)"])
+def test_a_policy_sees_the_same_in_two_states_exactly_if_its_seat_cannot_tell_them_apart(name):
+    env = OpenSpielEnv(EnvSettings(id=f"openspiel:{name}"))
+    views, histories = {}, set()
+    stack = [pyspiel.load_game(name).new_initial_state()]
+    while stack:
+        state = stack.pop()
+        stack += [state.child(action) for action in state.legal_actions()]
+        if state.current_player() >= 0:
+            ((seat, view),) = env.views(state).items()
+            seen = np.concatenate(view).tobytes()
+            assert views.setdefault((seat, state.information_state_string()), seen) == seen
+            histories.add(state.history_str())
+    assert len(set(views.values())) == len(views) < len(histories)

@@ -1,0 +1,104 @@
+"""`ppo-self-play` from the launch to a loaded agent."""
+
+import numpy as np
+import pyspiel
+import pytest
+import torch
+from harness import command
+from open_spiel.python import policy as tabular
+from open_spiel.python.algorithms import exploitability
+
+import repertory
+from protocol.formats.checkpoint import Checkpoint
+from repertory._launch.defaults import read_new_settings
+
+SMALL = {
+    "algorithm.hidden": [32],
+    "algorithm.unroll_length": 8,
+    "algorithm.pool_every": 5,
+    "algorithm.pool_size": 2,
+    "actors.count": 1,
+    "actors.environments": 32,
+    "learner.batch_size": 32,
+    "learner.learning_rate": 0.01,
+    "evaluation.episodes": 0,
+}
+TWO_POLICIES = {"env.policies": {"same": "echo", "other": "con*"}}
+
+
+def train(out, env, updates, changes=None):
+    return repertory.train(out=out, env=env, serial=True, settings=SMALL | {"stop.updates": updates} | (changes or {}))
+
+
+@pytest.fixture(scope="module")
+def kuhn(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("kuhn"), "openspiel:kuhn_poker", 40)
+
+
+@pytest.mark.parametrize("env", ["openspiel:leduc_poker", "pettingzoo:tictactoe_v3", "several_agents:Shifts"])
+def test_the_preset_is_chosen_for_several_agents_and_is_named_by_a_search_that_refuses_them(env, tmp_path):
+    assert read_new_settings(None, {"env.id": env})[0].algorithm["name"] == "self-play"
+    with pytest.raises(repertory.InputError, match="ppo-self-play"):
+        repertory.train("alphazero", env=env, out=tmp_path / "run", serial=True)
+
+
+def test_the_reported_exploitability_is_that_of_the_loaded_agent_and_has_fallen(kuhn):
+    agent, game = repertory.load(kuhn), pyspiel.load_game("kuhn_poker")
+    table = tabular.TabularPolicy(game)
+    uniform = exploitability.exploitability(game, table)
+    for state in table.states:
+        table.action_probability_array[table.state_index(state)] = agent.probabilities(state)
+    result = repertory.evaluate(kuhn, 20)
+    assert result["exploitability"] == pytest.approx(exploitability.exploitability(game, table), abs=1e-5)
+    assert result["exploitability"] < uniform / 2
+    assert result["return/player_0"] == -result["return/player_1"] and "pool/elo" in result
+
+
+def test_a_loaded_agent_samples_its_actions(kuhn):
+    agent = repertory.load(kuhn, 0)
+    state = pyspiel.load_game("kuhn_poker").new_initial_state().child(0).child(1)
+    torch.manual_seed(0)
+    assert np.mean([agent.act(state) for _ in range(300)]) == pytest.approx(agent.probabilities(state)[1], abs=0.1)
+
+
+@pytest.mark.slow
+def test_play_shows_a_person_only_their_own_card(kuhn):
+    output = command("play", kuhn.path, input="Pass\nPass\n").stdout
+    cards = {line[0] for line in output.splitlines() if line[:1].isdigit()}
+    assert len(cards) == 1 and "The game is over" in output and "Chance" not in output
+
+
+def test_each_policy_learns_its_own_rewards_and_the_pool_survives_a_resume(tmp_path):
+    run = train(tmp_path, "several_agents:Orders", 16, TWO_POLICIES)
+    for cue in (0, 1):
+        assert repertory.load(run, agent="echo").probabilities(cue, [1, 1, 0])[cue] > 0.9
+        assert repertory.load(run, agent="other").probabilities(cue, [1, 1, 0])[1 - cue] > 0.9
+    with pytest.raises(repertory.InputError, match="same, other"):
+        repertory.load(run)
+
+    def members():
+        networks = Checkpoint.read(tmp_path / "checkpoints/latest").networks
+        return {name: tensor for name, tensor in networks.items() if ".members." in name}
+
+    before = members()
+    first = next(name for name in before if ".members.0.body" in name and name.endswith("weight"))
+    assert not before[first].equal(before[first.replace(".members.0.", ".members.1.")])
+    repertory.resume(run, settings={"stop.updates": 18}, serial=True)
+    assert run.status()["updates"] == 18
+    torch.testing.assert_close(members(), before)
+
+
+@pytest.mark.parametrize(
+    ("policies", "cause"),
+    [({"one": "echo"}, "must give contrary one policy"), ({"one": "*", "two": "mute"}, "'mute' matches none")],
+)
+def test_a_grouping_must_give_each_agent_one_policy(tmp_path, policies, cause):
+    with pytest.raises(repertory.InputError, match=cause):
+        train(tmp_path / "run", "several_agents:Orders", 1, {"env.policies": policies})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["openspiel:goofspiel(num_cards=3,players=3)", "pettingzoo:simple_speaker_listener_v4"])
+def test_simultaneous_moves_and_unequal_spaces_train_and_are_evaluated(tmp_path, env):
+    result = repertory.evaluate(train(tmp_path, env, 2), 4)
+    assert result["step"] == 2 and 0 <= result["random/win_rate"] <= 1

@@ -1,0 +1,107 @@
+"""Small PettingZoo environments whose right rewards and best policies are known."""
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+from pettingzoo import AECEnv, ParallelEnv
+
+NUMBER = Box(0, 100, (1,))
+
+
+def number(value):
+    return np.array([value], np.float32)
+
+
+class Script(AECEnv):
+    """Turn-based. Whatever is played, the movers and the rewards are those of TURNS. An observation counts the moves."""
+
+    TURNS = (  # the mover, and what the move pays to a, b and c
+        ("a", (1, 2, 4)),
+        ("b", (8, 16, 32)),
+        ("b", (64, 128, 0)),
+        ("c", (256, 0, 512)),
+        ("a", (1024, 2048, 4096)),
+    )
+    possible_agents = ("a", "b", "c")
+
+    def __init__(self, truncates=False):
+        self.truncates = truncates
+
+    def observation_space(self, agent):
+        return NUMBER
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def observe(self, agent):
+        return number(self.moves)
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        self.moves, self.agent_selection = 0, "a"
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0), dict.fromkeys(self.agents, 0)
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        if self.moves == len(self.TURNS):
+            self._was_dead_step(action)
+            return
+        self._cumulative_rewards[self.agent_selection] = 0
+        self.rewards = dict(zip(self.agents, self.TURNS[self.moves][1], strict=True))
+        self._accumulate_rewards()
+        self.moves += 1
+        if self.moves < len(self.TURNS):
+            self.agent_selection = self.TURNS[self.moves][0]
+        else:
+            (self.truncations if self.truncates else self.terminations).update(dict.fromkeys(self.agents, True))
+
+
+class Shifts(ParallelEnv):
+    """`early` acts in steps 0 and 1, and `late` in 1, 2 and 3. Step t pays 10 ** t to each that acts in it."""
+
+    possible_agents = ("early", "late")
+    PRESENT = (["early"], ["early", "late"], ["late"], ["late"], [])
+
+    def observation_space(self, agent):
+        return NUMBER
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, self.PRESENT[0]
+        return {"early": number(0)}, {"early": {}}
+
+    def step(self, actions):
+        assert sorted(actions) == self.agents
+        rewards = dict.fromkeys(self.agents, 10**self.time)
+        self.time += 1
+        self.agents = self.PRESENT[self.time]
+        seen = {*actions, *self.agents}
+        done = {agent: agent not in self.agents for agent in seen}
+        return dict.fromkeys(seen, number(self.time)), rewards, done, dict.fromkeys(seen, False), {}
+
+
+class Orders(ParallelEnv):
+    """One step. `echo` is paid for naming the cue, and `contrary` for the other action. The third action is illegal."""
+
+    possible_agents = ("echo", "contrary")
+
+    def observation_space(self, agent):
+        return Discrete(2)
+
+    def action_space(self, agent):
+        return Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+        self.agents, self.cue = list(self.possible_agents), int(self.random.integers(2))
+        infos = {agent: {"action_mask": np.array([1, 1, 0], np.int8)} for agent in self.agents}
+        return dict.fromkeys(self.agents, self.cue), infos
+
+    def step(self, actions):
+        assert 2 not in actions.values()
+        rewards = {"echo": float(actions["echo"] == self.cue), "contrary": float(actions["contrary"] != self.cue)}
+        self.agents = []
+        return dict.fromkeys(actions, 0), rewards, dict.fromkeys(actions, True), dict.fromkeys(actions, False), {}
