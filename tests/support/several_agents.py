@@ -12,7 +12,7 @@ def number(value):
 
 
 class Script(AECEnv):
-    """Turn-based. Whatever is played, the movers and the rewards are those of TURNS. An observation counts the moves."""
+    """Turn-based, with the movers and the rewards of TURNS whatever is played. An observation counts the moves."""
 
     TURNS = (  # the mover, and what the move pays to a, b and c
         ("a", (1, 2, 4)),
