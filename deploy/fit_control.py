@@ -34,7 +34,10 @@ def fit_control(folder: RunFolder, status: RunStatus) -> Iterator[Callable[[], s
         def scale(call: Call, request: Scale) -> None:
             raise InputError("a fit has no actors")
 
-        dispatch = Dispatcher({Stop: stop, Scale: scale, Status: lambda call, _: call.reply(status)})
+        def report(call: Call, request: Status) -> None:
+            call.reply(status)
+
+        dispatch = Dispatcher({Stop: stop, Scale: scale, Status: report})
 
         def requested() -> str:
             nonlocal due

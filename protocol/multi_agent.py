@@ -137,7 +137,7 @@ class PoliciesJob:
         self.state = {f"{name}/{key}": part for name, job in jobs.items() for key, part in job.state.items()}
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        metrics = {}
+        metrics: dict[str, Tensor | float] = {}
         for name, job in self._jobs.items():
             batch = replace(batches[QUEUE], data=self._columns_of(name, batches[QUEUE].data))
             prefix = f"{name}/" if len(self._jobs) > 1 else ""

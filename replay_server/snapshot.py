@@ -59,4 +59,4 @@ class Snapshot:
             raise InputError(f"{path}: is missing or damaged")
         state, columns = records[0]
         check_format(path, msgspec.msgpack.decode(state).get("format"), FORMAT)
-        return Snapshot(msgspec.msgpack.decode(state, type=TableState), safetensors.numpy.load(columns))
+        return Snapshot(msgspec.msgpack.decode(state, type=TableState), safetensors.numpy.load(bytes(columns)))

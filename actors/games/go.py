@@ -106,7 +106,7 @@ class Go(OpenSpielGame):
 
     def _stones(self, state: State) -> Array:
         black, white = self._observe(state, 0).reshape(-1, self._points)[:2]
-        return (black * BLACK + white * WHITE).astype(np.int64)
+        return np.asarray(black * BLACK + white * WHITE, np.int64)
 
     def _without_history(self, state: State) -> Array:
         """The state with this board and mover, as if no other board had come before it."""

@@ -62,6 +62,6 @@ def _alike(pair: Positions, lead: float) -> bool:
     return bool(
         pair.mover[0] == pair.mover[1]
         and np.isclose(pair.score[0] - pair.score[1], lead)
-        and np.array_equal(*map(np.sort, moves))
+        and np.array_equal(np.sort(moves[0]), np.sort(moves[1]))
         and np.array_equal(*pair.observation)
     )

@@ -137,8 +137,8 @@ def fill_replay(experiment: Experiment, folder: RunFolder) -> None:
             for part in divided(played, experiment.run.replay.capacity):
                 assert part.lengths is not None
                 part.per_chunk["weights_version"] = np.zeros(len(part.lengths), np.int64)
-                for table, chunks in algorithm.record(part).items():
-                    replay.add(table, chunks, steps=0)
+                for name, chunks in algorithm.record(part).items():
+                    replay.add(name, chunks, steps=0)
             replay.flush()
         tables = server.tables()
     staging.replay.rename(folder.replay)

@@ -72,7 +72,7 @@ def create_dataset(
             warnings.filterwarnings("ignore", ".* is (set to )?None", module="minari")  # optional, such as `author`
             minari.create_dataset_from_buffers(
                 dataset_id,
-                episodes,  # type: ignore[arg-type]
+                episodes,
                 env if _has_plain_spec(env) else None,
                 observation_space=env.observation_space,
                 action_space=env.action_space,

@@ -93,7 +93,7 @@ def _read_source(source: str | Path | Mapping[str, Any]) -> tuple[str, Tree, Tre
 
 
 def _by_dotted_key(tree: Tree) -> Tree:
-    values = {}
+    values: Tree = {}
     for name, section in tree.items():
         if isinstance(section, Mapping):
             values |= {f"{name}.{key}": value for key, value in section.items()}

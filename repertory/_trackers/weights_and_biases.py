@@ -29,7 +29,7 @@ class WeightsAndBiases:
         id_file = run / "wandb-id"  # so that a resumed run continues the same curves
         if not id_file.exists():
             id_file.write_text(secrets.token_hex(6))
-        defaults = {"dir": run, "name": run.name, "id": id_file.read_text().strip(), "resume": "allow"}
+        defaults: dict[str, Any] = {"dir": run, "name": run.name, "id": id_file.read_text().strip(), "resume": "allow"}
         if "WANDB_PROJECT" not in os.environ:
             defaults["project"] = "repertory"
         options = defaults | options | {"settings": QUIET | options.get("settings", {})}

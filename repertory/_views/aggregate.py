@@ -42,7 +42,7 @@ def _resample_weights(runs: int) -> Array:
     """
     ranks = np.sort(np.random.default_rng(0).integers(runs, size=(RESAMPLES, runs)), axis=1)
     kept = ranks[:, runs // 4 : runs - runs // 4]
-    return np.array([np.bincount(row, minlength=runs) for row in kept]) / kept.shape[1]
+    return np.array([np.bincount(row, minlength=runs) / len(row) for row in kept])
 
 
 def estimate(scores: Sequence[float]) -> Estimate:

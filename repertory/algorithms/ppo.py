@@ -314,8 +314,8 @@ class PPOJob:
         first = torch.cat([torch.zeros_like(last[:, :1]), last[:, :-1]], 1)
         state = data["state"] if settings.lstm else data["reward"].new_zeros(len(last), 0)
         # An unroll's final row is there only for its value. Every column below is [batch, time, ...].
-        steps = {name: data[name][:, :-1] for name in ("action", "log_probability", "legal") if name in data}
-        steps |= {"first": first[:, :-1], "played": (~last[:, :-1]).float()}
+        steps = {"first": first[:, :-1], "played": (~last[:, :-1]).float()}
+        steps |= {name: data[name][:, :-1] for name in ("action", "log_probability", "legal") if name in data}
         inputs = self._as_sequences(observation[:, :-1])
         reward = network.reward_normalizer(data["reward"][:, :-1])
         discount = settings.gamma * data["discount"][:, :-1]

@@ -261,8 +261,8 @@ class SACJob:
         with torch.no_grad():
             for target, online in zip(self.target.parameters(), self.critic.parameters(), strict=True):
                 target.lerp_(online, settings.target_rate)
-            for target, online in zip(self.target.buffers(), self.critic.buffers(), strict=True):
-                target.copy_(online)
+            for target_buffer, buffer in zip(self.target.buffers(), self.critic.buffers(), strict=True):
+                target_buffer.copy_(buffer)
         metrics: dict[str, Tensor | float] = {"critic_loss": critic_loss, "mean_q": values.mean()}
         if trains_policy:
             metrics |= self._train_policy(observation, context)
