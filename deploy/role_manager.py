@@ -9,7 +9,7 @@ from functools import cached_property
 
 from deploy.backend import Backend, Ended, RoleSpec
 from deploy.profiling import save_profile
-from deploy.role_kinds import REPLAY, RULES, RoleId
+from deploy.role_kinds import RULES, RoleId
 from deploy.roles import RoleFactory
 from protocol.errors import InputError, RunError
 from protocol.formats.run_folder import RunStatus
@@ -148,12 +148,15 @@ class RoleManager:
 
     def _kill_overdue(self) -> None:
         for role, deadline in list(self.closing.items()):
-            if role.rules.holds_environments and REPLAY in self.running:
+            if role.rules.holds_environments and self._replay_answers():
                 continue  # the backend reports it if it hangs
             if self._clock() > deadline:
                 self._backend.kill(role)
                 del self.closing[role]
                 self._log_unclosed(role, "the replay server is down")
+
+    def _replay_answers(self) -> bool:
+        return all(shard in self.running and shard.name not in self._status.silent for shard in self._factory.shards)
 
     def _log_unclosed(self, role: RoleId, cause: str) -> None:
         if role.rules.holds_environments:

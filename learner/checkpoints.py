@@ -64,7 +64,7 @@ class Checkpoints:
         folder = self._folder
         settings = self._settings
         state = self.job_state()
-        if self._context and counters.updates:
+        if self._context and self._context.trained_seconds:
             state[TRAINED_SECONDS] = torch.tensor(self._context.trained_seconds, dtype=torch.float64)
         paths = [folder.checkpoint("latest")]
         if counters.saves == 0 or (settings.keep and counters.saves % settings.keep_every == 0):

@@ -12,6 +12,7 @@ import psutil
 import torch
 from torch import Tensor, distributed
 
+from learner.meeting_store import MeetingStore
 from protocol.errors import PeerLostError
 
 # A rank that waits for replay still joins an all-gather many times a second, so only a frozen one takes this long.
@@ -47,9 +48,8 @@ class Group:
             else:
                 host, _, port = meeting.rpartition(":")
                 interface = _interface_towards(host, int(port))
-                # Left to itself, the store would listen on every interface.
-                listener = socket.create_server((host, int(port))).detach() if rank == 0 else None
-                store = backends.TCPStore(host, int(port), world, rank == 0, TIMEOUT, master_listen_fd=listener)
+                store = MeetingStore(meeting, serve=rank == 0, timeout=TIMEOUT)
+            self._store = store  # torch does not keep a store that is written in Python alive
             # Neither backend authenticates its peers, so an interface that the user's shell names is overridden.
             os.environ["GLOO_SOCKET_IFNAME"] = interface
             os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without the sign, a prefix of names

@@ -82,9 +82,8 @@ class Learner:
         context.weights_version = saved.weights.version
         if latest:
             checkpoints.restore(latest)
-        if context.trained_seconds is None:
-            context.trained_seconds = role_context.seconds
-        self._schedule = ScheduleClock(self._run.stop, context.trained_seconds)
+        trained_seconds = role_context.seconds if context.trained_seconds is None else context.trained_seconds
+        self._schedule = ScheduleClock(self._run.stop, trained_seconds)
         context.progress = self._schedule.progress(*self._budget_used())
 
         channel = Channel(role_context.connect())
@@ -218,7 +217,8 @@ class Learner:
         self._schedule.start(self._role_context.seconds)
         context.batch_fraction = rows_by_rank[self._rank] / sum(rows_by_rank)
         self._trainer.update(job_name, batches)
-        context.trained_seconds = self._schedule.trained_seconds(self._role_context.seconds)
+        if self._run.stop.minutes:  # otherwise no wall time enters a checkpoint, and a serial run's repeats exactly
+            context.trained_seconds = self._schedule.trained_seconds(self._role_context.seconds)
         self._heartbeat.work += 1
         if not self._publisher:
             self._trainer.metrics.clear()  # only rank 0 logs

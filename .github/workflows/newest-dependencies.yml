@@ -22,7 +22,7 @@ jobs:
         run: |
           sudo apt-get update -qq
           sudo apt-get install -y -qq --no-install-recommends \
-            strace iproute2 openssh-client openssh-server gcc libzmq3-dev libmsgpack-dev libcjson-dev tcsh
+            strace iproute2 openssh-client openssh-server gcc libzmq3-dev libmsgpack-dev libcjson-dev tcsh gnugo grhino
       - name: Install the newest release of every dependency
         run: |
           python -m venv "$RUNNER_TEMP/venv"

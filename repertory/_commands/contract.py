@@ -28,6 +28,7 @@ from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Tensors, on_host
 from protocol.formats.run_folder import RunFolder
+from protocol.multi_agent import policies_of
 from protocol.role import RoleContext
 from protocol.settings import Settings
 from protocol.tables import Batch
@@ -159,7 +160,8 @@ def _compare(expected: Tensors, found: Tensors, when: str) -> None:
 def _export(trial: _Trial) -> str:
     experiment = trial.experiment
     task, algorithm = next(iter(experiment.algorithms.items()))
-    if not algorithm.graphs(experiment.networks()):
+    policy = next(iter(policies_of(algorithm).values()))
+    if not policy.graphs(experiment.networks() if policy is algorithm else policy.networks()):
         return "It has no `graphs`, so `repertory export` will refuse it"
     trial.folder.write_config(experiment.run)
     record_spaces(trial.folder, experiment)

@@ -227,6 +227,13 @@ def test_environments_get_as_long_to_close_as_the_backend_allows_and_the_log_say
     assert f"{role.name} was cut short as it closed" in run.folder.learner_log.read_text()
 
 
+def test_an_actor_is_not_waited_for_while_the_server_is_frozen(run):
+    run.status.silent = {REPLAY.name: 20.0}
+    run.manager.stop(ACTOR)
+    run.poll(after=6)
+    assert run.calls() == ["stop actor-0", "kill actor-0"]
+
+
 def test_every_start_of_every_role_has_its_own_seed_for_the_global_generators(run):
     run.poll(died(ACTOR))
     assert len(set(run.backend.seeds)) == len(run.backend.seeds) == 8

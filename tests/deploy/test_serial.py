@@ -47,11 +47,11 @@ def test_two_serial_runs_with_one_seed_give_identical_weights(tmp_path):
     # The second also logs and saves at other moments, as a slower machine would.
     timing = {"learner.checkpoint_seconds": 0.01, "learner.log_seconds": 0.01}
     a, b, c = (
-        latest(train_small(tmp_path / name, changes | more, seed=seed, actors=2).path).networks
+        latest(train_small(tmp_path / name, changes | more, seed=seed, actors=2).path)
         for name, seed, more in (("a", 1, {}), ("b", 1, timing), ("c", 2, {}))
     )
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
-    assert not torch.equal(a["q.head.weight"], c["q.head.weight"])
+    torch.testing.assert_close((a.networks, a.state), (b.networks, b.state), rtol=0, atol=0)
+    assert not torch.equal(a.networks["q.head.weight"], c.networks["q.head.weight"])
 
 
 def test_a_run_leaves_its_log_metrics_tensorboard_and_status(finished, tmp_path):

@@ -1,6 +1,7 @@
 """Data-parallel learners as threads, with real Gloo and a real server. tests/deploy runs them as processes."""
 
 import shutil
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -135,7 +136,7 @@ def test_a_rank_with_a_batch_still_gives_a_restarted_server_its_weights_while_it
 
 
 def listening():
-    return {socket.laddr for socket in psutil.Process().net_connections() if socket.status == psutil.CONN_LISTEN}
+    return {one.laddr for one in psutil.Process().net_connections() if one.status == psutil.CONN_LISTEN}
 
 
 def test_ranks_listen_on_loopback_whatever_interface_the_shell_names(tmp_path, monkeypatch):
@@ -144,6 +145,14 @@ def test_ranks_listen_on_loopback_whatever_interface_the_shell_names(tmp_path, m
     with ThreadPoolExecutor(2) as pool:
         groups = list(pool.map(lambda rank: Group(tmp_path / "store", rank, 2, torch.device("cpu")), range(2)))
     assert [address.ip for address in listening() - before] == ["127.0.0.1"] * len(groups)
+
+
+def test_ranks_meet_at_an_address_whichever_comes_first():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    with ThreadPoolExecutor(3) as pool:
+        groups = list(pool.map(lambda rank: Group(address, rank, 3, torch.device("cpu")), (2, 1, 0)))
+        assert list(pool.map(Group.gather, groups, [[2], [1], [0]])) == [[[0], [1], [2]]] * 3
 
 
 def test_a_rank_that_has_gone_is_an_error_and_no_hang(tmp_path):

@@ -86,7 +86,7 @@ def test_a_loss_job_follows_muon_and_adam_epsilon(tmp_path):
 
 
 def test_a_users_job_trains_in_float32_and_its_own_modules_are_warm_started(tmp_path):
-    options = {"settings": {"stop.updates": 3}, "serial": True}
+    options = {"settings": {"stop.updates": 3, "stop.minutes": 60}, "serial": True}
     source = repertory.train(config(tmp_path, "Twice"), out=tmp_path / "a", **options)
     repertory.train(config(tmp_path, "Twice"), out=tmp_path / "b", init_from=source, seed=1, **options)
     theirs = Checkpoint.read(tmp_path / "a/checkpoints/latest").state

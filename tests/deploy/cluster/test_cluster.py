@@ -117,7 +117,7 @@ def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(
     lab.hosts[lost].kill()
     before = status_when(lambda status: hosts(status) == {spared: 1})
     status = status_when(lambda status: status["updates"] > before["updates"] + 100)
-    assert status["restarts"] == {"actor-0": 1}
+    assert {name: count for name, count in status["restarts"].items() if "relay" not in name} == {"actor-0": 1}
     report = lab.run("repertory", "cluster", "status", "cluster.toml")
     assert f"{spared}: up at 192.0.2." in report.stdout and f"{lost}: ssh cannot reach it" in report.stderr
 
