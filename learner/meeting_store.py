@@ -10,13 +10,13 @@ from datetime import timedelta
 from typing import Any
 
 import zmq
-from torch import distributed
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 POLL_SECONDS = 0.02
 MAX_MESSAGE_BYTES = 2**16
 
 
-class MeetingStore(distributed.Store):
+class MeetingStore(Store):
     """A client of the store at `address`, a HOST:PORT. With `serve`, this process also holds the store.
 
     Like torch's own stores, it raises RuntimeError after `timeout`.
