@@ -30,6 +30,10 @@ def describe(settings: EnvSettings, reading: Reading = UNTRIED) -> Task:
         environments = Environments(settings, 1, reading=reading)
     except gymnasium.error.Error as error:
         raise InputError(f"environment {settings.name!r}: {error}") from None
+    except ImportError as error:
+        if ":" in settings.name:
+            raise  # in the user's own code, where the traceback helps
+        raise InputError(f"environment {settings.name!r} cannot be imported: {error}") from None
     except TypeError as error:
         if "argument" not in str(error):
             raise

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import psutil
 
@@ -238,7 +239,9 @@ class RayBackend:
         given = None if worker.spec.role.kind in ("replay", "relay") else self._given
         for member in group:
             assert member.make
-            member.run = member.handle.run.remote(partial(member.make, **options), member.seed, given)
+            member.run = member.handle.run.remote(
+                cloudpickle.dumps(partial(member.make, **options)), member.seed, given
+            )
             member.started_at = time.monotonic()
             member.make = None
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import psutil
 
@@ -112,8 +113,12 @@ class Worker:
             role_log.trim(self._log)
         return b""
 
-    def run(self, make: Callable[[], Role], seed: np.random.SeedSequence, given: bytes | None) -> Ended:
-        """Build the role and step it until it finishes, is stopped or raises. `given` is from `pack_given`."""
+    def run(self, pickled_make: bytes, seed: np.random.SeedSequence, given: bytes | None) -> Ended:
+        """Build the role and step it until it finishes, is stopped or raises. `given` is from `pack_given`.
+
+        The role's constructor comes pickled. If Ray unpickled it, and so imported torch, Ray would hold a lock
+        meanwhile that the health reports need.
+        """
         role_id = self._spec.role
         host = socket.gethostname()
         began = None
@@ -125,6 +130,7 @@ class Worker:
                 with building():
                     if given:
                         unpack_given(given)
+                    make: Callable[[], Role] = cloudpickle.loads(pickled_make)
                     seed_global_generators(seed)
                     role = Profiled(make(), self._spec.profiled)
                 if self._spec.low_priority:

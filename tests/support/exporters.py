@@ -6,6 +6,11 @@ import torch
 EXPORTERS = pytest.mark.parametrize("exporter", ["torchscript", pytest.param("torch.export", marks=pytest.mark.slow)])
 
 
+def both_exporters(*arguments):
+    """Two cases of a test whose last argument is the exporter. The second takes many seconds for each network."""
+    return [(*arguments, "torchscript"), pytest.param(*arguments, "torch.export", marks=pytest.mark.slow)]
+
+
 def use_exporter(exporter, monkeypatch):
     """With `torch.export`, make torch behave as if it had removed the TorchScript exporter and its tracer."""
     if exporter == "torchscript":

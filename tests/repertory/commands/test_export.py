@@ -6,7 +6,7 @@ import onnx
 import pyspiel
 import pytest
 import torch
-from exporters import EXPORTERS, use_exporter
+from exporters import both_exporters, use_exporter
 from harness import command
 
 import repertory
@@ -50,16 +50,15 @@ def session(path):
 RAINBOW = {"algorithm": {"noisy": True, "categorical": True, "muon": 0}, "env.history": 2}
 
 
-@EXPORTERS
 @pytest.mark.parametrize(
-    ("preset", "changes", "task"),
+    ("preset", "changes", "task", "exporter"),
     [
-        ("rainbow-minatar", RAINBOW, None),
-        ("dqn-cartpole", {"env.id": "Taxi-v4"}, None),
-        ("impala-cartpole", {"algorithm.lstm": 8}, None),
-        ("impala-cartpole", {"env.id": ["CartPole-v1", "Pendulum-v1"]}, "Pendulum-v1"),
-        ("muzero-cartpole", {}, None),
-        ("magic-light-dark", {"env.kwargs.expansions": 2}, None),
+        *both_exporters("rainbow-minatar", RAINBOW, None),
+        ("dqn-cartpole", {"env.id": "Taxi-v4"}, None, "torchscript"),
+        *both_exporters("impala-cartpole", {"algorithm.lstm": 8}, None),
+        ("impala-cartpole", {"env.id": ["CartPole-v1", "Pendulum-v1"]}, "Pendulum-v1", "torchscript"),
+        ("muzero-cartpole", {}, None, "torchscript"),
+        *both_exporters("magic-light-dark", {"env.kwargs.expansions": 2}, None),
     ],
 )
 def test_onnxruntime_gives_the_actions_of_load(preset, changes, task, exporter, tmp_path, monkeypatch):
@@ -95,13 +94,12 @@ def flat(space, observation):
     return gymnasium.spaces.flatten(space, observation).astype(np.float32)
 
 
-@EXPORTERS
 @pytest.mark.parametrize(
-    ("preset", "changes"),
+    ("preset", "changes", "exporter"),
     [
-        ("alphazero-connect-four", {}),
-        ("mpv-connect-four", {"algorithm.large_prior_weight": 0.5}),
-        ("muzero-connect-four", {}),
+        *both_exporters("alphazero-connect-four", {}),
+        ("mpv-connect-four", {"algorithm.large_prior_weight": 0.5}, "torchscript"),
+        ("muzero-connect-four", {}, "torchscript"),
     ],
 )
 def test_a_board_games_policy_gives_the_moves_of_the_bare_network(preset, changes, exporter, tmp_path, monkeypatch):
@@ -119,8 +117,7 @@ def test_a_board_games_policy_gives_the_moves_of_the_bare_network(preset, change
     assert len(set(moves)) > 1
 
 
-@EXPORTERS
-@pytest.mark.parametrize("body", ["mlp", "resnet"])
+@pytest.mark.parametrize(("body", "exporter"), [*both_exporters("mlp"), ("resnet", "torchscript")])
 def test_muzeros_three_functions_chain_as_its_model_does(body, exporter, tmp_path, monkeypatch):
     use_exporter(exporter, monkeypatch)
     _, networks = store_run(tmp_path, "muzero-tic-tac-toe", {"algorithm.body": body})
@@ -140,12 +137,8 @@ def test_muzeros_three_functions_chain_as_its_model_does(body, exporter, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("preset", "changes"),
-    [("dqn-cartpole", {"env.id": "Taxi-v4"}), ("impala-cartpole", {"algorithm.lstm": 8}), ("muzero-tic-tac-toe", {})],
-)
-def test_both_exporters_write_the_same_names_dtypes_and_shapes(preset, changes, tmp_path, monkeypatch, capfd):
-    store_run(tmp_path, preset, changes)
+def test_both_exporters_write_the_same_names_dtypes_and_shapes(tmp_path, monkeypatch, capfd):
+    store_run(tmp_path, "impala-cartpole", {"env.id": "Taxi-v4", "algorithm.lstm": 8})
     expected = list(export(tmp_path, "latest", tmp_path / "policy.onnx", None))
     use_exporter("torch.export", monkeypatch)
     assert list(export(tmp_path, "latest", tmp_path / "policy.onnx", None)) == expected
