@@ -30,10 +30,10 @@ def describe(settings: EnvSettings, reading: Reading = UNTRIED) -> Task:
         environments = Environments(settings, 1, reading=reading)
     except gymnasium.error.Error as error:
         raise InputError(f"environment {settings.name!r}: {error}") from None
-    except ImportError as error:
+    except (ImportError, FileNotFoundError) as error:  # its package lacks a dependency, or a data file
         if ":" in settings.name:
             raise  # in the user's own code, where the traceback helps
-        raise InputError(f"environment {settings.name!r} cannot be imported: {error}") from None
+        raise InputError(f"environment {settings.name!r} cannot be built: {error}") from None
     except TypeError as error:
         if "argument" not in str(error):
             raise

@@ -25,6 +25,9 @@ from repertory._launch.defaults import Source, read_new_settings, sized_for_spee
 from repertory._launch.launch import check_runnable, claim, record_launch, with_start_file
 
 UPDATES = 4  # in the trial run
+# For an environment so slow that the launch has reduced its sizes.
+SLOW_UPDATES = 1
+SLOW_EVALUATION_STEPS = 3
 
 
 def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]:
@@ -48,7 +51,8 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
     if any(task.outside for task in experiment.tasks):
         return  # only outside actors can play it, so there is no trial run
     with tempfile.TemporaryDirectory() as folder:
-        launch = record_launch(_smaller(experiment), *claim(Path(folder)), RunStatus(STATUS_FORMAT), time.time(), [])
+        trial = _smaller(experiment, slow=bool(resized))
+        launch = record_launch(trial, *claim(Path(folder)), RunStatus(STATUS_FORMAT), time.time(), [])
         with redirect_stdout(io.StringIO()):
             launch.supervise(Placement(serial=True))
         status = launch.folder.status()
@@ -63,7 +67,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
         yield from check_contract(build_experiment(small, like=experiment))
 
 
-def _smaller(experiment: Experiment) -> Experiment:
+def _smaller(experiment: Experiment, slow: bool) -> Experiment:
     """The experiment, cut down to a trial run. What is known of its Gymnasium environments is not found out again."""
     run = experiment.run
     env = run.env
@@ -78,8 +82,8 @@ def _smaller(experiment: Experiment) -> Experiment:
         actors=replace(run.actors, count=1, environments=min(run.actors.environments, ENVIRONMENTS)),
         replay=replace(run.replay, min_size=min(run.replay.min_size, MOVES), samples_per_insert=0, dataset=""),
         trackers=(),
-        evaluation=replace(run.evaluation, episodes=0, max_steps=MOVES),
-        stop=StopSettings(updates=UPDATES),
+        evaluation=replace(run.evaluation, episodes=0, max_steps=SLOW_EVALUATION_STEPS if slow else MOVES),
+        stop=StopSettings(updates=SLOW_UPDATES if slow else UPDATES),
     )
     smaller = build_experiment(settings, like=experiment)
     if settings.learner.init_from:

@@ -63,7 +63,7 @@ def test_an_image_gives_the_same_frame_in_either_channel_order(shape, channels):
     [
         ({"id": "CartPol-v1"}, "Did you mean 'CartPole-v1'"),
         ({"id": "MinAtar/Brekout-v1"}, "Did you mean 'MinAtar/Breakout-v1'"),
-        ({"id": "Hopper-v2"}, "cannot be imported: .* moved to the gymnasium-robotics project"),
+        ({"id": "Hopper-v2"}, "cannot be built: .* moved to the gymnasium-robotics project"),
         ({"id": "gmes:Probe-v0"}, "no module 'gmes'"),
         ({"id": "games:Prob-v0"}, "Did you mean 'Probe-v0'"),
         ({"id": "CartPole-v1", "kwargs": {"gravty": 1}}, "gravty"),
