@@ -24,16 +24,21 @@ TRIAL_STEPS = 20
 
 def describe(settings: EnvSettings, reading: Reading = UNTRIED) -> Task:
     """Try the environment, and refuse it if it is not supported."""
+    try:
+        return _try_out(settings, reading)
+    except (ImportError, FileNotFoundError) as error:  # its package lacks a dependency, or a data file
+        if ":" in settings.name:
+            raise  # in the user's own code, where the traceback helps
+        raise InputError(f"environment {settings.name!r} cannot be built: {error}") from None
+
+
+def _try_out(settings: EnvSettings, reading: Reading) -> Task:
     if settings.masked and reading.masks == "unknown":
         reading = replace(reading, masks="info")
     try:
         environments = Environments(settings, 1, reading=reading)
     except gymnasium.error.Error as error:
         raise InputError(f"environment {settings.name!r}: {error}") from None
-    except (ImportError, FileNotFoundError) as error:  # its package lacks a dependency, or a data file
-        if ":" in settings.name:
-            raise  # in the user's own code, where the traceback helps
-        raise InputError(f"environment {settings.name!r} cannot be built: {error}") from None
     except TypeError as error:
         if "argument" not in str(error):
             raise
