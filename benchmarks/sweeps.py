@@ -15,10 +15,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
 from commands import REPERTORY, ask, metrics, train
 
-STEPS = {"grid": 60_000, "search": 150_000, "report": 60_000}
+STEPS = {"grid": 60_000, "search": 100_000, "report": 60_000}
+NEW_SEEDS = (100, 101, 102)  # the score that singled the best trial out is biased upwards
 POOR_START = ("--set=learner.learning_rate=1e-5", "--set=algorithm.gamma=0.9")
 
 
@@ -56,15 +58,21 @@ def grid(out: Path, flags: list[str]) -> bool:
 
 def search(out: Path, flags: list[str]) -> bool:
     common = ["--env=LunarLander-v3", *POOR_START, *flags]
-    train("ppo", out / "start", *common)
     ranges = ["--vary=learner.learning_rate=[1e-5, 1e-2]", "--vary=algorithm.gamma=[0.9, 0.999]"]
     subprocess.run([*REPERTORY, "sweep", "ppo", *common, *ranges, "--trials=12", f"--out={out / 'sweep'}"], check=True)
     states = [row["state"] for row in summary(out / "sweep")]
-    # With a new seed, as the score that singled the best trial out is biased upwards.
-    train(str(out / "sweep/best.toml"), out / "best", "--seed=100", *flags)
-    start, best = (ask("eval", out / name)["mean_return"] for name in ("start", "best"))
     print(f"{len(states)} trials, {states.count('pruned')} stopped early")
-    print(f"Over 100 episodes the poor start scores {start:.1f}, and best.toml with a new seed {best:.1f}")
+
+    def mean_score(name: str, config: str, *options: str) -> float:
+        scores = []
+        for seed in NEW_SEEDS:
+            train(config, out / f"{name}-{seed}", f"--seed={seed}", *options)
+            scores.append(ask("eval", out / f"{name}-{seed}")["mean_return"])
+        print(f"The {name} scores {fmean(scores):.1f}: {', '.join(f'{score:.1f}' for score in scores)}")
+        return fmean(scores)
+
+    start = mean_score("start", "ppo", *common)
+    best = mean_score("best", str(out / "sweep/best.toml"), *flags)
     return len(states) == 12 and best > start
 
 

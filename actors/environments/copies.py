@@ -135,15 +135,17 @@ class Copies(VectorEnv[Any, Any, Any]):
         self._errors_in_a_row[index] += 1
         if self._errors_in_a_row[index] >= MAX_ERRORS:
             raise error
-        _log.warning("Copy %d of environment %r raised, and is rebuilt", index, self._name, exc_info=error)
         self._discard(index)
         try:
             with building():
                 self.envs[index] = self._build()
                 self._discarded.remove(index)
-                return checked_result(self.envs[index].reset(seed=self._fresh_seed(index)), 2, RESET_FORM)
+                result = checked_result(self.envs[index].reset(seed=self._fresh_seed(index)), 2, RESET_FORM)
         except Exception as next_error:
-            return self._recover(index, next_error)
+            result = self._recover(index, next_error)
+        # Only now: if no rebuild helps, the error that is raised is the whole report.
+        _log.warning("Copy %d of environment %r raised, and is rebuilt", index, self._name, exc_info=error)
+        return result
 
     def _fresh_seed(self, index: int) -> int | None:
         """A seed for a rebuilt copy. Its first seed would replay the episodes that led to the error."""

@@ -12,7 +12,7 @@ from protocol.errors import InputError, unknown
 from protocol.messages import Failure, Request
 from protocol.transport import wire
 from protocol.transport.access import Keys
-from protocol.transport.frames import frames_from
+from protocol.transport.frames import MAX_COPIED_BYTES, frames_from
 from protocol.transport.peers import Peer, Peers
 from protocol.transport.wire import Frames, Header, Message
 
@@ -95,6 +95,7 @@ class Listener:
         socket.router_mandatory = True
         socket.sndhwm = socket.rcvhwm = 4 * wire.MAX_OUTSTANDING
         socket.backlog = 1024
+        socket.copy_threshold = MAX_COPIED_BYTES  # freeing an uncopied frame wakes a thread, which costs more
         # A client whose host has vanished counts as gone after a minute.
         socket.tcp_keepalive = 1
         socket.tcp_keepalive_idle = 30

@@ -13,8 +13,8 @@ from protocol.transport.wire import Frames
 
 # A client with this many reply bytes still queued gets no further large reply until it reads some.
 MAX_UNSENT_BYTES = 64 * 2**20
-# Smaller replies are not counted: the socket's high-water mark bounds them well enough.
-LARGE_REPLY_BYTES = 2**17
+# Tracking a reply wakes a thread of pyzmq's. Replies leave in order, so one is tracked for this many bytes of them.
+TRACKED_BYTES = 4 * 2**20
 # How long a closed connection's last requests may take to be read, on a server that is never idle.
 LAST_REQUESTS_SECONDS = 1.0
 
@@ -29,7 +29,8 @@ class Peer:
     host: str = ""
     connected: bool = True
     on_leave: dict[Callable[["Peer"], None], None] = field(default_factory=dict)  # an ordered set of callbacks
-    unsent: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)  # large replies and their sizes
+    unsent: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)  # with the bytes that each stands for
+    untracked_bytes: int = 0  # of the replies since the last one in `unsent`
 
     def backlogged(self) -> bool:
         """Whether too many of its replies are still in the server's memory."""
@@ -59,7 +60,7 @@ class Peers:
         self.monitor.rcvhwm = 0  # a full monitor would block ZeroMQ's thread
         self.monitor.connect("inproc://connections")
         # pyzmq opens files for its first uncopied frame, and later the clients may hold every descriptor.
-        zmq.Frame(bytes(LARGE_REPLY_BYTES), track=True, copy=False)
+        zmq.Frame(bytes(zmq.COPY_THRESHOLD), track=True, copy=False)
         self._by_identity: dict[Hashable, Peer] = {}
         self._by_descriptor: dict[int, list[Peer]] = {}
         self.leaving: deque[tuple[Peer, float]] = deque()  # disconnected peers, each with its deadline to leave
@@ -107,11 +108,11 @@ class Peers:
             peer.leave()
 
     def _send(self, peer: Peer, identity: bytes, frames: Frames) -> bool:
-        """Send without blocking. A large reply is tracked until ZeroMQ has sent it, for `Peer.backlogged`."""
+        """Send without blocking. Some replies are tracked until ZeroMQ has sent them, for `Peer.backlogged`."""
         if not peer.connected:
             return False
-        size = sum(map(len, frames))
-        last = zmq.Frame(frames[-1], track=True, copy=False) if size >= LARGE_REPLY_BYTES else frames[-1]
+        size = peer.untracked_bytes + sum(map(len, frames))
+        last = zmq.Frame(frames[-1], track=True, copy=False) if size >= TRACKED_BYTES else frames[-1]
         try:
             send_frames(self._socket, [identity, *frames[:-1], last], wait=False)
         except zmq.ZMQError as error:
@@ -120,6 +121,8 @@ class Peers:
             elif error.errno != zmq.EAGAIN:
                 raise
             return False
+        peer.untracked_bytes = size
         if isinstance(last, zmq.Frame) and last.tracker:
             peer.unsent.append((last.tracker, size))
+            peer.untracked_bytes = 0
         return True
