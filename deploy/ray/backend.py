@@ -21,7 +21,7 @@ import psutil
 from actors.environments.given import pack_given
 from deploy.backend import Ended, RoleSpec
 from deploy.ray import role_log
-from deploy.ray.balance import moves
+from deploy.ray.balance import Crowding, moves
 from deploy.ray.health import HealthBoard, HealthReport, report_interval
 from deploy.ray.places import NODE_LABEL, Request, Scheduler
 from deploy.ray.setup import joined_ray, local_ray
@@ -37,8 +37,6 @@ from protocol.transport.routing import open_link
 BUILDING_PATIENCE_FACTOR = 10
 BOARD_PATIENCE_SECONDS = 60.0
 SURVEY_SECONDS = 2.0  # between two looks at which hosts a cluster has
-# If an actor that was moved has no process after this long, its new host counts as full: other jobs may be using it.
-MOVE_SECONDS = 60.0
 
 
 @dataclass
@@ -75,7 +73,7 @@ class RayBackend:
         self._patience = patience
         self._in_cluster = cluster is not None
         self._destinations: dict[RoleId, str] = {}  # the new nodes of actors that are stopping in order to move
-        self._full: dict[str, int] = {}  # nodes that fit fewer actors than their resources suggest, with how many
+        self._crowding = Crowding()
         self._workers: dict[RoleId, _WorkerState] = {}
         self._ended: list[Ended] = []
         self._tickets = itertools.count(1)
@@ -225,6 +223,7 @@ class RayBackend:
     def _on_prepared(self, worker: _WorkerState, node: str, pid: int) -> None:
         """Run the role whose process has answered. A group waits until all its roles have a process."""
         worker.node = node
+        self._crowding.record_arrival(node, time.monotonic())
         if node == self._environment.node:
             with contextlib.suppress(psutil.Error):
                 worker.process = psutil.Process(pid)
@@ -317,8 +316,9 @@ class RayBackend:
             self._surveyed_at = now
             self._scheduler.refresh()
         for worker in waiting:
-            if worker.destination and now > worker.started_at + MOVE_SECONDS:
-                self._full[worker.destination] = sum(one.node == worker.destination for one in self._actors())
+            if worker.destination and self._crowding.overdue(worker.destination, worker.started_at, now):
+                fitting = sum(one.node == worker.destination for one in self._actors())
+                self._crowding.record_full(worker.destination, fitting, now)
                 worker.destination = ""
             self._place(worker)
 
@@ -340,7 +340,7 @@ class RayBackend:
         return [node.id for node in self._scheduler.nodes.values() if node.takes_actors and self._in_cluster]
 
     def _room_by_node(self, spec: RoleSpec) -> dict[str, int]:
-        return {node: self._full.get(node, room) for node, room in self._scheduler.room(spec).items()}
+        return self._crowding.limit(self._scheduler.room(spec), time.monotonic())
 
     def room(self, spec: RoleSpec) -> int:
         return sum(self._room_by_node(spec).values())

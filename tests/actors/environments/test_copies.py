@@ -99,6 +99,16 @@ def test_a_copy_that_raises_is_rebuilt_until_its_third_error_and_each_is_closed_
     assert [env.closes for env in built] == [1, 1, 1, 1]
 
 
+def test_a_copy_that_no_rebuild_helps_raises_its_error_and_logs_no_tracebacks(caplog):
+    class LacksItsMap(Plain, gymnasium.Env):
+        def reset(self, *, seed=None, options=None):
+            raise FileNotFoundError("map.png")
+
+    with pytest.raises(FileNotFoundError, match=r"map\.png"):
+        Copies("script:LacksItsMap", LacksItsMap, 2).reset()
+    assert not caplog.text
+
+
 def test_a_failed_build_closes_the_copies_before_it():
     first = Plain()
     with pytest.raises(IndexError):

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from deploy.backend import RoleSpec
-from deploy.ray.balance import moves
+from deploy.ray.balance import Crowding, moves
 from deploy.ray.places import NODE_LABEL, Node, learner_request
 from deploy.role_kinds import RoleId
 
@@ -45,3 +45,14 @@ def test_actors_move_to_a_host_until_it_has_its_share_or_is_full(actors, room, a
     moved = moves(host_of, room)
     assert Counter(moved.values()) == arrivals
     assert moves(host_of | moved, room) == {}
+
+
+def test_a_host_is_full_only_once_actors_stop_arriving_and_is_tried_again_later():
+    crowding, room = Crowding(), {"a": 20, "b": 20}
+    crowding.record_arrival("a", now=50)
+    assert not crowding.overdue("a", moved_at=0, now=100)
+    assert crowding.overdue("b", moved_at=0, now=100)
+    assert crowding.overdue("a", moved_at=0, now=111)
+    crowding.record_full("a", 9, now=111)
+    assert crowding.limit(room, now=700) == {"a": 9, "b": 20}
+    assert crowding.limit(room, now=712) == room
