@@ -104,6 +104,9 @@ def test_a_copy_that_no_rebuild_helps_raises_its_error_and_logs_no_tracebacks(ca
         def reset(self, *, seed=None, options=None):
             raise FileNotFoundError("map.png")
 
+        def close(self):
+            pass
+
     with pytest.raises(FileNotFoundError, match=r"map\.png"):
         Copies("script:LacksItsMap", LacksItsMap, 2).reset()
     assert not caplog.text
