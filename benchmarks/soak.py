@@ -47,7 +47,7 @@ def wait_until_training(folder: RunFolder) -> RunStatus:
     """Wait until the run is training, with its actors and its evaluator up."""
     while True:
         status = folder.status() if (folder.path / "status.json").exists() else None
-        if status and status.state == "training" and status.actors and status.evaluators:
+        if status and status.state == "training" and any(actor.pid for actor in status.actors) and status.evaluators:
             return status
         if status and status.state == "failed":
             raise SystemExit(status.reason)
@@ -87,7 +87,9 @@ for turn in range(1, int(60 * arguments.minutes / PERIOD)):
     memory, disk, files = footprint(status.pid, folder)
     print(f"{turn * PERIOD:5} s: {memory:.0f} MB memory, {disk:.0f} MB disk, {files} files. Kill {role}", flush=True)
     kills[role] += 1
-    psutil.Process(status.pid if role == "supervisor" else dice.choice(getattr(status, role)).pid).kill()
+    # The witness is listed among the actors, with no process id.
+    processes = [status] if role == "supervisor" else [one for one in getattr(status, role) if one.pid]
+    psutil.Process(dice.choice(processes).pid).kill()
     if role == "supervisor":
         process.wait()
         process = subprocess.Popen([*REPERTORY, "resume", str(folder.path)], stdout=subprocess.DEVNULL)
