@@ -19,6 +19,9 @@ LONGEST_MEASURE_SECONDS = 320.0
 STARTING_SECONDS = 600.0  # after this long, the run is measured without the actors that have still not reported
 HEADROOM = 1.25  # actors for each one that would just keep up
 IDLE = 0.35  # actors are removed if they wait more than this fraction of their time. HEADROOM leaves them at 0.2
+# For how long they must do so. An idle actor costs little, and one that has to start again costs much. It doubles
+# whenever actors have to come back, so a learner whose speed drifts causes ever fewer changes.
+FIRST_IDLE_SECONDS = 30.0
 NOTABLE = 1.1  # rates that differ by less than this factor count as equal
 NEW_WORKLOAD = 1.5  # the factor by which the rate must move for the limits to be dropped
 
@@ -51,6 +54,9 @@ class Autoscaler:
         self._before_change: tuple[int, Load] | None = None
         self._growth = 4  # the largest factor of the next increase
         self._measure_seconds = FIRST_MEASURE_SECONDS
+        self._idle_seconds = FIRST_IDLE_SECONDS
+        self._idle_for = 0.0  # the length of the last measurements in a row in which actors were idle
+        self._last_change_removed = False
         self._readings: list[Load] = []
         self._counts = (0, 0)  # actors wanted, and actors that report
         self._steady_since = 0.0
@@ -130,17 +136,22 @@ class Autoscaler:
         if self._steps_at_limit and not 1 / NEW_WORKLOAD < load.steps / self._steps_at_limit < NEW_WORKLOAD:
             self._drop_limits()
         working = count * (1 - load.actors_wait)
+        self._idle_for = self._idle_for + self._measure_seconds if load.actors_wait > IDLE else 0.0
         if self._actors_are_bottleneck(load):
             needed = working / max(0.001, 1 - load.learners_wait) if self._rate_limited else math.inf
             wanted = math.ceil(min(HEADROOM * max(needed, count), self._growth * count))
             choice = Choice(min(wanted, self._ceiling, max(count, self._room)), "they are the bottleneck")
-        elif load.actors_wait > IDLE:
+        elif self._idle_for >= self._idle_seconds:
             wanted = min(count, max(math.ceil(HEADROOM * working), self._floor))
             choice = Choice(wanted, f"they wait {load.actors_wait:.0%} of their time")
         else:
             return None
         if choice.actors == count:
             return None
+        if self._last_change_removed and choice.actors > count:
+            self._idle_seconds *= 2
+        self._last_change_removed = choice.actors < count
+        self._idle_for = 0.0
         self._before_change = (count, load)
         return choice
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -87,3 +88,17 @@ def test_noisy_rates_do_not_keep_the_count_moving(cores):
     run = Model(demand=3150, cores=cores, noise=0.3)
     settled = list(run.run(600))
     assert run.run(3000) == settled and settled[-1] >= min(cores, 32)
+
+
+@pytest.mark.parametrize(("slow_seconds", "removals"), [(15, 0), (50, 1)])
+def test_a_learner_that_is_slow_now_and_then_does_not_keep_the_count_moving(slow_seconds, removals):
+    run = Model(demand=3150)
+    settled = len(run.run(100))
+    for _ in range(10):
+        run.demand = 1500
+        run.run(slow_seconds)
+        run.demand = 3150
+        run.run(100)
+    later = run.counts[settled - 1 :]
+    assert sum(after < before for before, after in pairwise(later)) == removals
+    assert later[-1] >= 32
