@@ -1,6 +1,8 @@
 """The server's end of a connection: a ROUTER socket that admits only known keys, and the dispatch of requests."""
 
+import os
 import resource
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -105,6 +107,10 @@ class Listener:
         # ZeroMQ silently drops a larger frame. Up to this size, the sender gets an error that names the limit.
         socket.maxmsgsize = 2 * wire.MAX_MESSAGE_BYTES
         self._peers = Peers(socket)
+        # The garbage collector might end an unclosed listener's context before its sockets, which blocks for ever.
+        sockets = (socket, self._peers.monitor, self._authenticator)
+        self._finalizer = weakref.finalize(self, _close, self._context, sockets, os.getpid())
+        self._finalizer.atexit = False
         self.address = self._bind(address, thread=0)
         if bulk_address:
             self._bind(bulk_address, thread=1)
@@ -149,9 +155,13 @@ class Listener:
             yield self._peers.sender(identity, first), frames
 
     def close(self) -> None:
-        if not self._socket.closed:
-            self._socket.disable_monitor()  # an event that finds no monitor would block ZeroMQ's thread
-        self._context.destroy()
+        self._finalizer()
+
+
+def _close(context: "zmq.Context[Any]", sockets: "tuple[zmq.Socket[bytes], ...]", owner: int) -> None:
+    if os.getpid() == owner:  # a forked child leaves its parent's sockets alone
+        sockets[0].disable_monitor()  # an event that finds no monitor would block ZeroMQ's thread
+        context.destroy()
 
 
 def _raise_file_limit() -> None:

@@ -126,7 +126,7 @@ def test_the_docs_name_every_command_flag_and_preset_and_their_links_lead_somewh
         assert [flag for option in one.params for flag in option.opts if flag[0] == "-" and flag not in manual] == []
     assert [name for name in preset_names() if f"`{name}`" not in pages[ROOT / "docs/presets.md"]] == []
     for path, text in pages.items():
-        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
             target = (path.parent / file).resolve() if file else path
             headings = re.findall(r"^#+ (.*)", pages.get(target, ""), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -11,9 +11,10 @@ from harness import numbered
 import repertory
 from protocol.messages import GetWeights, PutWeights, Sample, ServerStatus, Status, WeightsInfo
 from protocol.tables import Chunks
-from protocol.transport.access import Access
+from protocol.transport.access import Access, Keys
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
+from protocol.transport.listener import Listener
 
 
 class Lossy:
@@ -107,6 +108,15 @@ def test_only_the_control_key_replaces_weights_and_versions_rise_across_a_restar
     assert not plain.call(GetWeights(first)).arrays
     served.restart()
     assert control.call(PutWeights(), weights).body(WeightsInfo).version > first
+
+
+def test_a_listener_that_is_dropped_unclosed_frees_its_port(tmp_path):
+    keys = Keys.of(tmp_path)
+    listener = Listener("tcp://127.0.0.1:*", keys)
+    address, listener.cycle = listener.address, listener
+    del listener
+    gc.collect()
+    Listener(address, keys).close()
 
 
 def test_clients_that_are_dropped_unclosed_do_not_block_later_ones(serve):

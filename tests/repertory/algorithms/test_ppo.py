@@ -72,7 +72,8 @@ def test_the_learner_gives_each_action_the_probability_that_its_actor_did(env, l
         parameter.data.normal_(std=0.5)
     stage.publish(networks)
     turns(40, Actor(stage.experiment, stage.role_context()))
-    (job,), context = algorithm.jobs(networks).values(), TrainingContext(algorithm.run.learner, torch.device("cpu"))
+    (job,) = algorithm.jobs(networks).values()
+    context = TrainingContext(algorithm.run.learner, torch.device("cpu"), mixed_precision=algorithm.mixed_precision)
     for _ in range(2):  # the second batch starts in mid-episode
         assert context.run(job, stage.batches(job)).metrics["kl"].item() == pytest.approx(0, abs=1e-6)
     stage.server.close()
