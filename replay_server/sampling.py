@@ -188,6 +188,9 @@ class Sampling:
                 self._refuse(parked, Failure("timeout", wait_reason))
             else:
                 self._join_line(parked)
+        elif (line := self._lines.get(parked.need)) and next(iter(line)) != parked.arrival:
+            self.serve()  # an insert on another shard has let older requests through, and they go first
+            self._attempt(parked)
         else:
             self._draw(parked)
 

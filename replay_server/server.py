@@ -169,7 +169,7 @@ class ReplayServer:
         """Wrap a handler whose reply may be large, so that it waits while its client has too many replies unread."""
 
         def handle(call: Call, request: Any) -> None:
-            if not call.peer.backlogged():
+            if call.peer not in self._deferred and not call.peer.backlogged():  # or it would overtake earlier ones
                 handler(call, request)
             elif len(self._deferred.setdefault(call.peer, [])) < MAX_OUTSTANDING:
                 self._deferred[call.peer].append((handle, call, request))

@@ -258,10 +258,11 @@ class ShardTable(JournalledTable):
         return drawn
 
     def delivered(self, drawn: Drawn, loans: Sequence[Hashable]) -> None:
-        super().delivered(drawn, loans)
+        # By the counts from before the reply. In newer ones a part may be served already, and would count twice.
         for part in drawn.body.parts:
             outstanding = max(self._promised[part.shard], self._counts[part.shard].served)
             self._promised[part.shard] = outstanding + part.stop - part.start
+        super().delivered(drawn, loans)
         if not drawn.admitted:
             self._served += drawn.items
         self._publish()

@@ -17,6 +17,7 @@ from protocol.messages import GetWeights, PutWeights, Sample, Status
 from protocol.transport import peers, wire
 from protocol.transport.access import Access
 from protocol.transport.channel import Channel
+from protocol.transport.link import DirectLink
 from replay_server.table import Table
 
 
@@ -58,6 +59,20 @@ def test_a_client_that_reads_nothing_gets_few_replies_until_it_does(serve, conte
             replay.status()
         assert len(answered) < 12
         assert [wire.decode(frozen.recv_multipart()).header.id for _ in range(20)] == list(range(20))
+
+
+def test_a_new_request_does_not_overtake_one_that_waited_for_its_client(serve, monkeypatch):
+    served = serve()
+    served.stopping.set()
+    served.thread.join()
+    channel = Channel(DirectLink(served.server.handle))
+    answered = []
+    for name, backlogged in (("older", True), ("newer", False)):
+        monkeypatch.setattr(peers.Peer, "backlogged", lambda _, backlogged=backlogged: backlogged)
+        channel.send(Status(), on_reply=lambda _, name=name: answered.append(name))
+    served.server.step(0.0)
+    channel.poll()
+    assert answered == ["older", "newer"]
 
 
 def test_parked_requests_cost_one_check_and_go_with_their_clients(serve, monkeypatch):

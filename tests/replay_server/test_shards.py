@@ -12,10 +12,12 @@ from shards import Shards, serving
 
 import repertory
 from protocol.errors import InputError
-from protocol.messages import Added, Sample, Sequences, Share
+from protocol.messages import Added, Sample, Sampled, Sequences, Share
 from protocol.shards import whole_tables
 from protocol.tables import TableSpec, Window
+from protocol.transport import wire
 from protocol.transport.client import read_batch
+from protocol.transport.peers import Peer
 from repertory.estimators.targets import importance_weights
 
 
@@ -206,6 +208,35 @@ def test_a_queue_gives_each_item_once_and_takes_back_what_was_not_read(shards):
     got += [number for _ in range(6) for number in table.sample(10).data["n"]]
     assert sorted(got) == list(range(100))
     assert table.status().tables["t"].credit == 100
+
+
+def test_a_part_that_is_fetched_at_once_leaves_the_queue_only_once(shards):
+    table = shards(order="queue")
+    for chunk in np.arange(80).reshape(8, 10):
+        table.add(chunk)
+
+    def ask(shard, on_reply, **options):
+        header = wire.Header(wire.VERSION, 1, Sample.instruction, shards=4)
+        frames = wire.encode(header, Sample("t", 40, 0, lend=True, **options), {})
+        table.servers[shard].handle(Peer(shard, True, on_reply), frames)
+
+    def fetch_parts(frames):  # before the first shard has finished with the request
+        for part in wire.decode(frames).body(Sampled).parts:
+            ask(part.shard, bool, part=part)
+        return True
+
+    ask(0, fetch_parts)
+    assert table.status().tables["t"].size == 40
+    assert len(set(table.sample(40).data["n"])) == 40
+
+
+def test_an_insert_on_another_shard_serves_the_oldest_request(shards):
+    table = shards(order="queue")
+    older = table.channel.send(Sample("t", 3))
+    table.add([1, 2, 3], channel=table.connect_to(2))
+    newer = table.channel.send(Sample("t", 3))
+    table.channel.poll()
+    assert older.answered() and not newer.answered()
 
 
 def test_a_queue_keeps_its_order_within_a_shard(shards):
