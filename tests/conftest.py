@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 
 import hypothesis
@@ -39,6 +40,14 @@ def stage(tmp_path):
     yield start
     for one in stages:
         one.server.close()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _children_hear_signals():
+    """Under nohup or `&` these are ignored, and children would inherit that. They inherit no handler."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
