@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from protocol.errors import InputError, unknown
+from protocol.formats.run_folder import RunFolder
 from protocol.messages import (
     Act,
     Episode,
@@ -52,10 +53,13 @@ SETTLE_SECONDS = 1.0
 def connect(path: str | os.PathLike[str], *, timeout: float = 30.0) -> "Replay":
     """Connect to a replay server, or to a run, with its connection.json.
 
-    A call on the client raises TimeoutError once the server has been silent for `timeout` seconds.
+    It waits for a run that is still starting to write that file. A call on the client raises TimeoutError once the
+    server has been silent for `timeout` seconds.
     """
-    access = Access.read(Path(path).expanduser())
-    return Replay(access, timeout)
+    file = Path(path).expanduser()
+    while file.name == "connection.json" and not file.exists() and RunFolder(file.parent).live:
+        time.sleep(0.05)
+    return Replay(Access.read(file), timeout)
 
 
 class Acted(NamedTuple):

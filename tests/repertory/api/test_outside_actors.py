@@ -72,3 +72,14 @@ def test_the_python_example_tunes_its_function_without_torch(tmp_path):
     agent, contexts = repertory.load(run), np.random.default_rng(0).uniform(-1, 1, (100, 2))
     best = np.stack([contexts.prod(1), np.sin(2 * contexts[:, 0]) / 2], axis=1)
     assert np.abs([agent.act(context) for context in contexts] - best).mean() < 0.1
+
+
+def test_a_client_waits_for_a_run_that_is_still_starting_and_not_for_one_that_is_absent(tmp_path):
+    with pytest.raises(repertory.InputError, match=r"connection\.json"):
+        repertory.connect(tmp_path / "connection.json")
+    run = repertory.train("dqn-cartpole", out=tmp_path, settings={"actors.count": 0}, serial=True, detach=True)
+    try:
+        with repertory.connect(tmp_path / "connection.json") as replay:
+            assert replay.status()["env_steps"] == 0
+    finally:
+        run.stop()
