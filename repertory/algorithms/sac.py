@@ -28,6 +28,7 @@ from repertory.extend import (
     Outcome,
     Prediction,
     Read,
+    Schedule,
     Settings,
     Situation,
     TableSpec,
@@ -41,6 +42,7 @@ from repertory.extend import (
 
 TABLE = "steps"
 LOG_STD_RANGE = (-5.0, 2.0)
+UNIFORM_ENTROPY = math.log(2)  # of an action between -1 and 1, which no policy exceeds
 
 
 class SACSettings(NormalizedBodySettings, frozen=True):
@@ -67,6 +69,13 @@ class SACSettings(NormalizedBodySettings, frozen=True):
         float,
         Meta(ge=-100, le=0.69, description="Entropy that the temperature steers the policy to, per action dimension."),
     ] = -1.0
+    extra_entropy: Annotated[
+        Schedule,
+        Meta(
+            description="Fraction, below 1, of the way from `target_entropy` to a uniform policy's entropy by which "
+            "the target is raised. Starting high keeps the policy from settling on the first behaviour that pays."
+        ),
+    ] = Schedule(start=0, end=0)
     chunk_length: Annotated[int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends.")] = 25
 
 
@@ -145,6 +154,8 @@ class SAC(Algorithm[SACSettings]):
         super().__init__(settings, run, task)
         if task.choices:
             raise InputError(f"SAC takes only Box actions, and {task.name!r} has discrete ones. Use `ppo` or `dqn`")
+        if max(settings.extra_entropy.start, settings.extra_entropy.end) >= 1:
+            raise InputError("algorithm.extra_entropy must stay below 1, or the temperature would grow without bound")
 
     @property
     def cut(self) -> Cut:
@@ -285,7 +296,9 @@ class SACJob:
         temperature = self.temperature
         policy_loss = (temperature * log_probability - value).mean()
         entropy = -log_probability.detach().mean()
-        temperature_loss = self._temperature["log"] * (entropy - self._settings.target_entropy * self._task.actions)
+        target = self._settings.target_entropy
+        target += self._settings.extra_entropy.at(context.progress) * (UNIFORM_ENTROPY - target)
+        temperature_loss = self._temperature["log"] * (entropy - target * self._task.actions)
         # The two losses share no parameter, so one backward pass serves both.
         context.optimize(policy_loss + temperature_loss, *self._policy_optimizers)
         return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}

@@ -1,5 +1,7 @@
 """SAC's maths against the paper, and what it learns."""
 
+import math
+
 import gymnasium
 import numpy as np
 import pytest
@@ -66,3 +68,15 @@ def test_it_learns_a_task_with_large_rewards_and_lowers_its_entropy(tmp_path):
     run = repertory.train("sac", env=Aim, out=tmp_path, settings=changes, serial=True)
     assert repertory.evaluate(run, env=Aim)["mean_return"] > -50, "a constant action gets -1,333"
     assert [row["entropy"] for row in metrics(run, "learner") if "entropy" in row][-1] < -0.3
+
+
+@pytest.mark.slow
+def test_extra_entropy_holds_the_policy_between_the_target_and_uniform(tmp_path):
+    changes = SMALL | {"replay.min_size": 300, "learner.batch_size": 64, "stop.updates": 1000}
+    changes |= {"learner.learning_rate": 3e-3, "learner.precision": "float32", "learner.log_seconds": 0.1}
+    changes |= {"algorithm.target_entropy": -2, "algorithm.extra_entropy": 0.75}
+    run = repertory.train("sac", env=Aim, out=tmp_path / "a", settings=changes, serial=True)
+    entropy = [row["entropy"] for row in metrics(run, "learner") if "entropy" in row][-1]
+    assert entropy == pytest.approx(0.25 * -2 + 0.75 * math.log(2), abs=0.2)
+    with pytest.raises(repertory.InputError, match="extra_entropy must stay below 1"):
+        repertory.train("sac", env=Aim, out=tmp_path / "b", settings={"algorithm.extra_entropy": 1})
