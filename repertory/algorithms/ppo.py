@@ -345,7 +345,9 @@ class PPOJob:
         """What minibatches are drawn from: whole unrolls for an LSTM, and otherwise sequences of one step."""
         return column if self._settings.lstm else column.flatten(0, 1)[:, None]
 
-    def penalty(self, distribution: ActionDistribution, observation: Input, legal: Tensor | None) -> Tensor | None:
+    def penalty(
+        self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, progress: float
+    ) -> Tensor | None:
         """A further term of each step's loss, [sequences, time], for a subclass to add."""
         return None
 
@@ -369,7 +371,7 @@ class PPOJob:
         losses = terms["policy_loss"] + settings.value_weight * terms["value_loss"]
         if settings.kl_penalty:
             losses = losses + settings.kl_penalty * terms["kl"]
-        if (penalty := self.penalty(distribution, observation, steps.get("legal"))) is not None:
+        if (penalty := self.penalty(distribution, observation, steps.get("legal"), context.progress)) is not None:
             terms["penalty"] = penalty
             losses = losses + penalty
         # Up to a constant, the entropy of the continuous actions is the sum of their log standard deviations.

@@ -1,7 +1,8 @@
 """PPO in self-play, regularised as in magnetic mirror descent (Sokota et al., 2023), with a pool of past policies.
 
-Plain self-play circles around a mixed equilibrium. A high entropy bonus, and a penalty on the divergence from a slowly
-moving copy of the policy, the magnet, turn those circles into a spiral towards it.
+Plain self-play circles around a mixed equilibrium. An entropy bonus, and a penalty on the divergence from a slowly
+moving copy of the policy, the magnet, turn those circles into a spiral towards it. A log barrier keeps rare actions
+alive. The agent that is evaluated has the average of the recent weights, which lies nearer to the spiral's centre.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,6 +27,7 @@ from repertory.extend import (
     Opponents,
     Outcome,
     Read,
+    Schedule,
     TableSpec,
     Task,
     network_input,
@@ -41,6 +43,22 @@ class SelfPlaySettings(PPOSettings, frozen=True):
     magnet_rate: Annotated[
         float, Meta(ge=0, le=1, description="Fraction of the way that the magnet moves to the policy in each update.")
     ] = 0.02
+    barrier_weight: Annotated[
+        Schedule,
+        Meta(
+            description="Weight of the KL divergence from the uniform policy to the policy. Unlike the entropy "
+            "bonus, it keeps every legal action likely enough to come back once the opponents stop expecting it."
+        ),
+    ] = Schedule(start=0, end=0)
+    average_age: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=0.5,
+            description="Mean age, as a fraction of the updates so far, of the weights whose average is "
+            "evaluated, loaded and exported. 0 takes the newest weights, and 0.5 averages all equally.",
+        ),
+    ] = 0.2
     pool_size: Annotated[
         int, Meta(ge=0, le=64, description="Number of past policies in the pool. They are published with the weights.")
     ] = 6
@@ -50,6 +68,18 @@ class SelfPlaySettings(PPOSettings, frozen=True):
     pool_share: Annotated[
         float, Meta(ge=0, le=1, description="Fraction of games in which a member of the pool plays half of the seats.")
     ] = 0.1
+
+
+@torch.no_grad()
+def move_towards(slow: nn.Module, fast: nn.Module, rate: float) -> None:
+    """Move the weights and the statistics of `slow` by the fraction `rate` of the way to those of `fast`."""
+    for own, other in zip(slow.state_dict().values(), fast.state_dict().values(), strict=True):
+        own.copy_(own.lerp(other, rate) if own.is_floating_point() else other)
+
+
+def averaging_rate(earlier_updates: int, age: float) -> float:
+    """The rate of polynomial-decay averaging (Shamir and Zhang, 2013) whose terms have the mean relative age `age`."""
+    return (1 - age) / (1 - age + age * earlier_updates)
 
 
 class Pool(nn.Module):
@@ -93,6 +123,7 @@ class SelfPlay(PPO):
 
     def networks(self) -> nn.ModuleDict:
         networks = super().networks()
+        networks["average"] = deepcopy(networks["network"]).requires_grad_(False)
         networks["pool"] = Pool(cast(PPONetwork, networks["network"]), self.settings.pool_size)
         return networks
 
@@ -102,7 +133,7 @@ class SelfPlay(PPO):
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> PPOPolicy:
         """It samples in evaluation too, as a policy that always takes the likeliest action is exploitable."""
-        return PPOPolicy(cast(PPONetwork, networks["network"]), self.task, exploring=True)
+        return PPOPolicy(cast(PPONetwork, networks["network" if explore else "average"]), self.task, exploring=True)
 
     def opponents(self, networks: nn.ModuleDict) -> Opponents | None:
         pool = cast(Pool, networks["pool"])
@@ -114,8 +145,8 @@ class SelfPlay(PPO):
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         """PPO's graph, which for discrete actions also gives the probabilities to sample from."""
-        graph = super().graphs(networks)[""]
-        network = cast(PPONetwork, networks["network"])
+        network = cast(PPONetwork, networks["average"])
+        graph = super().graphs(nn.ModuleDict({"network": network}))[""]
         outputs = {**graph.outputs, "action": "The likeliest action, as the environment takes it."}
         if not self.task.choices:
             return {"": replace(graph, outputs=outputs)}
@@ -130,26 +161,29 @@ class SelfPlay(PPO):
 
 
 class SelfPlayJob(PPOJob):
-    """PPO's update with the pull towards the magnet. Afterwards the magnet moves, and the pool is kept up."""
+    """PPO's update with the magnet's pull and the barrier. Afterwards the magnet, the average and the pool follow."""
 
     _settings: SelfPlaySettings
 
     def __init__(self, networks: nn.ModuleDict, task: Task, settings: SelfPlaySettings, read: Read) -> None:
         super().__init__(cast(PPONetwork, networks["network"]), task, settings, read)
         self._pool = cast(Pool, networks["pool"])
+        self._average = networks["average"]
         self._magnet = deepcopy(self._network).requires_grad_(False)
         self.state["magnet"] = self._magnet
 
-    def penalty(self, distribution: ActionDistribution, observation: Input, legal: Tensor | None) -> Tensor:
+    def penalty(
+        self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, progress: float
+    ) -> Tensor:
         features = self._magnet.body(observation.flatten(0, 1))[:, None]
-        return self._settings.magnet_weight * distribution.divergence(self._magnet.head(features, legal))
+        pull = self._settings.magnet_weight * distribution.divergence(self._magnet.head(features, legal))
+        return pull + self._settings.barrier_weight.at(progress) * distribution.log_barrier()
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings = self._settings
         outcome = super().step(batches, context)
-        with torch.no_grad():
-            for slow, fast in zip(self._magnet.parameters(), self._network.parameters(), strict=True):
-                slow.lerp_(fast, settings.magnet_rate)
+        move_towards(self._magnet, self._network, settings.magnet_rate)
+        move_towards(self._average, self._network, averaging_rate(context.steps, settings.average_age))
         if settings.pool_size:
             self._pool.record_results(batches[QUEUE].data, context)
             additions, remainder = divmod(context.steps + 1, settings.pool_every)

@@ -49,6 +49,12 @@ class Categorical:
         """KL(self || other), for two distributions with the same mask."""
         return (self.probabilities() * (self._log_probabilities - other._log_probabilities)).sum(-1)
 
+    def log_barrier(self) -> Tensor:
+        """KL(uniform || self) over the legal actions. It grows without bound as one of them dies out."""
+        legal = self._log_probabilities > ILLEGAL_LOGIT / 2
+        count = legal.sum(-1)
+        return -(self._log_probabilities * legal).sum(-1) / count - count.log()
+
 
 class Gaussian:
     """A diagonal Gaussian. outputs: [..., 2 * size], the means and then the unbounded log standard deviations.
@@ -86,6 +92,10 @@ class Gaussian:
         log_ratio = self._log_std - other._log_std
         deviation = (self._mean - other._mean) * (-other._log_std).exp()
         return (((2 * log_ratio).exp() + deviation.square() - 1) / 2 - log_ratio).sum(-1)
+
+    def log_barrier(self) -> Tensor:
+        """0, as it has no discrete actions."""
+        return torch.zeros_like(self._mean[..., 0])
 
 
 class MultiHead:
@@ -137,6 +147,10 @@ class MultiHead:
         pairs = zip(self._groups, other._groups, strict=True)
         total = torch.cat([ours.divergence(theirs) for ours, theirs in pairs], -1).sum(-1)
         return total + self._gaussian.divergence(other._gaussian) if self._gaussian and other._gaussian else total
+
+    def log_barrier(self) -> Tensor:
+        """The sum of the categorical heads' log barriers."""
+        return torch.cat([group.log_barrier() for group in self._groups], -1).sum(-1)
 
 
 ActionDistribution = Categorical | Gaussian | MultiHead

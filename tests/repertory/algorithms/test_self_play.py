@@ -11,6 +11,7 @@ from open_spiel.python.algorithms import exploitability
 import repertory
 from protocol.formats.checkpoint import Checkpoint
 from repertory._launch.defaults import read_new_settings
+from repertory.algorithms.self_play import averaging_rate, move_towards
 
 SMALL = {
     "algorithm.hidden": [32],
@@ -52,6 +53,23 @@ def test_the_reported_exploitability_is_that_of_the_loaded_agent_and_has_fallen(
     assert result["exploitability"] == pytest.approx(exploitability.exploitability(game, table), abs=1e-5)
     assert result["exploitability"] < uniform / 2
     assert result["return/player_0"] == -result["return/player_1"] and "pool/elo" in result
+
+
+@pytest.mark.parametrize("age", [0, 0.2, 0.5])
+def test_the_average_has_the_age_that_is_asked_for(age):
+    average, newest = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    for update in range(201):
+        newest.bias.data.fill_(update)
+        move_towards(average, newest, averaging_rate(update, age))
+    assert average.bias.item() == pytest.approx(200 * (1 - age), rel=1e-4)
+
+
+def test_the_loaded_agent_is_the_average_which_does_not_change_what_is_learned(kuhn, tmp_path):
+    newest = train(tmp_path, "openspiel:kuhn_poker", 40, {"algorithm.average_age": 0})
+    weights = [Checkpoint.read(run.path / "checkpoints/latest").networks for run in (kuhn, newest)]
+    torch.testing.assert_close(*({name: own[name] for name in own if ".network." in name} for own in weights))
+    state = pyspiel.load_game("kuhn_poker").new_initial_state().child(0).child(1)
+    assert abs(repertory.load(kuhn).probabilities(state) - repertory.load(newest).probabilities(state)).max() > 1e-3
 
 
 def test_a_loaded_agent_samples_its_actions(kuhn):

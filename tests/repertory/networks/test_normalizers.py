@@ -52,3 +52,17 @@ def test_several_heads_multiply_their_probabilities():
     )
     torch.testing.assert_close(joint.entropy(), sum(head.entropy() for head in heads) + Gaussian(outputs).entropy())
     assert joint.mode().tolist() == [[1, 1, 1, 0.5]]
+
+
+def test_the_log_barrier_is_the_divergence_from_uniform_legal_play_and_still_lifts_an_action_that_has_died_out():
+    logits, legal = torch.tensor([[0.0, -30, 5, 1, 2]], requires_grad=True), torch.tensor([[1, 1, 0, 1, 1]]).bool()
+    uniform = torch.distributions.Categorical(torch.ones(2))
+    first, second = (
+        torch.distributions.kl_divergence(uniform, torch.distributions.Categorical(logits=logits[:, span]))
+        for span in (slice(2), slice(3, 5))
+    )
+    torch.testing.assert_close(Categorical(logits[:, :3], legal[:, :3]).log_barrier(), first)
+    barrier = MultiHead(logits, legal, (3, 2), Gaussian(torch.ones(1, 2))).log_barrier()
+    torch.testing.assert_close(barrier, first + second)
+    barrier.backward()
+    assert logits.grad[0, :3].tolist() == pytest.approx([0.5, -0.5, 0])
