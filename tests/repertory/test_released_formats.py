@@ -26,10 +26,14 @@ FIXTURES = {
     "r2d2-format-1": ([0, 0, 0, 0], ["q"]),
     "ppo-format-1": ([0, 0, 0, 0], ["network"]),
     "sac-format-1": ([0, 0, 0], ["sac"]),
+    "self-play-format-1": (
+        pyspiel.load_game("kuhn_poker").new_initial_state().child(0).child(1),
+        ["policies/shared"],
+    ),
     "magic-format-1": ({"context": np.zeros(4), "state": np.zeros((4, 2))}, ["magic"]),
 }
 TASKS = {"impala-format-1": "CartPole-v1"}
-ON_POLICY = ("ppo-format-1",)  # they learn only from new steps, so they resume with an actor
+ON_POLICY = ("ppo-format-1", "self-play-format-1")  # they learn only from new steps, so they resume with an actor
 SEARCHING = ("alphazero", "mpv", "muzero")  # slow: their searches and networks are compiled first
 each_fixture = pytest.mark.parametrize(
     "fixture",

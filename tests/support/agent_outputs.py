@@ -15,6 +15,7 @@ import pyspiel
 import torch
 
 import repertory
+from protocol.multi_agent import MultiAgent
 from repertory._api.agent import open_checkpoint
 
 CHECKPOINTS = ("latest", "best", "0")
@@ -61,13 +62,27 @@ def actions(agent, task):
     return np.ravel([agent.act(observation) for observation in seen]).tolist()
 
 
+def sampling_outputs(agent, algorithm, networks):
+    """For an OpenSpiel game of several agents with one policy. Its agent samples, so this has its probabilities."""
+    ((name, policy),) = algorithm.policies.items()
+    state, probabilities = pyspiel.load_game(algorithm.task.name.removeprefix("openspiel:")).new_initial_state(), []
+    while not state.is_terminal():
+        if not state.is_chance_node():
+            probabilities += agent.probabilities(state).tolist()
+        state.apply_action(state.legal_actions()[0])
+    return network_outputs(policy, algorithm.networks_of(name, networks)) | {"probabilities": probabilities}
+
+
 def agent_outputs(run):
     outputs = {}
     for checkpoint in CHECKPOINTS:
         experiment, networks, _ = open_checkpoint(run, checkpoint)
         for part in experiment.algorithms.values():
-            own = network_outputs(part, networks)
-            own["act"] = actions(repertory.load(run, checkpoint, task=part.task.name), part.task)
+            agent = repertory.load(run, checkpoint, task=part.task.name)
+            if isinstance(part, MultiAgent):
+                own = sampling_outputs(agent, part, networks)
+            else:
+                own = network_outputs(part, networks) | {"act": actions(agent, part.task)}
             outputs |= {f"{checkpoint} {part.task.name} {name}": values for name, values in own.items()}
     return outputs
 

@@ -25,7 +25,7 @@ from repertory._launch.launch import prepare_new
 from repertory._launch.resume import prepare_resume
 
 RAINBOW = {"algorithm.categorical": True, "algorithm.noisy": True, "algorithm.value_max": 10, "stop.updates": 3}
-TRAINED_HERE = {"dqn": "rainbow", "self-play": "self_play"}  # the others have a stored run
+TRAINED_HERE = {"dqn": "rainbow"}  # the others have a stored run
 
 
 def other_values(kind, value):
@@ -78,13 +78,6 @@ def assert_ranges_follow_the_settings(experiment, networks):
 @pytest.fixture(scope="module")
 def rainbow(tmp_path_factory):
     return train_small(tmp_path_factory.mktemp("rainbow"), RAINBOW).path
-
-
-@pytest.fixture(scope="module")
-def self_play(tmp_path_factory):
-    small = {"algorithm.hidden": [8], "algorithm.pool_size": 1, "evaluation.episodes": 0, "stop.updates": 1}
-    out = tmp_path_factory.mktemp("self-play")
-    return repertory.train(env="openspiel:kuhn_poker", out=out, settings=small, serial=True).path
 
 
 # `bc` starts only from a data set, and its settings are among PPO's.
