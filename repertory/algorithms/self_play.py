@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from repertory.algorithms.ppo import PPO, QUEUE, PPOJob, PPONetwork, PPOPolicy, PPOSettings, Weight
 from repertory.extend import (
     ActionDistribution,
+    ActionHead,
     Batch,
     Context,
     Explore,
@@ -34,15 +35,17 @@ from repertory.extend import (
 )
 
 RESULT_DECAY = 0.97  # of the results against each member of the pool, for each update
+Age = Annotated[float, Meta(ge=0, le=0.5)]
 
 
 class SelfPlaySettings(PPOSettings, frozen=True):
     magnet_weight: Annotated[
         Weight, Meta(description="Weight of the KL divergence from the policy to its slowly moving copy, the magnet.")
     ] = 0.2
-    magnet_rate: Annotated[
-        float, Meta(ge=0, le=1, description="Fraction of the way that the magnet moves to the policy in each update.")
-    ] = 0.02
+    magnet_age: Annotated[
+        Age,
+        Meta(description="Mean age of the weights whose average is the magnet, as a fraction of the updates so far."),
+    ] = 0.04
     barrier_weight: Annotated[
         Schedule,
         Meta(
@@ -51,14 +54,21 @@ class SelfPlaySettings(PPOSettings, frozen=True):
         ),
     ] = Schedule(start=0, end=0)
     average_age: Annotated[
-        float,
+        Age,
         Meta(
-            ge=0,
-            le=0.5,
             description="Mean age, as a fraction of the updates so far, of the weights whose average is "
             "evaluated, loaded and exported. 0 takes the newest weights, and 0.5 averages all equally.",
         ),
     ] = 0.2
+    prune_below: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=1,
+            description="The agent that is evaluated, loaded and exported never takes a discrete action whose "
+            "probability is below this fraction of the likeliest one's. Actors do, so that they explore.",
+        ),
+    ] = 0.1
     pool_size: Annotated[
         int, Meta(ge=0, le=64, description="Number of past policies in the pool. They are published with the weights.")
     ] = 6
@@ -80,6 +90,24 @@ def move_towards(slow: nn.Module, fast: nn.Module, rate: float) -> None:
 def averaging_rate(earlier_updates: int, age: float) -> float:
     """The rate of polynomial-decay averaging (Shamir and Zhang, 2013) whose terms have the mean relative age `age`."""
     return (1 - age) / (1 - age + age * earlier_updates)
+
+
+class PrunedHead(nn.Module):
+    """An action head without the unlikely actions that only the barrier keeps alive (Perolat et al., 2022)."""
+
+    def __init__(self, head: ActionHead, choices: Sequence[int], below: float) -> None:
+        super().__init__()
+        self.head = head
+        self._choices = list(choices)
+        self._below = below
+
+    def forward(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
+        distribution: ActionDistribution = self.head(features, legal)
+        if self._below and (probabilities := distribution.probabilities()) is not None:
+            heads = probabilities.split_with_sizes(self._choices, -1)
+            kept = torch.cat([head >= self._below * head.amax(-1, keepdim=True) for head in heads], -1)
+            distribution = self.head(features, kept)
+        return distribution
 
 
 class Pool(nn.Module):
@@ -123,7 +151,8 @@ class SelfPlay(PPO):
 
     def networks(self) -> nn.ModuleDict:
         networks = super().networks()
-        networks["average"] = deepcopy(networks["network"]).requires_grad_(False)
+        networks["average"] = average = deepcopy(cast(PPONetwork, networks["network"])).requires_grad_(False)
+        average.add_module("head", PrunedHead(average.head, self.task.choices, self.settings.prune_below))
         networks["pool"] = Pool(cast(PPONetwork, networks["network"]), self.settings.pool_size)
         return networks
 
@@ -182,7 +211,7 @@ class SelfPlayJob(PPOJob):
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings = self._settings
         outcome = super().step(batches, context)
-        move_towards(self._magnet, self._network, settings.magnet_rate)
+        move_towards(self._magnet, self._network, averaging_rate(context.steps, settings.magnet_age))
         move_towards(self._average, self._network, averaging_rate(context.steps, settings.average_age))
         if settings.pool_size:
             self._pool.record_results(batches[QUEUE].data, context)

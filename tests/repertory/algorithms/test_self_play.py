@@ -1,5 +1,7 @@
 """`ppo-self-play` from the launch to a loaded agent."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pyspiel
 import pytest
@@ -11,7 +13,8 @@ from open_spiel.python.algorithms import exploitability
 import repertory
 from protocol.formats.checkpoint import Checkpoint
 from repertory._launch.defaults import read_new_settings
-from repertory.algorithms.self_play import averaging_rate, move_towards
+from repertory.algorithms.self_play import PrunedHead, averaging_rate, move_towards
+from repertory.extend import ActionHead
 
 SMALL = {
     "algorithm.hidden": [32],
@@ -24,6 +27,12 @@ SMALL = {
     "learner.learning_rate": 0.01,
     "evaluation.episodes": 0,
 }
+# In so few updates of so few games, a weaker magnet would leave the policy circling.
+STEADY = {
+    "algorithm.magnet_age": 0.25,
+    "algorithm.magnet_weight": 0.5,
+    "learner.learning_rate": {"start": 0.005, "end": 0},
+}
 TWO_POLICIES = {"env.policies": {"same": "echo", "other": "con*"}}
 
 
@@ -33,7 +42,7 @@ def train(out, env, updates, changes=None):
 
 @pytest.fixture(scope="module")
 def kuhn(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("kuhn"), "openspiel:kuhn_poker", 40)
+    return train(tmp_path_factory.mktemp("kuhn"), "openspiel:kuhn_poker", 40, STEADY)
 
 
 @pytest.mark.parametrize("env", ["openspiel:leduc_poker", "pettingzoo:tictactoe_v3", "several_agents:Shifts"])
@@ -65,11 +74,20 @@ def test_the_average_has_the_age_that_is_asked_for(age):
 
 
 def test_the_loaded_agent_is_the_average_which_does_not_change_what_is_learned(kuhn, tmp_path):
-    newest = train(tmp_path, "openspiel:kuhn_poker", 40, {"algorithm.average_age": 0})
+    newest = train(tmp_path, "openspiel:kuhn_poker", 40, STEADY | {"algorithm.average_age": 0})
     weights = [Checkpoint.read(run.path / "checkpoints/latest").networks for run in (kuhn, newest)]
     torch.testing.assert_close(*({name: own[name] for name in own if ".network." in name} for own in weights))
     state = pyspiel.load_game("kuhn_poker").new_initial_state().child(0).child(1)
     assert abs(repertory.load(kuhn).probabilities(state) - repertory.load(newest).probabilities(state)).max() > 1e-3
+
+
+def test_pruning_drops_each_heads_unlikely_actions_and_keeps_the_odds_of_the_others():
+    task = SimpleNamespace(choices=(3, 3), continuous=False)
+    head = ActionHead(task, 1)
+    head.logits.bias.data = torch.tensor([0.6, 0.35, 0.05, 0.98, 0.015, 0.005]).log()
+    legal = torch.tensor([[True, True, True, False, True, True]])
+    pruned = PrunedHead(head, task.choices, 0.1)(torch.zeros(1, 1), legal).probabilities()
+    assert pruned[0].tolist() == pytest.approx([0.6 / 0.95, 0.35 / 0.95, 0, 0, 0.75, 0.25])
 
 
 def test_a_loaded_agent_samples_its_actions(kuhn):
