@@ -13,7 +13,7 @@ class SeatChunker:
 
     A seat's row is its observation, its action, and the sum of its rewards up to its next turn. The row stays open
     until that turn, or until the seat's episode ends. A termination needs no `last` row, as its discount is 0.
-    The column `first`, if `fields` has it, marks an episode's first row.
+    If `fields` has them, the column `first` marks an episode's first row, and `cut_off` a final observation's.
     """
 
     def __init__(self, fields: Mapping[str, Field], count: int, seats: Array, length: int) -> None:
@@ -35,7 +35,8 @@ class SeatChunker:
     def act(self, copies: Array, seats: Array, row: Mapping[str, Array]) -> None:
         """Open a row for each of these seats. `row` has [seats, ...] for each column that is known by now."""
         where = copies, self._place[seats]
-        self._append(where, {**row, "reward": 0, "discount": 1, "last": False, "first": ~self._open[where]})
+        flags = {"last": False, "cut_off": False, "first": ~self._open[where]}
+        self._append(where, {**row, "reward": 0, "discount": 1, **flags})
         self._open[where] = True
 
     def credit(self, rewards: Array) -> None:
@@ -47,7 +48,7 @@ class SeatChunker:
         playing = self._open[copies, self._place[seats]]
         where = copies[playing], self._place[seats[playing]]
         row = {name: column[playing] for name, column in final.items()}
-        self._append(where, {**row, "reward": 0, "discount": 0, "last": True})
+        self._append(where, {**row, "reward": 0, "discount": 0, "last": True, "cut_off": True})
         self._open[where] = False
 
     def terminate(self, terminated: Array) -> None:

@@ -322,7 +322,7 @@ class PPOJob:
 
         for epoch in range(settings.epochs):
             with torch.no_grad():
-                value = network.values(observation, first, state)
+                value = self.trusted_values(network.values(observation, first, state), data)
                 advantage = generalised_advantages(value, reward, discount, steps["played"], settings.gae_lambda)
                 returns = value[:, :-1] + advantage
                 if epoch == 0:
@@ -344,6 +344,10 @@ class PPOJob:
     def _as_sequences(self, column: Any) -> Any:
         """What minibatches are drawn from: whole unrolls for an LSTM, and otherwise sequences of one step."""
         return column if self._settings.lstm else column.flatten(0, 1)[:, None]
+
+    def trusted_values(self, value: Tensor, data: Mapping[str, Tensor]) -> Tensor:
+        """The values, [batch, time + 1], from which advantages are computed, for a subclass to correct."""
+        return value
 
     def penalty(
         self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, progress: float

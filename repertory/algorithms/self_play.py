@@ -69,6 +69,15 @@ class SelfPlaySettings(PPOSettings, frozen=True):
             "probability is below this fraction of the likeliest one's. Actors do, so that they explore.",
         ),
     ] = 0.1
+    cut_off_trust: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=1,
+            description="A seat that is cut off bootstraps from this fraction of its final observation's value, and "
+            "for the rest from the mean return.",
+        ),
+    ] = 0.5
     pool_size: Annotated[
         int, Meta(ge=0, le=64, description="Number of past policies in the pool. They are published with the weights.")
     ] = 6
@@ -157,7 +166,8 @@ class SelfPlay(PPO):
         return networks
 
     def tables(self) -> dict[str, TableSpec]:
-        fields = super().tables()[QUEUE].fields | {"opponent": Field("int8"), "first": Field("bool")}
+        fields = super().tables()[QUEUE].fields | {"opponent": Field("int8")}
+        fields |= dict.fromkeys(("first", "cut_off"), Field("bool"))
         return {QUEUE: self.unroll_queue(fields)}
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> PPOPolicy:
@@ -200,6 +210,10 @@ class SelfPlayJob(PPOJob):
         self._average = networks["average"]
         self._magnet = deepcopy(self._network).requires_grad_(False)
         self.state["magnet"] = self._magnet
+
+    def trusted_values(self, value: Tensor, data: Mapping[str, Tensor]) -> Tensor:
+        """No reward corrects the value of a state that is seen only at the time limit, so a policy would chase it."""
+        return torch.where(data["cut_off"], self._network.value.mean.lerp(value, self._settings.cut_off_trust), value)
 
     def penalty(
         self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, progress: float

@@ -35,6 +35,7 @@ def stored_rows(tmp_path, env, changes=None):
             for (seat, agent), step in itertools.product(enumerate(rows), range(4)):
                 if not data["last"][step, seat]:
                     row = [data[name][step, seat].item() for name in ("observation", "reward", "discount")]
+                    assert not row[2] or data["cut_off"][step + 1, seat] == (data["observation"][step + 1, seat] == 5)
                     rows[agent].append((*row, data["observation"][step + 1, seat].item() if row[2] else None))
     return rows
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyspiel
 import pytest
 import torch
-from harness import command
+from harness import build_algorithm, command
 from open_spiel.python import policy as tabular
 from open_spiel.python.algorithms import exploitability
 
@@ -88,6 +88,16 @@ def test_pruning_drops_each_heads_unlikely_actions_and_keeps_the_odds_of_the_oth
     legal = torch.tensor([[True, True, True, False, True, True]])
     pruned = PrunedHead(head, task.choices, 0.1)(torch.zeros(1, 1), legal).probabilities()
     assert pruned[0].tolist() == pytest.approx([0.6 / 0.95, 0.35 / 0.95, 0, 0, 0.75, 0.25])
+
+
+def test_only_a_final_observations_value_is_shrunk_towards_the_mean_return():
+    settings = read_new_settings(None, {"env.id": "openspiel:kuhn_poker", "algorithm.cut_off_trust": 0.25})[0]
+    (policy,) = build_algorithm(settings).policies.values()
+    networks = policy.networks()
+    networks["network"].value.mean.fill_(2)
+    job = policy.jobs(networks)["network"]
+    trusted = job.trusted_values(torch.tensor([[10.0, 10]]), {"cut_off": torch.tensor([[False, True]])})
+    assert trusted.tolist() == [[10, 4]]
 
 
 def test_a_loaded_agent_samples_its_actions(kuhn):
