@@ -35,7 +35,7 @@ class SeatChunker:
     def act(self, copies: Array, seats: Array, row: Mapping[str, Array]) -> None:
         """Open a row for each of these seats. `row` has [seats, ...] for each column that is known by now."""
         where = copies, self._place[seats]
-        flags = {"last": False, "cut_off": False, "first": ~self._open[where]}
+        flags: dict[str, Array | int] = {"last": False, "cut_off": False, "first": ~self._open[where]}
         self._append(where, {**row, "reward": 0, "discount": 1, **flags})
         self._open[where] = True
 
