@@ -4,35 +4,18 @@ Each peer is installed in a venv of its own. Every benchmark runs in a network n
 """
 
 import argparse
-import json
-import operator
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
+from contests import PEERS, against_aim, contest, install, number
 from steps import pong_steps
-from timing import MARK
 
 from protocol.tables import Field
 from repertory.networks.policy_value import ResNet
 
-HERE = Path(__file__).absolute().parent
-TORCH = f"torch=={torch.__version__.partition('+')[0]}"
-# The `pip install` calls for each peer. The first package of the last call is the peer itself.
-PEERS = {
-    "reverb": [["dm-reverb[tensorflow]", "psutil"]],
-    "mctx": [["mctx", "jax", "pgx"]],
-    "openspiel": [[TORCH], ["open_spiel"]],
-    "rllib": [[TORCH], ["ray[rllib]"]],
-    "sb3": [[TORCH], ["stable-baselines3", "minatar"]],
-}
 ROUND = (
     "replay_speed",
     "reverb",
@@ -79,59 +62,12 @@ NAMES |= {"bare dqn": "The bare update", **{f"{what} 1M": "1 million" for what i
 Round = dict[str, dict[str, float]]
 
 
-def install(folder: Path, peer: str) -> str:
-    """Install a peer in its venv, unless that is done. Returns its name and version."""
-    python, stamp = folder / peer / "bin/python", folder / peer / "version"
-    if not stamp.exists():
-        subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
-        for packages in PEERS[peer]:
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-        name = PEERS[peer][-1][0].partition("[")[0]
-        ask = f"import importlib.metadata as m; print({name!r}, m.version({name!r}))"
-        stamp.write_bytes(subprocess.check_output([python, "-c", ask]))
-    return stamp.read_text().strip()
-
-
 def prepare_inputs(folder: Path) -> None:
     """Write the Pong frames and the frozen network that the benchmarks share."""
     np.savez(folder / "pong.npz", **pong_steps(5000))
     with warnings.catch_warnings(action="ignore"):
         network = torch.jit.trace(ResNet(Field("float32", (6, 7, 3)), 7, 4, 32).eval(), torch.zeros(1, 6, 7, 3))
         torch.jit.freeze(network).save(folder / "resnet.pt")
-
-
-def contest(folder: Path, name: str) -> dict[str, float]:
-    """Run one peer's script, or one of ours, without network access. Returns its figures."""
-    script = (
-        [folder / name / "bin/python", HERE / f"peers/with_{name}.py"]
-        if name in PEERS
-        else [sys.executable, HERE / f"{name}.py"]
-    )
-    isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    with tempfile.TemporaryDirectory() as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        path = os.pathsep.join(filter(None, [str(HERE), "" if name in PEERS else os.environ.get("PYTHONPATH")]))
-        variables = {"HOME": home, "PYTHONPATH": path, "COMMAND_START": str(time.time())}
-        variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        result = subprocess.run(
-            [*isolated, *script, folder], env=os.environ | variables, capture_output=True, text=True
-        )
-    if MARK not in result.stdout:
-        sys.exit(f"{name} failed:\n{result.stderr[-3000:]}")
-    figures = json.loads(result.stdout.rpartition(MARK)[2].partition("\n")[0])
-    print(name, {work: number(figure) for work, figure in figures.items()}, file=sys.stderr, flush=True)
-    return figures
-
-
-def number(value: float) -> str:
-    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def against_aim(values: list[float], aim: str) -> str:
-    """Two table cells: the median with its range, and the aim, marked if the median misses it."""
-    middle = statistics.median(values)
-    met = not aim or {"≥": operator.ge, "≤": operator.le}[aim[0]](middle, float(aim[1:]))
-    return f"{number(middle)} ({number(min(values))} to {number(max(values))}) | {aim}{'' if met else ', **missed**'}"
 
 
 def table(rounds: list[Round]) -> str:
@@ -155,7 +91,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    versions = [install(folder, peer) for peer in PEERS if peer in (arguments.only or ROUND)]
+    versions = [install(folder, peer) for peer in arguments.only or ROUND if peer in PEERS]
     prepare_inputs(folder)
     rounds: list[Round] = [{"ours": {}} for _ in range(arguments.rounds)]
     if rounds and not arguments.only:

@@ -1,0 +1,85 @@
+"""Races the presets `ppo` and `sac` against Stable-Baselines3 to a score, and PPO's speed against Sample Factory's.
+
+A side has reached the score when the mean return of its recent training episodes has. Repertory goes first, with the
+preset untouched but for its budget, which sets the learning rate's fall. The peer then gets `--patience` times as long.
+"""
+
+import argparse
+import re
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from commands import metrics, start_training
+from contests import contest, install
+
+# Preset, environment, budget, score, and the episodes that the peer's mean is over. Ours is always over 100, which for
+# episodes of 1,000 steps would keep a peer that takes few steps waiting for most of an hour.
+RACES = [
+    ("ppo", "LunarLander-v3", 2_000_000, 200, 100),
+    ("ppo", "Hopper-v5", 3_000_000, 2000, 100),
+    ("sac", "HalfCheetah-v5", 1_000_000, 5000, 10),
+]
+SAMPLE_FACTORY_RECIPE = (
+    "actors.environments=32 learner.batch_size=64 algorithm.epochs=2 algorithm.minibatches=4 algorithm.kl_penalty=0.1 "
+    "algorithm.gae_lambda=0.95 algorithm.clip=0.2 algorithm.initial_std=1 learner.learning_rate=0.00295 "
+    "learner.max_grad_norm=3.5 evaluation.episodes=0 learner.log_seconds=1"
+)
+
+
+@contextmanager
+def training(preset, environment, settings):
+    """Yields a function that waits for the first row of the learner's metrics that passes a test, and returns it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Path(scratch)
+        process = start_training(preset, run, "--env", environment, *(f"--set={one}" for one in settings.split()))
+
+        def first_row(test):
+            while process.poll() is None:
+                time.sleep(1)
+                rows = metrics(run, "learner") if (run / "metrics.jsonl").exists() else []
+                if row := next(filter(test, rows), None):
+                    return row
+            raise SystemExit(f"{preset} on {environment} ended before it got there")
+
+        try:
+            yield first_row
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def race(folder, preset, environment, budget, score, window, patience):
+    peer, began = install(folder, "sb3"), time.monotonic()
+    with training(preset, environment, f"stop.steps={budget}") as first_row:
+        ours = first_row(lambda row: row["mean_return"] is not None and row["mean_return"] >= score)
+        seconds = time.monotonic() - began
+    print(f"{preset} reaches {score} on {environment} in {seconds:.0f} s, {ours['env_steps']:,} steps and", end=" ")
+    print(f"{ours['step']:,} updates", flush=True)
+    theirs = contest(folder, "sb3", environment, *map(str, (score, window, patience * seconds)), script="sb3_zoo")
+    outcome = "reaches it" if theirs["return"] >= score else f"has reached only {theirs['return']:.0f}"
+    print(f"  {peer} {outcome} in {theirs['seconds']:.0f} s and {theirs['steps']:,} steps:", end=" ")
+    print(f"{theirs['seconds'] / seconds:.2f} times as long", flush=True)
+
+
+def speed(folder):
+    """Both sides play Hopper-v4, as Sample Factory needs a Gymnasium that is older than v5."""
+    peer = install(folder, "sample_factory")
+    with training("ppo", "Hopper-v4", SAMPLE_FACTORY_RECIPE) as first_row:
+        first, last = (first_row(lambda row, steps=steps: row["env_steps"] >= steps) for steps in (20_000, 150_000))
+    ours = (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
+    theirs = contest(folder, "sample_factory")["ppo"]
+    print(f"ppo takes {ours:,.0f} steps/s on Hopper, and {peer} {theirs:,.0f}: {ours / theirs:.2f} times as many")
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=Path, help="for the peers' venvs, which are kept")
+parser.add_argument("--only", default="", help="a regular expression that picks among the environments and `speed`")
+parser.add_argument("--patience", type=float, default=10)
+arguments = parser.parse_args()
+for one in RACES:
+    if re.search(arguments.only, one[1]):
+        race(arguments.folder.absolute(), *one, arguments.patience)
+if re.search(arguments.only, "speed"):
+    speed(arguments.folder.absolute())
