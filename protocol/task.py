@@ -22,20 +22,21 @@ class OneHots:
 
     def __init__(self, sizes: Sequence[int]) -> None:
         lengths = np.array(sizes)
-        self._starts = lengths.cumsum() - lengths
-        self.stored = Field("int32" if (lengths > 1).all() else "float32", (len(lengths),))
+        self.starts = lengths.cumsum() - lengths  # of each stored value, in the flat vector
+        self.is_index = lengths > 1
+        self.stored = Field("int32" if self.is_index.all() else "float32", (len(lengths),))
         # For each place in the flat vector: its stored value, and the index that it stands for (-1 outside a one-hot).
-        self.column = np.arange(len(lengths)).repeat(lengths)
-        self.category = np.where(lengths[self.column] > 1, np.arange(lengths.sum()) - self._starts[self.column], -1)
+        self._column = np.arange(len(lengths)).repeat(lengths)
+        self.category = np.where(self.is_index[self._column], np.arange(lengths.sum()) - self.starts[self._column], -1)
 
     def compact(self, flat: Array) -> Array:
         """Replace each one-hot along the last axis by its index."""
         weighted = flat * np.abs(self.category).astype(np.float32)
-        return np.asarray(np.add.reduceat(weighted, self._starts, axis=-1), self.stored.dtype)
+        return np.asarray(np.add.reduceat(weighted, self.starts, axis=-1), self.stored.dtype)
 
     def expand(self, stored: Array) -> Array:
         """The inverse of `compact`."""
-        values = stored[..., self.column]
+        values = stored[..., self._column]
         return np.ascontiguousarray(np.where(self.category >= 0, values == self.category, values), np.float32)
 
 

@@ -69,7 +69,7 @@ def legal_input(situation: Situation, device: torch.device) -> Tensor | None:
 
 def _expand(stored: Tensor, one_hots: OneHots) -> Tensor:
     """`OneHots.expand`, on the tensor's device."""
-    column = torch.from_numpy(one_hots.column).to(stored.device, non_blocking=True)
-    category = torch.from_numpy(one_hots.category).to(stored.device, non_blocking=True)
-    values = stored[..., column].float()
-    return torch.where(category >= 0, values == category, values)
+    starts = torch.from_numpy(one_hots.starts).to(stored.device, non_blocking=True)
+    is_index = torch.from_numpy(one_hots.is_index).to(stored.device, non_blocking=True)
+    flat = stored.new_zeros((*stored.shape[:-1], len(one_hots.category)), dtype=torch.float32)
+    return flat.scatter_(-1, starts + torch.where(is_index, stored, 0).long(), torch.where(is_index, 1, stored).float())

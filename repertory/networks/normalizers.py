@@ -79,10 +79,13 @@ class ObservationNormalizer(nn.Module):
     def __init__(self, task: Task, enabled: bool = True) -> None:
         super().__init__()
         self._names = [name for name, frame in task.frames.items() if enabled and frame.dtype != "bool"]
+        is_one_hot = torch.from_numpy(task.one_hots.category >= 0) if enabled and task.one_hots else None
+        if is_one_hot is not None and is_one_hot.all():
+            self._names.remove("observation")
+            is_one_hot = None
         self.moments = nn.ModuleList(
             RunningMoments(task.frames[name].shape[-1], 1 / task.scales[name]) for name in self._names
         )
-        is_one_hot = torch.from_numpy(task.one_hots.category >= 0) if enabled and task.one_hots else None
         self.register_buffer("is_one_hot", is_one_hot, persistent=False)
 
     def update(self, observation: Input, context: Context) -> None:

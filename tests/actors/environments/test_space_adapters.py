@@ -1,6 +1,7 @@
 import msgspec
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 from actors.environments.actions import Actions
@@ -11,7 +12,10 @@ from actors.environments.space_record import from_record, to_record
 from actors.environments.vector import Environments
 from protocol.formats.spaces import Reading, Space
 from protocol.settings import EnvSettings
+from protocol.tables import Field
+from protocol.task import Task
 from repertory import InputError
+from repertory.networks.inputs import network_input
 
 PARTS = Reading(parts=True, heads=True)
 SEED = np.random.SeedSequence(0)
@@ -54,6 +58,9 @@ def test_one_hots_are_stored_as_indices_and_expand_to_what_gymnasium_flattens():
     stored = observations.indexed.compact(observations.one(seen)["observation"])
     assert stored.tolist() == [[7, -1.5, 1, 2]]
     np.testing.assert_array_equal(observations.indexed.expand(stored)[0], spaces.flatten(space, seen))
+    task = Task("", Field("float32", (505,)), 1, 1.0, 2, False, 0, indexed=observations.indexed)
+    given = network_input(task, {"observation": torch.from_numpy(stored)})
+    np.testing.assert_array_equal(given[0], spaces.flatten(space, seen))
 
 
 @pytest.mark.parametrize(

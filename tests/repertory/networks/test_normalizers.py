@@ -7,7 +7,7 @@ from actors.environments.gymnasium_task import describe
 from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings
 from repertory.networks.distributions import Categorical, Gaussian, MultiHead
-from repertory.networks.inputs import Parts
+from repertory.networks.inputs import Parts, network_input
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer, RunningMoments
 
 ALONE = SimpleNamespace(sum_over_learners=lambda tensor: tensor)
@@ -32,6 +32,15 @@ def test_vectors_are_standardised_by_dimension_and_images_by_channel_but_one_hot
     first = normalizer(batch)[0].tensors
     assert first["observation"][0].tolist() == pytest.approx([-1, 1, 0, 0])
     assert first["observation/camera"][0, 0, 0].tolist() == pytest.approx([-1, 1, 0])
+
+
+def test_an_observation_of_one_hots_alone_has_no_statistics_to_keep():
+    task = describe(EnvSettings(id="Taxi-v4"), Reading(parts=True))
+    batch = network_input(task, {"observation": torch.tensor([[[0]], [[499]]], dtype=torch.int32)})
+    normalizer = ObservationNormalizer(task)
+    normalizer.update(batch, ALONE)
+    assert torch.equal(normalizer(batch)[:, 0], torch.eye(500)[[0, 499]])
+    assert not normalizer.state_dict()
 
 
 def test_a_steady_reward_is_scaled_to_a_return_of_one():
