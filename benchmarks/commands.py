@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,23 @@ REPERTORY = [sys.executable, "-P", "-m", "repertory"]
 
 def start_training(preset: str, out: Path, *flags: str) -> "subprocess.Popen[bytes]":
     return subprocess.Popen([*REPERTORY, "train", preset, "--out", str(out), *flags], stdout=subprocess.DEVNULL)
+
+
+@contextmanager
+def scratch_training(preset: str, settings: str) -> Iterator[tuple[Path, "subprocess.Popen[bytes]"]]:
+    """Train in a temporary folder until the block ends. Yields the folder and the process once there are metrics."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Path(scratch)
+        process = start_training(preset, run, *(f"--set={one}" for one in settings.split()))
+        try:
+            while not (run / "metrics.jsonl").exists():
+                if process.poll() is not None:
+                    sys.exit(f"{preset} ended before its first update")
+                time.sleep(0.02)
+            yield run, process
+        finally:
+            process.terminate()
+            process.wait()
 
 
 def train(preset: str, out: Path, *flags: str) -> float:

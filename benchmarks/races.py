@@ -6,12 +6,10 @@ preset untouched but for its budget, which sets the learning rate's fall. The pe
 
 import argparse
 import re
-import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
-from commands import metrics, start_training
+from commands import metrics, scratch_training
 from contests import contest, install
 
 # Preset, environment, budget, score, and the episodes that the peer's mean is over. Ours is always over 100, which for
@@ -28,32 +26,20 @@ SAMPLE_FACTORY_RECIPE = (
 )
 
 
-@contextmanager
-def training(preset, environment, settings):
-    """Yields a function that waits for the first row of the learner's metrics that passes a test, and returns it."""
-    with tempfile.TemporaryDirectory() as scratch:
-        run = Path(scratch)
-        process = start_training(preset, run, "--env", environment, *(f"--set={one}" for one in settings.split()))
-
-        def first_row(test):
-            while process.poll() is None:
-                time.sleep(1)
-                rows = metrics(run, "learner") if (run / "metrics.jsonl").exists() else []
-                if row := next(filter(test, rows), None):
-                    return row
-            raise SystemExit(f"{preset} on {environment} ended before it got there")
-
-        try:
-            yield first_row
-        finally:
-            process.terminate()
-            process.wait()
+def first_row(run, process, name, least):
+    """Wait for the first row of the learner's metrics in which the figure `name` is at least `least`, and return it."""
+    while process.poll() is None:
+        for row in metrics(run, "learner"):
+            if row[name] is not None and row[name] >= least:
+                return row
+        time.sleep(0.5)
+    raise SystemExit(f"the run ended before its {name} reached {least}")
 
 
 def race(folder, preset, environment, budget, score, window, patience):
     peer, began = install(folder, "sb3"), time.monotonic()
-    with training(preset, environment, f"stop.steps={budget}") as first_row:
-        ours = first_row(lambda row: row["mean_return"] is not None and row["mean_return"] >= score)
+    with scratch_training(preset, f"env.id={environment} stop.steps={budget} learner.log_seconds=1") as training:
+        ours = first_row(*training, "mean_return", score)
         seconds = time.monotonic() - began
     print(f"{preset} reaches {score} on {environment} in {seconds:.0f} s, {ours['env_steps']:,} steps and", end=" ")
     print(f"{ours['step']:,} updates", flush=True)
@@ -66,8 +52,8 @@ def race(folder, preset, environment, budget, score, window, patience):
 def speed(folder):
     """Both sides play Hopper-v4, as Sample Factory needs a Gymnasium that is older than v5."""
     peer = install(folder, "sample_factory")
-    with training("ppo", "Hopper-v4", SAMPLE_FACTORY_RECIPE) as first_row:
-        first, last = (first_row(lambda row, steps=steps: row["env_steps"] >= steps) for steps in (20_000, 150_000))
+    with scratch_training("ppo", f"env.id=Hopper-v4 {SAMPLE_FACTORY_RECIPE}") as training:
+        first, last = (first_row(*training, "env_steps", steps) for steps in (20_000, 150_000))
     ours = (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
     theirs = contest(folder, "sample_factory")["ppo"]
     print(f"ppo takes {ours:,.0f} steps/s on Hopper, and {peer} {theirs:,.0f}: {ours / theirs:.2f} times as many")

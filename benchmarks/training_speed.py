@@ -2,13 +2,10 @@
 
 import itertools
 import statistics
-import tempfile
 import time
-from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
-from commands import start_training
+from commands import scratch_training
 from timing import rate, report
 
 import repertory
@@ -25,22 +22,6 @@ DQN = (
     "learner.batch_size=128 learner.learning_rate=1e-4 replay.samples_per_insert=8 replay.min_size=1000 "
     "algorithm.layer_norm=false actors.environments=32 learner.log_seconds=2"
 )
-
-
-@contextmanager
-def training(preset, settings):
-    """Yields the folder, the process and the seconds until the log showed an update."""
-    with tempfile.TemporaryDirectory() as scratch:
-        run, began = Path(scratch), time.monotonic()
-        process = start_training(preset, run, *(f"--set={one}" for one in f"{ENDLESS} {settings}".split()))
-        try:
-            while not (run / "metrics.jsonl").exists():
-                assert process.poll() is None
-                time.sleep(0.02)
-            yield run, psutil.Process(process.pid), time.monotonic() - began
-        finally:
-            process.terminate()
-            process.wait()
 
 
 def rate_of(count, seconds):
@@ -64,14 +45,21 @@ def bare_update(run, replay):
 
 
 def impala():
-    with training("impala-cartpole", IMPALA) as (run, _, seconds), repertory.connect(run / "connection.json") as replay:
-        time.sleep(2)
-        return {"impala": rate_of(lambda: replay.status()["env_steps"], 8), "first update": seconds}
+    began = time.monotonic()
+    with scratch_training("impala-cartpole", f"{ENDLESS} {IMPALA}") as (run, _):
+        seconds = time.monotonic() - began
+        with repertory.connect(run / "connection.json") as replay:
+            time.sleep(2)
+            return {"impala": rate_of(lambda: replay.status()["env_steps"], 8), "first update": seconds}
 
 
 def dqn():
     """Steps per second of a DQN run and of its bare update. They take turns, and the run is suspended in between."""
-    with training("rainbow-minatar", DQN) as (run, process, _), repertory.connect(run / "connection.json") as replay:
+    with (
+        scratch_training("rainbow-minatar", f"{ENDLESS} {DQN}") as (run, supervisor),
+        repertory.connect(run / "connection.json") as replay,
+    ):
+        process = psutil.Process(supervisor.pid)
         bare, family, pairs = bare_update(run, replay), [process, *process.children(recursive=True)], []
         for _ in range(4):
             together = rate_of(lambda: replay.status()["tables"]["steps"]["sampled"], 2)
