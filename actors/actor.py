@@ -79,7 +79,7 @@ class Actor:
         heard = False
         if any(runner.awaits_room for runner in self._runners):
             heard = self._replay.channel.poll(pause)  # the room, and then the weights, end this wait as they arrive
-        else:
+        elif pause:
             time.sleep(pause)
         if not heard:
             self._replay.refresh()

@@ -76,7 +76,7 @@ class Evaluator:
                 break
         self._replay.poll()
         self._heartbeat.beat(self._weights.info)
-        if idle:
+        if idle and wait:  # even a sleep of 0 takes 50 µs, which a serial run would pay at every turn
             time.sleep(wait)
             self._heartbeat.waited += wait
         return idle is not None
