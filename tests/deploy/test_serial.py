@@ -54,6 +54,13 @@ def test_two_serial_runs_with_one_seed_give_identical_weights(tmp_path):
     assert not torch.equal(a.networks["q.head.weight"], c.networks["q.head.weight"])
 
 
+def test_a_serial_run_spends_no_system_calls_on_sleeps_of_no_length(tmp_path, monkeypatch):
+    sleeps, sleep = [], time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleeps.append(seconds) or sleep(seconds))
+    train_small(tmp_path, {"evaluation.episodes": 1})
+    assert 0 not in sleeps
+
+
 def test_a_run_leaves_its_log_metrics_tensorboard_and_status(finished, tmp_path):
     status = finished.status()
     assert (status["state"], status["updates"]) == ("finished", 60)
