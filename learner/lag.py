@@ -33,7 +33,7 @@ class LagBound:
         self._steps_of_version: dict[int, int] = {}  # the job's step count at each recent publication, oldest first
         self._sent_at = time.monotonic()
         self._epoch = 0
-        self._batches_in_doubt = 0
+        self._slices_in_doubt = False
 
     def published(self, version: int, steps: int) -> None:
         """Record the version that the server gave to the weights after `steps` steps."""
@@ -55,9 +55,11 @@ class LagBound:
         return fmean(steps - self._steps_of_version.get(version, steps) for version in versions.tolist())
 
     def used(self, last_ids: Mapping[str, int]) -> None:
-        """Record the id of the newest item in each table's batch, over all ranks."""
-        self._last_ids = dict(last_ids)
-        self._batches_in_doubt = max(0, self._batches_in_doubt - 1)
+        """Record the id of the newest item in each table's batch, over all ranks.
+
+        A batch can be older than the one before it: a restarted server answers the ranks' requests in any order.
+        """
+        self._last_ids = {table: max(last, self._last_ids.get(table, 0)) for table, last in last_ids.items()}
 
     def send(self) -> None:
         """Let the actors play on. The weights of the newest step must have been sent before."""
@@ -70,12 +72,12 @@ class LagBound:
         """Call while there is no batch. Makes room for more unrolls if some may have left the queue unused.
 
         When the server restarts after only some ranks have read their slices of a batch, the others draw that batch
-        again, and the first ranks' slices of it are never collected.
+        again, and the first ranks' slices of it are never collected. No count of batches shows that all such draws
+        are over, so the doubt lasts. Room that was not needed costs one skipped batch.
         """
         if self._epoch != self._channel.epoch:
-            if self._epoch and self._world > 1:
-                self._batches_in_doubt = 2 * (self._max_lag + 2)
+            self._slices_in_doubt = self._epoch > 0 and self._world > 1
             self._epoch = self._channel.epoch
-        if self._batches_in_doubt and time.monotonic() > self._sent_at + LOST_SLICE_SECONDS:
+        if self._slices_in_doubt and time.monotonic() > self._sent_at + LOST_SLICE_SECONDS:
             self._last_ids = {}
             self.send()

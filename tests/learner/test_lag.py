@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from harness import Served, Stage, turns, wait_for
 from user_algorithms import config_of
 
 from actors.actor import Actor
+from learner.lag import LagBound
 from learner.loop import Learner
+from protocol.algorithm import Read
 from protocol.formats.run_folder import RunFolder
 from protocol.messages import GetWeights, WeightsInfo
 from protocol.role import RoleContext
@@ -182,3 +185,32 @@ def test_the_bound_holds_on_sockets_through_restarts_of_the_server(tmp_path, wor
     served.stop()
     assert {update - updates_of_version[version] for update, version in trained} <= set(range(max_lag + 1))
     torch.testing.assert_close(states[0], states[-1], rtol=0, atol=0)
+
+
+def bound_of_two_ranks():
+    """A `LagBound`, and a stand-in for its channel that lists the `last_id` of each bound that is sent."""
+    channel = SimpleNamespace(epoch=1, sent=[])
+    channel.send = lambda request, on_reply: channel.sent.append(request.last_id)
+    job = SimpleNamespace(reads={"unrolls": Read("unrolls", BATCH)})
+    return LagBound("job", job, {"unrolls": 0}, channel, world=2), channel
+
+
+def test_a_batch_that_comes_out_of_order_does_not_take_room_back():
+    bound, channel = bound_of_two_ranks()
+    for last_id in (47, 7):
+        bound.used({"unrolls": last_id})
+    bound.send()
+    assert channel.sent == [47]
+
+
+def test_a_lost_slice_is_made_up_for_however_many_batches_follow_the_restart(monkeypatch):
+    monkeypatch.setattr("learner.lag.LOST_SLICE_SECONDS", -1)
+    bound, channel = bound_of_two_ranks()
+    bound.recover_lost_slices()
+    assert channel.sent == []
+    channel.epoch += 1
+    bound.recover_lost_slices()
+    for batch in range(1, 20):
+        bound.used({"unrolls": batch * BATCH - 1})
+    bound.recover_lost_slices()
+    assert channel.sent == [None, None]
