@@ -89,6 +89,7 @@ class Sampled(Struct, omit_defaults=True):
     rows: int = 0
     parts: list[Part] = []  # what the client must fetch from other shards, to complete this batch
     next_shard: int = 0  # where to ask for the next sequences
+    divisible: bool = False  # independent draws that no ratio limits, so a larger batch may stand for several
 
 
 class Settle(Request, omit_defaults=True):

@@ -110,16 +110,17 @@ class Storage:
 
     def _read(self, own_rows: Array, owners: Array, chunks: Array, windows: Mapping[str, Window]) -> dict[str, Column]:
         """Read windows around `own_rows`, which lie in the chunks `owners`, and the per-chunk fields of `chunks`."""
-        located: dict[Window, tuple[Array, Array | None]] = {}
+        located: dict[Window, tuple[Array, Array, Array | None]] = {}
         arrays: dict[str, Column] = {}
         for name, window in windows.items():
             if self.fields[name].per_chunk:
                 arrays[f"data/{name}"] = self.chunks.take(column_key(name), chunks)
                 continue
             if window not in located:
-                located[window] = self._locate(own_rows, owners, window)
-            rows, mask = located[window]
-            arrays[f"data/{name}"] = self._gather(name, rows)
+                rows, mask = self._locate(own_rows, owners, window)
+                located[window] = rows, self.rows.slots(rows), mask
+            rows, slots, mask = located[window]
+            arrays[f"data/{name}"] = self._gather(name, rows, slots)
             if mask is not None:
                 arrays[f"mask/{name}"] = mask
         return arrays
@@ -141,14 +142,17 @@ class Storage:
             rows = rows[..., None] - np.minimum(back, self.rows.take("depth", rows)[..., None])
         return rows, mask
 
-    def _gather(self, name: str, rows: Array) -> Column:
-        """One field's values at these rows, still packed if the field is stored so."""
+    def _gather(self, name: str, rows: Array, slots: Array) -> Column:
+        """One field's values at these rows, which lie in these `slots` of the ring, still packed if the field is stored so."""
         field = self.fields[name]
         dtype = np.dtype(field.dtype)
         if not rows.size:  # a rank's share of a sweep's last batch
             return np.zeros((*rows.shape, *field.shape), dtype)
         encoding = encoding_for(dtype, field.shape)
-        data = self._frames[name].gather(rows) if encoding == "lz4" else self.rows.take(column_key(name), rows)
+        if encoding == "lz4":
+            data = self._frames[name].gather(rows)
+        else:
+            data = self.rows.columns[column_key(name)].take(slots, axis=0)
         if encoding == "raw":
             return data
         return Packed(encoding, dtype, (*rows.shape, *field.shape), rows.ndim, data.ravel())

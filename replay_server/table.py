@@ -181,7 +181,9 @@ class Table:
             own = slice((rank - start) % world, None, world)
             arrays = self._storage.read(items[own], windows) if len(items) else {}
             slices.append({"ids": items[own] | self._epoch << EPOCH_SHIFT, "probability": probability[own], **arrays})
-        body = Sampled(self.size, 0, sweep_end, float(probability.min()) if request.share and len(items) else None)
+        least_probability = float(probability.min()) if request.share and len(items) else None
+        divisible = self.spec.order in ("uniform", "priority") and not self.spec.samples_per_insert
+        body = Sampled(self.size, 0, sweep_end, least_probability, divisible=divisible)
         queue_items = None if self._queue is None else items
         return Drawn(body, slices, len(items), len(items), self._selector.delivered, queue_items, start)
 

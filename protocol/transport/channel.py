@@ -139,6 +139,8 @@ class Channel:
                 return answered or frames is not None
             answered = True
             self._deliver(wire.decode(frames))
+            if not self._outstanding and not self._lent:  # nothing more can come, and no loan can turn void
+                return True
 
     def _send_again(self) -> None:
         """After a reconnection, send every request that is unanswered or whose queue items are unread."""

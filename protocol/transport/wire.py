@@ -145,9 +145,10 @@ def _view(array: ArrayHeader, frame: bytes | memoryview) -> Column:
     if array.dtype not in _DTYPES:
         raise InputError(f"{array.name!r} has dtype {array.dtype!r}. Use one of: {', '.join(_DTYPES)}")
     dtype = _DTYPES[array.dtype]
-    check_size(math.prod(max(size, 1) for size in array.shape) * dtype.itemsize, repr(array.name))
+    values = math.prod(array.shape)
+    check_size((values or math.prod(filter(None, array.shape))) * dtype.itemsize, repr(array.name))
     if array.encoding == "raw":
-        _check_length(array, frame, math.prod(array.shape) * dtype.itemsize)
+        _check_length(array, frame, values * dtype.itemsize)
         return np.frombuffer(frame, dtype).reshape(array.shape)
     if array.lead > len(array.shape) or 0 in array.shape or (array.encoding == "bits" and dtype != np.bool_):
         raise InputError(f"{array.name!r}: {array.dtype}{list(array.shape)} cannot be {array.encoding}")

@@ -40,6 +40,7 @@ from protocol.transport.routing import open_link
 from protocol.transport.wire import MAX_OUTSTANDING
 from repertory._api.guard import Guard
 from repertory._api.replay_requests import parked_seconds, per_item, sample_request, update_columns
+from repertory._api.stream import Stream
 from repertory._api.writer import Writer
 
 P = ParamSpec("P")
@@ -221,40 +222,29 @@ class Replay:
         windows: Mapping[str, Window] | None = None,
         fields: Sequence[str] | None = None,
     ) -> Iterator[Batch[Array]]:
-        """An endless iterator of batches as `sample` gives them, with `prefetch` requests kept in flight."""
+        """An endless iterator of batches as `sample` gives them, with up to `prefetch` asked for ahead."""
         if not 1 <= prefetch <= MAX_PREFETCH:
             raise InputError(f"prefetch must be from 1 to {MAX_PREFETCH}, not {prefetch}")
         return self._stream(sample_request(table, count, timeout, windows, fields), prefetch)
 
     def _stream(self, request: Sample, prefetch: int) -> Iterator[Batch[Array]]:
-        channel = self._channel
-        tickets: deque[Ticket] = deque()
+        stream = Stream(self._channel, request, prefetch)
 
         @_guarded
         def next_batch(replay: Replay) -> Batch[Array]:
-            nonlocal channel
-            if channel is not replay._channel:  # a fork has left these requests with the parent
-                channel = replay._channel
-                tickets.clear()
-            if not tickets:
+            nonlocal stream
+            if stream.channel is not replay._channel:  # a fork has left these requests with the parent
+                stream = Stream(replay._channel, request, prefetch)
+            if not stream.tickets:
                 replay._keep_order()
-            while len(tickets) < prefetch:
-                tickets.append(channel.send(request))
-            # A batch on loan is void if its connection has broken since, and shards' parts are asked for in a poll.
-            if tickets[0].keep or replay._access.shards:
-                channel.poll()
-            channel.wait_for(tickets[0], parked_seconds(request))
-            channel.check()
-            batch = read_batch(tickets[0].result())
-            tickets.popleft()
-            return batch
+            return stream.take(always_poll=bool(replay._access.shards))
 
         try:
             while True:
                 yield next_batch(self)
         finally:
-            if channel is self._channel and not self._inherited:
-                self._abandon(tickets)
+            if stream.channel is self._channel and not self._inherited:
+                self._abandon(stream.tickets)
 
     def _abandon(self, tickets: deque[Ticket]) -> None:
         """Cancel a dropped stream's requests now if the client is idle, and otherwise at its next call.
