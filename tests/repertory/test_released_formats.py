@@ -26,6 +26,7 @@ FIXTURES = {
     "r2d2-format-1": ([0, 0, 0, 0], ["q"]),
     "ppo-format-1": ([0, 0, 0, 0], ["network"]),
     "sac-format-1": ([0, 0, 0], ["sac"]),
+    "bc-format-1": ([0, 0, 0, 0], ["network"]),
     "self-play-format-1": (
         pyspiel.load_game("kuhn_poker").new_initial_state().child(0).child(1),
         ["policies/shared"],
