@@ -3,6 +3,7 @@
 Actors send unrolls to a queue. One update takes a batch of them, and makes several epochs of minibatch steps on it.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, cast
 
@@ -68,7 +69,8 @@ class PPOSettings(NormalizedBodySettings, frozen=True):
         Schedule(start=0.01, end=0.01)
     )
     continuous_entropy_bonus: Annotated[
-        Weight, Meta(description="Weight of the bonus for the entropy of continuous actions.")
+        Weight,
+        Meta(description="Weight of the bonus for the entropy of continuous actions. It ends at `initial_std`."),
     ] = 0.0
     initial_std: Annotated[
         float,
@@ -379,9 +381,12 @@ class PPOJob:
             terms["penalty"] = penalty
             losses = losses + penalty
         # Up to a constant, the entropy of the continuous actions is the sum of their log standard deviations.
-        continuous_entropy = 0.0 if network.head.log_std is None else network.head.log_std.sum()
+        log_std = network.head.log_std
         if self._task.choices:
+            continuous_entropy = 0.0 if log_std is None else log_std.sum()
             losses = losses - settings.entropy_bonus.at(context.progress) * (terms["entropy"] - continuous_entropy)
-        if settings.continuous_entropy_bonus:
-            losses = losses - settings.continuous_entropy_bonus * continuous_entropy
+        if settings.continuous_entropy_bonus and log_std is not None:
+            # Actions are clipped, so more noise soon costs nothing, and an unlimited bonus would raise it for ever.
+            rewarded = log_std.clamp(max=math.log(settings.initial_std))
+            losses = losses - settings.continuous_entropy_bonus * rewarded.sum()
         return (losses * steps["played"]).mean(), terms

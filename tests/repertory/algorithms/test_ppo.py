@@ -79,6 +79,23 @@ def test_the_learner_gives_each_action_the_probability_that_its_actor_did(env, l
     stage.server.close()
 
 
+def test_the_entropy_bonus_raises_the_noise_as_far_as_its_start_and_no_further(tmp_path):
+    changes = {"env.id": "Pendulum-v1", "algorithm.continuous_entropy_bonus": 100, "learner.learning_rate": 0.01}
+    algorithm = build_algorithm(read_new_settings("ppo", SMALL | changes | {"algorithm.initial_std": 0.5})[0])
+    algorithm.max_lag = None
+    stage, networks = Stage(tmp_path, experiment_of(algorithm)), algorithm.networks()
+    log_std = networks["network"].head.log_std
+    log_std.data -= 1
+    stage.publish(networks)
+    turns(20, Actor(stage.experiment, stage.role_context()))
+    (job,) = algorithm.jobs(networks).values()
+    context, batches = TrainingContext(algorithm.run.learner, torch.device("cpu")), stage.batches(job)
+    for _ in range(8):  # 256 steps, of which 100 bring it back
+        context.run(job, batches)
+    stage.server.close()
+    assert log_std.exp().item() == pytest.approx(0.5, rel=0.15)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("lstm", "low", "high"), [(32, 0.95, 1), (0, 0, 0.45)])
 def test_it_recalls_a_cue_only_with_its_lstm(lstm, low, high, tmp_path):
