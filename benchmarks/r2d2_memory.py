@@ -9,7 +9,7 @@ import repertory
 
 TASKS = {
     "recall": {"env.id": "Repertory/Recall-v0", "stop.steps": 40_000},
-    "cartpole": {"env.id": "CartPole-v1", "env.wrappers": ["hidden_velocities:hide"], "stop.steps": 150_000},
+    "cartpole": {"env.id": "CartPole-v1", "env.wrappers": ["hidden_velocities:hide"], "stop.steps": 300_000},
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
