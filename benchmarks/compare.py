@@ -19,6 +19,7 @@ from repertory.networks.policy_value import ResNet
 ROUND = (
     "replay_speed",
     "reverb",
+    "cpprb",
     "search_speed",
     "mctx",
     "openspiel",
@@ -29,20 +30,24 @@ ROUND = (
 )
 # The work, our figure's name, whose figure it is divided by, and the aim for that ratio.
 RATIOS = [
-    ("Prioritized sampling, 256 items of 25 B (items/s)", "sample 25", "reverb", "≥ 8"),
-    ("The same, of 158 B", "sample 158", "reverb", "≥ 8"),
+    ("Streamed prioritized sampling, 256 items of 25 B (items/s)", "sample 25", "reverb", "≥ 15"),
+    ("The same, beside a buffer in the sampler's process", "sample 25", "cpprb", ""),
+    ("The same, through plain `sample`", "plain sample", "reverb", "≥ 6"),
+    ("Streamed items of 158 B", "sample 158", "reverb", "≥ 8"),
     ("Inserting 25 B steps one at a time (steps/s)", "insert 25", "reverb", "≥ 3"),
+    ("The same", "insert 25", "cpprb", ""),
     ("The same, of 158 B", "insert 158", "reverb", "≥ 3"),
-    ("Sampling 32 stacked Pong transitions (items/s)", "sample pong", "reverb", "≥ 2"),
+    ("Sampling 32 stacked Pong transitions (items/s)", "sample pong", "reverb", "≥ 5"),
     ("Priority updates, 256 at a time (items/s)", "update", "reverb", "≥ 1"),
-    ("The same, if ours too waits for each answer", "update and wait", "reverb", "≥ 1"),
+    ("The same", "update", "cpprb", ""),
+    ("The same, if ours too waits for each answer", "update and wait", "reverb", "≥ 1.2"),
     ("Connect Four search, 4x32 ResNet (simulations/s)", "search resnet", "mctx", "≥ 1.2"),
     ("The same", "search resnet", "openspiel", "≥ 8"),
-    ("The same with a 2x128 MLP", "search mlp", "mctx", "≥ 1.5"),
+    ("The same with a 2x128 MLP", "search mlp", "mctx", "≥ 2"),
     ("IMPALA on CartPole (steps/s)", "impala", "rllib", "≥ 5"),
-    ("DQN on MinAtar (steps/s)", "dqn", "sb3", "≥ 1.15"),
-    ("The same", "dqn", "bare dqn", "≥ 0.9"),
-    ("From the command to the first update (s)", "first update", "rllib", "≤ 0.5"),
+    ("PPO on CartPole (steps/s)", "ppo", "sb3", "≥ 3"),
+    ("The same", "ppo", "rllib", "≥ 5"),
+    ("From the command to the first update (s)", "first update", "rllib", "≤ 0.4"),
     ("Sampling from 10 million steps (items/s)", "sample 10M", "sample 1M", "≥ 0.5"),
     ("Memory for each of 10 million steps (B)", "memory 10M", "memory 1M", "≤ 1"),
     ("Recovery of 10 million steps (s)", "recovery 10M", "recovery 1M", "≤ 10"),
@@ -57,8 +62,8 @@ FIGURES = [
     ("Its 99th percentile (ms)", "latency p99", ""),
     ("Those writers' inserts (steps/s)", "latency inserts", ""),
 ]
-NAMES = {"reverb": "Reverb", "openspiel": "OpenSpiel", "rllib": "RLlib", "sb3": "Stable-Baselines3", "mctx": "mctx"}
-NAMES |= {"bare dqn": "The bare update", **{f"{what} 1M": "1 million" for what in ("sample", "memory", "recovery")}}
+NAMES = {"reverb": "Reverb", "openspiel": "OpenSpiel", "rllib": "RLlib", "sb3": "Stable-Baselines3"}
+NAMES |= {f"{what} 1M": "1 million" for what in ("sample", "memory", "recovery")}
 Round = dict[str, dict[str, float]]
 
 
@@ -75,7 +80,8 @@ def table(rounds: list[Round]) -> str:
     for work, key, other, aim in RATIOS:
         pairs = [(one["ours"][key], one[other][key] if other in PEERS else one["ours"][other]) for one in rounds]
         ours, theirs = (number(statistics.median(side)) for side in zip(*pairs, strict=True))
-        lines.append(f"| {work} | {ours} | {NAMES[other]} | {theirs} | {against_aim([a / b for a, b in pairs], aim)} |")
+        ratio = against_aim([a / b for a, b in pairs], aim)
+        lines.append(f"| {work} | {ours} | {NAMES.get(other, other)} | {theirs} | {ratio} |")
     lines += ["", "| Work | Reverb | Repertory (range) | Aim |", "|---|---|---|---|"]
     for work, key, aim in FIGURES:
         theirs = number(statistics.median(one["reverb"][key] for one in rounds)) if key in rounds[0]["reverb"] else ""

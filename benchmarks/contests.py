@@ -18,6 +18,7 @@ TORCH = f"torch=={version('torch').partition('+')[0]}"
 # The `pip install` calls for each peer. The first package of the last call is the peer itself.
 PEERS = {
     "reverb": [["dm-reverb[tensorflow]", "psutil"]],
+    "cpprb": [["cpprb"]],
     "mctx": [["mctx", "jax", "pgx"]],
     "openspiel": [[TORCH], ["open_spiel"]],
     "rllib": [[TORCH], ["ray[rllib]"]],

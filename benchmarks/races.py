@@ -1,4 +1,4 @@
-"""Races the presets `ppo` and `sac` against Stable-Baselines3 to a score, and PPO's speed against Sample Factory's.
+"""Races presets against Stable-Baselines3 to a score, and PPO's speed against Sample Factory's.
 
 A side has reached the score when the mean return of its recent training episodes has. Repertory goes first, with the
 preset untouched but for its budget, which sets the learning rate's fall. The peer then gets `--patience` times as long.
@@ -12,17 +12,18 @@ from pathlib import Path
 from commands import metrics, scratch_training
 from contests import contest, install
 
-# Preset, environment, budget, score, and the episodes that the peer's mean is over. Ours is always over 100, which for
-# episodes of 1,000 steps would keep a peer that takes few steps waiting for most of an hour.
+# Preset, environment, budget, score, the episodes that the peer's mean is over, and how many settings the peer tries.
+# Our mean is always over 100, which for episodes of 1,000 steps would keep a slow peer waiting for most of an hour.
 RACES = [
-    ("ppo", "LunarLander-v3", 2_000_000, 200, 100),
-    ("ppo", "Hopper-v5", 3_000_000, 2000, 100),
-    ("sac", "HalfCheetah-v5", 1_000_000, 5000, 10),
+    ("ppo", "LunarLander-v3", 2_000_000, 200, 100, 1),
+    ("ppo", "Hopper-v5", 3_000_000, 2000, 100, 1),
+    ("sac", "HalfCheetah-v5", 1_000_000, 5000, 10, 1),
+    ("rainbow-minatar", "MinAtar/Breakout-v1", 5_000_000, 25, 100, 3),
 ]
 SAMPLE_FACTORY_RECIPE = (
     "actors.environments=32 learner.batch_size=64 algorithm.epochs=2 algorithm.minibatches=4 algorithm.kl_penalty=0.1 "
     "algorithm.gae_lambda=0.95 algorithm.clip=0.2 algorithm.initial_std=1 learner.learning_rate=0.00295 "
-    "learner.max_grad_norm=3.5 evaluation.episodes=0 learner.log_seconds=1"
+    "algorithm.continuous_entropy_bonus=0 learner.max_grad_norm=3.5 evaluation.episodes=0 learner.log_seconds=1"
 )
 
 
@@ -36,17 +37,19 @@ def first_row(run, process, name, least):
     raise SystemExit(f"the run ended before its {name} reached {least}")
 
 
-def race(folder, preset, environment, budget, score, window, patience):
+def race(folder, preset, environment, budget, score, window, settings, patience):
     peer, began = install(folder, "sb3"), time.monotonic()
     with scratch_training(preset, f"env.id={environment} stop.steps={budget} learner.log_seconds=1") as training:
         ours = first_row(*training, "mean_return", score)
         seconds = time.monotonic() - began
     print(f"{preset} reaches {score} on {environment} in {seconds:.0f} s, {ours['env_steps']:,} steps and", end=" ")
     print(f"{ours['step']:,} updates", flush=True)
-    theirs = contest(folder, "sb3", environment, *map(str, (score, window, patience * seconds)), script="sb3_zoo")
-    outcome = "reaches it" if theirs["return"] >= score else f"has reached only {theirs['return']:.0f}"
-    print(f"  {peer} {outcome} in {theirs['seconds']:.0f} s and {theirs['steps']:,} steps:", end=" ")
-    print(f"{theirs['seconds'] / seconds:.2f} times as long", flush=True)
+    for setting in range(settings):
+        limits = map(str, (score, window, patience * seconds, setting))
+        theirs = contest(folder, "sb3", environment, *limits, script="sb3_zoo")
+        outcome = "reaches it" if theirs["return"] >= score else f"has reached only {theirs['return']:.0f}"
+        print(f"  {peer} {outcome} in {theirs['seconds']:.0f} s and {theirs['steps']:,} steps:", end=" ")
+        print(f"{theirs['seconds'] / seconds:.2f} times as long", flush=True)
 
 
 def speed(folder):

@@ -54,6 +54,7 @@ for size in (25, 158):
         figures[f"memory {size}"] = fill(replay, server, steps, SMALL_TABLE)
         figures[f"sample {size}"] = sampling(replay, 256)
         if size == 25:
+            figures["plain sample"] = rate(lambda: len(replay.sample("steps", 256).ids))
             figures |= updating(replay)
         figures[f"insert {size}"] = inserting(replay, steps)
 with served(**table) as (folder, server), repertory.connect(folder / "connection.json") as replay:

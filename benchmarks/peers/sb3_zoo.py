@@ -1,6 +1,7 @@
 """Stable-Baselines3 with the settings of RL Baselines3 Zoo, until it reaches a score or its time is up.
 
-Arguments: a folder, the environment, the score, the number of recent training episodes to average, and the seconds.
+The zoo has none for MinAtar, which gets one of `MINATAR`. Arguments: a folder, the environment, the score, the number
+of recent training episodes to average, the seconds, and the number of the setting.
 """
 
 import os
@@ -9,10 +10,39 @@ import time
 from statistics import fmean
 
 import torch
-from stable_baselines3 import PPO, SAC
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from timing import report
+
+STEPS = 10**9
+# Environments, then DQN's settings: the MinAtar paper's, a form of them with larger batches, and `rainbow-minatar`'s.
+MINATAR = [
+    (4, {"batch_size": 32, "gradient_steps": 4, "learning_rate": 2.5e-4, "target_update_interval": 1000}),
+    (16, {"batch_size": 128, "learning_rate": 5e-4, "target_update_interval": 4000, "n_steps": 3}),
+    (64, {"batch_size": 256, "learning_rate": 1e-3, "target_update_interval": 12_800, "n_steps": 3}),
+]
+
+
+class Convolution(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 16 * 8 * 8)
+        self.layers = torch.nn.Sequential(torch.nn.Conv2d(4, 16, 3), torch.nn.ReLU(), torch.nn.Flatten())
+
+    def forward(self, frames):
+        return self.layers(frames.permute(0, 3, 1, 2))
+
+
+def breakout(name):
+    import minatar.gym  # here, so that the other races do not wait for it
+
+    minatar.gym.register_envs()
+    environments, settings = MINATAR[int(sys.argv[6])]
+    policy = {"features_extractor_class": Convolution, "net_arch": [128], "optimizer_kwargs": {"fused": True}}
+    settings = settings | {"buffer_size": 500_000, "learning_starts": 10_000, "train_freq": 1, "policy_kwargs": policy}
+    settings |= {"exploration_fraction": 100_000 / STEPS, "exploration_final_eps": 0.01}
+    return DQN("MlpPolicy", make_vec_env(name, environments, seed=0), seed=0, device="cpu", **settings)
 
 
 def lunar_lander(name):
@@ -33,9 +63,10 @@ def half_cheetah(name):
 
 
 name, score, window, limit = sys.argv[2], float(sys.argv[3]), int(sys.argv[4]), float(sys.argv[5])
-model = {"LunarLander-v3": lunar_lander, "Hopper-v5": hopper, "HalfCheetah-v5": half_cheetah}[name](name)
-# Only SAC's batches are large enough for a second thread to pay.
-torch.set_num_threads(len(os.sched_getaffinity(0)) if isinstance(model, SAC) else 1)
+makers = {"LunarLander-v3": lunar_lander, "Hopper-v5": hopper, "HalfCheetah-v5": half_cheetah}
+model = (makers | {"MinAtar/Breakout-v1": breakout})[name](name)
+# A second thread pays only for large batches.
+torch.set_num_threads(len(os.sched_getaffinity(0)) if model.batch_size >= 256 else 1)
 figures = {"return": -float("inf")}
 
 
@@ -47,5 +78,5 @@ def unfinished(variables, _):
     return figures["return"] < score and figures["seconds"] < limit
 
 
-model.learn(10**9, callback=unfinished)
+model.learn(STEPS, callback=unfinished)
 report(figures)

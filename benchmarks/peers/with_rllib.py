@@ -1,4 +1,4 @@
-"""RLlib's IMPALA on CartPole, fitted to two cores: one runner of native vector environments, and a local learner."""
+"""RLlib's IMPALA and PPO on CartPole, fitted to two cores: native vector environments, and a local learner."""
 
 import os
 import time
@@ -6,8 +6,9 @@ import time
 import ray
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.impala.torch.impala_torch_learner import IMPALATorchLearner
+from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-from timing import report
+from timing import rate, report
 
 SECONDS, BATCH = 10, 512
 updates = []
@@ -44,6 +45,29 @@ before, began = len(updates), time.monotonic()
 while time.monotonic() < began + SECONDS:
     algorithm.train()
 steps_per_second = BATCH * (len(updates) - before) / (time.monotonic() - began)
-report({"impala": steps_per_second, "first update": updates[0] - float(os.environ["COMMAND_START"])})
 algorithm.stop()
+
+
+def ppo(runners):
+    """Steps per second with 32 environments, in this many runners or, with none, in the learner's process."""
+    algorithm = (
+        PPOConfig()
+        .environment("CartPole-v1")
+        .env_runners(
+            num_env_runners=runners,
+            num_envs_per_env_runner=32 // max(runners, 1),
+            num_cpus_per_env_runner=0,
+            gym_env_vectorize_mode="vector_entry_point",
+        )
+        .training(train_batch_size_per_learner=2048, minibatch_size=256, num_epochs=4, use_kl_loss=False, lr=3e-4)
+        .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], vf_share_layers=False))
+        .build_algo()
+    )
+    speed = rate(lambda: algorithm.train()["env_runners"]["num_env_steps_sampled"], SECONDS / 2)
+    algorithm.stop()
+    return speed
+
+
+first_update = updates[0] - float(os.environ["COMMAND_START"])
+report({"impala": steps_per_second, "first update": first_update, "ppo": max(map(ppo, (0, 2)))})
 ray.shutdown()
