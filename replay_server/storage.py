@@ -143,7 +143,7 @@ class Storage:
         return rows, mask
 
     def _gather(self, name: str, rows: Array, slots: Array) -> Column:
-        """One field's values at these rows, which lie in these `slots` of the ring, still packed if the field is stored so."""
+        """A field's values at these rows, which lie in these slots. They stay packed if it is stored so."""
         field = self.fields[name]
         dtype = np.dtype(field.dtype)
         if not rows.size:  # a rank's share of a sweep's last batch
