@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from timing import report
 
 STEPS = 10**9
-# Environments, then DQN's settings: the MinAtar paper's, a form of them with larger batches, and `rainbow-minatar`'s.
+# Environments, then DQN's settings: near the MinAtar paper's, with larger batches, and near `rainbow-minatar`'s.
 MINATAR = [
     (4, {"batch_size": 32, "gradient_steps": 4, "learning_rate": 2.5e-4, "target_update_interval": 1000}),
     (16, {"batch_size": 128, "learning_rate": 5e-4, "target_update_interval": 4000, "n_steps": 3}),

@@ -91,7 +91,7 @@ def measure(pong):
             rows, insert = packed(size), writer_for(client, 1)
             figures[f"memory {size}"] = fill(insert, server, rows, SMALL_TABLE)
             figures[f"sample {size}"] = sampling(client, 256)
-            if size == 25:  # its own plain `sample` is far slower than its datasets, and its update always waits
+            if size == 25:  # both our ways to sample face its best dataset, and its update always waits
                 figures["plain sample"] = figures["sample 25"]
                 figures["update"] = figures["update and wait"] = updating(client)
             figures[f"insert {size}"] = rate(lambda rows=rows, insert=insert: insert(rows))

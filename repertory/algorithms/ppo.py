@@ -380,9 +380,9 @@ class PPOJob:
         if (penalty := self.penalty(distribution, observation, steps.get("legal"), context.progress)) is not None:
             terms["penalty"] = penalty
             losses = losses + penalty
-        # Up to a constant, the entropy of the continuous actions is the sum of their log standard deviations.
         log_std = network.head.log_std
         if self._task.choices:
+            # Up to a constant, the entropy of the continuous actions is the sum of their log standard deviations.
             continuous_entropy = 0.0 if log_std is None else log_std.sum()
             losses = losses - settings.entropy_bonus.at(context.progress) * (terms["entropy"] - continuous_entropy)
         if settings.continuous_entropy_bonus and log_std is not None:
