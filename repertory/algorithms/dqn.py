@@ -19,7 +19,14 @@ from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
 from protocol.task import Cut, Situation, Task
 from protocol.transport.packing import Array
-from repertory.estimators.targets import actor_targets, best_legal, importance_weights, n_step, project
+from repertory.estimators.targets import (
+    actor_targets,
+    best_legal,
+    gaussian_histogram,
+    importance_weights,
+    n_step,
+    project,
+)
 from repertory.networks.bodies import NormalizedBodySettings
 from repertory.networks.inputs import Input, legal_input, network_input
 from repertory.networks.noisy import NoisyLinear, set_noise
@@ -27,6 +34,7 @@ from repertory.networks.q_network import QNetwork
 from repertory.networks.support import squash
 
 TABLE = "steps"
+MAX_GAP = 1.0  # `action_gap` counts no more of a gap than this, as Munchausen DQN does (Vieillard et al., 2020)
 
 
 class DQNSettings(NormalizedBodySettings, frozen=True):
@@ -41,6 +49,15 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
             description="Double Q-learning: the online network picks the next action, and the target network values it."
         ),
     ] = False
+    action_gap: Annotated[
+        float,
+        Meta(
+            ge=0,
+            lt=1,
+            description="Advantage learning: lower each target by this share of its action's gap to the best action, "
+            "so that noise is less likely to swap the two. 0: off.",
+        ),
+    ] = 0.0
     dueling: Annotated[
         bool, Meta(description="Dueling head: separate outputs for the state's value and the advantages.")
     ] = False
@@ -61,6 +78,15 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
     atoms: Annotated[int, Meta(ge=2, le=1024, description="Number of atoms in the distribution of returns.")] = 51
     value_min: Annotated[float, Meta(ge=-1e30, description="Return at the lowest atom.")] = -10.0
     value_max: Annotated[float, Meta(le=1e30, description="Return at the highest atom.")] = 10.0
+    histogram_sigma: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=100,
+            description="With `categorical`, the target is a Gaussian around the scalar target, with a standard "
+            "deviation of this many atoms (HL-Gauss). 0: C51's target.",
+        ),
+    ] = 0.0
     noisy: Annotated[bool, Meta(description="Use noisy dense layers, which learn how much to explore.")] = False
     noise_sigma: Annotated[float, Meta(ge=0, le=100, description="Initial noise scale of the noisy layers.")] = 0.5
     epsilon: Annotated[Schedule, Meta(description="Probability of a random action while collecting.")] = Schedule(
@@ -91,8 +117,10 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
     def __post_init__(self) -> None:
         if self.value_min >= self.value_max:
             raise ValueError("value_min must be below value_max")
-        if self.value_rescaling and self.categorical:
-            raise ValueError("value_rescaling is for scalar Q-values. Turn it or categorical off")
+        if self.value_rescaling and self.categorical and not self.histogram_sigma:
+            raise ValueError(
+                "value_rescaling is for scalar targets. Turn it or categorical off, or set histogram_sigma"
+            )
         if max(self.epsilon.start, self.epsilon.end) > 1:
             raise ValueError("epsilon is a probability, so it cannot be above 1")
 
@@ -102,6 +130,10 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
             reward = reward.clamp(-self.reward_clip, self.reward_clip)
         return n_step(reward, discount, last, self.gamma)
 
+    def gap_penalty(self, taken: Tensor, best: Tensor) -> Tensor:
+        """What advantage learning (Bellemare et al., 2016) takes off a target, given its own and the best Q-value."""
+        return self.action_gap * (best - taken).clamp(0, MAX_GAP)
+
     def rescale(self, returns: Tensor) -> Tensor:
         """Bring returns to the scale on which TD errors are measured."""
         return squash(returns) if self.value_rescaling else returns
@@ -109,7 +141,8 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
     def q_network(self, task: Task, lstm_units: int = 0) -> QNetwork:
         linear = partial(NoisyLinear, sigma=self.noise_sigma) if self.noisy else nn.Linear
         body = self.body_for(task, linear)
-        support = torch.linspace(self.value_min, self.value_max, self.atoms) if self.categorical else None
+        lowest, highest = self.rescale(torch.tensor([self.value_min, self.value_max], dtype=torch.float64)).tolist()
+        support = torch.linspace(lowest, highest, self.atoms) if self.categorical else None
         normalizer = self.observation_normalizer(task)
         rewards = self.reward_normalizer(self.gamma)
         return QNetwork(
@@ -151,9 +184,10 @@ class DQN(Algorithm[DQNSettings]):
 
     def _priorities(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
         """Return each row's absolute TD error, from the Q-values that the actor acted on (Ape-X, appendix F)."""
-        targets = actor_targets(chunks, self.settings.n_step, self.settings.n_step_terms, q_best)
-        target, taken = (self.settings.rescale(torch.from_numpy(values)) for values in (targets, q_taken))
-        return (target - taken).abs().numpy()
+        settings = self.settings
+        returns = actor_targets(chunks, settings.n_step, settings.n_step_terms, q_best)
+        target, taken, best = map(torch.from_numpy, (returns, q_taken, q_best))
+        return (settings.rescale(target - settings.gap_penalty(taken, best)) - settings.rescale(taken)).abs().numpy()
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "QLearning"]:
         n = self.settings.n_step
@@ -165,7 +199,7 @@ class DQN(Algorithm[DQNSettings]):
             "last": steps,
         }
         if self.task.masked:
-            windows["legal"] = Window((n,), mask=False)
+            windows["legal"] = Window((0, n), mask=False)
         read = Read(TABLE, self.run.learner.batch_size, ["action"], windows)
         return {"q": QLearning(cast(QNetwork, networks["q"]), self.task, self.settings, read)}
 
@@ -231,6 +265,7 @@ class QLearning:
         self._online = online
         self._settings = settings
         self._target = online
+        self._support_metrics: dict[str, Tensor] = {}  # of the latest batch, if the head is categorical
         self._optimizers = settings.optimizers(online, online.body)
         self.reads = {TABLE: read}
         self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
@@ -254,6 +289,7 @@ class QLearning:
             "loss": loss,
             "max_q": values.max(),
             "epsilon": settings.epsilon.at(context.progress),
+            **self._support_metrics,
         }
         writes = [Write(TABLE, batch.ids, td_errors.abs())] if settings.prioritized else []
         return Outcome(metrics, writes)
@@ -265,22 +301,30 @@ class QLearning:
     def losses(self, data: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Return each item's loss and TD error, [batch], and its Q-values, [batch, actions].
 
-        `observation` is [batch, 2, history, *frame]: the item's own, and the one n steps later.
+        `observation` is [batch, 2, history, *frame]: the item's own, and the one n steps later. `legal` has both too.
         """
         online = self._online
         frames = network_input(self._task, data)
+        legal, next_legal = (data["legal"][:, row] if "legal" in data else None for row in (0, -1))
         with torch.no_grad():
             reward = online.rewards(data["reward"])
             reward_sum, bootstrap_discount = self._settings.n_step_terms(reward, data["discount"], data["last"])
-            next_legal = data["legal"][:, 0] if "legal" in data else None
             next_outputs = selection_outputs = self._target(frames[:, 1])
             if self._settings.double and self._target is not online:
                 selection_outputs = online(frames[:, 1])
             bootstrap = select_action(next_outputs, best_legal(online.values(selection_outputs), next_legal))
         outputs = online(frames[:, 0])
-        taken = select_action(outputs, data["action"].long())
-        losses, td_errors = self._td_losses(taken, reward_sum, bootstrap_discount, bootstrap)
-        return losses, td_errors, online.values(outputs.detach())
+        action, values = data["action"].long(), online.values(outputs.detach())
+        reward_sum = self._less_gap(reward_sum, values, action, legal)
+        losses, td_errors = self._td_losses(select_action(outputs, action), reward_sum, bootstrap_discount, bootstrap)
+        return losses, td_errors, values
+
+    def _less_gap(self, reward_sum: Tensor, values: Tensor, action: Tensor, legal: Tensor | None) -> Tensor:
+        """Take the `gap_penalty` of each `action` off `reward_sum`, both [batch]. values, legal: [batch, actions]."""
+        if not self._settings.action_gap:
+            return reward_sum
+        taken, best = values.gather(1, torch.stack([action, best_legal(values, legal)], 1)).unbind(1)
+        return reward_sum - self._settings.gap_penalty(taken, best)
 
     def _td_losses(
         self, taken: Tensor, reward_sum: Tensor, bootstrap_discount: Tensor, bootstrap: Tensor
@@ -294,9 +338,14 @@ class QLearning:
         if support is None:
             losses = functional.huber_loss(taken.squeeze(1), target, reduction="none", delta=settings.huber_delta)
             return losses, target - taken.detach().squeeze(1)
-        shifted_atoms = reward_sum[:, None] + bootstrap_discount[:, None] * support
-        target_distribution = project(bootstrap.softmax(-1), shifted_atoms, support)
-        return -(target_distribution * taken.log_softmax(-1)).sum(-1), target - online.values(taken.detach())
+        self._support_metrics["beyond_support"] = ((target < support[0]) | (target > support[-1])).float().mean()
+        if settings.histogram_sigma:
+            target_distribution = gaussian_histogram(target, support, settings.histogram_sigma)
+        else:
+            shifted_atoms = reward_sum[:, None] + bootstrap_discount[:, None] * support
+            target_distribution = project(bootstrap.softmax(-1), shifted_atoms, support)
+        losses = -(target_distribution * taken.log_softmax(-1)).sum(-1)
+        return losses, target - settings.rescale(online.values(taken.detach()))
 
 
 def select_action(outputs: Tensor, action: Tensor) -> Tensor:

@@ -96,6 +96,7 @@ class R2D2(DQN):
             reward, discount, last, settings.n_step, settings.n_step_terms
         )
         target = reward_sum + bootstrap_discount * best.gather(1, bootstrap_row)
+        target -= settings.gap_penalty(taken, best)[:, : cut.length]
         td_errors = settings.rescale(target) - settings.rescale(taken[:, : cut.length])
         return settings.sequence_priority(td_errors, ~last[:, : cut.length]).numpy().repeat(width)
 
@@ -192,13 +193,14 @@ class RecurrentQLearning(QLearning):
             best = best_legal(selection_values, data["legal"].flatten(0, 1) if "legal" in data else None)
             best_outputs = torch.unflatten(select_action(target_outputs.flatten(0, 1), best), 0, last.shape)
             bootstrap = best_outputs.take_along_dim(bootstrap_row[..., None], 1)
-        taken = select_action(outputs[:, :length].flatten(0, 1), action[:, :length].flatten().long())
-        losses, td_errors = self._td_losses(
-            taken, reward_sum.flatten(), bootstrap_discount.flatten(), bootstrap.flatten(0, 1)
-        )
+        action, values = action[:, :length].flatten().long(), online.values(outputs.detach())
+        legal = data["legal"][:, :length].flatten(0, 1) if "legal" in data else None
+        reward_sum = self._less_gap(reward_sum.flatten(), values[:, :length].flatten(0, 1), action, legal)
+        taken = select_action(outputs[:, :length].flatten(0, 1), action)
+        losses, td_errors = self._td_losses(taken, reward_sum, bootstrap_discount.flatten(), bootstrap.flatten(0, 1))
         played = ~last[:, :length]
         priority = settings.sequence_priority(td_errors.view_as(played), played)
-        return (losses.view_as(played) * played).mean(1), priority, online.values(outputs.detach())
+        return (losses.view_as(played) * played).mean(1), priority, values
 
     def _unroll(self, network: QNetwork, data: Mapping[str, Tensor]) -> Tensor:
         """Run `network` from the stored state, and return its outputs after the burn-in, which gets no gradient."""

@@ -1,4 +1,4 @@
-"""n-step returns, the categorical projection, and the importance weights of prioritized replay."""
+"""n-step returns, the categorical targets, and the importance weights of prioritized replay."""
 
 from collections.abc import Callable
 
@@ -74,6 +74,17 @@ def project(probabilities: Tensor, values: Tensor, support: Tensor) -> Tensor:
     projected = probabilities.new_zeros(len(values), len(support))
     projected.scatter_add_(1, lower.long(), probabilities - upper_share)
     return projected.scatter_add_(1, lower.long() + 1, upper_share)
+
+
+def gaussian_histogram(mean: Tensor, support: Tensor, sigma: float) -> Tensor:
+    """The mass of a Gaussian around `mean`, [batch], in each atom's bin (HL-Gauss: Imani and White, 2018).
+
+    support: [atoms], evenly spaced. `sigma` is in units of that spacing. Returns [batch, atoms].
+    """
+    position = ((mean - support[0]) / (support[1] - support[0])).clamp(0, len(support) - 1)
+    edges = torch.arange(len(support) + 1, device=support.device) - 0.5
+    masses = ((edges - position[:, None]) / (sigma * 2**0.5)).erf().diff()
+    return masses / masses.sum(1, keepdim=True)
 
 
 def importance_weights(batch: Batch[Tensor], beta: float) -> Tensor:

@@ -207,14 +207,18 @@ class BodySettings(Section, frozen=True):
     adam_epsilon: Annotated[float, Meta(gt=0, le=1, description="Epsilon in the denominator of Adam's update.")] = 1e-8
     muon: MuonScale = 0.0
     muon_decay: MuonDecay = 0.1
+    muon_convolutions: Annotated[bool, Meta(description="Muon also trains the convolutions after the first.")] = False
 
     def body_for(self, task: Task, linear: Callable[[int, int], nn.Module] = nn.Linear) -> Body:
         return Body(task, self.convolutions, self.hidden, self.layer_norm, linear, self.body, self.activation)
 
     def optimizers(self, network: nn.Module, body: Iterable[nn.Module]) -> dict[str, Optimizer]:
         """Optimizers for all of `network`. If Muon is on, it takes the dense layers of `body`."""
-        dense = [layer.weight for layer in body if isinstance(layer, nn.Linear)]
-        return optimizers_for(network, dense, self.muon, self.muon_decay, self.adam_epsilon)
+        hidden = [layer.weight for layer in body if isinstance(layer, nn.Linear)]
+        if self.muon_convolutions:
+            encoders = [module for module in network.modules() if isinstance(module, Convolutions)]
+            hidden += [layer.weight for encoder in encoders for layer in encoder.layers[1:]]
+        return optimizers_for(network, hidden, self.muon, self.muon_decay, self.adam_epsilon)
 
 
 class NormalizedBodySettings(BodySettings, frozen=True):

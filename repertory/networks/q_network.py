@@ -22,7 +22,7 @@ class QNetwork(nn.Module):
     network is run by `unroll`.
     """
 
-    support: Tensor | None  # [atoms], the returns that a categorical head gives probabilities to
+    support: Tensor | None  # [atoms], what a categorical head gives probabilities to: returns, rescaled or not
     from_settings = ("support",)  # buffers that the settings decide, which a warm start must not copy
 
     def __init__(
@@ -79,6 +79,5 @@ class QNetwork(nn.Module):
 
     def values(self, outputs: Tensor) -> Tensor:
         """Reduce outputs of `forward`, [..., atoms], to expected Q-values, [...]."""
-        if self.support is None:
-            return unsquash(outputs.squeeze(-1)) if self.rescaled else outputs.squeeze(-1)
-        return (outputs.softmax(-1) * self.support).sum(-1)
+        means = outputs.squeeze(-1) if self.support is None else (outputs.softmax(-1) * self.support).sum(-1)
+        return unsquash(means) if self.rescaled else means

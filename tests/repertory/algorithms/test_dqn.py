@@ -1,4 +1,5 @@
 import math
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ import repertory
 from actors.chunker import Chunker
 from learner.context import TrainingContext
 from protocol.algorithm import Explore
-from protocol.tables import Batch
+from protocol.tables import Batch, Chunks
 from protocol.task import Situation
 from repertory._commands.eval import evaluate
-from repertory.estimators.targets import n_step, project
+from repertory.estimators.targets import gaussian_histogram, n_step, project
 
 CPU = torch.device("cpu")
 LINEAR = {"algorithm.hidden": [], "algorithm.dueling": False, "replay.min_size": 1}
@@ -158,6 +159,54 @@ def test_the_categorical_loss_is_the_cross_entropy_with_the_shifted_distribution
     assert errors.item() == pytest.approx(0.5 + 1.25 - 0.75)
 
 
+@given(st.floats(-4, 6), st.floats(0.1, 3))
+def test_the_gaussian_histogram_equals_the_papers_truncated_gaussian(mean, sigma):
+    cdf = NormalDist(mean, 2 * sigma).cdf
+    expected = [(cdf(atom + 1) - cdf(atom - 1)) / (cdf(7) - cdf(-5)) for atom in range(-4, 7, 2)]
+    histogram = gaussian_histogram(torch.tensor([mean]), torch.linspace(-4, 6, 6), sigma)
+    assert histogram[0].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("reward", "learned", "beyond"), [(-0.3, -0.3, 0), (40.0, 40, 0), (1e6, 80, 1)])
+def test_hl_gauss_learns_a_rescaled_return_and_reports_one_beyond_its_atoms(reward, learned, beyond):
+    changes = {"categorical": True, "histogram_sigma": 0.75, "value_rescaling": True, "n_step": 1}
+    changes |= {"value_min": -8, "value_max": 80, "atoms": 64, "prioritized": True}
+    algorithm = small_algorithm(LINEAR | {"env.id": "games:Probe-v0", "algorithm": changes, "learner.learning_rate": 1})
+    job, context = algorithm.jobs(algorithm.networks())["q"], TrainingContext(algorithm.run.learner, CPU)
+    batch = Batch(transitions([[0.0]], [[0.0]], [0], [reward], [0.0]), {}, torch.ones(1), np.arange(1), 1)
+    for _ in range(150):
+        outcome = context.run(job, {"steps": batch})
+    assert job.losses(batch.data)[2][0, 0].item() == pytest.approx(learned, rel=0.03)
+    assert outcome.metrics["beyond_support"] == beyond
+    assert beyond or outcome.writes[0].priority < 0.05
+
+
+@pytest.mark.parametrize(
+    ("action", "other", "legal", "penalty"),
+    [(0, 0.4, True, 0.2), (1, 0.4, True, 0), (0, 9.0, True, 0.5), (0, 0.4, False, 0)],
+    ids=["worse", "best", "far worse", "best of the legal"],
+)
+def test_advantage_learning_lowers_a_target_by_a_share_of_its_gap(action, other, legal, penalty):
+    changes = {"action_gap": 0.5, "n_step": 1, "prioritized": True, "actor_priorities": True}
+    algorithm = small_algorithm(LINEAR | {"env.id": "games:Probe-v0", "algorithm": changes})
+    values = [0.0, other]
+    job = job_with(algorithm, [[0.0], [0.0]], values)
+    data = transitions([[0.0]], [[0.0]], [action], [2.0], [0.0], legal=torch.tensor([[[True, legal], [True, True]]]))
+    error = 2 - penalty - values[action]
+    assert job.losses(data)[1].item() == pytest.approx(error)
+    rows = {"reward": [2, 0], "discount": [0, 0], "q_taken": [values[action], 0], "q_best": [other * legal, 0]}
+    rows = {name: np.array(column, np.float32) for name, column in rows.items()} | {"last": np.array([False, True])}
+    assert algorithm.record(Chunks(rows, np.array([2])))["steps"].priority[0] == pytest.approx(error)
+
+
+@pytest.mark.parametrize(("on", "shapes"), [(False, [(8, 216)]), (True, [(8, 216), (6, 4, 3, 3)])])
+def test_muon_takes_the_convolutions_after_the_first_only_if_asked(on, shapes):
+    changes = {"convolutions": [[4, 3, 1], [6, 3, 1]], "hidden": [8], "muon": 1, "muon_convolutions": on}
+    algorithm = small_algorithm({"env.id": "MinAtar/Breakout-v1", "algorithm": changes})
+    muon = algorithm.jobs(algorithm.networks())["q"].state["muon"]
+    assert [matrix.shape for matrix in muon.param_groups[0]["params"]] == shapes
+
+
 @pytest.mark.parametrize("categorical", [False, True])
 def test_an_empty_terminal_mask_gives_finite_gradients(categorical):
     algorithm = small_algorithm(
@@ -234,7 +283,13 @@ def test_ape_x_epsilons_run_from_the_base_to_its_eighth_power():
 
 
 @pytest.mark.parametrize(
-    "switches", [{"target_period": 0, "dueling": False, "n_step": 1}, SWITCHES], ids=["none", "all"]
+    "switches",
+    [
+        {"target_period": 0, "dueling": False, "n_step": 1},
+        SWITCHES | {"action_gap": 0.5, "histogram_sigma": 0.75, "value_rescaling": True},
+        SWITCHES,
+    ],
+    ids=["none", "all", "rainbow"],
 )
 @pytest.mark.slow
 def test_it_learns_a_masked_game_and_never_plays_an_illegal_action(tmp_path, switches):

@@ -116,6 +116,7 @@ def test_losses_gradients_and_priorities_equal_the_papers(played, env):
     [
         (ENVIRONMENTS[0], {}),
         (ENVIRONMENTS[1], {"burn_in": 0, "target_period": 0}),
+        (ENVIRONMENTS[1], {"burn_in": 0, "action_gap": 0.9}),
         ({"id": "Repertory/Recall-v0"}, {"burn_in": 2 * LENGTH, "categorical": True, "value_rescaling": False}),
     ],
 )
@@ -133,7 +134,7 @@ def test_the_learner_recovers_the_actors_priorities_from_the_stored_state(played
     ("changes", "cause"),
     [
         ({"env.id": "openspiel:tic_tac_toe"}, "nothing to remember"),
-        ({"algorithm.categorical": True}, "scalar Q-values"),
+        ({"algorithm.categorical": True}, "scalar targets"),
     ],
 )
 def test_what_it_cannot_learn_is_refused_with_the_cause(changes, cause):
