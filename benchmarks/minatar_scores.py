@@ -30,7 +30,9 @@ parser.add_argument("--steps", help="a budget in environment steps, in place of 
 parser.add_argument("--every-switch", action="store_true", help="turn on all parts of Rainbow")
 arguments, flags = parser.parse_known_args()
 flags += (
-    ["--minutes=0", f"--set=stop.steps={arguments.steps}"] if arguments.steps else [f"--minutes={arguments.minutes}"]
+    ["--set=stop.minutes=0", f"--set=stop.steps={arguments.steps}"]
+    if arguments.steps
+    else [f"--minutes={arguments.minutes}"]
 )
 if arguments.every_switch:
     flags += [f"--set=algorithm.{switch}" for switch in EVERY_SWITCH]
