@@ -74,6 +74,7 @@ class Body(nn.Sequential):
         linear: Callable[[int, int], nn.Module] = nn.Linear,
         own: str = "",
         activation: Literal["relu", "tanh"] = "relu",
+        frame_differences: float = 0.0,
     ) -> None:
         super().__init__()
         self._activation = activation
@@ -83,11 +84,11 @@ class Body(nn.Sequential):
             self.add_module("own", user_encoder)
             self.features = user_encoder.features
         elif task.images:
-            parts_encoder = PartsEncoder(task, convolutions)
+            parts_encoder = PartsEncoder(task, convolutions, differences=frame_differences)
             self.add_module("parts", parts_encoder)
             self.features = parts_encoder.features
         elif len(task.frame.shape) == 3:
-            image_encoder = Convolutions(shape, task.scale, convolutions)
+            image_encoder = Convolutions(shape, task.scale, convolutions, frame_differences)
             self.add_module("convolutions", image_encoder)
             self._add_activation("0", image_encoder.features, layer_norm)
         else:
@@ -201,6 +202,15 @@ class BodySettings(Section, frozen=True):
         tuple[tuple[Size, Size, Size], ...],
         Meta(description="For images: [channels, kernel, stride] of each layer. Empty: chosen by the image's size."),
     ] = ()
+    frame_differences: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=1000,
+            description="For a stack of images: the convolutions get the latest, and this multiple of each change from "
+            "one to the next, so that small moving objects stand out. 0: they get the images.",
+        ),
+    ] = 0.0
     hidden: Annotated[tuple[Size, ...], Meta(description="Widths of the dense layers.")] = (256, 256)
     activation: Annotated[Literal["relu", "tanh"], Meta(description="Activation of the dense layers.")] = "relu"
     layer_norm: Annotated[bool, Meta(description="Apply layer normalisation before each hidden activation.")] = False
@@ -210,7 +220,16 @@ class BodySettings(Section, frozen=True):
     muon_convolutions: Annotated[bool, Meta(description="Muon also trains the convolutions after the first.")] = False
 
     def body_for(self, task: Task, linear: Callable[[int, int], nn.Module] = nn.Linear) -> Body:
-        return Body(task, self.convolutions, self.hidden, self.layer_norm, linear, self.body, self.activation)
+        return Body(
+            task,
+            self.convolutions,
+            self.hidden,
+            self.layer_norm,
+            linear,
+            self.body,
+            self.activation,
+            self.frame_differences,
+        )
 
     def optimizers(self, network: nn.Module, body: Iterable[nn.Module]) -> dict[str, Optimizer]:
         """Optimizers for all of `network`. If Muon is on, it takes the dense layers of `body`."""

@@ -32,10 +32,13 @@ def history_as_channels(frames: Tensor) -> Tensor:
 class Convolutions(nn.Module):
     """Image encoder: [batch, history, height, width, channels] to [batch, features], before the last ReLU.
 
-    Without `layers`, they are chosen by the image's size. Channels stay last in memory.
+    Without `layers`, they are chosen by the image's size. Channels stay last in memory. With `differences`, each frame
+    but the latest is replaced by that multiple of its change to the next, in which a still background is 0.
     """
 
-    def __init__(self, shape: Shape, scale: float, layers: Sequence[Convolution] = ()) -> None:
+    def __init__(
+        self, shape: Shape, scale: float, layers: Sequence[Convolution] = (), differences: float = 0.0
+    ) -> None:
         super().__init__()
         history, height, width, channels = shape
         channels *= history
@@ -43,6 +46,7 @@ class Convolutions(nn.Module):
             layers = LARGE_IMAGE_LAYERS if min(height, width) >= LARGE_SIDE else SMALL_IMAGE_LAYERS
         self.scale = scale
         self._history = history
+        self._differences = differences
         self.layers = nn.ModuleList()
         for outputs, kernel, stride in layers:
             if kernel > min(height, width):
@@ -61,11 +65,17 @@ class Convolutions(nn.Module):
             frames = frames.view(torch.uint8)  # uint8 converts to float several times faster than bool
         device = frames.device.type
         autocast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if autocast else torch.float32
+        if self._differences:
+            frames = frames.to(dtype)
+            planes = (*(self._differences * (frames[:, 1:] - frames[:, :-1])).unbind(1), frames[:, -1])
+        else:
+            planes = frames.unbind(1)
         # For grey frames `history_as_channels` is only a view, which the convolution would reorder as floats, in both
         # its passes. Interleaving the bytes once is cheaper.
-        stacked = torch.cat(frames.unbind(1), 3) if self._history > 1 else frames[:, 0]
+        stacked = torch.cat(planes, 3) if self._history > 1 else frames[:, 0]
         scaled = self.scale != 1
-        images = stacked.to(torch.get_autocast_dtype(device) if autocast else torch.float32, copy=scaled)
+        images = stacked.to(dtype, copy=scaled)
         if scaled:
             images *= self.scale
         images = images.permute(0, 3, 1, 2)
@@ -83,13 +93,16 @@ class PartsEncoder(nn.Module):
     `symlog`.
     """
 
-    def __init__(self, task: Task, layers: Sequence[Convolution] = (), squash: bool = False) -> None:
+    def __init__(
+        self, task: Task, layers: Sequence[Convolution] = (), squash: bool = False, differences: float = 0.0
+    ) -> None:
         super().__init__()
         self._squash = squash
         self._image_names = [name for name, frame in task.frames.items() if len(frame.shape) == 3]
         self.images = nn.ModuleList()
         for name in self._image_names:
-            convolutions = Convolutions((task.history, *task.frames[name].shape), task.scales[name], layers)
+            shape = (task.history, *task.frames[name].shape)
+            convolutions = Convolutions(shape, task.scales[name], layers, differences)
             dense = nn.Linear(convolutions.features, PART_FEATURES)
             self.images.append(nn.Sequential(convolutions, nn.ReLU(), dense, nn.ReLU()))
         self.vector = None

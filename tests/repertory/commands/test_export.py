@@ -47,7 +47,7 @@ def session(path):
     return lambda **inputs: dict(zip(names, loaded.run(None, inputs), strict=True))
 
 
-RAINBOW = {"algorithm": {"noisy": True, "categorical": True, "muon": 0}, "env.history": 2}
+RAINBOW = {"algorithm": {"noisy": True, "categorical": True, "muon": 0, "frame_differences": 2}, "env.history": 2}
 
 
 @pytest.mark.parametrize(

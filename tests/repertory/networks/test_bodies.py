@@ -8,6 +8,7 @@ from protocol.formats.checkpoint import Checkpoint
 from repertory._commands.eval import evaluate
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
+from repertory.networks.encoders import Convolutions
 from repertory.networks.inference import Inference
 
 OWN = {"algorithm.body": f"{__name__}:Encoder"}
@@ -83,3 +84,13 @@ def test_a_body_that_is_neither_built_in_nor_a_network_is_refused(tmp_path, pres
     with pytest.raises(repertory.InputError, match=cause):
         repertory.train(preset, out=tmp_path / "run", settings={"algorithm.body": body}, serial=True)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize(("pixels", "expected"), [([200, 200, 197], [0, -12, 98.5]), ([200], [100])])
+def test_frame_differences_are_signed_and_are_followed_by_the_latest_frame(pixels, expected, mixed):
+    encoder, seen = Convolutions((len(pixels), 1, 1, 1), 0.5, [(1, 1, 1)], differences=8), []
+    encoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].flatten().tolist()))
+    with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+        encoder(torch.tensor(pixels, dtype=torch.uint8).view(1, -1, 1, 1, 1))
+    assert seen == expected
