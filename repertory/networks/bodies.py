@@ -6,7 +6,7 @@ layers, for DQN and IMPALA. `ResidualBody` follows it with residual blocks, for 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 import torch
 from msgspec import Meta
@@ -236,7 +236,7 @@ class BodySettings(Section, frozen=True):
         hidden = [layer.weight for layer in body if isinstance(layer, nn.Linear)]
         if self.muon_convolutions:
             encoders = [module for module in network.modules() if isinstance(module, Convolutions)]
-            hidden += [layer.weight for encoder in encoders for layer in encoder.layers[1:]]
+            hidden += [cast(Tensor, layer.weight) for encoder in encoders for layer in encoder.layers[1:]]
         return optimizers_for(network, hidden, self.muon, self.muon_decay, self.adam_epsilon)
 
 
