@@ -41,7 +41,7 @@ RATIOS = [
     ("Priority updates, 256 at a time (items/s)", "update", "reverb", "≥ 1"),
     ("The same", "update", "cpprb", ""),
     ("The same, if ours too waits for each answer", "update and wait", "reverb", "≥ 1.2"),
-    ("Connect Four search, 4x32 ResNet (simulations/s)", "search resnet", "mctx", "≥ 1.2"),
+    ("Connect Four search, 4x32 ResNet (simulations/s)", "search resnet", "mctx", "≥ 2"),
     ("The same", "search resnet", "openspiel", "≥ 8"),
     ("The same with a 2x128 MLP", "search mlp", "mctx", "≥ 2"),
     ("IMPALA on CartPole (steps/s)", "impala", "rllib", "≥ 5"),

@@ -1,4 +1,9 @@
-"""Simulations per second of Gumbel self-play in Connect Four, on one core, including chunking for replay."""
+"""Simulations per second of Gumbel self-play in Connect Four, on one core, including chunking for replay.
+
+The network loads weights as often as in a run of the preset.
+"""
+
+import itertools
 
 import numpy as np
 import torch
@@ -18,7 +23,8 @@ use_one_core()
 prepare_process(1)
 changes = {"algorithm": {"blocks": 4, "width": 32, "simulations": 32, "rule": "gumbel"}}
 algorithm = build_experiment(read_settings("alphazero-connect-four", changes)).algorithm()
-game = algorithm.task.game
+game, run = algorithm.task.game, algorithm.run
+MOVES_PER_WEIGHTS = run.learner.publish_every * run.learner.batch_size / run.replay.samples_per_insert
 
 
 class MLP(nn.Sequential):
@@ -55,7 +61,11 @@ def self_play(network, games, preprocess=np.asarray):
     model = TreeKeepingModel(game, lambda frames: inference(preprocess(frames)))
     policy = SearchPolicy(model, game.actions, algorithm.settings, explore)
 
+    turns = itertools.count(1)
+
     def move():
+        if next(turns) % max(1, MOVES_PER_WEIGHTS // games) == 0:
+            network.load_state_dict(network.state_dict())
         decision = policy.act(boards.situation, 0.0)
         chunker.append(boards.step(decision.action) | decision.columns)
         while chunker.full:

@@ -24,7 +24,7 @@ from repertory.networks.bodies import check_body
 from repertory.networks.distributions import ILLEGAL_LOGIT
 from repertory.networks.inference import Inference
 from repertory.networks.optimizers import MuonScale, optimizers_for
-from repertory.networks.policy_value import PolicyValue, ResidualMLP, ResNet
+from repertory.networks.policy_value import PolicyValue, ResidualMLP, ResNet, planes_loss
 from repertory.search.evaluation_cache import EvaluationCache
 from repertory.search.game_model import Evaluate, GameModel
 from repertory.search.graph import bare_policy
@@ -32,7 +32,6 @@ from repertory.search.loop import SearchSettings
 from repertory.search.policy import SearchPolicy
 
 TABLE = "positions"
-LEARNED = ["observation", "legal", "policy", "value"]  # the fields that the learner reads
 
 
 class AlphaZeroSettings(SearchSettings, frozen=True):
@@ -61,6 +60,15 @@ class AlphaZeroSettings(SearchSettings, frozen=True):
     value_weight: Annotated[
         float, Meta(ge=0, le=1000, description="Weight of the value loss. The policy loss has weight 1.")
     ] = 1.0
+    final_weight: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=1000,
+            description="Weight of the loss for predicting the last position that the mover will see, such as who will "
+            "own each cell. Only for a ResNet on a game with compiled rules.",
+        ),
+    ] = 0.0
     l2: Annotated[
         float, Meta(ge=0, le=1000, description="Weight of the L2 penalty, the sum of the squared weights.")
     ] = 1e-6
@@ -96,6 +104,11 @@ class AlphaZero(Algorithm[A], Generic[A]):
                 "Give --env openspiel:GAME, or a GameState of your own"
             )
         self.game: Game = task.game
+        frame = self.game.frame
+        self.fields = {name: task.row_fields()[name] for name in ("observation", "legal")}  # what the learner reads
+        self.fields |= {"policy": Field("float16", (self.game.actions,)), "value": Field("float32")}
+        if settings.final_weight and frame.dtype == "bool":
+            self.fields["final"] = frame
 
     @property
     def cut(self) -> Cut:
@@ -118,20 +131,20 @@ class AlphaZero(Algorithm[A], Generic[A]):
             raise InputError(f"a ResNet body needs a board, and {self.game.name} shows a vector. Use 'mlp' or 'auto'")
         # Deep enough for the middle of the board to see its edges.
         default_blocks = max(2, max(frame.shape[:2]) // 3)
-        return ResNet(frame, actions, blocks or default_blocks, width or 32)
+        return ResNet(frame, actions, blocks or default_blocks, width or 32, predicts_final="final" in self.fields)
 
     def tables(self) -> dict[str, TableSpec]:
-        fields = {name: self.task.row_fields()[name] for name in ("observation", "legal")}
-        fields |= {"policy": Field("float16", (self.game.actions,)), "value": Field("float32")}
-        return {TABLE: self.table(fields, order="sweep" if self.settings.sweep else "uniform")}
+        return {TABLE: self.table(self.fields, order="sweep" if self.settings.sweep else "uniform")}
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> SearchPolicy:
         model = GameModel(self.game, self.inference(networks["network"], explore))
         return SearchPolicy(model, self.game.actions, self.settings, explore)
 
     def inference(self, network: nn.Module, explore: Explore | None) -> Evaluate:
-        """Wrap a network for the search. Self-play may use bfloat16 if the learner does; evaluation never does."""
-        inference = Inference(network, rounded=explore is not None and self.run.learner.precision != "float32")
+        """Wrap a network for the search. Self-play may use bfloat16 or integers; evaluation never does."""
+        self_play = explore is not None
+        rounded = self_play and self.run.learner.precision != "float32"
+        inference = Inference(network, rounded=rounded, quantize=self_play and self.settings.quantize)
         if not self.settings.cache_megabytes:
             return inference
         return EvaluationCache(inference, inference.load_count, 1e6 * self.settings.cache_megabytes)
@@ -145,11 +158,13 @@ class AlphaZero(Algorithm[A], Generic[A]):
         rows["value"] = value_targets(
             reward, rows["discount"], rows["last"], rows["value"], self.settings.outcome_weight
         )
-        kept = {name: rows[name][is_move] for name in LEARNED}
+        if "final" in self.fields:
+            rows["final"] = rows["observation"][final_rows(rows["discount"], rows["last"])]
+        kept = {name: rows[name][is_move] for name in self.fields}
         return {TABLE: Chunks(kept, chunks.lengths - 1, per_chunk=chunks.per_chunk)}
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
-        read = Read(TABLE, self.run.learner.batch_size, LEARNED)
+        read = Read(TABLE, self.run.learner.batch_size, list(self.fields))
         return {"network": AlphaZeroJob(networks["network"], self.game, self.settings, read)}
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
@@ -169,6 +184,23 @@ def value_targets(reward: Array, discount: Array, last: Array, search_value: Arr
     return targets
 
 
+@numba.njit(cache=True)
+def final_rows(discount: Array, last: Array) -> Array:
+    """For each row of whole games laid end to end: the row of that player's last move in that game. All are [rows]."""
+    finals = np.arange(len(last))
+    own = other = -1  # the answers for the player who moves at the following row, and for the other, once known
+    for row in range(len(last) - 1, -1, -1):
+        if last[row]:
+            own = other = -1
+            continue
+        if discount[row] < 0:
+            own, other = other, own
+        if own < 0:
+            own = row
+        finals[row] = own
+    return finals
+
+
 class AlphaZeroJob:
     """Trains a network on the search's policies and the value targets, under random symmetries of the board.
 
@@ -178,10 +210,10 @@ class AlphaZeroJob:
     def __init__(
         self, network: nn.Module, game: Game, settings: AlphaZeroSettings, read: Read, prefix: str = ""
     ) -> None:
-        self._network = network
+        self._network = cast(PolicyValue, network)
         self._settings = settings
         self._prefix = prefix
-        self._optimizers = optimizers_for(network, cast(PolicyValue, network).hidden_weights(), settings.muon)
+        self._optimizers = optimizers_for(network, self._network.hidden_weights(), settings.muon)
         self._weights = [parameter for parameter in network.parameters() if parameter.ndim > 1]
         self.reflect = RandomSymmetry(game.symmetries, self._weights[0].device)
         self.reads = {TABLE: read}
@@ -190,15 +222,22 @@ class AlphaZeroJob:
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         losses = self.losses(self.reflect(batches[TABLE].data))
         loss = losses["policy_loss"] + self._settings.value_weight * losses["value_loss"] + losses["l2_loss"]
+        if "final_loss" in losses:
+            loss = loss + self._settings.final_weight * losses["final_loss"]
         context.optimize(loss, *self._optimizers.values())
         return Outcome({self._prefix + name: value for name, value in losses.items()})
 
     def losses(self, data: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the batch's policy cross-entropy, squared value error and L2 penalty, each a scalar."""
-        logits, values = self._network(data["observation"])
+        """Return the batch's policy cross-entropy, squared value error, L2 penalty and any final loss, as scalars."""
+        features = self._network.encode(data["observation"][:, None])
+        logits, values = self._network.judge(features)
         log_policy = logits.masked_fill(~data["legal"], ILLEGAL_LOGIT).log_softmax(1)
-        return {
+        losses = {
             "policy_loss": -(data["policy"].float() * log_policy).sum(1).mean(),
             "value_loss": (values - data["value"]).square().mean(),
             "l2_loss": self._settings.l2 * torch.stack([weight.square().sum() for weight in self._weights]).sum(),
         }
+        if self._network.final:
+            final_logits = self._network.final(features).permute(0, 2, 3, 1)
+            losses["final_loss"] = planes_loss(final_logits, data["final"]).mean()
+        return losses

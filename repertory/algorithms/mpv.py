@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from protocol.algorithm import Add, Context, Explore, Job, Outcome, Read
 from protocol.graphs import Graph
 from protocol.tables import Batch, TableSpec
-from repertory.algorithms.alphazero import LEARNED, TABLE, AlphaZero, AlphaZeroJob, AlphaZeroSettings
+from repertory.algorithms.alphazero import TABLE, AlphaZero, AlphaZeroJob, AlphaZeroSettings
 from repertory.networks.distributions import ILLEGAL_LOGIT
 from repertory.search.game_model import GameModel
 from repertory.search.graph import bare_policy
@@ -84,7 +84,7 @@ class MPV(AlphaZero[MPVSettings]):
             # The rate limiter leaves room for the batches that the learner prefetches.
             slack=int(2 * self.run.learner.prefetch * batch_size / settings.large_samples_per_insert) + 1,
             max_bytes=int(main.max_bytes * settings.large_capacity_share),
-            fields={name: main.fields[name] for name in LEARNED},
+            fields=self.fields,
         )
         return {TABLE: main, LARGE_TABLE: large}
 
@@ -123,7 +123,7 @@ class MPV(AlphaZero[MPVSettings]):
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, Job]:
         def job(name: str, table: str) -> AlphaZeroJob:
-            read = Read(table, self.run.learner.batch_size, LEARNED)
+            read = Read(table, self.run.learner.batch_size, list(self.fields))
             return AlphaZeroJob(networks[name], self.game, self.settings, read, prefix=f"{name}_")
 
         return {

@@ -39,8 +39,9 @@ from repertory.networks.inference import Inference
 from repertory.networks.inputs import Input, network_input
 from repertory.networks.normalizers import NormalizeObservations, NormalizeRewards, RewardNormalizer
 from repertory.networks.optimizers import MuonDecay, MuonScale, optimizers_for
+from repertory.networks.policy_value import planes_loss
 from repertory.networks.support import Support
-from repertory.networks.world_model import WorldModel
+from repertory.networks.world_model import WorldModel, as_one_batch
 from repertory.search.graph import JUDGEMENT, bare_policy
 from repertory.search.learned import LearnedModel
 from repertory.search.loop import SearchSettings, value_bound
@@ -104,6 +105,13 @@ class MuZeroSettings(SearchSettings, frozen=True):
             "observation. 0: off."
         ),
     ] = 0.0
+    reconstruction_weight: Annotated[
+        Weight,
+        Meta(
+            description="Weight of the loss for decoding the real observation from each hidden state. Only for an "
+            "observation of boolean planes, as in MinAtar or a game with compiled rules. 0: off."
+        ),
+    ] = 0.0
     prioritized: Annotated[bool, Meta(description="Prioritized replay: sample items by their value error.")] = True
     priority_exponent: Annotated[
         float, Meta(ge=0, le=2, description="Exponent on priorities (alpha of prioritized replay).")
@@ -149,6 +157,11 @@ class MuZero(Algorithm[MuZeroSettings]):
             )
 
     @property
+    def _reconstructs(self) -> bool:
+        frame = self.task.frame
+        return bool(self.settings.reconstruction_weight) and frame.dtype == "bool" and len(frame.shape) == 3
+
+    @property
     def cut(self) -> Cut:
         settings = self.settings
         if self.task.game:
@@ -173,9 +186,8 @@ class MuZero(Algorithm[MuZeroSettings]):
         default_limit = 1.0 if task.game else DEFAULT_VALUE_LIMIT  # `record` scales a board game's returns to [-1, 1]
         support = Support(settings.value_limit or default_limit, settings.atoms)
         rewards = RewardNormalizer(settings.gamma, settings.normalize_rewards)
-        model = WorldModel(
-            task, body, settings.width, settings.blocks, support, settings.normalize_observations, rewards
-        )
+        normalize = settings.normalize_observations
+        model = WorldModel(task, body, settings.width, settings.blocks, support, normalize, rewards, self._reconstructs)
         return nn.ModuleDict({"model": model})
 
     def tables(self) -> dict[str, TableSpec]:
@@ -185,7 +197,8 @@ class MuZero(Algorithm[MuZeroSettings]):
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> Policy:
         network = cast(WorldModel, networks["model"])
-        initial, recurrent = (Inference(network, method).tensors for method in ("initial", "recurrent"))
+        quantize = explore is not None and self.settings.quantize
+        initial, recurrent = (Inference(network, name, quantize=quantize).tensors for name in ("initial", "recurrent"))
         device = network.support.points.device
         model = LearnedModel(initial, recurrent, self.settings.gamma, value_bound(self.task.game), device)
         search = SearchPolicy(model, self.task.actions, self.settings, explore)
@@ -254,7 +267,8 @@ class MuZero(Algorithm[MuZeroSettings]):
 
         windows = dict.fromkeys(("reward", "discount", "last", "value"), window(steps + settings.td_steps + 1))
         windows |= {"action": window(steps), "policy": window(steps + 1)}
-        windows |= self.task.observation_windows(range(steps + 1 if settings.consistency_weight else 1))
+        observed = steps + 1 if settings.consistency_weight or self._reconstructs else 1
+        windows |= self.task.observation_windows(range(observed))
         read = Read(TABLE, self.run.learner.batch_size, [], windows)
         return {"model": MuZeroJob(cast(WorldModel, networks["model"]), self.task, settings, read)}
 
@@ -303,6 +317,7 @@ class MuZeroJob:
             "reward_loss": settings.reward_weight,
             "mover_loss": settings.reward_weight,
             "consistency_loss": settings.consistency_weight,
+            "reconstruction_loss": settings.reconstruction_weight,
             "entropy": -settings.entropy_bonus,
         }
         losses = torch.stack([weights[name] * term for name, term in terms.items() if weights[name]]).sum(0)
@@ -323,10 +338,10 @@ class MuZeroJob:
         # Past the episode's end the actions are random, so the model learns that no action leaves an absorbing state.
         played = targets.policy_mask[:, :-1]
         actions = data["action"].where(played, torch.randint_like(data["action"], self._actions))
-        states = self._unroll(frames[:, 0], actions)
-        predictions = model.predict(states.flatten(0, 1))
-        policy_logits, value_logits = (logits.unflatten(0, (-1, steps + 1)) for logits in predictions)
-        transitions = model.transition(states[:, 1:].flatten(0, 1))
+        unrolled = self._unroll(frames[:, 0], actions)
+        states = as_one_batch(unrolled)
+        policy_logits, value_logits = (logits.unflatten(0, (-1, steps + 1)) for logits in model.predict(states))
+        transitions = model.transition(as_one_batch(unrolled[1:]))
         reward_logits, mover_logits = (logits.unflatten(0, (-1, steps)) for logits in transitions)
         log_policy = policy_logits.log_softmax(-1)
 
@@ -347,17 +362,21 @@ class MuZeroJob:
             )
             terms["mover_loss"] = over_steps(mover_losses, targets.mover_mask)
         if self._settings.consistency_weight:
-            terms["consistency_loss"] = over_steps(self._cosine_distance(states, frames), played)
+            terms["consistency_loss"] = over_steps(self._cosine_distance(torch.stack(unrolled, 1), frames), played)
+        if model.decoder:
+            decoded = model.reconstruct(states).unflatten(0, (-1, steps + 1))
+            newest_frames = data["observation"][:, :, -1]
+            terms["reconstruction_loss"] = over_steps(planes_loss(decoded, newest_frames), targets.policy_mask)
         return terms, targets.value[:, 0] - model.support.decode(value_logits[:, 0].detach())
 
-    def _unroll(self, frames: Input, actions: Tensor) -> Tensor:
-        """Return the hidden states, [batch, K + 1, *hidden], of `frames` and after each of `actions`, [batch, K]."""
+    def _unroll(self, frames: Input, actions: Tensor) -> list[Tensor]:
+        """Return K + 1 hidden states, [batch, *hidden]: of `frames` and after each of `actions`, [batch, K]."""
         states = [self._model.representation(frames)]
         for action in actions.unbind(1):
             # Halving the gradient at each step keeps its total into the dynamics the same for any K.
             state = states[-1].lerp(states[-1].detach(), 0.5)
             states.append(self._model.dynamics(state, action))
-        return torch.stack(states, 1)
+        return states
 
     def _cosine_distance(self, states: Tensor, frames: Input) -> Tensor:
         """Compare each unrolled state with the real observation's hidden state (Ye et al., 2021): [batch, K]."""

@@ -9,9 +9,9 @@ from protocol.game import Symmetries
 
 
 class RandomSymmetry:
-    """Applies one random symmetry to each item of a batch: to its `observation`, `legal`, `policy` and `action`.
+    """Applies one random symmetry to each item of a batch: to its boards, masks, policies and actions.
 
-    Each of these may hold a window of rows, which all get the same symmetry. Without symmetries, nothing changes.
+    A field may hold a window of rows, which all get the same symmetry. Without symmetries, nothing changes.
     """
 
     def __init__(self, symmetries: Symmetries | None, device: torch.device) -> None:
@@ -27,10 +27,8 @@ class RandomSymmetry:
         frames = data["observation"]
         chosen = torch.randint(len(self._permutations[0]), (len(frames),), device=frames.device)
         feature_order, action_order, new_action = (table.index_select(0, chosen) for table in self._permutations)
-        transformed = {**data, "observation": _permuted(frames, feature_order)}
-        for name in ("legal", "policy"):
-            if name in data:
-                transformed[name] = _permuted(data[name], action_order)
+        orders = {"observation": feature_order, "final": feature_order, "legal": action_order, "policy": action_order}
+        transformed = {name: _permuted(data[name], orders[name]) if name in orders else data[name] for name in data}
         if "action" in data:
             transformed["action"] = new_action.gather(1, data["action"].long())
         return transformed

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from protocol.devices import has_bfloat16
 from protocol.transport.packing import Array
+from repertory.networks.quantization import quantized
 from repertory.networks.tracing import trace
 
 # Without this, onnxruntime sends telemetry over the network and leaves an identifier in the user's home folder.
@@ -24,6 +26,9 @@ import onnxruntime
 SLICE = 64
 # From this batch size, torch in bfloat16 is faster than onnxruntime on a CPU that has bfloat16 instructions.
 MIN_BFLOAT16_BATCH = 64
+# Quantization measures the activations' ranges on this many recent inputs, and again after so many batches.
+CALIBRATION_INPUTS = 64
+CALIBRATION_BATCHES = 2048
 LOG_ERRORS_ONLY = 3  # an onnxruntime severity level
 
 # How often each network has loaded weights. All its `Inference` objects share the count, so it needs only one hook.
@@ -50,16 +55,20 @@ class _Method(nn.Module):
 class Inference:
     """Runs one method of a network on batches, with the weights of the network's latest `load_state_dict`.
 
-    With `rounded`, a convolutional network runs in bfloat16 where that is faster.
+    With `rounded`, a convolutional network runs in bfloat16 where that is faster. With `quantize`, its convolutions
+    run in 8-bit integers on a CPU, which is faster still.
     """
 
-    def __init__(self, network: nn.Module, method: str = "forward", rounded: bool = False) -> None:
+    def __init__(
+        self, network: nn.Module, method: str = "forward", rounded: bool = False, quantize: bool = False
+    ) -> None:
         self._network = network
         self._method = _Method(network, method).train(network.training)
         self._device = next(network.parameters()).device
         convolutional = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
         self._slice = SLICE if convolutional else sys.maxsize
-        self._use_bfloat16 = rounded and convolutional and has_bfloat16(self._device)
+        self._use_bfloat16 = rounded and convolutional and not quantize and has_bfloat16(self._device)
+        self._calibration = _Calibration() if quantize and convolutional else None
         self._model: onnx.ModelProto | None = None
         self._session: Any = None
         self._session_load_count = -1
@@ -90,13 +99,13 @@ class Inference:
 
     def _run_onnx(self, inputs: Sequence[Array]) -> Sequence[Array]:
         load_count = self.load_count()
-        if load_count != self._session_load_count:
+        calibration_due = self._calibration is not None and self._calibration.observe(inputs)
+        if load_count != self._session_load_count or calibration_due:
             self._session = self._new_session(inputs)
             self._session_load_count = load_count
         slices = []
         for start in range(0, len(inputs[0]), self._slice):
-            named = {f"input{index}": array[start : start + self._slice] for index, array in enumerate(inputs)}
-            slices.append(self._session.run(None, named))
+            slices.append(self._session.run(None, _named([array[start : start + self._slice] for array in inputs])))
         if len(slices) == 1:
             return slices[0]  # type: ignore[no-any-return]
         return [np.concatenate(parts) for parts in zip(*slices, strict=True)]
@@ -107,12 +116,46 @@ class Inference:
         Tracing takes far longer than starting a session, so the model is traced once and only its weights are replaced.
         """
         if self._model is None:
-            self._model = trace(self._method, {f"input{index}": array for index, array in enumerate(inputs)})
+            self._model = trace(self._method, _named(inputs))
         weights = self._method.state_dict()
         for initializer in self._model.graph.initializer:
             if initializer.name in weights:
                 initializer.CopyFrom(onnx.numpy_helper.from_array(weights[initializer.name].numpy(), initializer.name))
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = LOG_ERRORS_ONLY
-        return onnxruntime.InferenceSession(self._model.SerializeToString(), options, ["CPUExecutionProvider"])
+        if self._calibration is None or not self._calibration.ready:
+            return _session(self._model)
+        sample = _named(self._calibration.sample())
+        return _session(quantized(self._model, lambda probe: _session(probe).run(None, sample)))
+
+
+class _Calibration:
+    """One input from each of the latest batches, on which quantization measures the ranges of the activations."""
+
+    def __init__(self) -> None:
+        self._rows: deque[list[Array]] = deque(maxlen=CALIBRATION_INPUTS)
+        self._batches = 0
+
+    @property
+    def ready(self) -> bool:
+        return self._batches >= CALIBRATION_INPUTS
+
+    def observe(self, inputs: Sequence[Array]) -> bool:
+        """Keep a row of this batch. Returns whether it is time to measure, even if the weights have not changed."""
+        self._rows.append([array[self._batches % len(array)].copy() for array in inputs])
+        self._batches += 1
+        # Early on it is due at each doubling, since all games start together and their openings are not typical.
+        doubled = self._batches.bit_count() == 1
+        return self.ready and (doubled or self._batches % CALIBRATION_BATCHES == 0)
+
+    def sample(self) -> list[Array]:
+        return [np.stack(rows) for rows in zip(*self._rows, strict=True)]
+
+
+def _named(inputs: Sequence[Array]) -> dict[str, Array]:
+    return {f"input{index}": array for index, array in enumerate(inputs)}
+
+
+def _session(model: onnx.ModelProto) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = LOG_ERRORS_ONLY
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

@@ -4,6 +4,7 @@ A hidden state is a vector, [width]. With the `resnet` body it is a stack of pla
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +42,26 @@ def _head(shape: Shape, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*layers, output_layer)
 
 
+def _outputs(head: nn.Sequential, features: Tensor) -> Tensor:
+    """Run a head, with its last layer in full precision."""
+    *hidden_layers, output_layer = head
+    for layer in hidden_layers:
+        features = layer(features)
+    return full_precision(output_layer, features)
+
+
+def _normalized(state: Tensor, shape: Shape) -> Tensor:
+    """Layer-normalise hidden states. Planes keep their channels innermost in memory, where convolutions want them."""
+    if len(shape) == 1:
+        return functional.layer_norm(state, shape)
+    return functional.layer_norm(state.permute(0, 2, 3, 1), (*shape[1:], shape[0])).permute(0, 3, 1, 2)
+
+
+def as_one_batch(states: Sequence[Tensor]) -> Tensor:
+    """Join the hidden states of several steps as [batch * steps, *hidden], and keep the channels innermost."""
+    return torch.stack([state.movedim(1, -1) for state in states], 1).flatten(0, 1).movedim(-1, 1)
+
+
 class Representation(ResidualBody):
     """Maps observations, [batch, history, *frame], to layer-normalised hidden states."""
 
@@ -55,7 +76,7 @@ class Representation(ResidualBody):
         self.normalizer = ObservationNormalizer(task, normalize)
 
     def forward(self, frames: Input) -> Tensor:
-        return functional.layer_norm(self.encode(self.normalizer(frames)), self.shape)
+        return _normalized(self.encode(self.normalizer(frames)), self.shape)
 
 
 class Dynamics(nn.Module):
@@ -73,9 +94,11 @@ class Dynamics(nn.Module):
         self.head = _head(shape, 0, outputs)
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        state_and_action = torch.cat([state, self.action(action).view(-1, *self._action_shape)], 1)
+        parts = state, self.action(action).view(-1, *self._action_shape)
+        last = len(self._shape)  # the ONNX exporter takes no negative axis here
+        state_and_action = torch.cat([part.movedim(1, last) for part in parts], last).movedim(last, 1)
         next_state = state + self.second(self.first(state_and_action).relu_())
-        return functional.layer_norm(self.blocks(next_state), self._shape)
+        return _normalized(self.blocks(next_state), self._shape)
 
 
 class WorldModel(nn.Module):
@@ -90,6 +113,7 @@ class WorldModel(nn.Module):
         support: Support,
         normalize_observations: bool,
         rewards: RewardNormalizer,
+        reconstructs: bool = False,
     ) -> None:
         super().__init__()
         self.rewards = rewards
@@ -102,6 +126,10 @@ class WorldModel(nn.Module):
         shape = self.representation.shape
         self.dynamics = Dynamics(shape, task.actions, blocks, atoms + 1)
         self.prediction = _head(shape, HEAD_WIDTH if body == "resnet" else width, task.actions + atoms)
+        self._frame_shape = task.frame.shape
+        # From a vector it gives the whole observation, and from planes each cell's part of it.
+        decoded = math.prod(task.frame.shape) if len(shape) == 1 else task.frame.shape[2]
+        self.decoder = nn.Linear(shape[0], decoded) if reconstructs else None
 
     def hidden_weights(self) -> list[Tensor]:
         """The weight matrices that Muon may train. Checkpoints store their momentum in this order."""
@@ -114,13 +142,19 @@ class WorldModel(nn.Module):
 
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Return the policy's logits, [batch, actions], and the value's logits, [batch, atoms]."""
-        outputs = full_precision(self.prediction, state)
+        outputs = _outputs(self.prediction, state)
         return outputs[:, : self._actions], outputs[:, self._actions :]
 
     def transition(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Return logits for the move into `state`: its reward, [batch, atoms], and a change of mover, [batch]."""
-        outputs = full_precision(self.dynamics.head, state)
+        outputs = _outputs(self.dynamics.head, state)
         return outputs[:, 1:], outputs[:, 0]
+
+    def reconstruct(self, state: Tensor) -> Tensor:
+        """Return logits for the observation that `state` stands for, [batch, *frame]. Only training uses them."""
+        assert self.decoder
+        logits: Tensor = self.decoder(state.movedim(1, -1))
+        return logits.view(-1, *self._frame_shape)
 
     def initial(self, *frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Initial inference: the hidden state, the policy's logits and the value of each observation.

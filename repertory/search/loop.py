@@ -50,6 +50,9 @@ class SearchSettings(Section, frozen=True):
     temperature_moves: Annotated[
         int, Meta(ge=0, description="Moves of each game after which the temperature drops to 0. 0: it never drops.")
     ] = 0
+    quantize: Annotated[
+        bool, Meta(description="On a CPU, self-play runs the network's convolutions in 8-bit integers.")
+    ] = False
 
 
 class Model(Protocol):

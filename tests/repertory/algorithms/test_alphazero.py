@@ -29,7 +29,7 @@ from repertory._commands.eval import evaluate
 from repertory._commands.play import play
 from repertory._launch.config import preset_names
 from repertory._launch.resume import prepare_resume
-from repertory.algorithms.alphazero import value_targets
+from repertory.algorithms.alphazero import final_rows, value_targets
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +40,8 @@ def run(tmp_path_factory):
     return train_tiny(tmp_path_factory.mktemp("run"), changes | more).path
 
 
-def targets_of(moves, changes, search_value=0.25):
-    """The value targets of a game with these moves, in which every search returned `search_value`."""
+def rows_of(moves, changes, search_value=0.25):
+    """Replay's rows for a game with these moves, in which every search returned `search_value`."""
     algorithm = tiny_algorithm(changes)
     chunker = EpisodeChunker(1000)
     boards = Boards(algorithm.game, 1, algorithm.run.env.max_moves)
@@ -49,7 +49,11 @@ def targets_of(moves, changes, search_value=0.25):
     for move in [*moves, 0]:
         columns = {"policy": np.zeros((1, boards.actions), np.float16), "value": np.array([search_value])}
         chunker.append(boards.step(np.array([move])) | columns)
-    return algorithm.record(chunker.take())["positions"].rows["value"].tolist()
+    return algorithm.record(chunker.take())["positions"].rows
+
+
+def targets_of(moves, changes):
+    return rows_of(moves, changes)["value"].tolist()
 
 
 def test_value_targets_alternate_with_the_mover():
@@ -88,6 +92,58 @@ def test_the_three_losses_are_as_the_paper_has_them():
     }
     losses = {name: float(loss) for name, loss in algorithm.jobs(networks)["network"].losses(data).items()}
     assert losses == pytest.approx({"policy_loss": np.log(4), "value_loss": 0.25, "l2_loss": 4.5})
+
+
+def test_a_rows_final_position_is_that_of_its_players_last_move():
+    """Two games: the first has a repeated turn, and the second is cut off."""
+    discount = np.array([-1.0, 1, -1, 0, 0, -1, -1, -1, 0])
+    last = np.array([0, 0, 0, 0, 1, 0, 0, 0, 1], bool)
+    assert final_rows(discount, last)[~last].tolist() == [3, 2, 2, 3, 7, 6, 7]
+
+
+def test_the_final_position_is_recorded_turned_with_the_board_and_scored_plane_by_plane():
+    changes = {"algorithm.final_weight": 1, "algorithm.body": "resnet"}
+    algorithm, rows = tiny_algorithm(changes), rows_of([0, 3, 1, 4, 2], changes)
+    assert (rows["final"] == rows["observation"][[4, 3, 4, 3, 4]]).all()
+
+    networks = algorithm.networks().requires_grad_(False)
+    job, head = algorithm.jobs(networks)["network"], networks["network"].final
+    data = job.reflect({name: torch.from_numpy(column[[4] * 50]) for name, column in rows.items()})
+    assert data["final"].equal(data["observation"]) and len(data["final"].unique(dim=0)) > 1
+
+    head.weight.zero_()
+    head.bias.fill_(np.log(3))  # so that every plane of every cell is set with probability 3/4
+    marked = rows["final"][4].sum()
+    expected = (marked * np.log(4 / 3) + (72 - marked) * np.log(4)) / 9
+    assert float(job.losses(data)["final_loss"]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("changes", [{"algorithm.body": "mlp"}, {"env.compiled_rules": False}])
+def test_a_preset_with_a_final_loss_still_takes_other_bodies_and_planes(changes):
+    algorithm = tiny_algorithm(changes | {"env.id": "openspiel:othello"}, "alphazero-othello")
+    data = {name: torch.from_numpy(np.ones((2, *f.shape), f.dtype)) for name, f in algorithm.fields.items()}
+    losses = algorithm.jobs(algorithm.networks())["network"].losses(data)
+    assert list(losses) == ["policy_loss", "value_loss", "l2_loss"]
+
+
+@pytest.mark.parametrize("preset", ["alphazero-connect-four", "muzero-connect-four"])
+@pytest.mark.parametrize("self_play", [True, False])
+def test_only_self_play_is_quantized(preset, self_play):
+    def values(quantize):
+        changes = {"env.id": "openspiel:connect_four", "algorithm.quantize": quantize, "learner.precision": "float32"}
+        algorithm = tiny_algorithm(
+            changes | {"algorithm.simulations": 99, "algorithm.evaluation_simulations": 99}, preset
+        )
+        torch.manual_seed(0)
+        networks = algorithm.networks().eval().requires_grad_(False)
+        for parameter in networks.parameters():
+            parameter.normal_(0, 0.1)
+        boards = Boards(algorithm.task.game, 4, 42)
+        boards.reset(np.random.SeedSequence(0))
+        policy = algorithm.policy(networks, Explore(np.random.default_rng(0), np.zeros(4)) if self_play else None)
+        return policy.act(boards.situation, 0).columns["value"].tolist()
+
+    assert (values(True) != values(False)) == self_play
 
 
 def test_a_symmetry_transforms_the_policy_and_the_mask_with_the_board():

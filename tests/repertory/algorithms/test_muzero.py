@@ -163,6 +163,25 @@ def test_the_losses_and_gradients_equal_a_step_by_step_unroll(stage):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("body", ["conv", "resnet"])
+def test_reconstruction_scores_each_unrolled_state_against_the_board_that_it_stands_for(stage, body):
+    staged = stage({"algorithm.body": body, "algorithm.quantize": False}, "muzero-connect-four")
+    networks = randomised(staged.algorithm.networks())
+    job, model = staged.algorithm.jobs(networks)["model"], networks["model"]
+    data = batch_for(staged, job)[1].data
+    plain = torch.zeros(16)
+    for item in range(16):
+        state = model.representation(data["observation"][item, :1])
+        for k in range(4):
+            if data["last"][item, k]:
+                break
+            decoded = torch.distributions.Bernoulli(logits=model.reconstruct(state)[0])
+            plain[item] -= decoded.log_prob(data["observation"][item, k, 0].float()).sum() / 42 / (3 if k else 1)
+            state = model.dynamics(state, data["action"][item, k : k + 1]) if k < 3 else None
+    assert data["last"][:, :4].any()
+    torch.testing.assert_close(job.terms(data)[0]["reconstruction_loss"], plain)
+
+
 def test_importance_weights_multiply_each_items_loss_and_the_bonus_pays_for_entropy(stage):
     weights = {"value_weight": 0, "reward_weight": 0, "entropy_bonus": 2, "importance_exponent": 1}
     staged = stage({"env.id": "games:Probe-v0", "env.kwargs.endless": True, "algorithm": TINY["algorithm"] | weights})
@@ -191,7 +210,7 @@ def test_a_step_stays_on_its_device_and_gives_float32_losses(stage, body, device
     job = staged.algorithm.jobs(staged.algorithm.networks().to(device))["model"]
     context, batch = batch_for(staged, job, device)
     losses = context.run(job, {"steps": batch}).metrics
-    assert len(losses) == 6
+    assert len(losses) == 7
     assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {(device, torch.float32)}
 
 
