@@ -1,4 +1,4 @@
-"""Play an `mpv-connect-four` run's two networks together against each one alone, at equal time per move.
+"""Play an `mpv` run's two networks together against each one alone, at equal time per move.
 
 If the run does not exist, it is trained first. Flags that are not listed here go to `repertory train`.
 """
@@ -16,11 +16,12 @@ from actors.evaluation.match import Match
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path)
+parser.add_argument("--preset", default="mpv-connect-four")
 parser.add_argument("--games", type=int, default=600)
 parser.add_argument("--simulations", type=int, default=100, help="simulations per move of the two-network player")
 arguments, flags = parser.parse_known_args()
 if not arguments.run.exists():
-    print(cost_line(arguments.run, train("mpv-connect-four", arguments.run, *flags)), flush=True)
+    print(cost_line(arguments.run, train(arguments.preset, arguments.run, *flags)), flush=True)
 
 
 class TimedPlayer:
@@ -42,7 +43,8 @@ class TimedPlayer:
 def play(alone, simulations, games, seed):
     """Play both networks against the one named `alone`. Returns the tally, and each player's seconds per move."""
     players = TimedPlayer("both", arguments.simulations), TimedPlayer(alone, simulations)
-    tally = Match(players[0].game, players, games, 4, 42, np.random.default_rng(seed)).finish()
+    game = players[0].game
+    tally = Match(game, players, games, 4, game.longest, np.random.default_rng(seed)).finish()
     return tally, *(player.seconds / player.moves for player in players)
 
 
