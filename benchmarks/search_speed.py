@@ -1,6 +1,7 @@
 """Simulations per second of Gumbel self-play in Connect Four, on one core, including chunking for replay.
 
-The network loads weights as often as in a run of the preset.
+The network loads weights as often as in a run of the preset. There is no cache of evaluations: these games all start
+together from the empty board, which would flatter it.
 """
 
 import itertools
@@ -21,7 +22,7 @@ from repertory.search.policy import SearchPolicy
 
 use_one_core()
 prepare_process(1)
-changes = {"algorithm": {"blocks": 4, "width": 32, "simulations": 32, "rule": "gumbel"}}
+changes = {"algorithm": {"blocks": 4, "width": 32, "simulations": 32, "rule": "gumbel", "cache_megabytes": 0}}
 algorithm = build_experiment(read_settings("alphazero-connect-four", changes)).algorithm()
 game, run = algorithm.task.game, algorithm.run
 MOVES_PER_WEIGHTS = run.learner.publish_every * run.learner.batch_size / run.replay.samples_per_insert
