@@ -43,7 +43,9 @@ def _head(shape: Shape, hidden: int, outputs: int) -> nn.Sequential:
 
 
 def _outputs(head: nn.Sequential, features: Tensor) -> Tensor:
-    """Run a head, with its last layer in full precision."""
+    """Run a head, in full precision. On planes that is slow, so there only its last layer is."""
+    if features.ndim == 2:
+        return full_precision(head, features)
     *hidden_layers, output_layer = head
     for layer in hidden_layers:
         features = layer(features)
