@@ -362,7 +362,8 @@ class MuZeroJob:
             )
             terms["mover_loss"] = over_steps(mover_losses, targets.mover_mask)
         if self._settings.consistency_weight:
-            terms["consistency_loss"] = over_steps(self._cosine_distance(torch.stack(unrolled, 1), frames), played)
+            distances = self._cosine_distance(states.unflatten(0, (-1, steps + 1)), frames)
+            terms["consistency_loss"] = over_steps(distances, played)
         if model.decoder:
             decoded = model.reconstruct(states).unflatten(0, (-1, steps + 1))
             newest_frames = data["observation"][:, :, -1]
