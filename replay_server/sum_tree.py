@@ -57,21 +57,29 @@ def _set(nodes: Array, levels: Array, leaves: Array, weights: Array) -> None:
 
 @numba.njit(cache=True)
 def _find(nodes: Array, levels: Array, targets: Array) -> Array:
-    """Walk from the root to the leaf that holds each target sum. `targets` is overwritten."""
+    """Walk from the root to the leaf that holds each target sum. `targets` is overwritten.
+
+    Each level takes two passes, so that the first overlaps its cache misses and the second is vectorized.
+    """
+    groups = nodes.reshape(-1, WIDTH)
     found = np.zeros(len(targets), np.int64)
+    children = np.empty((WIDTH, len(targets)))
     for level in range(len(levels) - 2, -1, -1):
+        first_group = levels[level] // WIDTH
         for position in range(len(targets)):
-            first = found[position] * WIDTH
+            group = np.uint64(first_group + found[position])  # unsigned, so it needs no check for a negative index
+            for child in range(WIDTH):
+                children[child, position] = groups[group, child]
+        for position in range(len(targets)):
             target = targets[position]
-            children = nodes[levels[level] + first : levels[level] + first + WIDTH]
             chosen = 0
             before = 0.0  # the sum of the children before the chosen one
             total = 0.0
-            for child in range(WIDTH):  # no early exit: the processor could not predict that branch
-                reached = (children[child] > 0) & (total <= target)
+            for child in range(WIDTH):
+                reached = (children[child, position] > 0) & (total <= target)
                 chosen = child if reached else chosen
                 before = total if reached else before
-                total += children[child]
-            found[position] = first + chosen
+                total += children[child, position]
+            found[position] = found[position] * WIDTH + chosen
             targets[position] = target - before
     return found
