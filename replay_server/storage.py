@@ -100,7 +100,10 @@ class Storage:
 
         items: [batch]. Returns `data/NAME`: [batch, offsets, history, ...], and `mask/NAME`: [batch, offsets].
         """
-        chunks = self.items.take("chunk", items)
+        chunks = items[:0]
+        # In a large table each column costs a cache miss for every item, so this one is read only if it is used.
+        if any(window.offsets is not None or self.fields[name].per_chunk for name, window in windows.items()):
+            chunks = self.items.take("chunk", items)
         return self._read(self.items.take("row", items), chunks, chunks, windows)
 
     def read_chunks(self, chunks: Array, lengths: Array, windows: Mapping[str, Window]) -> dict[str, Column]:

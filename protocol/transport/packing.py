@@ -6,7 +6,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Literal
 
 import lz4.block
@@ -80,20 +79,29 @@ def unpack(column: Column) -> Array:
     if column.encoding == "bits":
         packed = column.data.reshape(column.frames, -1)
         return np.unpackbits(packed, axis=1, count=column.frame_bytes).view(np.bool_).reshape(column.shape)
+    return _unpack_lz4(column)
+
+
+def _unpack_lz4(column: Packed) -> Array:
+    """Decode each block once, and copy it to its frames while it is in the cache."""
     sizes, index, blocks = split_lz4(column)
     size = column.frame_bytes
     source = blocks.data
+    bounds = [0, *np.cumsum(sizes).tolist()]
+    unpacked = np.empty(column.frames * size, np.uint8)
+    target = unpacked.data
+    order = np.argsort(index)
+    decoded, frame = -1, b""
     try:
-        frames = [
-            lz4.block.decompress(source[start:stop], uncompressed_size=size)
-            for start, stop in pairwise([0, *np.cumsum(sizes).tolist()])
-        ]
+        for block, start in zip(index[order].tolist(), (order * size).tolist(), strict=True):
+            if block != decoded:
+                decoded, frame = block, lz4.block.decompress(source[bounds[block] : bounds[block + 1]], size)
+            target[start : start + size] = frame
     except lz4.block.LZ4BlockError:
         raise InputError("an lz4 block is corrupt") from None
-    if any(len(frame) != size for frame in frames):
-        raise InputError(f"an lz4 block does not hold a frame of {size} bytes")
-    joined = bytearray().join([frames[which] for which in index.tolist()])
-    return np.frombuffer(joined, column.dtype).reshape(column.shape)
+    except ValueError:
+        raise InputError(f"an lz4 block does not hold a frame of {size} bytes") from None
+    return unpacked.view(column.dtype).reshape(column.shape)
 
 
 def concatenate(columns: Sequence[Column], order: Array) -> Column:

@@ -12,8 +12,8 @@ from protocol.transport.packing import Array
 from protocol.transport.wire import unpacked_size
 from repertory._api.replay_requests import parked_seconds
 
-# Batches share a message up to this size. Past it, a message's own cost is small beside that of its bytes.
-BUNDLE_BYTES = 2**19
+# Batches share a message up to this size, unpacked. A larger bundle no longer fits the processor's cache.
+BUNDLE_BYTES = 2**22
 
 
 class Stream:

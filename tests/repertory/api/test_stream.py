@@ -53,5 +53,5 @@ def test_a_table_with_an_order_or_a_ratio_is_asked_for_one_batch_at_a_time(serve
 
 def test_large_batches_have_a_message_each(serve):
     with serve().connect() as replay:
-        replay.add("t", {"image": np.zeros((4, 300, 300), np.uint8)})
+        replay.add("t", {"image": np.zeros((4, 800, 800), np.uint8)})
         assert set(taken(replay, 20, 4)[1]) == {4}
