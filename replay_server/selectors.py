@@ -10,7 +10,6 @@ import numpy as np
 from protocol.tables import TableSpec
 from protocol.transport.packing import Array
 from replay_server.ring import Ring
-from replay_server.sum_tree import SumTree
 
 
 class Draw(NamedTuple):
@@ -57,6 +56,8 @@ class PrioritizedSelector(UniformSelector):
     FLOOR = 1e-30
 
     def __init__(self, spec: TableSpec, items: Ring, random: np.random.Generator) -> None:
+        from replay_server.sum_tree import SumTree  # numba is slow to import, and most tables do without it
+
         super().__init__(spec, items, random)
         self._tree = SumTree(spec.capacity)
 

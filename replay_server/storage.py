@@ -1,15 +1,18 @@
 """A table's contents: rings of rows, items and chunks, and bulk reads from them."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
 
 from protocol.tables import MAX_HISTORY, Field, Window
 from protocol.transport.packing import Array, Column, Packed, encoding_for, split_lz4
-from replay_server.frames import FrameStore
 from replay_server.ring import Ring
 from replay_server.validation import ValidChunks
+
+if TYPE_CHECKING:
+    from replay_server.frames import FrameStore
 
 
 class Position(Struct, frozen=True):
@@ -61,6 +64,8 @@ class Storage:
             elif column.encoding == "bits":
                 rows[column_key(name)] = column.data.reshape(column.frames, -1)
             else:
+                from replay_server.frames import FrameStore  # numba is slow to import, and most tables do without it
+
                 sizes, _, blocks = split_lz4(column)
                 self._frames.setdefault(name, FrameStore(self.rows.stop)).append(sizes, blocks, fill)
         items = {

@@ -12,6 +12,7 @@ import secrets
 import signal
 import socket
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from pathlib import Path
@@ -44,6 +45,7 @@ _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 # The smallest that Ray takes. Data goes through ZeroMQ, not through Ray's object store.
 _OBJECT_STORE_BYTES = 80 * 2**20
 _HEALTH_CHECK_SECONDS = 3
+_REGISTRATION_SECONDS = 3.0  # after this, a start is left to Ray's own wait and its errors
 
 
 def _import_ray() -> Any:
@@ -65,17 +67,36 @@ def patch_ray(ray: Any) -> None:
         _replace_attribute(ray, f"_private.node.Node.{helper}", lambda *_, **__: None)
 
 
-def _replace_attribute(ray: Any, path: str, value: object) -> None:
-    """Replace `ray.<path>`, which must exist: setting a name that Ray has renamed would silently do nothing."""
+def _replace_attribute(ray: Any, path: str, value: object) -> Any:
+    """Replace `ray.<path>`, and return its old value. Setting a name that Ray has renamed would silently do nothing."""
     owner_path, _, name = path.rpartition(".")
     try:
-        attrgetter(path)(ray)
+        old = attrgetter(path)(ray)
     except AttributeError:
         raise RunError(
-            f"Ray {ray.__version__} has no ray.{path}, which Repertory replaces to turn off parts of Ray that a run "
-            "does not use. Install an older Ray or a newer Repertory, or train with --serial"
+            f"Ray {ray.__version__} has no ray.{path}, which Repertory replaces so that Ray starts quickly and "
+            "quietly. Install an older Ray or a newer Repertory, or train with --serial"
         ) from None
     setattr(attrgetter(owner_path)(ray), name, value)
+    return old
+
+
+@contextlib.contextmanager
+def _prompt_registration(ray: Any) -> Iterator[None]:
+    """Let a head that starts in this block go on as soon as its node has registered. Ray looks only once a second."""
+    path = "_private.node.Node.start_ray_processes"
+
+    def start_and_wait(node: Any) -> None:
+        start(node)
+        deadline = time.monotonic() + _REGISTRATION_SECONDS
+        while time.monotonic() < deadline and not node.get_gcs_client().get_all_node_info():
+            time.sleep(0.01)
+
+    start = _replace_attribute(ray, path, start_and_wait)
+    try:
+        yield
+    finally:
+        _replace_attribute(ray, path, start)
 
 
 @contextlib.contextmanager
@@ -88,7 +109,7 @@ def local_ray(gpus: int) -> Iterator[Any]:
     with reaper(scratch) as adopt:
         try:
             # Ray puts the current folder first on its workers' import path.
-            with _home(scratch), contextlib.chdir(scratch), _own_signals():
+            with _home(scratch), contextlib.chdir(scratch), _own_signals(), _prompt_registration(ray):
                 options = {"object_store_memory": _OBJECT_STORE_BYTES, "include_dashboard": False, **_QUIET}
                 ray.init(
                     address="local", num_gpus=gpus, labels={PRIVATE_LABEL: "yes"}, _temp_dir=str(scratch), **options
