@@ -52,7 +52,7 @@ def halving_schedule(candidates: int, simulations: int) -> Array:
     return schedule
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, error_model="numpy")
 def select(nodes: Array, edges: Array, games: Array, rule: Rule, schedule: Array, noise: Array) -> Array:
     """Descend once in each game that has simulations left, to an edge that is unexpanded or solved.
 
@@ -78,6 +78,8 @@ def select(nodes: Array, edges: Array, games: Array, rule: Rule, schedule: Array
             elif index == root:
                 due_visits = schedule[min(len(options), len(schedule) - 1), game.simulations]
                 place = _gumbel_root(node, options, game, rule, due_visits, noise[node.first :], scratch)
+            elif node.visits == 1:  # no move has a Q-value yet, so the improved policy is the prior
+                place = _likeliest(options)
             else:
                 place = _gumbel_interior(node, options, game, rule, scratch)
             index = options[place].child
@@ -217,9 +219,18 @@ def _gumbel_root(
     for place in range(len(options)):
         edge = options[place]
         rank = float(edge.visits if edge.visits <= due_visits else -edge.visits)
-        score = (rank, noise[place] + math.log(edge.prior) + scratch[place])
-        if score > best and not _is_proven_loss(edge, rule):
-            chosen, best = place, score
+        if rank >= best[0] and not _is_proven_loss(edge, rule):
+            score = (rank, noise[place] + math.log(edge.prior) + scratch[place])
+            if score > best:
+                chosen, best = place, score
+    return chosen
+
+
+@numba.njit(cache=True, inline="always")
+def _likeliest(options: Array) -> int:
+    chosen = 0
+    for place in range(1, len(options)):
+        chosen = place if options[place].prior > options[chosen].prior else chosen
     return chosen
 
 
