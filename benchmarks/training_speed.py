@@ -26,4 +26,5 @@ def speed(preset, settings):
 
 
 impala, first_update = speed("impala-cartpole", IMPALA)
-report({"impala": impala, "first update": first_update, "ppo": speed("ppo", PPO)[0]})
+ppo = max(speed("ppo", f"{PPO} actors.count={count} actors.environments={32 // count}")[0] for count in (1, 2))
+report({"impala": impala, "first update": first_update, "ppo": ppo})
