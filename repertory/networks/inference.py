@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from protocol.devices import has_bfloat16
 from protocol.transport.packing import Array
-from repertory.networks.quantization import quantized
+from repertory.networks.quantization import Calibration, quantized
 from repertory.networks.tracing import trace
 
 # Without this, onnxruntime sends telemetry over the network and leaves an identifier in the user's home folder.
@@ -26,9 +25,6 @@ import onnxruntime
 SLICE = 64
 # From this batch size, torch in bfloat16 is faster than onnxruntime on a CPU that has bfloat16 instructions.
 MIN_BFLOAT16_BATCH = 64
-# Quantization measures the activations' ranges on this many recent inputs, and again after so many batches.
-CALIBRATION_INPUTS = 64
-CALIBRATION_BATCHES = 2048
 LOG_ERRORS_ONLY = 3  # an onnxruntime severity level
 
 # How often each network has loaded weights. All its `Inference` objects share the count, so it needs only one hook.
@@ -68,7 +64,7 @@ class Inference:
         convolutional = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
         self._slice = SLICE if convolutional else sys.maxsize
         self._use_bfloat16 = rounded and convolutional and not quantize and has_bfloat16(self._device)
-        self._calibration = _Calibration() if quantize and convolutional else None
+        self._calibration = Calibration() if quantize and convolutional else None
         self._model: onnx.ModelProto | None = None
         self._session: Any = None
         self._session_load_count = -1
@@ -125,29 +121,6 @@ class Inference:
             return _session(self._model)
         sample = _named(self._calibration.sample())
         return _session(quantized(self._model, lambda probe: _session(probe).run(None, sample)))
-
-
-class _Calibration:
-    """One input from each of the latest batches, on which quantization measures the ranges of the activations."""
-
-    def __init__(self) -> None:
-        self._rows: deque[list[Array]] = deque(maxlen=CALIBRATION_INPUTS)
-        self._batches = 0
-
-    @property
-    def ready(self) -> bool:
-        return self._batches >= CALIBRATION_INPUTS
-
-    def observe(self, inputs: Sequence[Array]) -> bool:
-        """Keep a row of this batch. Returns whether it is time to measure, even if the weights have not changed."""
-        self._rows.append([array[self._batches % len(array)].copy() for array in inputs])
-        self._batches += 1
-        # Early on it is due at each doubling, since all games start together and their openings are not typical.
-        doubled = self._batches.bit_count() == 1
-        return self.ready and (doubled or self._batches % CALIBRATION_BATCHES == 0)
-
-    def sample(self) -> list[Array]:
-        return [np.stack(rows) for rows in zip(*self._rows, strict=True)]
 
 
 def _named(inputs: Sequence[Array]) -> dict[str, Array]:

@@ -4,7 +4,7 @@ onnxruntime's own `quantize_static` takes a tenth of a second and works through 
 that gets new weights every second.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 
@@ -21,6 +21,32 @@ BIAS_LIMIT = 2**30
 HEADROOM = 1.2  # on each activation's measured range, for the inputs that the sample lacks
 SMALLEST_RANGE = 1e-2  # keeps scales above 0 where weights or activations are all 0
 EXTENSIONS = "com.microsoft"  # the domain of onnxruntime's own operators
+# Quantization measures the activations' ranges on this many recent inputs, and again after so many batches.
+CALIBRATION_INPUTS = 64
+CALIBRATION_BATCHES = 2048
+
+
+class Calibration:
+    """One input from each of the latest batches, on which quantization measures the ranges of the activations."""
+
+    def __init__(self) -> None:
+        self._rows: deque[list[Array]] = deque(maxlen=CALIBRATION_INPUTS)
+        self._batches = 0
+
+    @property
+    def ready(self) -> bool:
+        return self._batches >= CALIBRATION_INPUTS
+
+    def observe(self, inputs: Sequence[Array]) -> bool:
+        """Keep a row of this batch. Returns whether it is time to measure, even if the weights have not changed."""
+        self._rows.append([array[self._batches % len(array)].copy() for array in inputs])
+        self._batches += 1
+        # Early on it is due at each doubling, since all games start together and their openings are not typical.
+        doubled = self._batches.bit_count() == 1
+        return self.ready and (doubled or self._batches % CALIBRATION_BATCHES == 0)
+
+    def sample(self) -> list[Array]:
+        return [np.stack(rows) for rows in zip(*self._rows, strict=True)]
 
 
 def quantized(model: onnx.ModelProto, run: Callable[[onnx.ModelProto], Sequence[Array]]) -> onnx.ModelProto:

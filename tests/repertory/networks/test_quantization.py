@@ -7,8 +7,9 @@ from exporters import EXPORTERS, use_exporter
 from torch import nn
 
 from protocol.tables import Field
-from repertory.networks.inference import CALIBRATION_BATCHES, CALIBRATION_INPUTS, Inference
+from repertory.networks.inference import Inference
 from repertory.networks.policy_value import ResNet
+from repertory.networks.quantization import CALIBRATION_BATCHES, CALIBRATION_INPUTS
 
 FRAME = Field("bool", (5, 6, 4))
 BOARDS = np.random.default_rng(0).random((200, *FRAME.shape)) < 0.4
