@@ -26,6 +26,7 @@ from repertory.networks.bodies import BodySettings, NormalizedBodySettings, full
 from repertory.networks.distributions import ActionDistribution
 from repertory.networks.heads import ActionHead
 from repertory.networks.inputs import Input, legal_input, network_input
+from repertory.networks.lstm import unroll_lstm
 from repertory.networks.optimizers import Adam, Muon
 
 __all__ = [
@@ -69,4 +70,5 @@ __all__ = [
     "n_step",
     "network_input",
     "seen_ports",
+    "unroll_lstm",
 ]

@@ -40,6 +40,7 @@ from repertory.extend import (
     legal_input,
     network_input,
     seen_ports,
+    unroll_lstm,
 )
 
 QUEUE = "unrolls"
@@ -175,13 +176,8 @@ class PPONetwork(nn.Module):
         features = self.body(observation.flatten(0, 1)).unflatten(0, first.shape)
         if self.core is None:
             return features, state
-        output, cell = state.chunk(2, 1)
-        outputs = []
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):  # as actors run it
-            for step, keep in zip(features.float().unbind(1), (~first)[..., None].float().unbind(1), strict=True):
-                output, cell = self.core(step, (output * keep, cell * keep))
-                outputs.append(output)
-        return torch.cat([features, torch.stack(outputs, 1)], -1), torch.cat([output, cell], 1)
+        outputs, state = unroll_lstm(self.core, features, first, state)
+        return torch.cat([features, outputs], -1), state
 
     def standardised_values(self, observation: Input, first: Tensor, state: Tensor, features: Tensor | None) -> Tensor:
         """[batch, time]. The arguments are those of `forward`, and its features if they have been computed."""
