@@ -6,7 +6,6 @@ from actors.environments import gymnasium_task
 from actors.environments.batched import BatchedEnvironments
 from actors.environments.boards import Boards
 from actors.environments.given import GIVEN
-from actors.environments.registry import import_users_module
 from actors.environments.vector import UNTRIED, Environments
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
@@ -15,6 +14,7 @@ from protocol.game_state import GameState
 from protocol.settings import EnvSettings, Settings
 from protocol.task import Task
 from protocol.transport.packing import stored_bytes
+from protocol.users_modules import import_users_module
 
 
 def make_environments(
@@ -63,7 +63,9 @@ def find_game(settings: EnvSettings) -> Game | None:
         return compiled.rules_for(openspiel.load(name, settings.kwargs), settings.compiled_rules)
     if not (source and name):
         return None
-    state_class = GIVEN.get(settings.name) or getattr(import_users_module(source, settings.name), name, None)
+    state_class = GIVEN.get(settings.name)
+    if state_class is None:
+        state_class = getattr(import_users_module(source, settings.name, "environment"), name, None)
     if isinstance(state_class, type) and issubclass(state_class, GameState):
         from actors.games.own import OwnGame
 

@@ -23,6 +23,7 @@ from actors.environments.multi_agent import pettingzoo
 from protocol.errors import InputError, unknown
 from protocol.lifecycle import close_with_role
 from protocol.settings import EnvSettings, Wrapper
+from protocol.users_modules import file_in_place_of_module, import_users_module
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
@@ -37,17 +38,6 @@ gymnasium.register("Repertory/LightDark-v0", "actors.environments.builtin.light_
 gymnasium.register(outside.ID, outside.Outside)
 
 
-def import_users_module(module: str, env_id: str, kind: str = "environment") -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # the user's module is there, and its own import failed
-        raise InputError(
-            f"{kind} {env_id!r}: there is no module {module!r}, installed or in the current folder"
-        ) from None
-
-
 def find_source(env_id: str) -> EnvSpec | Creator:
     """The registered spec, or else the class or function, that `env_id` names."""
     if env_id in GIVEN:
@@ -55,7 +45,7 @@ def find_source(env_id: str) -> EnvSpec | Creator:
     if env_id.startswith(pettingzoo.PREFIX):
         return pettingzoo.find_creator(env_id)
     module_name, _, name = env_id.rpartition(":")
-    module = import_users_module(module_name, env_id) if module_name else None
+    module = import_users_module(module_name, env_id, "environment") if module_name else None
     namespace = name.partition("/")[0]
     if namespace in _EXTRAS:
         _register(namespace)
@@ -63,6 +53,8 @@ def find_source(env_id: str) -> EnvSpec | Creator:
         _import_packages_until_registered(name)
     if name in gymnasium.registry:
         return gymnasium.registry[name]
+    if module is None and name.endswith(".py"):
+        raise file_in_place_of_module(name, "environment")
     if module is None:
         error = unknown("environment", name, gymnasium.registry)
         raise InputError(f"{error} (if a package or a file of yours registers it, write MODULE:{name})")

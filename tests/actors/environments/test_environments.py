@@ -65,6 +65,12 @@ def test_an_image_gives_the_same_frame_in_either_channel_order(shape, channels):
         ({"id": "MinAtar/Brekout-v1"}, "Did you mean 'MinAtar/Breakout-v1'"),
         ({"id": "Hopper-v2"}, "cannot be built: .* moved to the gymnasium-robotics project"),
         ({"id": "gmes:Probe-v0"}, "no module 'gmes'"),
+        ({"id": ".games:Probe"}, "no module '.games'"),
+        ({"id": "maze.py"}, "Write maze:NAME, with the NAME of its class or function$"),
+        ({"id": "games.py:Probe"}, "Write games:Probe$"),
+        ({"id": "./maze.py:Maze"}, "Write maze:Maze$"),
+        ({"id": "../envs/maze:Maze"}, "Write maze:Maze, and add ../envs to PYTHONPATH$"),
+        ({"id": "CartPole-v1", "wrappers": ["./mine.py:Clip"]}, "wrapper .* Write mine:Clip$"),
         ({"id": "games:Prob-v0"}, "Did you mean 'Probe-v0'"),
         ({"id": "CartPole-v1", "kwargs": {"gravty": 1}}, "gravty"),
         (
