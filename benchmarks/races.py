@@ -1,7 +1,8 @@
 """Races presets against Stable-Baselines3 to a score, and PPO's speed against Sample Factory's.
 
-A side has reached the score when the mean return of its recent training episodes has. Repertory goes first, with the
-preset untouched but for its budget, which sets the learning rate's fall. The peer then gets `--patience` times as long.
+A side has reached the score when the mean return of its recent training episodes has. DQN's are played with random
+moves, so it is judged by 100 greedy episodes. Repertory goes first, with the preset untouched but for its budget, which
+sets the learning rate's fall. The peer then gets `--patience` times as long, and no longer than its best setting took.
 """
 
 import argparse
@@ -14,12 +15,14 @@ from contests import contest, install
 
 # Preset, environment, budget, score, the episodes that the peer's mean is over, and how many settings the peer tries.
 # Our mean is always over 100, which for episodes of 1,000 steps would keep a slow peer waiting for most of an hour.
+# A mean over 0 episodes stands for greedy evaluation, whose time is counted for Repertory and not for the peer.
 RACES = [
     ("ppo", "LunarLander-v3", 2_000_000, 200, 100, 1),
     ("ppo", "Hopper-v5", 3_000_000, 2000, 100, 1),
     ("sac", "HalfCheetah-v5", 1_000_000, 5000, 10, 1),
-    ("rainbow-minatar", "MinAtar/Breakout-v1", 5_000_000, 25, 100, 3),
+    ("rainbow-minatar", "MinAtar/Breakout-v1", 1_500_000, 25, 0, 3),
 ]
+GREEDY = "evaluation.episodes=100 evaluation.every=100000"
 SAMPLE_FACTORY_RECIPE = (
     "actors.environments=32 learner.batch_size=64 algorithm.epochs=2 algorithm.minibatches=4 algorithm.kl_penalty=0.1 "
     "algorithm.gae_lambda=0.95 algorithm.clip=0.2 algorithm.initial_std=1 learner.learning_rate=0.00295 "
@@ -27,10 +30,10 @@ SAMPLE_FACTORY_RECIPE = (
 )
 
 
-def first_row(run, process, name, least):
-    """Wait for the first row of the learner's metrics in which the figure `name` is at least `least`, and return it."""
+def first_row(run, process, name, least, kind="learner"):
+    """Wait for the first row of metrics of this kind in which the figure `name` is at least `least`, and return it."""
     while process.poll() is None:
-        for row in metrics(run, "learner"):
+        for row in metrics(run, kind):
             if row[name] is not None and row[name] >= least:
                 return row
         time.sleep(0.5)
@@ -39,17 +42,20 @@ def first_row(run, process, name, least):
 
 def race(folder, preset, environment, budget, score, window, settings, patience):
     peer, began = install(folder, "sb3"), time.monotonic()
-    with scratch_training(preset, f"env.id={environment} stop.steps={budget} learner.log_seconds=1") as training:
-        ours = first_row(*training, "mean_return", score)
+    changes = f"env.id={environment} stop.minutes=0 stop.steps={budget} learner.log_seconds=1"
+    with scratch_training(preset, changes if window else f"{changes} {GREEDY}") as training:
+        ours = first_row(*training, "mean_return", score, "learner" if window else "evaluation")
         seconds = time.monotonic() - began
     print(f"{preset} reaches {score} on {environment} in {seconds:.0f} s, {ours['env_steps']:,} steps and", end=" ")
     print(f"{ours['step']:,} updates", flush=True)
+    limit = patience * seconds
     for setting in range(settings):
-        limits = map(str, (score, window, patience * seconds, setting))
+        limits = map(str, (score, window, limit, setting))
         theirs = contest(folder, "sb3", environment, *limits, script="sb3_zoo")
         outcome = "reaches it" if theirs["return"] >= score else f"has reached only {theirs['return']:.0f}"
         print(f"  {peer} {outcome} in {theirs['seconds']:.0f} s and {theirs['steps']:,} steps:", end=" ")
         print(f"{theirs['seconds'] / seconds:.2f} times as long", flush=True)
+        limit = min(limit, theirs["seconds"])
 
 
 def speed(folder):

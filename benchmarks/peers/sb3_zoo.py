@@ -1,7 +1,8 @@
 """Stable-Baselines3 with the settings of RL Baselines3 Zoo, until it reaches a score or its time is up.
 
 The zoo has none for MinAtar, which gets one of `MINATAR`. Arguments: a folder, the environment, the score, the number
-of recent training episodes to average, the seconds, and the number of the setting.
+of recent training episodes to average, the seconds, and the number of the setting. With 0 episodes the score is that of
+greedy evaluations, whose time is not counted.
 """
 
 import os
@@ -12,16 +13,18 @@ from statistics import fmean
 import torch
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from timing import report
 
 STEPS = 10**9
-# Environments, then DQN's settings: near the MinAtar paper's, with larger batches, and near `rainbow-minatar`'s.
+EVALUATION_STEPS = 100_000
+# Environments, then DQN's settings: near `rainbow-minatar`'s, with smaller batches, and near the MinAtar paper's.
 MINATAR = [
-    (4, {"batch_size": 32, "gradient_steps": 4, "learning_rate": 2.5e-4, "target_update_interval": 1000}),
-    (16, {"batch_size": 128, "learning_rate": 5e-4, "target_update_interval": 4000, "n_steps": 3}),
     (64, {"batch_size": 256, "learning_rate": 1e-3, "target_update_interval": 12_800, "n_steps": 3}),
+    (16, {"batch_size": 128, "learning_rate": 5e-4, "target_update_interval": 4000, "n_steps": 3}),
+    (4, {"batch_size": 32, "gradient_steps": 4, "learning_rate": 2.5e-4, "target_update_interval": 1000}),
 ]
 
 
@@ -68,13 +71,25 @@ model = (makers | {"MinAtar/Breakout-v1": breakout})[name](name)
 # A second thread pays only for large batches.
 torch.set_num_threads(len(os.sched_getaffinity(0)) if model.batch_size >= 256 else 1)
 figures = {"return": -float("inf")}
+began = float(os.environ["COMMAND_START"])
+
+
+def evaluate_greedily():
+    global began
+    paused = time.time()
+    environments = make_vec_env(name, 20, env_kwargs={"max_episode_steps": 10_000})
+    figures["return"] = max(figures["return"], evaluate_policy(model, environments, 100)[0])
+    began += time.time() - paused
 
 
 def unfinished(variables, _):
-    if any("episode" in info for info in variables["infos"]) and model.ep_info_buffer:
+    if not window:
+        if model.num_timesteps % EVALUATION_STEPS < model.n_envs:
+            evaluate_greedily()
+    elif any("episode" in info for info in variables["infos"]) and model.ep_info_buffer:
         recent = fmean(episode["r"] for episode in list(model.ep_info_buffer)[-window:])
         figures["return"] = max(figures["return"], recent)
-    figures.update(seconds=time.time() - float(os.environ["COMMAND_START"]), steps=model.num_timesteps)
+    figures.update(seconds=time.time() - began, steps=model.num_timesteps)
     return figures["return"] < score and figures["seconds"] < limit
 
 
