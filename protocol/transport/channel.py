@@ -1,7 +1,6 @@
 """Numbered requests over a link: several in flight, each sent again until it is answered."""
 
 import math
-import os
 import secrets
 import time
 from collections import deque
@@ -16,6 +15,7 @@ from protocol.messages import Failure, Request, Sample, Settle, Status
 from protocol.transport import wire
 from protocol.transport.link import Link
 from protocol.transport.packing import Column
+from protocol.transport.spinning import Spinner
 from protocol.transport.wire import Frames, Header, Message
 
 PROBE_SECONDS = 5.0  # the longest silence before a health check, while a reply may take for ever
@@ -50,15 +50,15 @@ class Ticket:
 class Channel:
     """The client's side of the protocol, for one thread: it matches replies to requests, and settles queue loans.
 
-    `patience` is how many seconds the server may be silent while a caller waits. For the first `spin` seconds of a
-    wait the channel polls without sleeping, as waking an idle core takes longer than a nearby server's answer.
+    `patience` is how many seconds the server may be silent while a caller waits. `spin` trades processor time for
+    quicker answers.
     """
 
-    def __init__(self, link: Link, patience: float = math.inf, spin: float = 0.0) -> None:
+    def __init__(self, link: Link, patience: float = math.inf, spin: bool = False) -> None:
         self.link = link
         self.epoch = 0  # of the server that answered last
         self._patience = patience
-        self._spin = spin
+        self._spinner = Spinner() if spin else None
         self._client = secrets.token_hex(12)  # the server deduplicates retries by this id and the request's number
         self._number = 0
         self._outstanding: dict[int, Ticket] = {}  # sent, and not yet answered
@@ -185,9 +185,8 @@ class Channel:
         """
         patience = self._patience if patience is None else patience
         heard = time.monotonic()
-        while time.monotonic() < heard + self._spin and not done():
-            os.sched_yield()  # ZeroMQ's thread, or the server, may need this core
-            self.poll()
+        if self._spinner:
+            self._spinner.spin(self.poll, done)
         while not done():
             if self.poll(0.1):
                 heard = time.monotonic()

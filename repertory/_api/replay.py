@@ -49,7 +49,6 @@ T = TypeVar("T")
 MAX_PREFETCH = MAX_OUTSTANDING // 4
 # How long a client that leaves with an error waits to hear that the server knows which batches it took.
 SETTLE_SECONDS = 1.0
-SPIN_SECONDS = 0.0005  # how long a call polls for its answer before it sleeps
 
 
 def connect(path: str | os.PathLike[str], *, timeout: float = 30.0) -> "Replay":
@@ -112,7 +111,7 @@ class Replay:
         _clients.add(self)
 
     def _connect(self) -> None:
-        self._channel = Channel(open_link(self._access, weights=False), self._timeout, SPIN_SECONDS)
+        self._channel = Channel(open_link(self._access, weights=False), self._timeout, spin=True)
         self._client = ReplayClient(self._channel)
         self._act_channel: Channel | None = None
         self._heartbeat = Heartbeat(self._channel, Report("actor", outside=True))
