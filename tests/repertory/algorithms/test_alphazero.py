@@ -269,15 +269,17 @@ def test_a_sweeping_learner_publishes_once_for_each_pass(tmp_path):
     changes = {"algorithm.sweep": True, "learner.publish_every": 0, "replay.samples_per_insert": 0}
     stage = Stage(tmp_path, experiment_of(tiny_algorithm(changes)))
     learner, actor = Learner(stage.experiment, stage.role_context()), Actor(stage.experiment, stage.role_context())
-    turns(15, actor)
+    turns(60, actor)
     status = stage.status()
     batches = math.ceil(status.tables["positions"].size / 16)
-    seen = {}
-    while learner._context.updates < 3 * batches + 1:
+    published = set()
+    while len(published) < 5:
         learner.step(0.0)
-        seen[stage.status().weights_version] = learner._publisher._published
-    assert batches > 3
-    assert [updates // batches for updates in seen.values()] == [0, 1, 2, 3]
+        published.add(learner._publisher._published)
+    assert batches > 15
+    # The first pass may have begun before the table was full, and a publication waits for the answer to the last.
+    _, *passes = np.diff(sorted(published)) / batches
+    assert passes == pytest.approx([1, 1, 1], abs=0.4)
     stage.server.close()
 
 
