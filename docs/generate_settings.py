@@ -40,6 +40,8 @@ learning_rate = { start = 1e-3, end = 0, over = 0.5 }
 
 `--set learner.batch_size=64` changes one key. A count may be written `1e6` or `1_000_000`. A *schedule* is a number, or
 a table that moves in a straight line from `start` to `end` during the fraction `over` of the run's budget.
+If you name another algorithm than the preset's, the preset's settings that it does not have are left out, and the log
+lists them.
 
 `python docs/generate_settings.py` writes this page from the declarations in the code.
 """

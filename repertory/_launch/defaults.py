@@ -5,7 +5,7 @@ A general preset is one that names no environment. A resumed run uses none of th
 
 import math
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,8 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
     preset, given = settings_by_origin(source, changes)
     algorithm_name = str((preset | given).get("algorithm.name", "dqn"))
     allow_users_modules(algorithm_name)
-    unset = {key: value for key, value in find_algorithm(algorithm_name).defaults.items() if key not in preset | given}
+    algorithm_class = find_algorithm(algorithm_name)
+    unset = {key: value for key, value in algorithm_class.defaults.items() if key not in preset | given}
     if "env.id" not in preset:
         if any(given.get(key) for key in BUDGETS):
             unset |= {key: 0 for key in BUDGETS if key in preset and key not in given}
@@ -63,7 +64,18 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
         if not same_environment and "stop.score" in preset and "stop.score" not in given:
             unset["stop.score"] = math.inf
             notices.append(f"The preset's stop.score is for {preset['env.id']}, so it does not apply to this run")
-    return read_settings(source, unset | dict(changes)), notices
+    settings = read_settings(source, unset | dict(changes))
+    if "algorithm.name" in given and (foreign := _foreign_settings(algorithm_class, preset.keys() - given.keys())):
+        kept = {name: value for name, value in settings.algorithm.items() if name not in foreign}
+        settings = replace(settings, algorithm=kept)
+        notices.append(f"These settings of the preset do not apply to {algorithm_name}: {', '.join(foreign)}")
+    return settings, notices
+
+
+def _foreign_settings(algorithm_class: type[Algorithm[Any]], keys: Iterable[str]) -> list[str]:
+    """The names of the `algorithm` settings among these dotted keys that this algorithm does not have."""
+    names = {key.removeprefix("algorithm.") for key in keys if key.startswith("algorithm.")}
+    return sorted(names - {"name", *algorithm_class.settings_type.__struct_encode_fields__})
 
 
 def sized_for_speed(

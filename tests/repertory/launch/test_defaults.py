@@ -19,6 +19,20 @@ def test_an_environment_alone_chooses_a_preset_and_says_which(env, preset):
     assert f"this run uses `{preset}`" in notices[0]
 
 
+@pytest.mark.parametrize("preset", ["alphazero", "alphazero-connect-four", "alphazero-othello"])
+def test_a_preset_serves_another_algorithm_without_the_settings_that_it_lacks(preset):
+    settings, notices = read_new_settings(preset, {"algorithm.name": "muzero"})
+    assert build_experiment(settings).run.algorithm["value_scale"] == 1
+    assert "do not apply to muzero" in notices[0]
+    assert "outcome_weight" in notices[0]
+
+
+def test_a_setting_of_the_users_own_that_the_algorithm_lacks_is_refused():
+    settings, _ = read_new_settings("alphazero", {"algorithm.name": "muzero", "algorithm.outcome_weight": 0.9})
+    with pytest.raises(InputError, match=r"unknown setting 'algorithm\.outcome_weight'"):
+        build_experiment(settings)
+
+
 def test_neither_a_preset_nor_an_environment_is_refused():
     with pytest.raises(InputError, match="--env"):
         read_new_settings(None, {"seed": 1})
