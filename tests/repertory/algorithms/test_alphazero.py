@@ -273,12 +273,12 @@ def test_a_sweeping_learner_publishes_once_for_each_pass(tmp_path):
     status = stage.status()
     batches = math.ceil(status.tables["positions"].size / 16)
     published = set()
-    while len(published) < 5:
+    while len(published) < 7:
         learner.step(0.0)
         published.add(learner._publisher._published)
     assert batches > 15
-    # The first pass may have begun before the table was full, and a publication waits for the answer to the last.
-    _, *passes = np.diff(sorted(published)) / batches
+    # Prefetching began the first passes before the table was full. A publication waits for the answer to the last.
+    passes = np.diff(sorted(published))[-3:] / batches
     assert passes == pytest.approx([1, 1, 1], abs=0.4)
     stage.server.close()
 
