@@ -298,6 +298,17 @@ def test_more_shards_keep_everything_and_fewer_are_refused(shards):
 
 
 @pytest.mark.slow
+def test_each_batch_of_a_stream_draws_from_every_shard_though_batches_share_a_message(tmp_path):
+    with serving(tmp_path, 2, t={"capacity": 100}) as connection, repertory.connect(connection) as replay:
+        for number in range(4):
+            replay.add("t", numbered(number, number + 1))
+        assert [shard["tables"]["t"]["size"] for shard in replay.status()["shards"]] == [2, 2]
+        stream = replay.stream("t", 100, timeout=10)
+        for _ in range(40):
+            assert set(next(stream).data["n"]) == {0, 1, 2, 3}
+
+
+@pytest.mark.slow
 def test_killed_shards_lose_and_double_nothing(tmp_path):
     tables = {"t": {"capacity": 10_000}, "q": {"capacity": 10_000, "order": "queue"}}
     with serving(tmp_path, 3, **tables) as connection, repertory.connect(connection) as replay:
