@@ -32,10 +32,16 @@ FIXTURES = {
         ["policies/shared"],
     ),
     "magic-format-1": ({"context": np.zeros(4), "state": np.zeros((4, 2))}, ["magic"]),
+    "othello-format-1": (pyspiel.load_game("othello").new_initial_state(), ["network"]),
+    "othello-openspiel-planes-format-1": (pyspiel.load_game("othello").new_initial_state(), ["network"]),
+    "go-format-1": (pyspiel.load_game("go(board_size=5,komi=7.5)").new_initial_state(), ["network"]),
+    "several-tasks-format-1": ([0, 0, 0, 0], ["q"]),
+    "own-body-format-1": ({"picture": np.zeros((3, 3, 1), np.uint8), "speed": np.zeros(2), "note": ()}, ["q"]),
+    "muzero-normalized-format-1": ([0, 0, 0, 0], ["model"]),
 }
-TASKS = {"impala-format-1": "CartPole-v1"}
+TASKS = dict.fromkeys(("impala-format-1", "several-tasks-format-1"), "CartPole-v1")
 ON_POLICY = ("ppo-format-1", "self-play-format-1")  # they learn only from new steps, so they resume with an actor
-SEARCHING = ("alphazero", "mpv", "muzero")  # slow: their searches and networks are compiled first
+SEARCHING = ("alphazero", "mpv", "muzero", "othello", "go")  # slow: their searches and networks are compiled first
 each_fixture = pytest.mark.parametrize(
     "fixture",
     [

@@ -57,6 +57,9 @@ def actions(agent, task):
         return moves
     if task.layout:
         seen = [{name: wave(shape, step) for name, shape in task.layout.items()} for step in range(MOVES)]
+    elif task.name == "stored_tasks:Dashboard":
+        pictures = [np.uint8(127 + 127 * wave((3, 3, 1), step)) for step in range(MOVES)]
+        seen = [{"picture": one, "speed": wave((2,), step) / 1000, "note": ()} for step, one in enumerate(pictures)]
     else:
         seen = [3 * wave(gymnasium.make(task.name).observation_space.shape, step) for step in range(MOVES)]
     return np.ravel([agent.act(observation) for observation in seen]).tolist()
