@@ -47,16 +47,16 @@ class Continuous:
 
     columns: slice
 
-    def __init__(self, space: spaces.Box, unrecorded: bool) -> None:
+    def __init__(self, space: spaces.Box, literal_bounds: bool) -> None:
         self.shape = space.shape
         self.width = space.low.size
         self._space = space
-        huge = math.inf if unrecorded else min(HUGE_BOUND, float(np.finfo(space.low.dtype.name).max))
+        huge = math.inf if literal_bounds else min(HUGE_BOUND, float(np.finfo(space.low.dtype.name).max))
         has_low, has_high = np.abs(space.low.astype(float)) < huge, np.abs(space.high.astype(float)) < huge
         low, high = np.where(has_low & has_high, space.low, -1.0), np.where(has_low & has_high, space.high, 1.0)
         self._middle = high / 2 + low / 2
         self._reach = high / 2 - low / 2
-        if not unrecorded:
+        if not literal_bounds:
             self._middle = np.where(has_low & ~has_high, np.maximum(space.low + 1, 0), self._middle)
             self._middle = np.where(has_high & ~has_low, np.minimum(space.high - 1, 0), self._middle)
         self.mapping = (self._middle, self._reach, space.low, space.high)
@@ -149,7 +149,7 @@ def _part_for(space: AnySpace, name: str, reading: Reading) -> Choices | Continu
         return Choices(space, 0, 2)
     if isinstance(space, spaces.Box):
         if space.low.dtype.kind == "f":
-            return Continuous(space, reading.unrecorded)
+            return Continuous(space, reading.literal_bounds)
         sizes = space.high.astype(float) - space.low.astype(float) + 1
         if (sizes <= MAX_CHOICES).all():
             return Choices(space, space.low, sizes.astype(np.int64))

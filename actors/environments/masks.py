@@ -25,7 +25,7 @@ class Masks:
         self._name = name
         self._vector = vector
         self._actions = actions
-        self._unrecorded = reading.unrecorded
+        self._ignores_masks = reading.ignores_masks
 
     def read(self, observations: Any, info: dict[str, Any], terminated: Array) -> Array | None:
         """The policy's mask, [environments, actions], or None if the environment has none.
@@ -35,7 +35,7 @@ class Masks:
         if self.source == "unknown":
             self.source = self._find_source(info)
         if self.source in ("none", "unknown"):
-            if self._actions.mask_size and not self._unrecorded and _has_mask(info):
+            if self._actions.mask_size and not self._ignores_masks and _has_mask(info):
                 raise InputError(
                     f"environment {self._name!r} gave {SOURCE_NAMES['info']}, but none in its first steps, so this "
                     "run stores no masks. Start a new run with env.masked = true"
@@ -52,8 +52,6 @@ class Masks:
     def _find_source(self, info: dict[str, Any]) -> MaskSource:
         if _has_mask(info):
             return "info"
-        if self._unrecorded:
-            return "none"
         space = self._vector.single_observation_space
         if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
             return "observation"

@@ -38,9 +38,8 @@ class Reading(Struct, frozen=True):
     parts: bool = False  # nested and stacked images stay images, and a Discrete is stored as an index
     heads: bool = False  # each part of an action has its own head, and they are not joined into one
     masks: MaskSource = "unknown"
-    # The run began without spaces.json. Its only masks are those that `reset` announces in its info, and its Box
-    # actions are rescaled wherever both bounds are finite, and nowhere else.
-    unrecorded: bool = False
+    ignores_masks: bool = False  # with `masks` "none": one that turns up in an info is passed over, and not refused
+    literal_bounds: bool = False  # a Box action is rescaled wherever both bounds are finite, and is never shifted
 
 
 class Spaces(Struct, frozen=True):

@@ -74,7 +74,10 @@ def stored_experiment(folder: RunFolder, settings: Settings, try_environments: b
 
     def task_for(env: EnvSettings, reading: Reading) -> Task:
         if recorded is None:
-            return describe(env, Reading(unrecorded=True))
+            task = describe(env, Reading(literal_bounds=True))
+            if task.spaces and task.spaces.reading.masks != "info":
+                return describe(env, Reading(masks="none", ignores_masks=True, literal_bounds=True))
+            return task
         if env.name not in recorded:  # a board game, or another environment to evaluate in
             readings = [replace(spaces.reading, masks="unknown") for spaces in recorded.values()]
             return describe(env, readings[0] if readings else reading)
