@@ -60,7 +60,7 @@ def self_play(network, games, preprocess=np.asarray):
     explore = Explore(np.random.default_rng(0), np.zeros(games))
     inference = algorithm.inference(network.eval().requires_grad_(False), explore)
     model = TreeKeepingModel(game, lambda frames: inference(preprocess(frames)))
-    policy = SearchPolicy(model, game.actions, algorithm.settings, explore)
+    policy = SearchPolicy(model, algorithm.task, algorithm.settings, explore)
 
     turns = itertools.count(1)
 

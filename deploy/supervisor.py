@@ -23,7 +23,7 @@ from protocol.errors import InputError, RunError, exit_as_error
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score
-from protocol.formats.run_folder import NO_UPDATE_WARNING, RunFolder, RunStatus, State
+from protocol.formats.run_folder import NO_UPDATE, RunFolder, RunStatus, State
 from protocol.messages import Scale, Status, Stop
 from protocol.role import RoleContext
 from protocol.shards import divisible
@@ -143,7 +143,8 @@ class Supervisor:
             score_reached = EVALUATOR in finished
             seconds = time.time() - self._origin
             self._close_roles()
-            if not (score_reached or requested) and self._run.evaluation.episodes:
+            untrained = not (score_reached or requested or self._saved_updates())
+            if not (score_reached or requested or untrained) and self._run.evaluation.episodes:
                 self._evaluate_final_weights()
                 # Queued weights may be left, and only a run that has not finished goes on to evaluate them.
                 requested = bool(self._stop_requests and self._run.evaluation.every)
@@ -154,6 +155,8 @@ class Supervisor:
                     self._close_server()
             raise
         self._close_server()
+        if untrained:
+            raise RunError(NO_UPDATE)
         if score_reached:
             return "finished", self._promote_best()
         if requested:
@@ -174,7 +177,10 @@ class Supervisor:
         return Checkpoint.read(latest).counters.updates if latest.exists() else self._status.updates
 
     def _overtime(self) -> bool:
-        return 0 < 60 * self._run.stop.minutes < time.time() - self._origin - OVERTIME_SECONDS
+        seconds = time.time() - self._origin - OVERTIME_SECONDS
+        return self._run.stop.ends(seconds, steps=0, updates=0) or (
+            self._status.updates > 0 and 0 < 60 * self._run.stop.minutes < seconds
+        )
 
     def _tick(self) -> set[RoleId]:
         """Poll the roles, answer control requests, and refresh the status. Returns the roles that finished."""
@@ -226,7 +232,7 @@ class Supervisor:
         best = Checkpoint.read(self._folder.checkpoint("best"))
         latest = Checkpoint.read(path)
         counters = replace(latest.counters, weights=best.counters.weights, score=best.counters.score)
-        Checkpoint(counters, best.networks, latest.state).write(path)
+        Checkpoint(counters, best.networks, latest.state, latest.settings).write(path)
         assert counters.score is not None
         return (
             f"it reached stop.score = {self._run.stop.score:g}: the weights of update {best.counters.updates:,} "
@@ -240,8 +246,6 @@ class Supervisor:
         status.silent = {}
         if state != "failed":
             status.updates = self._saved_updates()
-            if not status.updates:
-                self._folder.log(NO_UPDATE_WARNING)
         summary = f"{status.env_steps:,} env steps, {status.updates:,} updates, {time.time() - self._origin:.0f} s"
         self._folder.log(f"Run {state} after {summary}: {reason}")
         self._publish_status(ended=True)

@@ -1,7 +1,7 @@
 """Saving and restoring the learner's state, and starting new networks from the weights of another run."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 
 from learner.context import TrainingContext
 from learner.group import Collectives, broadcast_bytes
-from learner.job_modules import job_modules
+from learner.job_modules import job_modules, parameter_names
 from protocol.algorithm import Job
 from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, load_into, on_host, prefixed, under
-from protocol.formats.run_folder import RunFolder
-from protocol.settings import LearnerSettings
+from protocol.formats.run_folder import RunFolder, config_text
+from protocol.settings import Settings
 
-# Counters among a checkpoint's `state` tensors. A checkpoint may lack them.
+# Counters among a checkpoint's `state` tensors. Each is left out while it is 0.
 JOB_STEPS = "steps of "
 TRAINED_SECONDS = "trained seconds"
 
@@ -33,7 +33,7 @@ class Checkpoints:
     def __init__(
         self,
         folder: RunFolder,
-        settings: LearnerSettings,
+        settings: Settings,
         networks: nn.Module,
         jobs: Mapping[str, Job],
         context: TrainingContext | None = None,
@@ -41,8 +41,10 @@ class Checkpoints:
         self._jobs = jobs
         self._context = context
         self._folder = folder
-        self._settings = settings
+        self._settings = settings.learner
+        self._config = config_text(settings, masked=True)
         self._networks = networks
+        self._parameter_names = parameter_names(networks, jobs)
         # Each optimizer and module of a job, under the prefix of its tensors in a checkpoint.
         self._parts: dict[str, nn.Module | Optimizer] = {}
         for job_name, job in jobs.items():
@@ -53,7 +55,10 @@ class Checkpoints:
         """The tensors of the jobs' modules and optimizers, and the jobs' step counts."""
         state: Tensors = {}
         for prefix, part in self._parts.items():
-            state |= prefixed(prefix, part.state_dict() if isinstance(part, nn.Module) else _optimizer_state(part))
+            if isinstance(part, nn.Module):
+                state |= prefixed(prefix, part.state_dict())
+            else:
+                state |= prefixed(prefix, _optimizer_state(part, self._parameter_names[prefix]))
         if self._context and self._context.updates:
             for name in self._jobs:
                 state[JOB_STEPS + name] = torch.tensor(self._context.job_steps[name])
@@ -70,7 +75,7 @@ class Checkpoints:
         if counters.saves == 0 or (settings.keep and counters.saves % settings.keep_every == 0):
             paths.append(folder.checkpoint(counters.updates))
         folder.checkpoints.mkdir(exist_ok=True)
-        Checkpoint(counters, self._networks.state_dict(), state).write(*paths)
+        Checkpoint(counters, self._networks.state_dict(), state, self._config).write(*paths)
 
         trained = [update for update in folder.kept_steps() if update > 0]  # step-0 always stays
         surplus = max(0, len(trained) - settings.keep)
@@ -86,7 +91,7 @@ class Checkpoints:
             if isinstance(part, nn.Module):
                 load_into(part, tensors, f"{source}: {prefix}")
             else:
-                _load_optimizer_state(part, tensors, f"{source}: {prefix}")
+                _load_optimizer_state(part, self._parameter_names[prefix], tensors, f"{source}: {prefix}")
         known = (*self._parts, JOB_STEPS, TRAINED_SECONDS)
         if unused := [name for name in checkpoint.state if not name.startswith(known)]:
             raise InputError(f"{source}: holds {unused[0]}, for which these settings have no place")
@@ -94,22 +99,8 @@ class Checkpoints:
             raise InputError(f"{source}: holds weights only, and no optimizer state")
         if context := self._context:
             for name in self._jobs:
-                context.job_steps[name] = self._job_steps(checkpoint, name)
-            if TRAINED_SECONDS in checkpoint.state:
-                context.trained_seconds = float(checkpoint.state[TRAINED_SECONDS])
-            elif checkpoint.counters.updates:
-                context.trained_seconds = None
-
-    def _job_steps(self, checkpoint: Checkpoint, job_name: str) -> int:
-        """A job's step count. If the checkpoint lacks it, it is inferred from the updates or the job's optimizers."""
-        updates = checkpoint.counters.updates
-        if JOB_STEPS + job_name in checkpoint.state:
-            return int(checkpoint.state[JOB_STEPS + job_name])
-        if len(self._jobs) == 1:
-            return updates
-        own = under(f"{job_name}/", checkpoint.state)
-        optimizer_steps = [int(tensor) for name, tensor in own.items() if name.endswith("/step") and not tensor.ndim]
-        return min(updates, max(optimizer_steps, default=0))
+                context.job_steps[name] = int(checkpoint.state.get(JOB_STEPS + name, 0))
+            context.trained_seconds = float(checkpoint.state.get(TRAINED_SECONDS, 0))
 
 
 def read_latest(folder: RunFolder) -> Checkpoint | None:
@@ -178,6 +169,7 @@ def settings_buffers(networks: nn.Module) -> Tensors:
 
 def holds(saved: Tensors, name: str, buffer: Tensor) -> bool:
     """Whether `saved[name]` equals `buffer`, up to the rounding by which two processors may differ."""
+    buffer = buffer.cpu()
     rounding = 1e-6 * float(buffer.abs().max())
     return name in saved and saved[name].shape == buffer.shape and buffer.allclose(saved[name], atol=rounding)
 
@@ -235,22 +227,26 @@ def _copy_layers(networks: nn.Module, saved: Tensors) -> tuple[list[str], list[s
     return copied, sorted(fresh)
 
 
-def _optimizer_state(optimizer: Optimizer) -> Tensors:
-    """The optimizer's tensors, as `PARAMETER_INDEX/NAME`. Hyperparameters are left out: a resume may change them."""
+def _optimizer_state(optimizer: Optimizer, names: Sequence[str]) -> Tensors:
+    """The optimizer's tensors, as `PARAMETER/NAME`. Hyperparameters are left out: a resume may change them."""
     state = optimizer.state_dict()["state"]
-    return {f"{index}/{name}": value for index, values in state.items() for name, value in values.items()}
+    return {f"{names[index]}/{name}": value for index, values in state.items() for name, value in values.items()}
 
 
-def _load_optimizer_state(optimizer: Optimizer, tensors: Mapping[str, Tensor], source: str) -> None:
+def _load_optimizer_state(
+    optimizer: Optimizer, names: Sequence[str], tensors: Mapping[str, Tensor], source: str
+) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    index_of = {name: index for index, name in enumerate(names)}
     state: dict[int, Tensors] = {}
     for key, tensor in tensors.items():
-        index, name = key.split("/")
-        if int(index) >= len(parameters):
-            raise InputError(f"{source} holds the moments of more parameters than these settings give that optimizer")
-        parameter = parameters[int(index)]
+        parameter_name, _, name = key.rpartition("/")
+        if parameter_name not in index_of:
+            raise InputError(f"{source} holds moments of {parameter_name}, which these settings do not give it")
+        index = index_of[parameter_name]
+        parameter = parameters[index]
         if tensor.shape == parameter.shape:
             # A fused optimizer pairs a moment with its parameter by position in memory, so both need one layout.
             tensor = torch.empty_like(parameter).copy_(tensor)
-        state.setdefault(int(index), {})[name] = tensor
+        state.setdefault(index, {})[name] = tensor
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})

@@ -66,9 +66,10 @@ class TrainingContext:
         self.updates = 0
         self.steps = 0  # of the job that is being run
         self.job_steps: Counter[str] = Counter()
-        self.trained_seconds: float | None = 0.0  # see `ScheduleClock`. None if the checkpoint does not say
+        self.trained_seconds = 0.0  # see `ScheduleClock`
         self.env_steps = 0
         self.progress = 0.0
+        self.holds_learning_rate = False  # in a run with no budget, where a rate that fell to 0 would end all learning
         self.weights_version = 0
         self.batch_fraction = 1.0  # this rank's rows, divided by the rows of all ranks
         self.device = device
@@ -87,7 +88,7 @@ class TrainingContext:
 
     @property
     def learning_rate(self) -> float:
-        return self._settings.learning_rate.at(self.progress)
+        return self._learning_rate_of({})
 
     def run(self, job: Job, batches: Mapping[str, Batch[Tensor]]) -> Outcome:
         """Call the job's `step` in the run's precision, and count the update."""
@@ -124,7 +125,7 @@ class TrainingContext:
     def _learning_rate_of(self, param_group: Mapping[str, Any]) -> float:
         rate = param_group.get("learning_rate", self._settings.learning_rate)
         if isinstance(rate, Schedule):
-            rate = rate.at(self.progress)
+            rate = rate.start if self.holds_learning_rate else rate.at(self.progress)
         return float(rate * param_group.get("learning_rate_scale", 1.0))
 
     def _clip(self, param_groups: list[dict[str, Any]]) -> list[Tensor]:
@@ -150,6 +151,12 @@ class TrainingContext:
             self._group.all_reduce([total])
         return total.to(tensor.device)
 
+    def max_over_learners(self, tensor: Tensor) -> Tensor:
+        """Return the largest of each element of `tensor` over all ranks, without gradient."""
+        if not self._group:
+            return tensor.detach()
+        return tensor.new_tensor(self._group.gather(tensor.flatten().tolist())).amax(0).view(tensor.shape)
+
     def check_finite(self, weights: Mapping[str, Tensor]) -> None:
         """Raise DivergedError unless `weights`, and every loss and gradient norm since the last call, are finite.
 
@@ -162,7 +169,8 @@ class TrainingContext:
                 update, _ = unchecked[finite.index(False)]
                 raise DivergedError(f"the loss or its gradient is not finite at update {update}")
         for name, tensor in weights.items():
-            if not np.isfinite(tensor.sum().item()):
+            # The sum is the quicker test, but that of finite values can overflow.
+            if not (np.isfinite(tensor.sum().item()) or tensor.isfinite().all()):
                 raise DivergedError(f"{name} is not finite at update {self.updates}")
 
     def to_device(self, batch: Batch[Array]) -> Batch[Tensor]:

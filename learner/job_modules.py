@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from protocol.algorithm import Job
 from protocol.experiment import Experiment
@@ -17,6 +18,24 @@ def job_modules(jobs: Mapping[str, Job]) -> dict[str, nn.Module]:
         for key, part in job.state.items()
         if isinstance(part, nn.Module)
     }
+
+
+def parameter_names(networks: nn.Module, jobs: Mapping[str, Job]) -> dict[str, list[str]]:
+    """The names of each optimizer's parameters, in its own order, under `JOB/KEY/`.
+
+    A parameter that belongs to no module is named by its place.
+    """
+    names: dict[int, str] = {}
+    for prefix, module in {"": networks, **job_modules(jobs)}.items():
+        for name, parameter in module.named_parameters(prefix.replace("/", ".")):
+            names.setdefault(id(parameter), name)
+    result = {}
+    for job_name, job in jobs.items():
+        for key, part in job.state.items():
+            if isinstance(part, Optimizer):
+                parameters = [parameter for group in part.param_groups for parameter in group["params"]]
+                result[f"{job_name}/{key}/"] = [names.get(id(one), str(index)) for index, one in enumerate(parameters)]
+    return result
 
 
 def jobs_on_device(experiment: Experiment, networks: nn.ModuleDict, device: torch.device) -> Mapping[str, Job]:

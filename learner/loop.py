@@ -76,14 +76,14 @@ class Learner:
         self._context = context = TrainingContext(settings, device, self._group, experiment.mixed_precision)
         if self._group:  # hosts may differ in their hardware, and an optimizer's step can depend on the precision
             context.mixed = all(mixed for (mixed,) in self._group.gather([context.mixed]))
-        self._checkpoints = checkpoints = Checkpoints(folder, settings, self._networks, self._jobs, context)
+        self._checkpoints = checkpoints = Checkpoints(folder, self._run, self._networks, self._jobs, context)
         context.updates = saved.updates
         context.env_steps = saved.env_steps
         context.weights_version = saved.weights.version
         if latest:
             checkpoints.restore(latest)
-        trained_seconds = role_context.seconds if context.trained_seconds is None else context.trained_seconds
-        self._schedule = ScheduleClock(self._run.stop, trained_seconds)
+        self._schedule = ScheduleClock(self._run.stop, context.trained_seconds)
+        context.holds_learning_rate = not self._run.stop.has_budget
         context.progress = self._schedule.progress(*self._budget_used())
 
         channel = Channel(role_context.connect())
@@ -153,7 +153,7 @@ class Learner:
         if self._idle or len(self._batches.ready_jobs) < len(self._jobs):
             self._exchange_messages(wait)
         # Only rank 0 judges the budget, as another host's clock may be off.
-        ready = self._agree_with_ranks(ending=self._rank == 0 and self._run.stop.spent(*self._budget_used()) >= 1)
+        ready = self._agree_with_ranks(ending=self._rank == 0 and self._run.stop.ends(*self._budget_used()))
         if self._ended:
             return False
         self._idle = not ready

@@ -147,6 +147,9 @@ class Context(Protocol):
         Every learner must make the same calls, with tensors of the same shape and dtype.
         """
 
+    def max_over_learners(self, tensor: Tensor) -> Tensor:
+        """As `sum_over_learners`, for the largest of each element. With several learners it waits for the device."""
+
 
 class Job(Protocol):
     """One kind of learner update. It runs whenever all its reads have a batch, even while other jobs wait."""
@@ -169,13 +172,15 @@ class Algorithm(ABC, Generic[S]):
     takes_parts: ClassVar[bool] = False  # whether it reads observations with `network_input`. Otherwise they are flat
     takes_heads: ClassVar[bool] = False  # whether it takes several action heads. Otherwise they are joined into one
     takes_agents: ClassVar[bool] = False  # whether it plays environments with several agents, and only those
-    defaults: ClassVar[Mapping[str, Any]] = {}  # its own defaults for the runtime's settings, by dotted key
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for the runtime's settings and those that it inherits, by dotted key
     # Whether `learner.precision = "auto"` may choose bfloat16. Heads must then be called through `full_precision`.
     mixed_precision: ClassVar[bool] = False
     # The most updates by which the weights that began an unroll may trail those that train on it. 0 is synchronous.
     max_lag: int | None = None
     info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`. NaN where missing
     stateless: bool = False  # whether its policy is cheap to build and has no memory, so that ACT can serve it
+    # Whether its actors sample the very policy that it optimises. Evaluation then tries that beside the greedy one.
+    samples: ClassVar[bool] = False
     imitates: ClassVar[bool] = False  # whether it copies the actions in replay, and so needs a data set and no actors
     scored_by: tuple[str, ...] = ()  # settings that affect evaluation scores. Changing one resets checkpoints/best
     recorded_by: tuple[str, ...] = ()  # settings that shape the targets stored in replay. `fit` cannot change them

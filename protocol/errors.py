@@ -45,7 +45,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {kind} {name!r}{choices}")
 
 
-def check_format(source: object, found: object, supported: int) -> None:
-    """Refuse the stored file `source` unless its format version, `found`, is the one that this release reads."""
-    if found != supported:
-        raise InputError(f"{source}: has format {found!r}, and this release reads format {supported}")
+def check_format(source: object, found: object, newest: int) -> None:
+    """Refuse the stored file `source` unless its format version, `found`, is one from 1 to `newest`."""
+    if found not in range(1, newest + 1):
+        known = "format 1" if newest == 1 else f"formats 1 to {newest}"
+        raise InputError(f"{source}: has format {found!r}, and this release reads {known}")

@@ -30,6 +30,7 @@ class Graph:
     function: Callable[..., Sequence[Tensor]]
     inputs: Mapping[str, Port]
     outputs: Mapping[str, str]  # name to description. The description of `action` may be empty
+    sampled: Callable[..., Sequence[Tensor]] | None = None  # as `function`, but it samples the action as actors do
 
 
 def seen_ports(task: Task) -> dict[str, Port]:

@@ -11,9 +11,12 @@ from protocol.messages import MAX_ACTORS, MAX_TASKS
 from protocol.tables import MAX_CAPACITY, MAX_HISTORY
 from protocol.task_names import task_key
 
-FORMAT = 1
-# The environment steps that schedules span in a run that has no limit of minutes, steps or updates.
+FORMAT = 2
+# The environment steps that schedules span in a run with no budget. Such a run holds its learning rate.
 NOMINAL_STEPS = 1_000_000
+# Start-up counts towards `stop.minutes`, and could use up all of a short run, which would then fail.
+GRACE_SECONDS = 30.0
+ENDLESS_STEPS = 100_000  # after which an episode that has no time limit is taken never to end
 
 Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda|cuda:\d+)$")]
 
@@ -337,15 +340,21 @@ class EvaluationSettings(Section, frozen=True):
         Meta(
             ge=1,
             le=10**6,
-            description="Number of episodes in a full evaluation, which must confirm `stop.score` before the run ends.",
+            description="Number of episodes in a full evaluation, which must confirm `stop.score` before the run "
+            "ends. A challenge of `checkpoints/best` plays at most this many for each side.",
         ),
     ] = 100
     epsilon: Annotated[
         float, Meta(ge=0, le=1, description="Probability of a random action during evaluation. 0 is greedy.")
     ] = 0.0
     max_steps: Annotated[
-        int, Meta(ge=1, description="Number of steps after which an evaluation episode is cut off.")
-    ] = 27_000
+        int,
+        Meta(
+            ge=0,
+            description="Number of steps after which an evaluation episode is cut off. 0: the environment's own time "
+            "limit, or 100,000 if it declares none.",
+        ),
+    ] = 0
     opening_moves: Annotated[
         int,
         Meta(
@@ -377,6 +386,10 @@ class EvaluationSettings(Section, frozen=True):
         ),
     ] = 0.1
 
+    def step_limit(self, declared: int | None = None) -> int:
+        """The steps after which an episode is cut off, in an environment that has `declared` this time limit."""
+        return self.max_steps or declared or ENDLESS_STEPS
+
 
 class StopSettings(Section, frozen=True):
     minutes: Annotated[
@@ -384,7 +397,8 @@ class StopSettings(Section, frozen=True):
         Meta(
             ge=0,
             le=1e9,
-            description="End the run after this many minutes of wall time, start-up included. 0 is no limit.",
+            description="End the run after this many minutes of wall time, start-up included. It waits up to 30 s "
+            "longer for its first update. 0 is no limit.",
         ),
     ] = 0.0
     steps: Annotated[int, Meta(ge=0, description="End the run after this many environment steps. 0 is no limit.")] = 0
@@ -398,15 +412,22 @@ class StopSettings(Section, frozen=True):
         ),
     ] = math.inf
 
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.minutes or self.steps or self.updates)
+
     def spent(self, seconds: float, steps: int, updates: int) -> float:
         """The fraction of the run's budget that is spent, by the limit that is nearest. 0 if there is no limit."""
         pairs = ((seconds / 60, self.minutes), (steps, self.steps), (updates, self.updates))
         return max((used / limit for used, limit in pairs if limit), default=0.0)
 
+    def ends(self, seconds: float, steps: int, updates: int) -> bool:
+        """Whether training is over. A run that has made no update yet may overrun `minutes` by GRACE_SECONDS."""
+        return self.spent(seconds if updates else seconds - GRACE_SECONDS, steps, updates) >= 1
+
     def progress(self, seconds: float, steps: int, updates: int) -> float:
         """The position of schedules, from 0 to 1: the budget spent, or without a limit, steps of NOMINAL_STEPS."""
-        limited = self.minutes or self.steps or self.updates
-        return min(1.0, self.spent(seconds, steps, updates) if limited else steps / NOMINAL_STEPS)
+        return min(1.0, self.spent(seconds, steps, updates) if self.has_budget else steps / NOMINAL_STEPS)
 
 
 class Settings(Section, frozen=True):

@@ -96,6 +96,11 @@ class Task:
         return dict.fromkeys(self.frames, window)
 
     @property
+    def value_unit(self) -> float:
+        """The return that a search's value of 1 stands for: a board game's largest, and otherwise 1."""
+        return self.game.max_return if self.game else 1.0
+
+    @property
     def choices(self) -> tuple[int, ...]:
         """The size of each categorical head. A mask of legal actions is their masks, concatenated."""
         if self.heads or self.continuous:

@@ -89,7 +89,16 @@ EnvAgain = Annotated[
     ),
 ]
 Which = Annotated[
-    str, Option(metavar="WHICH", help="The checkpoint to use: latest, best, or N for checkpoints/step-N.")
+    str | None,
+    Option(
+        metavar="WHICH",
+        help="The checkpoint to use: latest, best, or N for checkpoints/step-N. By default latest, or the least "
+        "exploitable one where that is known exactly.",
+    ),
+]
+Sample = Annotated[
+    bool | None,
+    Option("--sample/--greedy", help="How to choose actions. By default, the way that the run found better."),
 ]
 Simulations = Annotated[
     int | None, Option(metavar="N", min=0, help="Search simulations per move. 0 uses the network without search.")
@@ -248,7 +257,8 @@ def evaluate(
     ] = None,
     changes: Changes = None,
     episodes: Annotated[int, Option(metavar="N", min=1, help="Number of episodes to play.")] = 100,
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
+    sample: Sample = None,
     seed: Annotated[int, Option(metavar="S", min=0, help="Seed of the evaluation episodes.")] = 0,
     against: Annotated[
         str | None,
@@ -272,9 +282,9 @@ def evaluate(
     with conditions(run, env or None, parse_changes(changes or [])) as settings:
         if video:
             check_video(video.expanduser())
-            recording = eval_command.record_episode(run, checkpoint, seed, simulations, task, settings)
+            recording = eval_command.record_episode(run, checkpoint, seed, simulations, task, settings, sample)
             write_video(recording, video.expanduser())
-        result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task, settings)
+        result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task, settings, sample)
     if as_json:
         print(json.dumps(result, indent=2))
     elif "tasks" in result:
@@ -285,6 +295,7 @@ def evaluate(
 
 
 def _describe_evaluation(result: dict[str, Any]) -> str:
+    from actors.evaluation.episodes import remarks
     from actors.evaluation.multi_agent import describe
 
     if "self_play_score" in result:
@@ -295,10 +306,11 @@ def _describe_evaluation(result: dict[str, Any]) -> str:
             "After {step:,} updates, against {against}: {wins} won{resignations}, {draws} drawn ({cut_off} cut off), "
             "{losses} lost; {elo:+.0f} ± {elo_interval:.0f} Elo"
         ).format(**result, resignations=resignations)
+    mean, spread = format_score(result["mean_return"]), format_score(result["std_return"])
     return (
         "After {step:,} updates: mean return {mean} ± {spread} (from {min_return:g} to {max_return:g}) "
-        "over {episodes} episodes, {cut_off} of them cut off"
-    ).format_map(result | {"mean": format_score(result["mean_return"]), "spread": format_score(result["std_return"])})
+        "over {episodes} episodes{remarks}"
+    ).format(**result, mean=mean, spread=spread, remarks=remarks(result))
 
 
 @app.command()
@@ -313,19 +325,20 @@ def report(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
 def export(
     run: RunPath,
     out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write. Any further networks go beside it.")],
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
+    sample: Sample = None,
     task: Annotated[str | None, Option(metavar="ID", help="The task to export from a multi-task run.")] = None,
 ) -> None:
     """Write a checkpoint's policy as ONNX, and describe its inputs and outputs."""
     from repertory._commands import export
 
-    print(*export.export(run, checkpoint, out.expanduser(), task), sep="\n")
+    print(*export.export(run, checkpoint, out.expanduser(), task, sample), sep="\n")
 
 
 @app.command()
 def play(
     run: RunPath,
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
     simulations: Simulations = None,
     second: Annotated[bool, Option("--second", help="Let the agent move first.")] = False,
 ) -> None:
@@ -336,7 +349,7 @@ def play(
 
 
 @app.command()
-def gtp(run: RunPath, checkpoint: Which = "latest", simulations: Simulations = None) -> None:
+def gtp(run: RunPath, checkpoint: Which = None, simulations: Simulations = None) -> None:
     """Play Go or Othello as an engine that speaks GTP on standard input and output."""
     from repertory._commands.gtp import serve
 
@@ -367,9 +380,11 @@ def check(config: Config = None, env: Env = None, changes: Changes = None, datas
 
 @app.command()
 def presets(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> None:
-    """List the presets, or print one."""
+    """List the presets, or print one with the defaults that it takes from its algorithm."""
     if name:
-        print(preset_path(name).read_text(encoding="utf-8"), end="")
+        from repertory._launch.defaults import preset_text
+
+        print(preset_text(name), end="")
         return
     for preset in preset_names():
         first_line = preset_path(preset).read_text(encoding="utf-8").splitlines()[0]

@@ -2,18 +2,24 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
+from msgspec import structs
 
+from actors.evaluation.challenge import challenge
 from actors.evaluation.modes import evaluation_mode
-from actors.evaluation.scorers import AllTasks, Scorer
+from actors.evaluation.scorers import AllTasks, Scorer, exploring
 from actors.evaluation.video import record, write_video
 from actors.weights import WeightsClient
 from protocol.devices import prepare_process
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters, load_into
 from protocol.formats.evaluation_queue import EvaluationQueue
+from protocol.formats.metrics import format_score
+from protocol.formats.run_folder import config_text
 from protocol.messages import Report
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
@@ -38,6 +44,7 @@ class Evaluator:
     def __init__(self, experiment: Experiment, role_context: RoleContext, final: bool = False) -> None:
         self._experiment = experiment
         self._run = experiment.run
+        self._config = config_text(self._run, masked=True)
         self._role_context = role_context
         prepare_process(self._run.actors.threads)
         self._replay = ReplayClient(Channel(role_context.connect()))
@@ -46,6 +53,8 @@ class Evaluator:
         report = Report("evaluator", device="cpu", threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
         self._seed = seeds(self._run.seed, "evaluator", *role_context.incarnation)
+        self._random = np.random.default_rng(self._seed.spawn(1)[0])
+        self._final = final
         self._evaluations = 0
         self._scorer = self._make_scorer()
         self._queue = EvaluationQueue(role_context.folder)
@@ -157,10 +166,22 @@ class Evaluator:
             # Confirm on fresh episodes: the score that singled these weights out is biased upwards.
             result = yield from self._scorer.assess(info.updates, settings.full_episodes, best)
         reached_goal = result.score >= goal
-        is_best = reached_goal or result.beats_best
+        is_best, score, remark = reached_goal or result.beats_best, result.score, ""
+        # The final weights get their challenge whatever they scored, as bad luck would cost them their only one.
+        challenges = (result.beats_best or self._final) and not reached_goal
+        if challenges and result.rematch and best and best.counters.updates != info.updates:
+            networks = self._weights.networks
+            verdict = yield from challenge(
+                result.rematch, networks, best, settings, info.env_steps, self._heartbeat, self._random
+            )
+            is_best, score = verdict.challenger >= verdict.holder, verdict.challenger
+            scores = f"{format_score(verdict.challenger)} against the best's {format_score(verdict.holder)}"
+            remark = f"; on {verdict.episodes} fresh episodes {scores}"
+            if not is_best:  # a score that luck had raised would keep better weights from challenging
+                replace(best, counters=structs.replace(best.counters, score=verdict.holder)).write(self._best_path)
         if is_best:
-            counters = Counters(info, info.updates, info.env_steps, score=result.score)
-            Checkpoint(counters, self._weights.networks.state_dict()).write(self._best_path)
+            counters = Counters(info, info.updates, info.env_steps, score=score)
+            Checkpoint(counters, self._weights.networks.state_dict(), settings=self._config).write(self._best_path)
         folder = self._role_context.folder
         for env_steps in marks or [info.env_steps]:
             progress = {"step": info.updates, "env_steps": env_steps, "seconds": seconds or self._role_context.seconds}
@@ -169,7 +190,7 @@ class Evaluator:
                 folder.record("evaluation", progress | task_result.values, task)
         at_mark = f", at {marks[-1]:,} env steps" if marks else ""
         saved = ", saved as checkpoints/best" if is_best else ""
-        folder.log(f"Evaluation after {info.updates:,} updates{at_mark}: {result.text}{saved}")
+        folder.log(f"Evaluation after {info.updates:,} updates{at_mark}: {result.text}{remark}{saved}")
         for task, task_result in result.tasks.items():
             folder.log(f"  {task}: {task_result.text}")
         if settings.video_every and self._evaluations % settings.video_every == 0:
@@ -182,7 +203,8 @@ class Evaluator:
         videos = self._role_context.folder.path / "videos"
         videos.mkdir(exist_ok=True)
         for task, algorithm in self._experiment.algorithms.items():
-            policy = algorithm.policy(self._weights.networks, None)
+            samples = self._role_context.folder.samples_better(updates, task)
+            policy = algorithm.policy(self._weights.networks, exploring(updates) if samples else None)
             recording = yield from record(algorithm, policy, self._seed.spawn(1)[0])
             name = f"step-{updates}-{task_key(task)}" if self._experiment.multitask else f"step-{updates}"
             write_video(recording, videos / f"{name}.gif")

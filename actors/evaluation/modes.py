@@ -16,7 +16,7 @@ from actors.evaluation.ladder import Ladder
 from actors.evaluation.league import League
 from actors.evaluation.match import Match, Player, policy_player, rollout_player
 from actors.evaluation.multi_agent import SeveralAgents
-from actors.evaluation.scorers import MeanReturn, Scorer
+from actors.evaluation.scorers import MeanReturn, Scorer, exploring
 from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError
 from protocol.game import Game
@@ -43,15 +43,18 @@ class EvaluationMode(Protocol):
         """Play `episodes` once, and return the summary. `against` is `mcts:N`, `gtp:COMMAND` or another run."""
 
 
-def evaluation_mode(algorithm: Algorithm[Section], networks: nn.ModuleDict) -> EvaluationMode:
-    """Matches for a two-player board game, and the mean return for any other task of a single agent."""
+def evaluation_mode(algorithm: Algorithm[Section], networks: nn.ModuleDict, sample: bool = False) -> EvaluationMode:
+    """Matches for a two-player board game, and the mean return for any other task of a single agent.
+
+    With `sample`, a single agent explores in `evaluate` as actors do.
+    """
     if isinstance(algorithm, MultiAgent):
         return SeveralAgents(algorithm, networks)
-    policy = algorithm.policy(networks, None)
+    policy = algorithm.policy(networks, exploring(0) if sample else None)
     game = algorithm.task.game
     if game and game.players == 2:
         return TwoPlayer(algorithm, game, networks, policy)
-    return SinglePlayer(algorithm, policy)
+    return SinglePlayer(algorithm, networks, policy)
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,11 @@ class SinglePlayer:
     """Evaluation by the mean return of fresh episodes."""
 
     algorithm: Algorithm[Section]
+    networks: nn.ModuleDict
     policy: Policy
 
     def scorer(self, role_context: RoleContext, seed: np.random.SeedSequence, heartbeat: Heartbeat) -> Scorer:
-        return MeanReturn(self.algorithm, self.policy, seed, heartbeat)
+        return MeanReturn(self.algorithm, self.networks, role_context.folder, seed, heartbeat)
 
     def evaluate(
         self, episodes: int, seed: np.random.SeedSequence, against: str | None, load_run: LoadRun

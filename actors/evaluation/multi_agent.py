@@ -1,8 +1,8 @@
 """Evaluates policies for several agents: in self-play, against random play and the pool, and by exploitability."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from torch import nn
@@ -11,7 +11,7 @@ from actors.environments.multi_agent.seats import RandomPolicy, Seats
 from actors.evaluation.elo import ratings
 from actors.evaluation.episodes import copies_for, summarise
 from actors.evaluation.match import Tally
-from actors.evaluation.scorers import EvalResult, Scorer, beats_best
+from actors.evaluation.scorers import EvalResult, Scorer, Work, beats_best
 from actors.evaluation.seat_games import SeatGames
 from protocol.algorithm import Policy
 from protocol.errors import InputError
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from actors.evaluation.exploitability import Exploitability
     from actors.evaluation.modes import LoadRun
 
-T = TypeVar("T")
-Work = Generator[bool, None, T]  # yields False after each small piece of work
 OPPONENTS = {"random": "random play", "pool": "the pool", "opponent": "the other run"}  # by the prefix of their keys
 SHOWN_AGENTS = 6
 
@@ -52,8 +50,20 @@ class SeveralAgents:
 
     def assess(self, updates: int, episodes: int, best: Checkpoint | None) -> Work[EvalResult]:
         values = yield from self._measure(episodes, self._seed.spawn(1)[0], None)
+        score = values["self_play_score"]
+        is_exact = "exploitability" in values and score == -values["exploitability"]
+        against_random = score != values["mean_return"]
+
+        def rematch(earlier: int | None, episodes: int, seed: int) -> Work[Array]:
+            assert self._seats
+            seats, seeds = self._seats, np.random.SeedSequence(seed)
+            opponents = self._opponents(seats, np.random.default_rng(seed), None)["random"] if against_random else {}
+            seating = _seating(seats, episodes, 1) * against_random
+            games = yield from self._play(seats, opponents, seating, seeds)
+            return np.asarray(games.returns.mean(1, where=seating == 0))
+
         return EvalResult(
-            values["self_play_score"], beats_best(values["self_play_score"], best), values, describe(values)
+            score, beats_best(score, best), values, describe(values), rematch=None if is_exact else rematch
         )
 
     def evaluate(
@@ -121,7 +131,7 @@ class SeveralAgents:
         self, seats: Seats, opponents: Mapping[str, Sequence[Policy]], seating: Array, seed: np.random.SeedSequence
     ) -> Work[SeatGames]:
         players = {name: [policy, *opponents.get(name, ())] for name, policy in self._lineup.items()}
-        games = SeatGames(seats, players, seating, self._run.evaluation.max_steps)
+        games = SeatGames(seats, players, seating, self._run.evaluation.step_limit())
         yield from games.play(seed.spawn(1)[0])
         if self._heartbeat:
             self._heartbeat.work += int(games.lengths.sum())

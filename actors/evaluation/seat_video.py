@@ -24,7 +24,7 @@ def rendered_game(
         seats.on_game_over = show
         players = {name: [policy] for name, policy in lineup.items()}
         games = SeatGames(
-            seats, players, np.zeros((1, len(seats.agents)), np.int64), algorithm.run.evaluation.max_steps
+            seats, players, np.zeros((1, len(seats.agents)), np.int64), algorithm.run.evaluation.step_limit()
         )
         for _ in games.play(seed):
             show(seats.envs[0])

@@ -39,6 +39,9 @@ class _TaskContext:
     def sum_over_learners(self, tensor: Tensor) -> Tensor:
         return self._context.sum_over_learners(tensor)
 
+    def max_over_learners(self, tensor: Tensor) -> Tensor:
+        return self._context.max_over_learners(tensor)
+
 
 class JointJob:
     """Runs one job of each task as a single job. `jobs` is keyed by task.

@@ -15,10 +15,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from protocol.errors import InputError, check_format
+from protocol.formats import migration
 from protocol.formats.files import write_atomically
 from protocol.messages import WeightsInfo
 
-FORMAT = 1
+FORMAT = 2
 # The K-th resume moves the checkpoints that it stops using into `checkpoints/before-resume-K/`.
 SET_ASIDE = "before-resume-"
 Tensors = dict[str, Tensor]
@@ -42,12 +43,16 @@ class Checkpoint:
     counters: Counters
     networks: Tensors
     state: Tensors = field(default_factory=dict)  # what only the learner needs: optimizers, target networks
+    settings: str = ""  # the config that it was trained under, as TOML with its secrets masked
+    format: int = FORMAT  # of `state`. `StoredRun.restorable` brings an older one up to date
 
     def write(self, *paths: Path) -> None:
         """Serialise once, and write atomically to each path."""
         tensors = on_host(prefixed("networks/", self.networks) | prefixed("state/", self.state))
         counters = msgspec.json.encode(self.counters).decode()
-        metadata = {"repertory_format": str(FORMAT), "counters": counters, "crc32": _crc(counters, tensors)}
+        assert self.format == FORMAT or not self.state
+        metadata = {"repertory_format": str(FORMAT), "counters": counters, "settings": self.settings}
+        metadata["crc32"] = _crc(counters + self.settings, tensors)
         data = safetensors.torch.save(tensors, metadata)
         for path in paths:
             write_atomically(path, data)
@@ -59,13 +64,17 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            check_format(path, msgspec.json.decode(metadata.get("repertory_format", "null")), FORMAT)
-            if metadata["crc32"] != _crc(metadata["counters"], tensors):
+            version = msgspec.json.decode(metadata.get("repertory_format", "null"))
+            check_format(path, version, FORMAT)
+            settings = metadata.get("settings", "")
+            if metadata["crc32"] != _crc(metadata["counters"] + settings, tensors):
                 raise InputError(f"{path}: the checkpoint is damaged: its checksum does not match")
             counters = msgspec.json.decode(metadata["counters"], type=Counters)
+            if version == 1:
+                tensors = migration.tensors_to_2(tensors)
         except (OSError, KeyError, SafetensorError, msgspec.DecodeError) as error:
             raise InputError(f"{path}: the checkpoint cannot be read: {error}") from None
-        return Checkpoint(counters, under("networks/", tensors), under("state/", tensors))
+        return Checkpoint(counters, under("networks/", tensors), under("state/", tensors), settings, version)
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
@@ -91,8 +100,8 @@ def load_into(module: nn.Module, tensors: Mapping[str, Tensor], source: object) 
         raise InputError(f"{source} does not fit the network that the settings describe: {error}") from None
 
 
-def _crc(counters: str, tensors: Tensors) -> str:
-    crc = zlib.crc32(counters.encode())
+def _crc(text: str, tensors: Tensors) -> str:
+    crc = zlib.crc32(text.encode())
     for name in sorted(tensors):
         crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"

@@ -48,7 +48,7 @@ def write_json(path: Path, value: object, *, mode: int = 0o644, durable: bool = 
 
 
 def read_json(path: Path, kind: type[T], version: int) -> T:
-    """Read a JSON object as `kind`. Its `format` must be `version`. A missing or bad file is a DamagedFileError."""
+    """Read a JSON object as `kind`. Its `format` is at most `version`. A missing or bad file is a DamagedFileError."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         check_format(path, msgspec.json.decode(text, type=_Versioned).format, version)

@@ -1,5 +1,6 @@
 """A run's folder and its files. No file holds the folder's own path, so the folder can be moved or copied."""
 
+import datetime
 import os
 import time
 from collections.abc import Mapping
@@ -15,24 +16,32 @@ from protocol.errors import DamagedFileError, InputError
 from protocol.formats import files
 from protocol.formats.metrics import METRICS_FORMAT, decode_metrics, evaluation_score
 from protocol.messages import Report, ServerStatus
+from protocol.secrets import redacted
 from protocol.settings import Settings
 
 STATUS_FORMAT = 1
 # A process that should answer twice a second counts as silent after this long.
 SILENT_SECONDS = 5.0
+# A resume keeps the weights with which the run had finished as `checkpoints/finished-N`, where N counts updates.
+FINISHED = "finished-"
 
 State = Literal["starting", "waiting", "training", "finished", "stopped", "failed"]
 ENDED = ("finished", "stopped", "failed")
-NO_UPDATE_WARNING = "Warning: the run made no update. It needs a larger budget, or a lower replay.min_size"
+NO_UPDATE = "it made no update. It needs a larger budget, or a lower replay.min_size"
 
 # TOML has no null, so a config file spells None as this table.
 NONE_IN_TOML = {"__none__": True}
+TOML_TIMES = (datetime.datetime, datetime.date, datetime.time)
 
 
-def config_text(settings: Settings) -> str:
-    """The settings as config.toml holds them. Raises InputError for a value that it cannot hold."""
+def config_text(settings: Settings, masked: bool = False) -> str:
+    """The settings as config.toml holds them, or `masked`, without their secrets.
+
+    Raises InputError for a value that TOML cannot hold.
+    """
     try:
-        return tomli_w.dumps(_spell_none(msgspec.to_builtins(settings)))
+        tree = msgspec.to_builtins(settings, builtin_types=TOML_TIMES)
+        return tomli_w.dumps(_spell_none(redacted(tree) if masked else tree))
     except TypeError as error:
         raise InputError(f"env.kwargs and other settings must be None or values that TOML can hold: {error}") from None
 
@@ -113,13 +122,19 @@ class RunFolder:
         return self.path / "learner.log"
 
     def checkpoint(self, which: str | int) -> Path:
-        """The path of the checkpoint `latest` or `best`, or of `step-N` for a number of updates N."""
+        """The path of the checkpoint `latest`, `best` or `finished-N`, or of `step-N` for a number of updates N."""
         return self.checkpoints / (f"step-{which}" if str(which).isdecimal() else str(which))
 
     def kept_steps(self) -> list[int]:
         """The N of each `checkpoints/step-N`, in ascending order."""
         steps = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
         return sorted(int(step) for step in steps if step.isdecimal())
+
+    def checkpoint_names(self) -> list[str]:
+        """Each checkpoint that exists, as `checkpoint` takes it."""
+        names = [name for name in ("latest", "best") if self.checkpoint(name).exists()]
+        finished = sorted(path.name for path in self.checkpoints.glob(f"{FINISHED}*"))
+        return [*names, *finished, *map(str, self.kept_steps())]
 
     def lock(self) -> int:
         """Mark the run as live until the returned descriptor is closed. Raises InputError if it already is."""
@@ -195,6 +210,21 @@ class RunFolder:
     def recorded(self, kind: str) -> list[dict[str, Any]]:
         """All rows of this kind in metrics.jsonl, oldest first."""
         return [row for row in decode_metrics(Tail(self.metrics, 0).lines()) if row["kind"] == kind]
+
+    def samples_better(self, updates: int, task: str) -> bool:
+        """Whether the weights after so many updates play `task` better by sampling their actions than greedily.
+
+        The answer is that of their own evaluation, or else of the last one before them.
+        """
+        rows = [row for row in self.recorded("evaluation") if row.get("task", task) == task and "sampled" in row]
+        earlier = [row for row in rows if row["step"] <= updates]
+        return bool(earlier and max(reversed(earlier), key=lambda row: row["step"])["sampled"])
+
+    def default_checkpoint(self) -> str:
+        """`latest`, or `best` for a finished run whose score is its exact exploitability, and so involves no luck."""
+        rows = self.recorded("evaluation")
+        exact = rows and "exploitability" in rows[-1] and rows[-1].get("self_play_score") == -rows[-1]["exploitability"]
+        return "best" if exact and self.checkpoint("best").exists() and self.status().state == "finished" else "latest"
 
 
 class Tail:

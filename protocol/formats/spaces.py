@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
+from protocol.formats import migration
 from protocol.formats.files import read_json, write_json
 
-SPACES_FORMAT = 1
+SPACES_FORMAT = 2
 FILE_NAME = "spaces.json"
 
 # Where masks of legal actions come from. "unknown" is for an environment that has not been tried yet.
@@ -66,4 +68,7 @@ def read_spaces(run: Path) -> dict[str, Spaces] | None:
     """The spaces in the run folder `run`, by task, or with several agents by policy. None if it has no record."""
     if not (run / FILE_NAME).exists():
         return None
-    return read_json(run / FILE_NAME, _File, SPACES_FORMAT).tasks
+    stored = read_json(run / FILE_NAME, _File, SPACES_FORMAT)
+    if stored.format == SPACES_FORMAT:
+        return stored.tasks
+    return msgspec.convert(migration.spaces_to_2(read_json(run / FILE_NAME, dict, 1)), _File).tasks

@@ -16,7 +16,8 @@ from actors.environments.masks import flat_mask
 from actors.environments.observations import MASK_KEY, FrameStack
 from actors.environments.space_record import from_record
 from actors.evaluation.match import decide, situation_for
-from protocol.algorithm import Algorithm, Explore, Policy
+from actors.evaluation.scorers import exploring
+from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Counters, load_into
@@ -27,36 +28,40 @@ from protocol.settings import Section
 from protocol.task import Situation
 from protocol.transport.packing import Array
 from repertory._launch.build import stored_experiment
-from repertory._launch.config import read_settings
+from repertory._launch.changes import check_unedited
+from repertory._launch.stored_run import open_run
 
 if TYPE_CHECKING:
     from repertory._api.openspiel_agent import OpenSpielAgent
 
+# "latest", "best", "finished-N", a kept checkpoint's update count, or None for the run's `default_checkpoint`.
+Which = str | int | None
+
 
 def open_checkpoint(
-    run: Path, which: str | int, simulations: int | None = None, changes: Mapping[str, Any] | None = None
+    run: Path, which: Which, simulations: int | None = None, changes: Mapping[str, Any] | None = None
 ) -> tuple[Experiment, nn.ModuleDict, Counters]:
     """Load a run's experiment, its networks in evaluation mode, and the checkpoint's counters.
 
-    `which` is "latest", "best" or a kept checkpoint's update count. `simulations` overrides the search budget of
-    evaluation, and `changes` overrides any other settings.
+    `simulations` overrides the search budget of evaluation, and `changes` overrides any other settings.
     """
     experiment, networks, checkpoint = _open(run, which, simulations, changes)
     return experiment, networks, checkpoint.counters
 
 
 def _open(
-    run: Path, which: str | int, simulations: int | None, changes: Mapping[str, Any] | None = None
+    run: Path, which: Which, simulations: int | None, changes: Mapping[str, Any] | None = None
 ) -> tuple[Experiment, nn.ModuleDict, Checkpoint]:
-    folder = RunFolder.open(run)
-    names = [name for name in ("latest", "best") if folder.checkpoint(name).exists()]
-    names += map(str, folder.kept_steps())
+    stored = open_run(run)
+    folder = stored.folder
+    which = folder.default_checkpoint() if which is None else which
+    names = folder.checkpoint_names()
     if str(which).removeprefix("step-") not in names:
         raise InputError(f"{run} has no checkpoint {which!r}. It has: {', '.join(names) or 'none yet'}")
-    settings = read_settings(folder.config, changes)
+    settings = stored.settings(changes)
     path = folder.checkpoint(which)
     if simulations is not None and "evaluation_simulations" in settings.algorithm:
-        settings = read_settings(folder.config, {**(changes or {}), "algorithm.evaluation_simulations": simulations})
+        settings = stored.settings({**(changes or {}), "algorithm.evaluation_simulations": simulations})
     elif simulations:
         raise InputError(f"{run} has an agent that does not search, so it takes no simulations")
     try:
@@ -64,14 +69,22 @@ def _open(
     except InputError as error:
         others = ", ".join(name for name in names if folder.checkpoint(name) != path)
         raise InputError(f"{error}. The run's other checkpoints, for --checkpoint: {others or 'none'}") from None
+    check_unedited(stored, checkpoint)
     experiment = stored_experiment(folder, settings)
     networks = experiment.networks().eval().requires_grad_(False)
     load_into(networks, checkpoint.networks, path)
     return experiment, networks, checkpoint
 
 
+def samples(run: Path, counters: Counters, algorithm: Algorithm[Section], sample: bool | None = None) -> bool:
+    """Whether an agent samples its actions: as `sample` says, or by default if the run found that to be better."""
+    if sample is not None:
+        return sample
+    return RunFolder.open(run).samples_better(counters.weights.updates, algorithm.task.name)
+
+
 def open_policy(
-    run: Path, which: str | int, simulations: int | None = None, task: str | None = None
+    run: Path, which: Which, simulations: int | None = None, task: str | None = None
 ) -> tuple[Algorithm[Section], Policy, Counters]:
     """Load one task's algorithm, its evaluation policy, and the checkpoint's counters."""
     experiment, networks, counters = open_checkpoint(run, which, simulations)
@@ -81,18 +94,19 @@ def open_policy(
 
 def open_agent(
     run: Path,
-    which: str | int,
+    which: Which,
     simulations: int | None = None,
     task: str | None = None,
-    sample: bool = False,
+    sample: bool | None = None,
     agent: str | None = None,
 ) -> "Agent | BoardAgent | OpenSpielAgent":
     """Load one task's agent. With `sample`, it explores as the run's actors do at its end."""
     experiment, networks, checkpoint = _open(run, which, simulations)
     algorithm = experiment.algorithm(task)
     explore = None
-    if sample:  # some policies draw from torch's generator, so that one seeds the other too
-        explore = Explore(np.random.default_rng(int(torch.randint(2**62, ()))), rank=np.zeros(1))
+    if samples(run, checkpoint.counters, algorithm, sample):
+        # Some policies draw from torch's generator, so that one seeds the other too.
+        explore = exploring(int(torch.randint(2**62, ())))
     policy = algorithm.agent_policy(networks, explore, checkpoint.state)
     if isinstance(algorithm, MultiAgent):
         return _one_of_several(algorithm, cast(Lineup, policy), agent)

@@ -105,7 +105,8 @@ def evaluate(
     episodes: int = 100,
     *,
     env: "EnvArgument" = None,
-    checkpoint: str | int = "latest",
+    checkpoint: str | int | None = None,
+    sample: bool | None = None,
     seed: int = 0,
     against: StrPath | None = None,
     simulations: int | None = None,
@@ -126,7 +127,9 @@ def evaluate(
     opponent = None if against is None else os.fspath(against)
     path = Path(run)
     with _in_callers_process({}), conditions(path, env, settings or {}) as changes:
-        return eval_command.evaluate(path, checkpoint, int(episodes), int(seed), opponent, simulations, task, changes)
+        return eval_command.evaluate(
+            path, checkpoint, int(episodes), int(seed), opponent, simulations, task, changes, sample
+        )
 
 
 @contextmanager
@@ -198,17 +201,19 @@ def check_minutes(minutes: float | None) -> None:
 
 def load(
     run: StrPath,
-    checkpoint: str | int = "latest",
+    checkpoint: str | int | None = None,
     *,
     simulations: int | None = None,
     task: str | None = None,
-    sample: bool = False,
+    sample: bool | None = None,
     agent: str | None = None,
 ) -> "Agent | BoardAgent | OpenSpielAgent":
     """Load a run's trained policy as an agent. `checkpoint` is "latest", "best", or N for checkpoints/step-N.
 
+    By default it is "latest", or the least exploitable one where a run has measured that exactly.
     `simulations` is the number of search simulations per move; 0 uses the network without search.
-    `task` is the id of one environment of a multi-task run. With `sample`, the agent explores as actors do.
+    `task` is the id of one environment of a multi-task run. With `sample` the agent explores as actors do, and with
+    `sample=False` it is greedy. By default it plays in the way that the run found better.
     `agent` is the name of an agent or of a policy, in a run of several agents. Their actions are always sampled.
     """
     from repertory._api.agent import open_agent

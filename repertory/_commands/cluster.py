@@ -11,7 +11,7 @@ from deploy.cluster.commands import Cluster, Job
 from deploy.cluster.node import run_node
 from deploy.cluster.spec import ClusterSpec
 from protocol.errors import InputError
-from repertory._launch.config import config_path, convert, preset_names, read_toml
+from repertory._launch.config import config_path, convert, preset_names, read_config, read_toml
 
 app = typer.Typer(help="Bring a cluster of ssh hosts up or down.", no_args_is_help=True, rich_markup_mode=None)
 ClusterPath = Annotated[Path, Argument(metavar="CLUSTER.toml")]
@@ -43,7 +43,7 @@ def up(
     job = None
     if config is not None:
         path = config_path(config)
-        read_toml(path)  # to report a broken file before the slow installation
+        read_config(path)  # to report a broken file before the slow installation
         text = None if config in preset_names() else path.read_text("utf-8-sig")
         job = Job(config, text, out, context.args)
     _show(_open(cluster).up(job))

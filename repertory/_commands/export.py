@@ -17,10 +17,11 @@ from protocol.formats.files import write_atomically
 from protocol.graphs import Graph
 from protocol.multi_agent import MultiAgent
 from protocol.settings import Section
-from repertory._api.agent import open_checkpoint
+from repertory._api.agent import Which, open_checkpoint, samples
 from repertory.networks.tracing import trace
 
 ACTION_DESCRIPTION = "What `repertory.load` would play, without a search, as the environment takes it."
+SAMPLED_DESCRIPTION = "Drawn at random from the policy, as the environment takes it."
 
 
 class _Exported(nn.Module):
@@ -71,25 +72,34 @@ def _converted(part: Choices | Continuous, values: Tensor) -> Tensor:
     return (middle + half_range * values).maximum(low).minimum(high)
 
 
-def export(run: Path, checkpoint: str, out: Path, task: str | None) -> Iterator[str]:
+def export(run: Path, checkpoint: Which, out: Path, task: str | None, sample: bool | None = None) -> Iterator[str]:
     """Write one file for each of the algorithm's graphs, and yield lines that describe the files."""
     if out.suffix != ".onnx" or not out.parent.is_dir():
         raise InputError(f"--out takes a name that ends in .onnx, in a folder that exists, not {out}")
     experiment, networks, counters = open_checkpoint(run, checkpoint)
     algorithm = experiment.algorithm(task)
+    sample = samples(run, counters, algorithm, sample)
     if not isinstance(algorithm, MultiAgent):
-        yield from _export_graphs(algorithm, networks, counters.weights.updates, out)
+        yield from _export_graphs(algorithm, networks, counters.weights.updates, out, sample)
         return
     for name, own in algorithm.policies.items():
         path = out.with_suffix(f".{name}.onnx") if len(algorithm.policies) > 1 else out
-        yield from _export_graphs(own, algorithm.networks_of(name, networks), counters.weights.updates, path)
+        yield from _export_graphs(own, algorithm.networks_of(name, networks), counters.weights.updates, path, sample)
 
 
-def _export_graphs(algorithm: Algorithm[Section], networks: nn.ModuleDict, updates: int, out: Path) -> Iterator[str]:
+def _export_graphs(
+    algorithm: Algorithm[Section], networks: nn.ModuleDict, updates: int, out: Path, sample: bool
+) -> Iterator[str]:
     algorithm_name = algorithm.run.algorithm["name"]
     graphs = algorithm.graphs(networks)
     if not graphs:
         raise InputError(f"{algorithm_name} cannot be exported, as it has no `graphs`")
+    if sample:
+        policy = graphs.get("")
+        if not (policy and policy.sampled):
+            raise InputError(f"{algorithm_name} cannot export a policy that samples its actions. Give --greedy")
+        outputs = {**policy.outputs, "action": SAMPLED_DESCRIPTION}
+        graphs = {**graphs, "": replace(policy, function=policy.sampled, outputs=outputs)}
     actions = None
     if algorithm.task.spaces:
         _, actions = adapters(algorithm.run.env, algorithm.task.spaces)

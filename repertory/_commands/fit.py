@@ -39,6 +39,7 @@ from repertory._launch.launch import check_runnable, check_unused, claim
 from repertory._launch.provenance import record_provenance
 from repertory._launch.resume import read_trained
 from repertory._launch.stored_replay import check_replay, mend
+from repertory._launch.stored_run import open_run
 from repertory._trackers.launch import tracking
 from repertory._views.history import write_scores
 from replay_server.shards.joining import join_shards
@@ -52,13 +53,14 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
         with ExitStack() as copying:
             copying.callback(os.close, source.lock())
             check_unused(out)
-            old, experiment = rebuild(source, {"learner.init_from": "", **changes})
+            latest = read_trained(source, source.saved_status())
+            old, experiment = rebuild(open_run(run), {"learner.init_from": "", **changes}, latest)
             _check_changes(old, experiment)
             check_runnable(experiment, out, Placement(serial=True))
             if not any(source.replay.glob("**/tables/*/*.segment")):
                 raise InputError(f"{run} has no stored replay to learn from")
             poisoned = check_replay(source, experiment.tables())
-            start = _reusable_weights(source, old, experiment)
+            start = _reusable_weights(latest, old, experiment)
             folder, lock = claim(out)
             stack.callback(os.close, lock)
             shutil.copytree(source.replay, folder.replay)
@@ -97,12 +99,11 @@ def _check_changes(old: Experiment, new: Experiment) -> None:
             raise InputError(f"{key} has no effect on fit, as replay holds finished targets. Change it on resume")
 
 
-def _reusable_weights(source: RunFolder, old: Experiment, new: Experiment) -> Checkpoint:
+def _reusable_weights(latest: Checkpoint | None, old: Experiment, new: Experiment) -> Checkpoint:
     """The old run's `latest`, without the tensors that would undo a changed setting.
 
     A network that lacks some of its tensors starts fresh, and so takes the new setting.
     """
-    latest = read_trained(source, source.saved_status())
     if latest is None:
         return Checkpoint(Counters(WeightsInfo()), {})
     weights = latest.networks
@@ -144,7 +145,7 @@ def _learn(
     context = TrainingContext(settings, device, mixed_precision=experiment.mixed_precision)
     jobs = jobs_on_device(experiment, networks, device)
     warm_start_jobs(jobs, start.state)
-    checkpoints = Checkpoints(folder, settings, networks, jobs, context)
+    checkpoints = Checkpoints(folder, experiment.run, networks, jobs, context)
     checkpoints.save(Counters(WeightsInfo()))
 
     sweeps = {

@@ -27,7 +27,7 @@ class CommandError(Exception):
     """A command has failed. The message is the reply."""
 
 
-def serve(run: Path, checkpoint: str, simulations: int | None) -> None:
+def serve(run: Path, checkpoint: str | None, simulations: int | None) -> None:
     """Answer the commands on standard input, until `quit` or its end."""
     engine = Engine(run, checkpoint, simulations)
     for reply in engine.replies(line.decode("utf-8-sig", "replace") for line in sys.stdin.buffer):
@@ -37,7 +37,7 @@ def serve(run: Path, checkpoint: str, simulations: int | None) -> None:
 class Engine:
     """Keeps one game. Each of `commands` takes a command's arguments, and returns the reply's text, if it has any."""
 
-    def __init__(self, run: Path, checkpoint: str, simulations: int | None) -> None:
+    def __init__(self, run: Path, checkpoint: str | None, simulations: int | None) -> None:
         self._source = (run, checkpoint, simulations)
         experiment, self._networks, _ = open_checkpoint(*self._source)
         prepare_process(experiment.run.actors.threads)

@@ -12,8 +12,8 @@ from typer import Argument, Option
 from protocol.errors import InputError
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import RunFolder
-from repertory._launch.config import read_toml
 from repertory._launch.provenance import read_provenance
+from repertory._launch.stored_run import open_run
 
 HEADINGS = ("RUN", "STATE", "ALGORITHM", "ENV", "SEED", "STEPS", "TIME", "SCORE", "COMMIT")
 
@@ -52,7 +52,7 @@ def find_runs(root: Path) -> list[RunFolder]:
 def describe_run(folder: RunFolder) -> dict[str, Any]:
     """One entry of `list --json`. A run that cannot be read has the state "unreadable", and the reason."""
     try:
-        config = read_toml(folder.config)
+        config = open_run(folder.path).config
         status = folder.status()
         launches = read_provenance(folder)
     except InputError as error:

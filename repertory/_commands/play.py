@@ -18,7 +18,7 @@ from repertory._api.openspiel_agent import OpenSpielAgent
 SHOWN_MOVES = 5
 
 
-def play(run: Path, checkpoint: str, simulations: int | None, second: bool) -> None:
+def play(run: Path, checkpoint: str | None, simulations: int | None, second: bool) -> None:
     """Play one game. With `second`, the agent moves first."""
     experiment, networks, _ = open_checkpoint(run, checkpoint, simulations)
     algorithm = next(iter(experiment.algorithms.values()))

@@ -84,7 +84,9 @@ def _play(agent: Agent, env: AnyEnv, seed: int) -> EpisodeBuffer:
         action = agent.act(observation, mask)
         actions.append(deepcopy(action))
         observation, reward, terminated, truncated, info = env.step(action)
-        truncated = truncated or len(actions) >= run.evaluation.max_steps
+        truncated = truncated or len(actions) >= run.evaluation.step_limit(
+            env.spec.max_episode_steps if env.spec else None
+        )
         rewards.append(float(np.asarray(reward).item()))
         terminations.append(bool(terminated))
         truncations.append(bool(truncated))

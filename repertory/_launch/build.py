@@ -1,44 +1,32 @@
 """Builds the experiment, one algorithm for each task, that every role is given."""
 
-import sys
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from actors.environments.builtin import outside
-from actors.environments.factory import describe
+from actors.environments.factory import describe, find_game
 from actors.environments.gymnasium_task import recorded_task
 from actors.environments.multi_agent.tasks import describe_policies, policy_tasks
+from actors.environments.vector import Environments
 from learner.multitask.experiment import MultitaskExperiment
 from protocol.algorithm import Algorithm
-from protocol.errors import InputError, unknown
+from protocol.errors import InputError
 from protocol.experiment import Experiment
+from protocol.formats.migration import first_reading
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Reading, Spaces, read_spaces, write_spaces
 from protocol.multi_agent import MultiAgent, policies_of
 from protocol.settings import EnvSettings, Section, Settings
 from protocol.task import Task
 from repertory._launch.config import convert
-from repertory._launch.plugins import find_class
+from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory.networks.bodies import is_user_body
 from repertory.networks.encoders import body_takes_parts
-
-ALGORITHMS = {
-    "dqn": "repertory.algorithms.dqn:DQN",
-    "r2d2": "repertory.algorithms.r2d2:R2D2",
-    "alphazero": "repertory.algorithms.alphazero:AlphaZero",
-    "mpv": "repertory.algorithms.mpv:MPV",
-    "muzero": "repertory.algorithms.muzero:MuZero",
-    "impala": "repertory.algorithms.impala:Impala",
-    "ppo": "repertory.algorithms.ppo:PPO",
-    "self-play": "repertory.algorithms.self_play:SelfPlay",
-    "sac": "repertory.algorithms.sac:SAC",
-    "bc": "repertory.algorithms.bc:BC",
-    "magic": "repertory.algorithms.magic:Magic",
-}
 
 
 def build_experiment(settings: Settings, like: Experiment | None = None) -> Experiment:
@@ -74,10 +62,7 @@ def stored_experiment(folder: RunFolder, settings: Settings, try_environments: b
 
     def task_for(env: EnvSettings, reading: Reading) -> Task:
         if recorded is None:
-            task = describe(env, Reading(literal_bounds=True))
-            if task.spaces and task.spaces.reading.masks != "info":
-                return describe(env, Reading(masks="none", ignores_masks=True, literal_bounds=True))
-            return task
+            return describe(env, Reading(**first_reading(_masks_at_reset(env))))
         if env.name not in recorded:  # a board game, or another environment to evaluate in
             readings = [replace(spaces.reading, masks="unknown") for spaces in recorded.values()]
             return describe(env, readings[0] if readings else reading)
@@ -96,6 +81,14 @@ def stored_experiment(folder: RunFolder, settings: Settings, try_environments: b
         return policy_tasks(env, recorded, try_environments) if recorded else describe_policies(env, reading)
 
     return _build(settings, task_for, policies_for)
+
+
+def _masks_at_reset(env: EnvSettings) -> bool:
+    if find_game(env):
+        return False
+    with closing(Environments(env, 1, reading=Reading(literal_bounds=True))) as environments:
+        environments.reset(np.random.SeedSequence(0))
+        return environments.masks.source == "info"
 
 
 def record_spaces(folder: RunFolder, experiment: Experiment) -> None:
@@ -125,7 +118,7 @@ def _build(
     Both are also told how a new run would read that environment.
     """
     given = dict(settings.algorithm)
-    name = str(given.pop("name", "dqn"))
+    name = str(given.pop("name"))
     allow_users_modules(*settings.algorithm.values(), settings.env.id, settings.env.wrappers)
     algorithm_class = find_algorithm(name)
     algorithm_settings = convert(given, algorithm_class.settings_type, "algorithm")
@@ -147,17 +140,3 @@ def _build(
         task = task_for(env, reading)
         algorithms[env.name] = algorithm_class(algorithm_settings, replace(resolved, env=env), task)
     return MultitaskExperiment(resolved, algorithms) if len(algorithms) > 1 else Experiment(resolved, algorithms)
-
-
-def allow_users_modules(*values: object) -> None:
-    """If one of these settings' values is a `module:Name`, let modules be imported from the current folder."""
-    if any(":" in str(value) for value in values) and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # last, so that the user's modules hide none of ours
-
-
-def find_algorithm(name: str) -> type[Algorithm[Any]]:
-    """`name` is a built-in algorithm's name, or `module:Class`."""
-    path = ALGORITHMS.get(name, name)
-    if ":" not in path:
-        raise unknown("algorithm", name, ALGORITHMS)
-    return find_class(path, Algorithm, "algorithm")  # type: ignore[type-abstract]

@@ -1,28 +1,32 @@
-"""Checks settings that change on `resume`, `fit` or `--init-from`: each change takes effect, or is refused."""
+"""Checks settings that change after a run has begun: each change takes effect, or is refused."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 from msgspec.structs import replace
 
-from learner.checkpoints import holds, settings_buffers, warm_start
+from learner.checkpoints import holds, settings_buffers
 from protocol.errors import InputError
 from protocol.experiment import Experiment
-from protocol.formats.checkpoint import Tensors
-from protocol.formats.run_folder import RunFolder
+from protocol.formats.checkpoint import Checkpoint, Tensors
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment, stored_experiment
-from repertory._launch.config import read_settings
+from repertory._launch.stored_run import StoredRun
 
 # Stored replay and checkpoints are only valid for the values that these settings had.
-FIXED_BY_REPLAY = ("replay.dataset", "env.id", "env.history", "env.channels", "env.policies", "algorithm.name")
+FIXED_BY_REPLAY = (
+    *("replay.dataset", "algorithm.name"),
+    *("env.id", "env.history", "env.channels", "env.policies", "env.compiled_rules"),
+)
+# With another value of one of these, the same weights would fit the network, and compute something else.
+FIXED_BY_WEIGHTS = ("algorithm.activation", "algorithm.frame_differences", "algorithm.value_rescaling")
 # Scores from before a change of one of these cannot be compared with those after it.
 SCORED_BY = (
     "env.kwargs",
     "env.task_kwargs",
+    "env.wrappers",
     "env.max_moves",
     "evaluation.epsilon",
     "evaluation.max_steps",
@@ -31,19 +35,35 @@ SCORED_BY = (
 )
 
 
-def rebuild(folder: RunFolder, changes: Mapping[str, Any]) -> tuple[Experiment, Experiment]:
-    """Returns a run's experiment before and after `changes`. Refuses changes that its stored replay does not suit."""
-    old = stored_experiment(folder, read_settings(folder.config), try_environments=True)
-    settings = read_settings(folder.config, changes)
+def rebuild(run: StoredRun, changes: Mapping[str, Any], saved: Checkpoint | None) -> tuple[Experiment, Experiment]:
+    """Returns a run's experiment as the checkpoint `saved` was trained, and as config.toml and `changes` have it.
+
+    Refuses changes that the run's stored replay does not suit.
+    """
+    trained = run.trained_under(saved)
+    settings = run.settings(changes)
+    advice = f"Start a new run with --init-from {run.folder.path}"
+    for key in FIXED_BY_REPLAY:
+        if key in changed_settings(trained, settings):
+            raise InputError(f"{key} cannot change on resume or fit. {advice}")
+    # An environment whose settings have changed, such as the path of its data, may be impossible to build as it was.
+    old = stored_experiment(run.folder, trained, try_environments=trained.env == settings.env)
     new = build_experiment(settings, like=old)
     changed = changed_settings(old.run, new.run)
-    advice = f"Start a new run with --init-from {folder.path}"
-    for key in FIXED_BY_REPLAY:
-        if key in changed:
-            raise InputError(f"{key} cannot change on resume or fit. {advice}")
     if problem := _replay_mismatch(old, new):
         raise InputError(f"with the change of {', '.join(changed)}, {problem}. {advice}")
     return old, new
+
+
+def check_unedited(run: StoredRun, checkpoint: Checkpoint) -> None:
+    """Refuse a config.toml that has been edited so that the checkpoint would no longer act as it was trained to."""
+    trained = run.trained_under(checkpoint)
+    for key in changed_settings(trained, run.settings()):
+        if key in (*FIXED_BY_REPLAY, *FIXED_BY_WEIGHTS):
+            raise InputError(
+                f"{run.folder.config}: {key} was edited, and the checkpoint was trained with "
+                f"{_dotted(trained)[key]!r}. Put that back"
+            )
 
 
 def _replay_mismatch(old: Experiment, new: Experiment) -> str:
@@ -137,22 +157,3 @@ def _initial_state(experiment: Experiment) -> Tensors:
 
 def shapes(tensors: Tensors) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
-
-
-def check_warm_start(experiment: Experiment) -> None:
-    """Refuse `learner.init_from` if none of its layers fits, or if copying them would undo a setting."""
-    source = Path(experiment.run.learner.init_from)
-    networks = experiment.networks()
-    copied_layers, _ = warm_start(networks, source)
-    try:
-        source_settings = read_settings(RunFolder(source.parent.parent).config)
-    except InputError:  # a checkpoint outside its run says nothing of its settings
-        return
-    if source_settings.algorithm.get("name") != experiment.run.algorithm["name"]:
-        return
-    for key, tensors in overwritten(source_settings, experiment, networks.state_dict()).items():
-        if all(name.rpartition(".")[0] in copied_layers for name in tensors):
-            raise InputError(
-                f"{key} only sets the first values of {tensors[0]}, which --init-from replaces. "
-                f"Keep it at {source_settings.algorithm[key.partition('.')[2]]}, as in the run that you start from"
-            )

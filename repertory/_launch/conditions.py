@@ -16,10 +16,11 @@ from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Reading
 from protocol.settings import Settings
 from protocol.task import Task
-from repertory._launch.build import allow_users_modules, stored_experiment
+from repertory._launch.build import stored_experiment
 from repertory._launch.changes import FIXED_BY_REPLAY, SCORED_BY, changed_settings
-from repertory._launch.config import read_settings
 from repertory._launch.own_environments import EnvArgument, environments_of, giving, is_users, listed
+from repertory._launch.plugins import allow_users_modules
+from repertory._launch.stored_run import open_run
 
 # What an evaluation reads, by the start of the key.
 EFFECTIVE = ("env.", "algorithm.", "actors.environments", "actors.threads", *SCORED_BY)
@@ -32,8 +33,8 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
     Refuses a setting that would have no effect, and an environment whose spaces are not the run's.
     """
     folder = RunFolder.open(run)
-    before = read_settings(folder.config)
-    after = read_settings(folder.config, changes)
+    before = open_run(folder.path).settings()
+    after = open_run(folder.path).settings(changes)
     if after.env.id != before.env.id:
         if env is not None:
             raise InputError("name the environment once: with --env, or with --set env.id")
@@ -64,10 +65,10 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
         trained = stored_experiment(folder, before).tasks
     with giving(creators):
         if trained[0].agents:
-            stored_experiment(folder, read_settings(folder.config, changes), try_environments=True)
+            stored_experiment(folder, open_run(folder.path).settings(changes), try_environments=True)
             yield changes
             return
-        for task, settings, one in zip(trained, read_settings(folder.config, changes).env.each(), given, strict=True):
+        for task, settings, one in zip(trained, open_run(folder.path).settings(changes).env.each(), given, strict=True):
             label = one if isinstance(one, str) else getattr(one, "__qualname__", "the given environment")
             reading = replace(task.spaces.reading, masks="unknown") if task.spaces else Reading()
             if bool(find_game(settings)) != bool(task.game):

@@ -1,4 +1,4 @@
-"""Reads a preset or a TOML file, applies the user's overrides, and validates the result."""
+"""Lays a preset or a TOML file over its algorithm's defaults and under the user's overrides, and validates it."""
 
 import re
 import tomllib
@@ -11,9 +11,11 @@ import numpy as np
 from msgspec import inspect
 
 from protocol.errors import InputError, check_format, unknown
-from protocol.formats.run_folder import NONE_IN_TOML
+from protocol.formats import migration
+from protocol.formats.run_folder import NONE_IN_TOML, TOML_TIMES
 from protocol.settings import FORMAT, Schedule, Settings
 from protocol.tables import TableSpec
+from repertory._launch.plugins import allow_users_modules, find_algorithm
 
 T = TypeVar("T")
 Tree = dict[str, Any]
@@ -21,6 +23,7 @@ Tree = dict[str, Any]
 PRESETS = Path(__file__).parents[1] / "presets"
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 32
+BUDGETS = ("minutes", "steps", "updates")
 # Matches a dotted key of too many parts. It is checked before parsing, as tomllib's cost is quadratic in the parts.
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
 _SCHEDULE_KEYS = set(Schedule.__struct_fields__)
@@ -30,7 +33,7 @@ class TablesFile(msgspec.Struct, forbid_unknown_fields=True):
     """The file of table specs that `repertory serve` takes."""
 
     tables: dict[str, Any] = {}
-    format: int = FORMAT
+    format: int = 1
 
 
 def preset_names() -> list[str]:
@@ -55,15 +58,58 @@ def read_settings(source: str | Path | Mapping[str, Any], changes: Mapping[str, 
     """Read and validate `source`, with `changes` overriding settings by dotted key.
 
     `source` is a preset's name, a TOML file, or a dict with such a file's contents, whose own keys may be dotted.
+    What none of them gives is the algorithm's default. A stored run is read by `open_run` instead.
     """
     label, preset, own = _read_source(source)
-    tree = _merge(preset, own)
+    own_and_changes = _override(own, changes or {})
+    algorithm = _merge(preset, own_and_changes).get("algorithm")
+    defaults: Tree = {}
+    if isinstance(algorithm, dict) and "name" in algorithm:
+        allow_users_modules(algorithm["name"])
+        defaults = _override({}, find_algorithm(str(algorithm["name"])).defaults)
+    inherited = _without_budget(_layered(defaults, preset), own_and_changes)
+    return settings_of(label, _merge(inherited, own), changes or {})
+
+
+def settings_of(label: str, tree: Tree, changes: Mapping[str, Any]) -> Settings:
+    """Validate a config's `tree`, with `changes` overriding it by dotted key. Errors start with `label`."""
     try:
-        settings = convert(_override(tree, changes or {}), Settings)
+        tree = _override(tree, changes)
+        _check_storable(tree.get("env"), "env")
+        settings = convert(tree, Settings)
         settings.check()
     except InputError as error:
         raise InputError(f"{label}: {error}") from None
     return settings
+
+
+def _check_storable(value: Any, key: str) -> None:
+    """Refuse a value that would come back from config.toml as another type, as an enum or a Decimal would."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            if type(name) is not str:
+                raise InputError(f"{key} has the key {name!r}, and TOML can hold only text as a key")
+            _check_storable(item, f"{key}.{name}")
+    elif isinstance(value, list):
+        for item in value:
+            _check_storable(item, key)
+    elif type(value) not in (type(None), bool, int, float, str, *TOML_TIMES):
+        raise InputError(
+            f"{key} is a {type(value).__name__}, and env.kwargs must be None or values that TOML can hold. "
+            "Pass a function that builds the environment with it instead"
+        )
+
+
+def _layered(lower: Tree, upper: Tree) -> Tree:
+    return _merge(_without_budget(lower, upper), upper)
+
+
+def _without_budget(lower: Tree, upper: Tree) -> Tree:
+    """`lower`, less its budget if `upper` gives one of its own, in whatever unit."""
+    limits, given = lower.get("stop"), upper.get("stop")
+    if not (limits and isinstance(given, dict) and any(map(given.get, BUDGETS))):
+        return lower
+    return lower | {"stop": {name: limit for name, limit in limits.items() if name not in BUDGETS}}
 
 
 def settings_by_origin(source: str | Path | Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[Tree, Tree]:
@@ -76,20 +122,35 @@ def _read_source(source: str | Path | Mapping[str, Any]) -> tuple[str, Tree, Tre
     """Return the source's name for messages, the settings of its presets, and its own settings."""
     if isinstance(source, Mapping):
         label = "config"
-        own = _override({}, source)
-        check_format(label, own.get("format", FORMAT), FORMAT)
+        own = _migrated(_override({}, source), label, FORMAT)
     elif (path := config_path(source)).parent == PRESETS:
         label = str(source)
         own = {"preset": path.stem}
     else:
         label = str(source)
-        own = _plain(read_toml(path), str(path))
+        own = read_config(path)
         if not own:
             raise InputError(f"{path}: holds no settings")
     preset = {"preset": own.pop("preset")} if "preset" in own else {}
     while "preset" in preset:  # a preset may itself name a preset
-        preset = _merge(read_toml(preset_path(str(preset.pop("preset")))), preset)
+        preset = _layered(read_toml(preset_path(str(preset.pop("preset")))), preset)
     return label, preset, own
+
+
+def read_config(path: Path, stored: bool = False) -> Tree:
+    """A config file's contents, in today's format. One that names no format is of today's, unless a run `stored` it."""
+    return _migrated(without_toml_spellings(read_toml(path, FORMAT), str(path)), str(path), 1 if stored else FORMAT)
+
+
+def _migrated(tree: Tree, label: str, unnamed_format: int) -> Tree:
+    version = tree.get("format", unnamed_format)
+    check_format(label, version, FORMAT)
+    return migration.config_to_2(tree) if version == 1 else tree
+
+
+def without_toml_spellings(tree: Tree, label: str) -> Tree:
+    """A copy of parsed TOML, with None in place of the table that spells it."""
+    return dict(_plain(tree, label) or {})
 
 
 def _by_dotted_key(tree: Tree) -> Tree:
@@ -141,7 +202,7 @@ def read_tables(path: Path) -> dict[str, TableSpec]:
     return tables
 
 
-def read_toml(path: Path) -> Tree:
+def read_toml(path: Path, newest_format: int = 1) -> Tree:
     """Parse a TOML file. One that is unreadable, too large, too deep or of a later format raises InputError."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -158,7 +219,7 @@ def read_toml(path: Path) -> Tree:
         raise InputError(f"{path}: is not valid TOML: {error}{_offending_line(text, error)}") from None
     except RecursionError:
         raise InputError(f"{path}: is nested more than {MAX_DEPTH} deep") from None
-    check_format(path, tree.get("format", FORMAT), FORMAT)
+    check_format(path, tree.get("format", 1), newest_format)
     return tree
 
 

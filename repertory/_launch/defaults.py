@@ -1,8 +1,9 @@
-"""What a new run gets where its user has said nothing: a preset, its algorithm's defaults, and sizes that suit it.
+"""What a new run gets where its user has said nothing: an algorithm, and sizes that suit its environment.
 
 A general preset is one that names no environment. A resumed run uses none of this, as its config.toml is complete.
 """
 
+import json
 import math
 import time
 from collections.abc import Generator, Iterable, Mapping
@@ -10,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -21,8 +23,10 @@ from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.multi_agent import MultiAgent
 from protocol.settings import Section, Settings
-from repertory._launch.build import allow_users_modules, build_experiment, find_algorithm
-from repertory._launch.config import read_settings, settings_by_origin
+from repertory._launch.build import build_experiment
+from repertory._launch.config import preset_path, read_settings, settings_by_origin
+from repertory._launch.plugins import allow_users_modules, find_algorithm
+from repertory._launch.warm_start import inheriting
 
 Source = str | Path | Mapping[str, Any]
 
@@ -34,11 +38,12 @@ MIN_CHUNK_STEPS = 16
 TIMED_STEPS = 20
 
 
-def choose_preset(changes: Mapping[str, Any]) -> str:
-    """The preset for a run that names only its environment."""
-    if "env.id" not in settings_by_origin({}, changes)[1]:
+def choose_preset(source: Source, changes: Mapping[str, Any]) -> str:
+    """The general preset for a run that names its environment, and no algorithm."""
+    given = settings_by_origin(source, changes)[1]
+    if not (source or "env.id" in given):
         raise InputError("name an environment with --env, or a preset or a config file. `repertory presets` lists them")
-    environments = read_settings({}, {key: value for key, value in changes.items() if key.startswith("env")}).env
+    environments = read_settings({}, {key: value for key, value in given.items() if key.startswith("env")}).env
     allow_users_modules(environments.id)
     if needs_self_play(environments.each()[0]):
         return "ppo-self-play"
@@ -48,28 +53,37 @@ def choose_preset(changes: Mapping[str, Any]) -> str:
 def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     """Read the settings of a new run, as `read_settings` does. Also returns lines for the log."""
     notices = []
-    if source is None:
-        source = choose_preset(changes)
-        notices.append(f"No preset was named, so this run uses `{source}`. `repertory presets {source}` prints it")
+    source = {} if source is None else source
     preset, given = settings_by_origin(source, changes)
-    algorithm_name = str((preset | given).get("algorithm.name", "dqn"))
-    allow_users_modules(algorithm_name)
-    algorithm_class = find_algorithm(algorithm_name)
-    unset = {key: value for key, value in algorithm_class.defaults.items() if key not in preset | given}
-    if "env.id" not in preset:
-        if any(given.get(key) for key in BUDGETS):
-            unset |= {key: 0 for key in BUDGETS if key in preset and key not in given}
-    else:
+    unset: dict[str, Any] = {}
+    if "algorithm.name" not in preset | given:
+        chosen = choose_preset(source, changes)
+        unset["algorithm.name"] = settings_by_origin(chosen, {})[0]["algorithm.name"]
+        notices.append(f"No preset was named, so this run uses `{chosen}`. `repertory presets {chosen}` prints it")
+    if "stop.score" in preset and "stop.score" not in given:
         same_environment = given.get("env.id", preset["env.id"]) in (preset["env.id"], [preset["env.id"]])
-        if not same_environment and "stop.score" in preset and "stop.score" not in given:
+        if not same_environment:
             unset["stop.score"] = math.inf
             notices.append(f"The preset's stop.score is for {preset['env.id']}, so it does not apply to this run")
     settings = read_settings(source, unset | dict(changes))
-    if "algorithm.name" in given and (foreign := _foreign_settings(algorithm_class, preset.keys() - given.keys())):
+    algorithm_name = settings.algorithm["name"]
+    foreign = _foreign_settings(find_algorithm(algorithm_name), preset.keys() - given.keys())
+    if "algorithm.name" in given and foreign:
         kept = {name: value for name, value in settings.algorithm.items() if name not in foreign}
         settings = replace(settings, algorithm=kept)
         notices.append(f"These settings of the preset do not apply to {algorithm_name}: {', '.join(foreign)}")
-    return settings, notices
+    settings, inherited = inheriting(settings, given)
+    return settings, notices + inherited
+
+
+def preset_text(name: str) -> str:
+    """A preset's file, and after it as comments the values that it takes from its algorithm's own defaults."""
+    own = settings_by_origin(name, {})[0]
+    algorithm = find_algorithm(own["algorithm.name"])
+    values = settings_by_origin(msgspec.to_builtins(read_settings(name)), {})[1]
+    lines = [f"# {key} = {json.dumps(values[key])}\n" for key in algorithm.defaults if key not in own]
+    heading = f"\n# Defaults of {own['algorithm.name']}, beside those of its own settings in docs/settings.md:\n"
+    return preset_path(name).read_text(encoding="utf-8") + (heading + "".join(lines) if lines else "")
 
 
 def _foreign_settings(algorithm_class: type[Algorithm[Any]], keys: Iterable[str]) -> list[str]:
@@ -81,12 +95,12 @@ def _foreign_settings(algorithm_class: type[Algorithm[Any]], keys: Iterable[str]
 def sized_for_speed(
     experiment: Experiment, source: Source | None, changes: Mapping[str, Any]
 ) -> tuple[Experiment, list[str]]:
-    """Give a slow environment fewer copies and shorter chunks than a general preset has. Also returns log lines.
+    """Give a slow environment fewer copies and shorter chunks than its algorithm's defaults. Also returns log lines.
 
     Settings that the user gave stay as they are.
     """
-    preset, given = settings_by_origin(choose_preset(changes) if source is None else source, changes)
-    if not preset or "env.id" in preset or experiment.run.offline or any(task.outside for task in experiment.tasks):
+    preset, given = settings_by_origin(source or {}, changes)
+    if "env.id" in preset or experiment.run.offline or any(task.outside for task in experiment.tasks):
         return experiment, []
     seconds = _step_seconds(experiment)
     smaller: dict[str, int] = {}

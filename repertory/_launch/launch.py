@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from msgspec.structs import replace
 
 from actors.games.own import OwnGame
@@ -18,13 +17,10 @@ from actors.games.rules_check import check_rules
 from deploy.placement import LOCAL, Placement
 from deploy.ray.setup import check_outlasts_job
 from deploy.roles import check_devices, check_playable, serves_act
-from learner.checkpoints import read_latest
 from protocol.errors import InputError
 from protocol.experiment import Experiment
-from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
-from protocol.settings import Settings
+from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, config_text
 from repertory._launch.build import build_experiment, record_spaces
-from repertory._launch.changes import check_warm_start
 from repertory._launch.dataset import fill_once, sized_for_dataset
 from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
 from repertory._launch.limits import check_message_sizes
@@ -32,6 +28,7 @@ from repertory._launch.memory import check_room
 from repertory._launch.process import Launch
 from repertory._launch.provenance import record_provenance
 from repertory._launch.summary import summary
+from repertory._launch.warm_start import check_warm_start, with_start_file
 from repertory._trackers.launch import check_trackers
 
 RULES_CHECK_MOVES = 500  # random moves in which a user's game must keep the rules. `check` plays more
@@ -50,7 +47,7 @@ def prepare_new(
     `began` is the Unix time of the command's start, from which `stop.minutes` counts.
     """
     settings, notices = read_new_settings(source, changes)
-    name = Path(source).stem if isinstance(source, str | Path) else settings.algorithm.get("name", "dqn")
+    name = Path(source).stem if isinstance(source, str | Path) else settings.algorithm["name"]
     path = _free_name(name) if out is None else Path(out).expanduser()
     check_unused(path)
     experiment = build_experiment(with_start_file(settings))
@@ -69,18 +66,6 @@ def prepare_new(
     except BaseException:
         os.close(lock)
         raise
-
-
-def with_start_file(settings: Settings) -> Settings:
-    """Resolve `learner.init_from`, a run folder or a checkpoint file, to the absolute path of a checkpoint."""
-    if not settings.learner.init_from:
-        return settings
-    start = Path(settings.learner.init_from).expanduser().absolute()
-    if start.is_dir():
-        source = RunFolder.open(start)
-        read_latest(source)  # its error names the other checkpoints
-        start = source.checkpoint("latest")
-    return replace(settings, learner=replace(settings.learner, init_from=str(start)))
 
 
 def claim(path: Path) -> tuple[RunFolder, int]:
@@ -124,10 +109,7 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
         spec.check(name)
     if not run.learner.publish_every and all(spec.order != "sweep" for spec in experiment.tables().values()):
         raise InputError("learner.publish_every is 0, which waits for a sweep's end, but replay is not read in sweeps")
-    try:
-        tomli_w.dumps({"kwargs": run.env.kwargs, **run.env.task_kwargs})
-    except TypeError as error:
-        raise InputError(f"env.kwargs must be values that TOML can hold: {error}") from None
+    config_text(run)  # refuses what config.toml could not hold
     return [*summary(experiment), *notices, *check_message_sizes(experiment), check_room(experiment, path)]
 
 

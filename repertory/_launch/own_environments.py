@@ -19,8 +19,9 @@ from actors.environments.registry import find_source
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.global_random import keeping_global_generators
-from repertory._launch.build import allow_users_modules, stored_experiment
-from repertory._launch.config import read_settings
+from repertory._launch.build import stored_experiment
+from repertory._launch.plugins import allow_users_modules
+from repertory._launch.stored_run import open_run
 
 Creator = Callable[..., Any]
 Creators = dict[str, Creator]  # by the name in `env.id`
@@ -103,7 +104,7 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
     Refuses a run whose environment cannot be found, and says how to give it.
     """
     folder = RunFolder.open(run)
-    settings = read_settings(folder.config)
+    settings = open_run(folder.path).settings()
     names = [task.name for task in settings.env.each()]
     allow_users_modules(names)
     creators = remembered(folder.path) if env is None else _replacements(run, names, listed(env))

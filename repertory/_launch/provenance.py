@@ -16,6 +16,7 @@ from msgspec import Struct
 from protocol.errors import DamagedFileError
 from protocol.formats.files import read_json, write_json
 from protocol.formats.run_folder import RunFolder
+from protocol.secrets import SECRET_WORD, URL_LOGIN
 
 FORMAT = 1
 # The packages whose versions can change a result. Those that are not installed are left out.
@@ -23,10 +24,8 @@ PACKAGES = (
     *("repertory", "torch", "numpy", "gymnasium", "ray", "numba", "onnxruntime"),
     *("open-spiel", "pettingzoo", "ale-py", "minatar", "mujoco", "box2d"),
 )
-_SECRET_WORD = r"(?:token|secret|password|passwd|credentials?|api[_-]?key|access[_-]?key|private[_-]?key)"
-_SECRET_FLAG = re.compile(rf"--[\w-]*{_SECRET_WORD}", re.IGNORECASE)
-_SECRET_VALUE = re.compile(rf"""({_SECRET_WORD}["']?\s*=).*""", re.IGNORECASE | re.DOTALL)
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+_SECRET_FLAG = re.compile(rf"--[\w-]*{SECRET_WORD}", re.IGNORECASE)
+_SECRET_VALUE = re.compile(rf"""({SECRET_WORD}["']?\s*=).*""", re.IGNORECASE | re.DOTALL)
 
 
 class Git(Struct):
@@ -88,7 +87,7 @@ def _command() -> list[str]:
         if _SECRET_FLAG.fullmatch(words[-1]):
             words.append("***")
         else:
-            words.append(_URL_LOGIN.sub("***@", _SECRET_VALUE.sub(r"\1***", word)))
+            words.append(URL_LOGIN.sub("***@", _SECRET_VALUE.sub(r"\1***", word)))
     return words
 
 

@@ -14,19 +14,25 @@ from learner.checkpoints import Checkpoints, holds, read_latest, settings_buffer
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters
-from protocol.formats.run_folder import RunFolder, RunStatus
+from protocol.formats.run_folder import FINISHED, RunFolder, RunStatus, config_text
 from protocol.messages import WeightsInfo
 from protocol.settings import StopSettings
 from protocol.transport.access import Access, Keys
 from repertory._launch.build import build_experiment
-from repertory._launch.changes import changed_settings, check_warm_start, overwritten, rebuild, rescoring
-from repertory._launch.launch import check_runnable, record_launch, with_start_file
+from repertory._launch.changes import FIXED_BY_WEIGHTS, changed_settings, overwritten, rebuild, rescoring
+from repertory._launch.launch import check_runnable, record_launch
 from repertory._launch.process import Launch
 from repertory._launch.stored_replay import check_replay, check_shards, mend
+from repertory._launch.stored_run import open_run
+from repertory._launch.warm_start import check_warm_start, with_start_file
 
 
 class FinishedError(InputError):
-    """The run has finished, and its settings leave it nothing more to do."""
+    """The run has finished, and its settings leave it nothing more to do. It has not trained under `changed`."""
+
+    def __init__(self, changed: list[str]) -> None:
+        super().__init__("the run has finished")
+        self.changed = changed
 
 
 def prepare_resume(
@@ -47,18 +53,21 @@ def prepare_resume(
     folder = RunFolder(RunFolder.open(run).path.absolute())
     lock = folder.lock()
     try:
+        stored = open_run(folder.path)
         status = folder.saved_status()
         time_limit = {} if minutes is None else {"stop.minutes": status.seconds / 60 + minutes}
-        old, experiment = rebuild(folder, {**changes, **time_limit})
         saved = read_trained(folder, status) if checkpoint == "latest" else read_kept(folder, checkpoint)
+        old, experiment = rebuild(stored, {**changes, **time_limit}, saved)
         lines = [f"Resuming {run} at {status.env_steps:,} env steps"]
         if saved:
+            saved = stored.restorable(saved, old)
             lines += check_restorable(folder, old, experiment, saved)
         elif experiment.run.learner.init_from:
             experiment = build_experiment(with_start_file(experiment.run), like=experiment)
             check_warm_start(experiment)
         counters = saved.counters if saved else Counters(WeightsInfo())
-        scoring_changes = rescoring(old.run, experiment)
+        # `best` was scored under the config, which may be newer than a kept checkpoint.
+        scoring_changes = rescoring(old.run, experiment) or rescoring(stored.settings(), experiment)
         if scoring_changes:
             counters = replace(counters, score=None, best_return=None)
             status = replace(status, score=None, mean_return=None)
@@ -67,7 +76,7 @@ def prepare_resume(
         if not until_finished:
             experiment = with_budget(experiment, status, counters, minutes)
         elif status.state == "finished" and limits_reached(experiment.run.stop, status, counters):
-            raise FinishedError(f"{run} has finished")
+            raise FinishedError(changed_settings(old.run, experiment.run))
         lines += check_runnable(experiment, folder.path, placement)
         check_access_files(folder)
         has_replay = status.env_steps or (experiment.run.replay.dataset and folder.replay.exists())
@@ -76,12 +85,16 @@ def prepare_resume(
 
         # Every check has passed, so the folder may change from here on.
         aside = SetAside(folder, status.launch + 1)
+        if saved and status.state == "finished" and checkpoint == "latest":  # a rollback sets it aside anyway
+            lines += aside.keep_finished(saved)
         if saved and checkpoint != "latest":
             lines += aside.go_back_to(saved)
             status = replace(status, updates=counters.updates)
-        if saved and scoring_changes:
-            Checkpoint(counters, saved.networks, saved.state).write(folder.checkpoint("latest"))
+        if scoring_changes:
             lines += aside.reset_best(scoring_changes)
+        if saved:
+            config = config_text(experiment.run, masked=True)
+            Checkpoint(counters, saved.networks, saved.state, config).write(folder.checkpoint("latest"))
         lines += mend(folder, non_finite_segments)
         details = {"scores_reset": 1} if scoring_changes else {}
         folder.record_event("resume", status, **details)
@@ -119,9 +132,9 @@ def read_trained(folder: RunFolder, status: RunStatus) -> Checkpoint | None:
 
 
 def read_kept(folder: RunFolder, which: str) -> Checkpoint:
-    """Read the kept checkpoint that `which` names, as "N" or "step-N"."""
+    """Read the kept checkpoint that `which` names, as "N", "step-N" or "finished-N"."""
     step = which.removeprefix("step-")
-    kept = [str(step) for step in folder.kept_steps()]
+    kept = [name for name in folder.checkpoint_names() if name not in ("latest", "best")]
     if step not in kept:
         raise InputError(
             f"--checkpoint takes latest or a kept step ({', '.join(kept) or 'there is none'}), not {which!r}. "
@@ -136,13 +149,16 @@ def check_restorable(folder: RunFolder, old: Experiment, new: Experiment, saved:
     advice = f"Start a new run with --init-from {folder.path}"
     if "learner.init_from" in changed and new.run.learner.init_from:
         raise InputError("learner.init_from cannot change on resume, which continues the run's own weights")
+    for key in FIXED_BY_WEIGHTS:
+        if key in changed and saved.counters.updates:
+            raise InputError(f"{key} cannot change on resume: the checkpoint's weights were trained for it. {advice}")
     for key, tensors in overwritten(old.run, new, saved.networks).items():
         raise InputError(f"{key} cannot change on resume: the checkpoint holds {tensors[0]}, which it set. {advice}")
     networks = new.networks()
     wanted = {name: buffer.clone() for name, buffer in settings_buffers(networks).items()}
     jobs = new.jobs(networks)
     try:
-        Checkpoints(folder, new.run.learner, networks, jobs).restore(saved)
+        Checkpoints(folder, new.run, networks, jobs).restore(saved)
         if changed and saved.counters.updates:
             for name, job in old.jobs(old.networks()).items():
                 if name in jobs and (added := jobs[name].state.keys() - job.state.keys()):
@@ -214,6 +230,14 @@ class SetAside:
     @property
     def path(self) -> Path:
         return self.folder.checkpoints / f"{SET_ASIDE}{self.launch}"
+
+    def keep_finished(self, latest: Checkpoint) -> list[str]:
+        """Keep the weights with which the run finished, as further training may make them worse."""
+        path = self.folder.checkpoint(f"{FINISHED}{latest.counters.updates}")
+        if path.exists():  # an earlier run to this many updates was rolled back
+            self._move_aside(path)
+        latest.write(path)
+        return [f"The weights with which the run finished stay as checkpoints/{path.name}"]
 
     def go_back_to(self, kept: Checkpoint) -> list[str]:
         """Make `kept` the `latest` checkpoint.

@@ -10,11 +10,15 @@ from protocol.errors import InputError
 from protocol.formats import spaces
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import Settings
-from repertory._launch.config import read_settings, settings_by_origin
+from repertory._launch.config import settings_by_origin
 from repertory._launch.defaults import Source, read_new_settings
 from repertory._launch.launch import prepare_new
 from repertory._launch.process import Launch
 from repertory._launch.resume import FinishedError, prepare_resume
+from repertory._launch.stored_run import open_run
+
+# The starts of the keys that say where and for how long a run trains, and may differ for one that has finished.
+HOW_IT_RUNS = ("actors.count", "actors.auto_max", "actors.device", "learner.device", "patience", "trackers", "stop.")
 
 
 def prepare_start_or_resume(
@@ -32,22 +36,29 @@ def prepare_start_or_resume(
         _clear_killed_launch(folder)
         return prepare_new(source, changes, out, began, placement)
 
-    stored = _subject(read_settings(folder.config))
-    wanted = _subject(read_new_settings(source, changes)[0])
-    if stored != wanted:
-        raise InputError(f"{out} holds a run of {stored}, and this command trains {wanted}. Choose another --out")
     _, given = settings_by_origin({} if source is None else source, changes)
     given.pop("learner.init_from", None)  # the first launch has used it
+    settings = open_run(folder.path).settings()
+    stored = _subject(settings)
+    unchanged = {"learner.init_from": "", "seed": given.get("seed", settings.seed)}
+    wanted = _subject(read_new_settings(source, {**changes, **unchanged})[0])
+    if stored != wanted:
+        raise InputError(f"{out} holds a run of {stored}, and this command trains {wanted}. Choose another --out")
     try:
         return prepare_resume(out, given, None, began, placement, until_finished=True)
-    except FinishedError:
+    except FinishedError as finished:
+        if changed := [key for key in finished.changed if not key.startswith(HOW_IT_RUNS)]:
+            raise InputError(
+                f"{out} has finished, and with another {', '.join(changed)} than this command gives. Choose another "
+                "--out, or raise its budget to train on"
+            ) from None
         print(f"{out} has finished: {folder.status().reason}", flush=True)
         return None
 
 
 def _subject(run: Settings) -> str:
-    """What a run trains, such as "dqn on CartPole-v1"."""
-    return f"{run.algorithm.get('name', 'dqn')} on {', '.join(task.name for task in run.env.each())}"
+    """What a run trains, such as "dqn on CartPole-v1 with seed 0"."""
+    return f"{run.algorithm['name']} on {', '.join(task.name for task in run.env.each())} with seed {run.seed}"
 
 
 def _clear_killed_launch(folder: RunFolder) -> None:

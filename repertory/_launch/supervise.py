@@ -10,8 +10,8 @@ from actors.environments.given import unpack_given
 from deploy.placement import Placement
 from protocol.formats.run_folder import RunFolder
 from repertory._launch.build import stored_experiment
-from repertory._launch.config import read_settings
 from repertory._launch.process import Launch
+from repertory._launch.stored_run import open_run
 from repertory._views.console import print_anything
 
 
@@ -24,7 +24,7 @@ def main(arguments: str) -> None:
     folder = RunFolder(Path(path))
     try:
         unpack_given(sys.stdin.buffer.read())
-        experiment = stored_experiment(folder, read_settings(folder.config), try_environments=True)
+        experiment = stored_experiment(folder, open_run(folder.path).settings(), try_environments=True)
     except Exception as error:  # it worked in the launching script, so it needs something that exists only there
         reason = (
             f"{error}. The run has a process of its own: pass your environment's class or function as `env`, "

@@ -18,10 +18,12 @@ from protocol.experiment import Experiment
 from protocol.formats import files
 from protocol.formats.run_folder import config_text
 from protocol.settings import Settings
-from repertory._launch.build import build_experiment, find_algorithm
+from repertory._launch.build import build_experiment
 from repertory._launch.config import convert, read_toml, settings_by_origin
 from repertory._launch.defaults import BUDGETS, read_new_settings, sized_for_speed
-from repertory._launch.launch import check_runnable, with_start_file
+from repertory._launch.launch import check_runnable
+from repertory._launch.plugins import find_algorithm
+from repertory._launch.warm_start import with_start_file
 from repertory._sweep.space import Range, Space, Values, Vary, first_values, grid, grid_size, search_space
 
 FORMAT = 1

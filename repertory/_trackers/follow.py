@@ -14,7 +14,7 @@ import msgspec
 from protocol.formats.metrics import decode_metrics
 from protocol.formats.run_folder import RunFolder, Tail
 from repertory._api.run import Run
-from repertory._launch.config import read_settings
+from repertory._launch.stored_run import open_run
 from repertory._trackers.launch import CLOSE_SECONDS, find_tracker, trackers_of
 
 POLL_SECONDS = 0.5
@@ -30,7 +30,7 @@ def main(arguments: str) -> int:
     threading.Thread(target=_await_end, args=(os.dup(0), run_ended), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a tracker that asks for a login gets no answer, at once
     folder = RunFolder(Path(path))
-    settings = read_settings(folder.config)
+    settings = open_run(folder.path).settings()
     named = trackers_of(settings)[index]
     failures = 0
 

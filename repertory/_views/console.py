@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from protocol.formats.metrics import format_score
-from protocol.formats.run_folder import ENDED, NO_UPDATE_WARNING, RunFolder, RunStatus, Tail
+from protocol.formats.run_folder import ENDED, RunFolder, RunStatus, Tail
 from protocol.messages import Report
 from protocol.shards import whole_tables
 from repertory._views.hosts import MAX_ACTOR_LINES, HostActors, by_host
@@ -80,7 +80,7 @@ def diagnosis(status: RunStatus) -> list[str]:
     """Lines that say why the run ended, or what its bottleneck is and what would help."""
     if status.state in ENDED:
         untrained = not status.updates and status.state != "failed"
-        return [status.reason, NO_UPDATE_WARNING] if untrained else [status.reason]
+        return [status.reason, "The run made no update"] if untrained else [status.reason]
     if status.silent:
         if len(status.silent) > MAX_NAMED:
             return [f"{_some(status.silent)} have been silent for up to {max(status.silent.values()):,.0f} s"]

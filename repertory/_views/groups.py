@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 
 from protocol.formats.run_folder import RunFolder, RunStatus
-from protocol.settings import Settings
-from repertory._launch.config import read_toml
+from repertory._launch.stored_run import open_run
 from repertory._views.chart import COLOURS
 from repertory._views.history import History
 
@@ -27,9 +26,8 @@ class RecordedRun:
 
     @staticmethod
     def read(folder: RunFolder) -> "RecordedRun":
-        config = read_toml(folder.config)
-        # A config from before a setting existed lacks it, and ran as its default does.
-        settings = dict(flatten(msgspec.to_builtins(Settings()))) | dict(flatten(config))
+        config = open_run(folder.path).config
+        settings = dict(flatten(config))
         if isinstance(tasks := config.get("env", {}).get("id"), list):
             settings["env.id"] = ", ".join(map(str, tasks))
         return RecordedRun(folder, folder.status(), History(folder), settings)

@@ -132,7 +132,7 @@ def _episode(groups: Sequence[Group]) -> Iterator[str]:
     group, run = max(runs, key=lambda pair: (pair[1].status.score is not None, pair[1].status.score or 0))
     steps = int(run.settings["evaluation.max_steps"])
     if len(runs) > 1:
-        steps = min(steps, EPISODE_STEPS)
+        steps = min(steps or EPISODE_STEPS, EPISODE_STEPS)
         yield f"<h2>An episode of the best run, up to step {steps}</h2>"
     else:
         yield "<h2>An episode of the latest weights</h2>"

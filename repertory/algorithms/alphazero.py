@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Generic, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Generic, TypeVar, cast
 
 import numba
 import numpy as np
@@ -56,7 +56,7 @@ class AlphaZeroSettings(SearchSettings, frozen=True):
             description="Lambda of the value target: 1 is the game's outcome, and 0 the search's value of the "
             "position.",
         ),
-    ] = 0.8
+    ] = 0.9
     value_weight: Annotated[
         float, Meta(ge=0, le=1000, description="Weight of the value loss. The policy loss has weight 1.")
     ] = 1.0
@@ -95,6 +95,21 @@ class AlphaZero(Algorithm[A], Generic[A]):
     mixed_precision = True
     scored_by: tuple[str, ...] = ("evaluation_simulations", "evaluation_rule")
     recorded_by = ("outcome_weight",)
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "algorithm.value_scale": 1,
+        "env.compiled_rules": True,
+        "actors.environments": 128,
+        "actors.opening_moves": 4,
+        "actors.reload_every": 1,
+        "replay.max_bytes": 2_000_000_000,
+        "replay.samples_per_insert": 6,
+        "learner.learning_rate": {"start": 3e-3, "end": 1e-4},
+        "learner.publish_every": 20,
+        "learner.log_seconds": 10,
+        "evaluation.league_games": 4096,
+        "evaluation.share": 0.03,
+        "stop.minutes": 10,
+    }
 
     def __init__(self, settings: A, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
@@ -138,7 +153,7 @@ class AlphaZero(Algorithm[A], Generic[A]):
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> SearchPolicy:
         model = GameModel(self.game, self.inference(networks["network"], explore))
-        return SearchPolicy(model, self.game.actions, self.settings, explore)
+        return SearchPolicy(model, self.task, self.settings, explore)
 
     def inference(self, network: nn.Module, explore: Explore | None) -> Evaluate:
         """Wrap a network for the search. Self-play may use bfloat16 or integers; evaluation never does."""

@@ -4,6 +4,7 @@ Its layers have the names of PPO's, so that `--init-from` starts PPO with the cl
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
 import torch
@@ -79,7 +80,19 @@ class BC(Algorithm[BCSettings]):
     takes_heads = True
     stateless = True
     imitates = True
-    defaults: ClassVar[Mapping[str, Any]] = {"actors.count": 0, "replay.min_size": 1, "replay.samples_per_insert": 0}
+    samples = True
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "algorithm.hidden": [64, 64],  # these three are PPO's
+        "algorithm.activation": "tanh",
+        "algorithm.normalize_observations": True,
+        "actors.count": 0,
+        "replay.min_size": 1,
+        "replay.samples_per_insert": 0,
+        "learner.batch_size": 256,
+        "learner.learning_rate": {"start": 3e-3, "end": 0},
+        "evaluation.share": 0.05,
+        "stop.updates": 5_000,
+    }
 
     @property
     def cut(self) -> Cut:
@@ -113,10 +126,11 @@ class BC(Algorithm[BCSettings]):
         return {"network": LossJob(network, read, loss)}
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        def act(**ports: Tensor) -> list[Tensor]:
-            return [networks["network"](ports).mode()]
+        def act(sample: bool, **ports: Tensor) -> list[Tensor]:
+            distribution = networks["network"](ports)
+            return [distribution.sample() if sample else distribution.mode()]
 
-        return {"": Graph(act, seen_ports(self.task), {"action": ""})}
+        return {"": Graph(partial(act, False), seen_ports(self.task), {"action": ""}, sampled=partial(act, True))}
 
 
 class BCPolicy:

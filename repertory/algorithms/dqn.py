@@ -1,10 +1,11 @@
 """DQN (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018) and Ape-X (Horgan et al., 2018)."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, cast
+from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -28,8 +29,9 @@ from repertory.estimators.targets import (
     project,
 )
 from repertory.networks.bodies import NormalizedBodySettings
-from repertory.networks.inputs import Input, legal_input, network_input
+from repertory.networks.inputs import legal_input, network_input
 from repertory.networks.noisy import NoisyLinear, set_noise
+from repertory.networks.normalizers import statistics_due
 from repertory.networks.q_network import QNetwork
 from repertory.networks.support import squash
 
@@ -39,16 +41,16 @@ MAX_GAP = 1.0  # `action_gap` counts no more of a gap than this, as Munchausen D
 
 class DQNSettings(NormalizedBodySettings, frozen=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
-    n_step: Annotated[int, Meta(ge=1, le=256, description="Number of rewards summed before bootstrapping.")] = 1
+    n_step: Annotated[int, Meta(ge=1, le=256, description="Number of rewards summed before bootstrapping.")] = 3
     target_period: Annotated[
         int, Meta(ge=0, description="Updates between copies to the target network. 0: no target network.")
-    ] = 500
+    ] = 100
     double: Annotated[
         bool,
         Meta(
             description="Double Q-learning: the online network picks the next action, and the target network values it."
         ),
-    ] = False
+    ] = True
     action_gap: Annotated[
         float,
         Meta(
@@ -60,7 +62,7 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
     ] = 0.0
     dueling: Annotated[
         bool, Meta(description="Dueling head: separate outputs for the state's value and the advantages.")
-    ] = False
+    ] = True
     prioritized: Annotated[bool, Meta(description="Prioritized replay: sample items by their TD error.")] = False
     priority_exponent: Annotated[
         float, Meta(ge=0, le=2, description="Exponent on priorities (alpha of prioritized replay).")
@@ -90,7 +92,7 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
     noisy: Annotated[bool, Meta(description="Use noisy dense layers, which learn how much to explore.")] = False
     noise_sigma: Annotated[float, Meta(ge=0, le=100, description="Initial noise scale of the noisy layers.")] = 0.5
     epsilon: Annotated[Schedule, Meta(description="Probability of a random action while collecting.")] = Schedule(
-        start=1.0, end=0.05, over=0.1
+        start=1.0, end=0.02, over=0.2
     )
     epsilon_spread: Annotated[
         float,
@@ -101,18 +103,24 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
         ),
     ] = 0.0
     reward_clip: Annotated[
-        float, Meta(ge=0, description="Clip rewards to this magnitude, for learning only. 0: no clipping.")
+        float,
+        Meta(ge=0, description="Clip rewards to this magnitude, so that their count is maximised. 0: no clipping."),
     ] = 0.0
     value_rescaling: Annotated[
         bool,
-        Meta(description="Learn about the square root of returns (Pohlen et al., 2018), so that rewards need no clip."),
+        Meta(description="Learn about the square root of returns (Pohlen et al., 2018), which underrates large ones."),
     ] = False
     huber_delta: Annotated[
-        float, Meta(gt=0, description="TD error at which the Huber loss turns from quadratic to linear.")
-    ] = 1.0
+        float,
+        Meta(
+            gt=0,
+            description="TD error at which the loss turns from quadratic to linear. A finite one underrates rare "
+            "large rewards.",
+        ),
+    ] = math.inf
     chunk_length: Annotated[
         int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends to replay.")
-    ] = 100
+    ] = 25
 
     def __post_init__(self) -> None:
         if self.value_min >= self.value_max:
@@ -157,6 +165,21 @@ class DQN(Algorithm[DQNSettings]):
     mixed_precision = True
     stateless = True
     takes_parts = True
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "algorithm.hidden": [128, 128],
+        "algorithm.layer_norm": True,
+        "algorithm.normalize_observations": True,
+        "algorithm.normalize_rewards": True,
+        "replay.capacity": 200_000,
+        "replay.min_size": 5_000,
+        "replay.samples_per_insert": 16,
+        "learner.batch_size": 256,
+        "learner.learning_rate": {"start": 1e-3, "end": 0},
+        "learner.precision": "float32",  # for so small a network, casting to bfloat16 costs more time than it saves
+        "learner.publish_every": 25,
+        "evaluation.share": 0.05,
+        "stop.steps": 500_000,
+    }
 
     @property
     def cut(self) -> Cut:
@@ -178,7 +201,8 @@ class DQN(Algorithm[DQNSettings]):
         rows = chunks.rows
         if "q_taken" in rows:
             # The Q-values are those of normalised rewards.
-            scaled = replace(chunks, rows=rows | {"reward": rows["reward"] / rows.pop("reward_scale", 1)})
+            scale = rows.pop("reward_scale", np.float32(1))  # 0 in the padding before a first unroll
+            scaled = replace(chunks, rows=rows | {"reward": rows["reward"] / np.where(scale > 0, scale, 1)})
             chunks.priority = self._priorities(scaled, rows.pop("q_taken"), rows.pop("q_best"))
         return {TABLE: chunks}
 
@@ -209,7 +233,7 @@ class DQN(Algorithm[DQNSettings]):
 
         def act(legal: Tensor | None = None, **frames: Tensor) -> tuple[Tensor, Tensor]:
             values = network.values(network(network_input(self.task, frames)))
-            return best_legal(values, legal), values
+            return best_legal(values, legal), values * network.rewards.scale
 
         return {"": Graph(act, seen_ports(self.task), {"action": "", "values": "Each action's expected return."})}
 
@@ -275,8 +299,8 @@ class QLearning:
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, batch = self._settings, batches[TABLE]
-        if settings.normalize_observations:
-            self._online.normalizer.update(self._item_frames(batch.data), context)
+        if settings.normalize_observations and statistics_due(context):
+            self._update_normalizer(batch.data, context)
         self._online.rewards.update(batch.data["reward"], batch.data["discount"], batch.data["last"], context)
         if settings.target_period and context.updates % settings.target_period == 0:
             self._target.load_state_dict(self._online.state_dict())
@@ -294,9 +318,9 @@ class QLearning:
         writes = [Write(TABLE, batch.ids, td_errors.abs())] if settings.prioritized else []
         return Outcome(metrics, writes)
 
-    def _item_frames(self, data: Mapping[str, Tensor]) -> Input:
-        """The observations whose Q-values are trained."""
-        return network_input(self._task, data)[:, 0]
+    def _update_normalizer(self, data: Mapping[str, Tensor], context: Context) -> None:
+        """Give it the observations whose Q-values are trained."""
+        self._online.normalizer.update(network_input(self._task, data)[:, 0], context)
 
     def losses(self, data: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Return each item's loss and TD error, [batch], and its Q-values, [batch, actions].

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, cast
+from functools import partial
+from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ RATIO_TOLERANCE = 1e-4
 
 class ImpalaSettings(NormalizedBodySettings, frozen=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
-    unroll_length: Annotated[int, Meta(ge=1, le=4096, description="Steps in an unroll (the paper's T).")] = 20
+    unroll_length: Annotated[int, Meta(ge=1, le=4096, description="Steps in an unroll (the paper's T).")] = 16
     rho_max: Annotated[
         float,
         Meta(gt=0, description="V-trace's clip on the importance ratio of each TD error and advantage (rho-bar)."),
@@ -42,12 +43,12 @@ class ImpalaSettings(NormalizedBodySettings, frozen=True):
     ] = 1.0
     trace_decay: Annotated[
         float, Meta(ge=0, le=1, description="Lambda of V-trace. Below 1 it shortens the trace, as in TD(lambda).")
-    ] = 1.0
+    ] = 0.9
     value_weight: Annotated[
         float, Meta(ge=0, le=1000, description="Weight of the value loss. The policy loss has weight 1.")
     ] = 0.5
     entropy_bonus: Annotated[Schedule, Meta(description="Weight of the bonus for the policy's entropy.")] = Schedule(
-        start=0.01, end=0.01
+        start=0.001, end=0.001
     )
     drift_penalty: Annotated[
         float,
@@ -99,6 +100,23 @@ class Impala(Algorithm[ImpalaSettings]):
     continuous = True
     takes_parts = True
     takes_heads = True
+    samples = True
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "algorithm.hidden": [64, 64],
+        "algorithm.layer_norm": True,
+        "algorithm.normalize_observations": True,
+        "algorithm.normalize_rewards": True,
+        "actors.environments": 64,
+        "actors.reload_every": 4,
+        "replay.capacity": 4_000,
+        "learner.batch_size": 16,
+        "learner.learning_rate": {"start": 2e-3, "end": 0},
+        "learner.precision": "float32",  # for so small a network, casting to bfloat16 costs more time than it saves
+        "learner.prefetch": 2,
+        "learner.publish_every": 2,
+        "evaluation.share": 0.05,
+        "stop.steps": 2_000_000,
+    }
 
     def __init__(self, settings: ImpalaSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
@@ -170,21 +188,24 @@ class Impala(Algorithm[ImpalaSettings]):
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         network = cast(ActorCritic, networks["network"])
         inputs = seen_ports(self.task)
-        outputs = {"action": "", "value": "The expected return of the rewards as they were scaled for learning."}
+        outputs = {"action": "", "value": "The expected return."}
         if network.lstm_units:
             inputs["state"] = Port(
                 "float32", (2 * network.lstm_units,), "Zeros at an episode's start, then `next_state`."
             )
             outputs["next_state"] = "The LSTM's state, to pass as `state` at the next step."
 
-        def act(legal: Tensor | None = None, state: Tensor | None = None, **frames: Tensor) -> Sequence[Tensor]:
+        def act(
+            sample: bool, legal: Tensor | None = None, state: Tensor | None = None, **frames: Tensor
+        ) -> Sequence[Tensor]:
             first = torch.zeros(frames["observation"].shape[0], 1).bool()  # the caller resets the state
             features, next_state = network(network_input(self.task, frames)[:, None], first, state)
-            action = network.policy(features[:, 0], legal).mode()
-            value = network.values(features[:, 0])
+            distribution = network.policy(features[:, 0], legal)
+            action = distribution.sample() if sample else distribution.mode()
+            value = network.values(features[:, 0]) * network.rewards.scale / self.settings.reward_scale
             return (action, value, next_state) if network.lstm_units else (action, value)
 
-        return {"": Graph(act, inputs, outputs)}
+        return {"": Graph(partial(act, False), inputs, outputs, sampled=partial(act, True))}
 
 
 class ImpalaPolicy:
@@ -259,7 +280,7 @@ class PolicyGradient:
         data = {name: torch.cat([batch.data[name] for batch in batches.values()]) for name in main_batch.data}
         policy_lag = context.weights_version - data.pop("weights_version").float().mean()
         if settings.normalize_observations:
-            self._network.normalizer.update(network_input(self._task, data), context)
+            self._network.normalizer.update(network_input(self._task, data), context, counted=~data["last"])
         self._network.rewards.update(data["reward"], data["discount"], data["last"], context)
         if main_batch.lengths is None:
             steps = len(data["last"]) * settings.unroll_length

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import numpy as np
 import torch
@@ -53,7 +53,7 @@ class MagicSettings(Section, frozen=True):
     first_concentration: Annotated[
         float,
         Meta(gt=0, le=1e4, description="Concentration of the untrained generator's distribution. Higher is narrower."),
-    ] = 100.0
+    ] = 10.0
     target_entropy: Annotated[
         Annotated[float, Meta(ge=-1e4, le=1e4)] | Literal["auto"],
         Meta(description="Target entropy of each row of the action. `auto`: -1 for each degree of freedom."),
@@ -64,8 +64,8 @@ class MagicSettings(Section, frozen=True):
     alpha_rate: Annotated[
         float, Meta(ge=0, le=1e4, description="Log-alpha learns at this multiple of the learning rate.")
     ] = 5.0
-    normalize_observations: NormalizeObservations = False
-    normalize_rewards: NormalizeRewards = False  # the planner's values, each a return of its own
+    normalize_observations: NormalizeObservations = True
+    normalize_rewards: NormalizeRewards = True  # the planner's values, each a return of its own
     muon: MuonScale = 0.0  # for the critic only
     chunk_length: Annotated[
         int, Meta(ge=1, le=65_536, description="Planner calls that an actor makes between sends to replay.")
@@ -83,6 +83,14 @@ class Magic(Algorithm[MagicSettings]):
     continuous = True
     stateless = True
     info_keys = ("value",)
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "replay.capacity": 20_000,
+        "learner.learning_rate": {"start": 3e-3, "end": 1e-4},
+        "learner.max_grad_norm": 1,
+        "learner.precision": "float32",
+        "learner.publish_every": 20,
+        "stop.updates": 2_000,
+    }
 
     def __init__(self, settings: MagicSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)

@@ -92,13 +92,13 @@ class MPV(AlphaZero[MPVSettings]):
         settings = self.settings
         if explore is None and settings.play_with != "both":
             model = GameModel(self.game, self.inference(networks[settings.play_with], explore))
-            return SearchPolicy(model, self.game.actions, settings, explore)
+            return SearchPolicy(model, self.task, settings, explore)
         model = GameModel(self.game, self.inference(networks["small"], explore))
         large = self.inference(networks["large"], explore)
         second_opinion = SecondOpinion(
             model, large, settings.large_share, settings.large_value_weight, settings.large_prior_weight
         )
-        return SearchPolicy(model, self.game.actions, settings, explore, second_opinion)
+        return SearchPolicy(model, self.task, settings, explore, second_opinion)
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         """Each network alone, and the two blended as they are at a search's root."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, cast
+from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -58,7 +58,7 @@ class MuZeroSettings(SearchSettings, frozen=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.997
     unroll_steps: Annotated[
         int, Meta(ge=1, le=64, description="Steps that the model is unrolled for in training (the paper's K).")
-    ] = 5
+    ] = 3
     td_steps: Annotated[
         int,
         Meta(
@@ -91,6 +91,10 @@ class MuZeroSettings(SearchSettings, frozen=True):
             "return, and otherwise 300.",
         ),
     ] = 0.0
+    value_rescaling: Annotated[
+        bool,
+        Meta(description="Average values after the paper's square-root transform, which underrates large ones."),
+    ] = False
     value_weight: Annotated[Weight, Meta(description="Weight of the value loss. The policy loss has weight 1.")] = 0.5
     reward_weight: Annotated[
         Weight, Meta(description="Weight of the reward loss, and of the loss for predicting who moves next.")
@@ -118,15 +122,15 @@ class MuZeroSettings(SearchSettings, frozen=True):
     ] = 0.5
     importance_exponent: Annotated[
         Schedule, Meta(description="Exponent on importance weights (beta of prioritized replay).")
-    ] = Schedule(start=0.5, end=0.5)
+    ] = Schedule(start=0.5, end=1, over=0.5)
     reanalyse: Annotated[
         float,
         Meta(
             ge=0, le=0.99, description="Fraction of the actors' searches that refresh the targets of stored positions."
         ),
     ] = 0.0
-    normalize_observations: NormalizeObservations = False
-    normalize_rewards: NormalizeRewards = False
+    normalize_observations: NormalizeObservations = True
+    normalize_rewards: NormalizeRewards = True  # a board game's returns are scaled by their largest instead
     muon: MuonScale = 1.0
     muon_decay: MuonDecay = 0.05
     chunk_length: Annotated[
@@ -136,7 +140,7 @@ class MuZeroSettings(SearchSettings, frozen=True):
             le=65_536,
             description="Steps that an actor plays between sends to replay. A board game is sent whole.",
         ),
-    ] = 100
+    ] = 50
 
 
 class MuZero(Algorithm[MuZeroSettings]):
@@ -146,11 +150,24 @@ class MuZero(Algorithm[MuZeroSettings]):
     mixed_precision = True
     takes_parts = True
     scored_by = ("evaluation_simulations", "evaluation_rule")
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "algorithm.simulations": 8,
+        "algorithm.evaluation_simulations": 16,
+        "algorithm.value_scale": 0.1,
+        "env.compiled_rules": True,
+        "actors.environments": 64,
+        "actors.reload_every": 10,
+        "replay.capacity": 50_000,
+        "replay.samples_per_insert": 4,
+        "learner.learning_rate": {"start": 3e-3, "end": 1e-4},
+        "learner.publish_every": 25,
+        "evaluation.share": 0.05,
+        "stop.steps": 500_000,
+    }
 
     def __init__(self, settings: MuZeroSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
-        if task.game and settings.normalize_rewards:
-            raise InputError("algorithm.normalize_rewards is not for a board game, whose returns are scaled already")
+        self._normalizes_rewards = settings.normalize_rewards and not task.game
         if task.game and task.game.has_chance:
             raise InputError(
                 f"{task.game.name} has chance, and this MuZero's model is deterministic. Use AlphaZero for it"
@@ -184,8 +201,8 @@ class MuZero(Algorithm[MuZeroSettings]):
         if body == "resnet" and side >= LARGE_SIDE:
             raise InputError(f"algorithm.body 'resnet' keeps every pixel, and {task.name} has too many. Use 'conv'")
         default_limit = 1.0 if task.game else DEFAULT_VALUE_LIMIT  # `record` scales a board game's returns to [-1, 1]
-        support = Support(settings.value_limit or default_limit, settings.atoms)
-        rewards = RewardNormalizer(settings.gamma, settings.normalize_rewards)
+        support = Support(settings.value_limit or default_limit, settings.atoms, settings.value_rescaling)
+        rewards = RewardNormalizer(settings.gamma, self._normalizes_rewards)
         normalize = settings.normalize_observations
         model = WorldModel(task, body, settings.width, settings.blocks, support, normalize, rewards, self._reconstructs)
         return nn.ModuleDict({"model": model})
@@ -201,8 +218,8 @@ class MuZero(Algorithm[MuZeroSettings]):
         initial, recurrent = (Inference(network, name, quantize=quantize).tensors for name in ("initial", "recurrent"))
         device = network.support.points.device
         model = LearnedModel(initial, recurrent, self.settings.gamma, value_bound(self.task.game), device)
-        search = SearchPolicy(model, self.task.actions, self.settings, explore)
-        return RawValues(search, network.rewards) if self.settings.normalize_rewards else search
+        search = SearchPolicy(model, self.task, self.settings, explore)
+        return RawValues(search, network.rewards) if self._normalizes_rewards else search
 
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         model = cast(WorldModel, networks["model"])
@@ -215,19 +232,23 @@ class MuZero(Algorithm[MuZeroSettings]):
             "sign": "-1 if the other player surely moves next, and 1 if the same player surely does.",
         }
 
+        def initial(*frames: Tensor) -> tuple[Tensor, Tensor]:
+            _, logits, value = model.initial(*frames)
+            return logits, value * model.rewards.scale
+
         def representation(**frames: Tensor) -> list[Tensor]:
             return [model.representation(network_input(self.task, frames))]
 
         def dynamics(state: Tensor, move: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             next_state, _, _, reward, sign = model.recurrent(state, move)
-            return next_state, reward, sign
+            return next_state, reward * model.rewards.scale * self.task.value_unit, sign
 
         def prediction(state: Tensor) -> tuple[Tensor, Tensor]:
             logits, value = model.predict(state)
-            return logits, model.support.decode(value)
+            return logits, model.support.decode(value) * model.rewards.scale * self.task.value_unit
 
         return {
-            "": bare_policy(self.task, lambda *frames: model.initial(*frames)[1:]),
+            "": bare_policy(self.task, initial),
             "representation": Graph(representation, observation_input, {"state": "The observation's hidden state."}),
             "dynamics": Graph(dynamics, dynamics_inputs, dynamics_outputs),
             "prediction": Graph(prediction, state_input, JUDGEMENT),

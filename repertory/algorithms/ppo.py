@@ -5,6 +5,7 @@ Actors send unrolls to a queue. One update takes a batch of them, and makes seve
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
 import torch
@@ -42,16 +43,18 @@ from repertory.extend import (
     seen_ports,
     unroll_lstm,
 )
+from repertory.networks.statistics import Moments
 
 QUEUE = "unrolls"
 RETURN_STATISTICS_RATE = 0.05  # of the moving average of the returns' moments, for each update
+RETURN_RESOLUTION = 1e-7  # a deviation of returns below this fraction of their mean is rounding error
 MAX_LOG_RATIO = 5.0  # bounds the loss of an action that the policy has come to favour far more than its actor did
 Weight = Annotated[float, Meta(ge=0, le=1000)]
 
 
 class PPOSettings(NormalizedBodySettings, frozen=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
-    gae_lambda: Annotated[float, Meta(ge=0, le=1, description="Lambda of generalised advantage estimation.")] = 0.95
+    gae_lambda: Annotated[float, Meta(ge=0, le=1, description="Lambda of generalised advantage estimation.")] = 0.9
     unroll_length: Annotated[
         int, Meta(ge=1, le=4096, description="Steps in an unroll. `learner.batch_size` counts unrolls.")
     ] = 64
@@ -61,7 +64,7 @@ class PPOSettings(NormalizedBodySettings, frozen=True):
     minibatches: Annotated[int, Meta(ge=1, le=65_536, description="Gradient steps in each pass.")] = 8
     clip: Annotated[
         float, Meta(gt=0, le=100, description="The probability ratio is clipped to 1 / (1 + clip) and 1 + clip.")
-    ] = 0.2
+    ] = 0.3
     kl_penalty: Annotated[
         Weight, Meta(description="Weight of the KL divergence from the actor's policy to the learner's.")
     ] = 0.0
@@ -72,11 +75,12 @@ class PPOSettings(NormalizedBodySettings, frozen=True):
     continuous_entropy_bonus: Annotated[
         Weight,
         Meta(description="Weight of the bonus for the entropy of continuous actions. It ends at `initial_std`."),
-    ] = 0.0
+    ] = 0.01  # a policy that is trained with noise keeps a margin from falling
+    # With 0.45 BipedalWalker learns to stand still, and with 1 HalfCheetah may learn to slide on its back.
     initial_std: Annotated[
         float,
         Meta(gt=0, le=100, description="Initial standard deviation of continuous actions, whose bounds are -1 and 1."),
-    ] = 0.5
+    ] = 0.7
     lstm: Annotated[int, Meta(ge=0, le=16_384, description="Units of the LSTM core. 0: no LSTM.")] = 0
     max_lag: Annotated[
         int,
@@ -109,40 +113,57 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 
 
 def mean_and_variance(values: Tensor, played: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-    """The moments of `values` over the played steps of all learners."""
-    count, total = context.sum_over_learners(torch.stack([played.sum(), (values * played).sum()]))
-    mean = total / count.clamp(min=1)
-    return mean, context.sum_over_learners(((values - mean).square() * played).sum()) / count.clamp(min=1)
+    """The moments of `values` over the played steps of all learners, in float64, which holds any float32's square."""
+    _, mean, variance = Moments.of(values.flatten().double(), played.flatten().double(), context)
+    return mean, variance
+
+
+def standardised(values: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """0 where the standard deviation is 0. An epsilon in its place would tie the result to the rewards' units."""
+    return torch.where(std > 0, (values - mean) / std, 0).float()
 
 
 class PopArt(nn.Linear):
-    """A value head that predicts standardised returns, so that the loss does not depend on the rewards' scale."""
+    """A value head that predicts standardised returns, so that the loss does not depend on the rewards' scale.
+
+    Its statistics start at 0, so that every value is 0 until a reward has shown what size returns have.
+    """
 
     mean: Tensor
     variance: Tensor
     total_weight: Tensor  # of the moving averages, which corrects for their start at 0
+    advantage_variance: Tensor
     per_task = True
 
     def __init__(self, features: int) -> None:
         super().__init__(features, 1)
-        for name, initial in (("mean", 0.0), ("variance", 1.0), ("total_weight", 0.0)):
-            self.register_buffer(name, torch.tensor(initial))
+        for name in ("mean", "variance", "total_weight", "advantage_variance"):
+            self.register_buffer(name, torch.zeros((), dtype=torch.float64))
 
     @property
     def std(self) -> Tensor:
-        return (self.variance + 1e-8).sqrt()
+        return (self.variance + (RETURN_RESOLUTION * self.mean).square()).sqrt().float()
 
     @torch.no_grad()
     def update(self, mean: Tensor, variance: Tensor) -> None:
         """Move the statistics towards a batch's, and rescale the layer so that the values that it gives stay."""
-        old_mean, old_std, trained = self.mean.clone(), self.std, self.total_weight > 0
+        old_mean, old_std, updated = self.mean.clone(), self.std, self.total_weight > 0
         self.total_weight += RETURN_STATISTICS_RATE * (1 - self.total_weight)
         share = RETURN_STATISTICS_RATE / self.total_weight
         self.variance.copy_(self.variance.lerp(variance, share) + share * (1 - share) * (mean - old_mean).square())
         self.mean.lerp_(mean, share)
         # An untrained head has no values worth keeping, and rescaling would tie it to the rewards' units.
-        self.weight.copy_(torch.where(trained, self.weight * old_std / self.std, self.weight))
-        self.bias.copy_(torch.where(trained, (self.bias * old_std + old_mean - self.mean) / self.std, self.bias))
+        trained = updated & (old_std > 0) & (self.std > 0)
+        self.weight.copy_(torch.where(trained, self.weight * (old_std / self.std), self.weight))
+        self.bias.copy_(torch.where(trained, (self.bias * old_std + (old_mean - self.mean)) / self.std, self.bias))
+
+    def track_advantages(self, variance: Tensor) -> None:
+        """Move `advantage_variance` towards a batch's. Call it after `update`.
+
+        Scaling each batch by its own deviation would shrink just those that hold a rare large reward.
+        """
+        moved = self.advantage_variance.lerp(variance, RETURN_STATISTICS_RATE / self.total_weight)
+        self.advantage_variance.copy_(moved.where(self.advantage_variance > 0, variance))
 
 
 class PPONetwork(nn.Module):
@@ -189,7 +210,7 @@ class PPONetwork(nn.Module):
 
     def values(self, observation: Input, first: Tensor, state: Tensor, features: Tensor | None = None) -> Tensor:
         """The expected returns, [batch, time]."""
-        return self.value.mean + self.value.std * self.standardised_values(observation, first, state, features)
+        return self.value.mean.float() + self.value.std * self.standardised_values(observation, first, state, features)
 
 
 class PPO(Algorithm[PPOSettings]):
@@ -197,7 +218,21 @@ class PPO(Algorithm[PPOSettings]):
     continuous = True
     takes_parts = True
     takes_heads = True
-    defaults: ClassVar[Mapping[str, Any]] = {"learner.batch_size": 32, "learner.prefetch": 1, "replay.min_size": 1}
+    samples = True
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "algorithm.hidden": [64, 64],
+        "algorithm.activation": "tanh",
+        "algorithm.normalize_observations": True,
+        "algorithm.adam_epsilon": 1e-5,
+        "actors.count": 2,
+        "replay.min_size": 1,
+        "learner.batch_size": 32,
+        "learner.learning_rate": {"start": 1.5e-3, "end": 0},
+        "learner.max_grad_norm": 1,
+        "learner.prefetch": 1,
+        "evaluation.share": 0.05,
+        "stop.steps": 1_000_000,
+    }
 
     def __init__(self, settings: PPOSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
@@ -241,15 +276,16 @@ class PPO(Algorithm[PPOSettings]):
             )
             outputs["next_state"] = "The LSTM's state, to pass as `state` at the next step."
 
-        def act(legal: Tensor | None = None, state: Any = None, **ports: Tensor) -> Sequence[Tensor]:
+        def act(sample: bool, legal: Tensor | None = None, state: Any = None, **ports: Tensor) -> Sequence[Tensor]:
             observation = network.normalizer(network_input(self.task, ports))[:, None]
             first = torch.zeros(ports["observation"].shape[0], 1).bool()  # the caller resets the state
             features, next_state = network(observation, first, state)
-            action = network.head(features[:, 0], legal).mode()
+            distribution = network.head(features[:, 0], legal)
+            action = distribution.sample() if sample else distribution.mode()
             value = network.values(observation, first, state, features)[:, 0] * network.reward_normalizer.scale
             return (action, value, next_state) if network.lstm_units else (action, value)
 
-        return {"": Graph(act, inputs, outputs)}
+        return {"": Graph(partial(act, False), inputs, outputs, sampled=partial(act, True))}
 
 
 class PPOPolicy:
@@ -305,7 +341,7 @@ class PPOJob:
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         network, settings, data = self._network, self._settings, batches[QUEUE].data
         observation = network_input(self._task, data)
-        network.normalizer.update(observation, context)
+        network.normalizer.update(observation, context, counted=~data["last"])
         network.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
         observation = network.normalizer(observation)
         last = data["last"]
@@ -323,11 +359,12 @@ class PPOJob:
                 value = self.trusted_values(network.values(observation, first, state), data)
                 advantage = generalised_advantages(value, reward, discount, steps["played"], settings.gae_lambda)
                 returns = value[:, :-1] + advantage
+                mean, variance = mean_and_variance(advantage, steps["played"], context)
                 if epoch == 0:
                     network.value.update(*mean_and_variance(returns, steps["played"], context))
-                mean, variance = mean_and_variance(advantage, steps["played"], context)
-                steps["advantage"] = (advantage - mean) / (variance.sqrt() + 1e-8)
-                steps["target"] = (returns - network.value.mean) / network.value.std
+                    network.value.track_advantages(variance)
+                steps["advantage"] = standardised(advantage, mean, network.value.advantage_variance.sqrt())
+                steps["target"] = standardised(returns, network.value.mean, network.value.std)
             sequences = {name: self._as_sequences(column) for name, column in steps.items()}
             order = torch.randperm(len(inputs), device=last.device)
             for indices in order.tensor_split(min(settings.minibatches, len(order))):

@@ -5,7 +5,7 @@ on, and `n_step` to bootstrap from. It may span several episodes.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, cast
+from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from protocol.algorithm import Decision, Explore, Prediction, Read
+from protocol.algorithm import Context, Decision, Explore, Prediction, Read
 from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
 from protocol.settings import Settings
@@ -22,17 +22,17 @@ from protocol.task import Cut, Situation, Task
 from protocol.transport.packing import Array
 from repertory.algorithms.dqn import DQN, TABLE, DQNSettings, EpsilonGreedy, QLearning, select_action
 from repertory.estimators.targets import best_legal, n_step_in_sequences
-from repertory.networks.inputs import Input, network_input
+from repertory.networks.inputs import network_input
 from repertory.networks.noisy import set_noise
 from repertory.networks.q_network import QNetwork
 
 
 class R2D2Settings(DQNSettings, frozen=True):
-    lstm: Annotated[int, Meta(ge=0, le=16_384, description="Units of the LSTM core. 0: no memory.")] = 128
+    lstm: Annotated[int, Meta(ge=0, le=16_384, description="Units of the LSTM core. 0: no memory.")] = 64
     burn_in: Annotated[
         int,
         Meta(ge=0, le=4096, description="Steps before a sequence that refresh its stored LSTM state, without loss."),
-    ] = 40
+    ] = 4
     priority_max_weight: Annotated[
         float,
         Meta(
@@ -55,6 +55,28 @@ class R2D2(DQN):
     settings_type = R2D2Settings
     settings: R2D2Settings
     stateless = False
+    defaults: ClassVar[Mapping[str, Any]] = {  # replay and batches count sequences
+        **DQN.defaults,
+        "algorithm.hidden": [64],
+        "algorithm.chunk_length": 16,
+        "algorithm.n_step": 5,
+        "algorithm.target_period": 25,
+        "algorithm.prioritized": True,
+        "algorithm.actor_priorities": True,
+        "algorithm.priority_exponent": 0.9,
+        # It ends at 1, as any less leaves a rare large reward counted too often.
+        "algorithm.importance_exponent": {"start": 0.6, "end": 1, "over": 0.5},
+        "algorithm.epsilon": {"start": 1.0, "end": 0.3, "over": 0.1},
+        "algorithm.epsilon_spread": 4,
+        "actors.environments": 32,
+        "replay.capacity": 10_000,
+        "replay.min_size": 200,
+        "replay.samples_per_insert": 8,
+        "learner.batch_size": 32,
+        "learner.learning_rate": {"start": 3e-3, "end": 1e-4},
+        "learner.publish_every": 10,
+        "stop.steps": 300_000,
+    }
 
     def __init__(self, settings: R2D2Settings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
@@ -123,7 +145,8 @@ class R2D2(DQN):
             outputs, lstm_state = network.unroll(sequence, previous_action[:, None], first, lstm_state)
             values = network.values(outputs[:, 0])
             action = best_legal(values, legal)
-            return action, values, torch.cat([lstm_state, one_hot(action, self.task.actions)], 1)
+            next_state = torch.cat([lstm_state, one_hot(action, self.task.actions)], 1)
+            return action, values * network.rewards.scale, next_state
 
         inputs = seen_ports(self.task)
         inputs["state"] = Port("float32", (sum(sizes),), "Zeros at an episode's start, then `next_state`.")
@@ -171,8 +194,10 @@ class RecurrentQLearning(QLearning):
 
     _settings: R2D2Settings
 
-    def _item_frames(self, data: Mapping[str, Tensor]) -> Input:
-        return network_input(self._task, data)[:, self._settings.burn_in : -self._settings.n_step]
+    def _update_normalizer(self, data: Mapping[str, Tensor], context: Context) -> None:
+        burn_in, n_step = self._settings.burn_in, self._settings.n_step
+        frames = network_input(self._task, data)[:, burn_in:-n_step]
+        self._online.normalizer.update(frames, context, counted=~data["last"][:, 1 + burn_in : -n_step])
 
     def losses(self, data: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Return each sequence's mean loss and its priority, [batch], and its Q-values, [batch, time, actions].

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
 import torch
@@ -39,6 +40,7 @@ from repertory.extend import (
     network_input,
     seen_ports,
 )
+from repertory.networks.normalizers import statistics_due
 
 TABLE = "steps"
 LOG_STD_RANGE = (-5.0, 2.0)
@@ -47,24 +49,24 @@ UNIFORM_ENTROPY = math.log(2)  # of an action between -1 and 1, which no policy 
 
 class SACSettings(NormalizedBodySettings, frozen=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
-    n_step: Annotated[int, Meta(ge=1, le=256, description="Rewards that a target sums before it bootstraps.")] = 1
+    n_step: Annotated[int, Meta(ge=1, le=256, description="Rewards that a target sums before it bootstraps.")] = 3
     critic_hidden: Annotated[
         tuple[Annotated[int, Meta(ge=1, le=65_536)], ...],
         Meta(description="Widths of the dense layers of each of the two critics. `hidden` is the policy's."),
-    ] = (256, 256)
+    ] = (128, 128)
     target_rate: Annotated[
         float, Meta(gt=0, le=1, description="Fraction by which each update moves the target critics (Polyak's tau).")
-    ] = 0.005
+    ] = 0.01
     policy_period: Annotated[
         int, Meta(ge=1, le=1000, description="Updates of the critics for each step of the policy and the temperature.")
     ] = 2
     initial_temperature: Annotated[
         float, Meta(gt=0, le=1000, description="Initial weight of the entropy bonus (the paper's alpha).")
-    ] = 1.0
+    ] = 0.1
     temperature_rate: Annotated[
         float,
         Meta(ge=0, le=1e4, description="Learning rate of the temperature's logarithm, as a multiple of the run's."),
-    ] = 1.0
+    ] = 3.0
     target_entropy: Annotated[
         float,
         Meta(ge=-100, le=0.69, description="Entropy that the temperature steers the policy to, per action dimension."),
@@ -75,7 +77,7 @@ class SACSettings(NormalizedBodySettings, frozen=True):
             description="Fraction, below 1, of the way from `target_entropy` to a uniform policy's entropy by which "
             "the target is raised. Starting high keeps the policy from settling on the first behaviour that pays."
         ),
-    ] = Schedule(start=0, end=0)
+    ] = Schedule(start=0.97, end=0, over=0.15)
     chunk_length: Annotated[int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends.")] = 25
 
 
@@ -148,7 +150,24 @@ class SAC(Algorithm[SACSettings]):
     takes_parts = True
     mixed_precision = True
     stateless = True
-    defaults: ClassVar[Mapping[str, Any]] = {"learner.batch_size": 256, "replay.samples_per_insert": 64}
+    samples = True
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "algorithm.hidden": [128, 128],
+        "algorithm.layer_norm": True,
+        "algorithm.muon": 2,
+        "algorithm.normalize_observations": True,
+        "algorithm.normalize_rewards": True,
+        "actors.environments": 8,
+        "replay.capacity": 1_000_000,
+        "replay.min_size": 5_000,
+        "replay.samples_per_insert": 32,
+        "learner.batch_size": 256,
+        "learner.learning_rate": {"start": 1e-3, "end": 1e-4},
+        "learner.precision": "float32",  # for so small a network, casting to bfloat16 costs more time than it saves
+        "learner.publish_every": 25,
+        "evaluation.share": 0.05,
+        "stop.steps": 300_000,
+    }
 
     def __init__(self, settings: SACSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
@@ -192,10 +211,11 @@ class SAC(Algorithm[SACSettings]):
     def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
         actor = cast(SACActor, networks["actor"])
 
-        def act(**ports: Tensor) -> list[Tensor]:
-            return [actor.mode(actor.normalizer(network_input(self.task, ports)))]
+        def act(sample: bool, **ports: Tensor) -> list[Tensor]:
+            observation = actor.normalizer(network_input(self.task, ports))
+            return [actor.sample(observation)[0] if sample else actor.mode(observation)]
 
-        return {"": Graph(act, seen_ports(self.task), {"action": ""})}
+        return {"": Graph(partial(act, False), seen_ports(self.task), {"action": ""}, sampled=partial(act, True))}
 
 
 class SACPolicy:
@@ -260,9 +280,9 @@ class SACJob:
         actor, settings, data = self._actor, self._settings, batches[TABLE].data
         trains_policy = context.steps % settings.policy_period == 0
         observations = network_input(self._task, data)
-        if trains_policy:
+        if statistics_due(context):
             actor.normalizer.update(observations[:, 0], context)
-            actor.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
+        actor.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
         observations = actor.normalizer(observations)
         observation = observations[:, 0]
 

@@ -8,7 +8,8 @@ alive. The agent that is evaluated has the average of the recent weights, which 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from typing import Annotated, cast
+from functools import partial
+from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ Age = Annotated[float, Meta(ge=0, le=0.5)]
 class SelfPlaySettings(PPOSettings, frozen=True):
     magnet_weight: Annotated[
         Weight, Meta(description="Weight of the KL divergence from the policy to its slowly moving copy, the magnet.")
-    ] = 0.2
+    ] = 0.1
     magnet_age: Annotated[
         Age,
         Meta(description="Mean age of the weights whose average is the magnet, as a fraction of the updates so far."),
@@ -52,7 +53,7 @@ class SelfPlaySettings(PPOSettings, frozen=True):
             description="Weight of the KL divergence from the uniform policy to the policy. Unlike the entropy "
             "bonus, it keeps every legal action likely enough to come back once the opponents stop expecting it."
         ),
-    ] = Schedule(start=0, end=0)
+    ] = Schedule(start=0.05, end=0.01)
     average_age: Annotated[
         Age,
         Meta(
@@ -157,6 +158,25 @@ class SelfPlay(PPO):
     settings: SelfPlaySettings
     settings_type = SelfPlaySettings
     takes_agents = True
+    scored_by = ("prune_below",)
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **PPO.defaults,
+        "algorithm.hidden": [128, 128],
+        "algorithm.activation": "relu",
+        "algorithm.gae_lambda": 0.8,
+        "algorithm.unroll_length": 16,
+        "algorithm.epochs": 2,
+        "algorithm.minibatches": 4,
+        "algorithm.clip": 0.2,
+        "algorithm.entropy_bonus": 0.02,
+        "algorithm.continuous_entropy_bonus": 0,
+        "algorithm.initial_std": 0.5,
+        "actors.environments": 64,
+        "learner.batch_size": 64,
+        "evaluation.episodes": 100,
+        "evaluation.full_episodes": 1000,
+        "stop.steps": 5_000_000,
+    }
 
     def networks(self) -> nn.ModuleDict:
         networks = super().networks()
@@ -190,13 +210,13 @@ class SelfPlay(PPO):
         if not self.task.choices:
             return {"": replace(graph, outputs=outputs)}
 
-        def act(legal: Tensor | None = None, **ports: Tensor) -> Sequence[Tensor]:
+        def act(function: Any, legal: Tensor | None = None, **ports: Tensor) -> Sequence[Tensor]:
             features = network.body(network.normalizer(network_input(self.task, ports)))
             probabilities = cast(Tensor, network.head(features, legal).probabilities())
-            return *graph.function(legal=legal, **ports), probabilities
+            return *function(legal=legal, **ports), probabilities
 
         outputs["probabilities"] = "Of each action. `repertory.load` samples from them."
-        return {"": Graph(act, graph.inputs, outputs)}
+        return {"": Graph(partial(act, graph.function), graph.inputs, outputs, partial(act, graph.sampled))}
 
 
 class SelfPlayJob(PPOJob):
@@ -213,7 +233,8 @@ class SelfPlayJob(PPOJob):
 
     def trusted_values(self, value: Tensor, data: Mapping[str, Tensor]) -> Tensor:
         """No reward corrects the value of a state that is seen only at the time limit, so a policy would chase it."""
-        return torch.where(data["cut_off"], self._network.value.mean.lerp(value, self._settings.cut_off_trust), value)
+        mean_return = self._network.value.mean.float()
+        return torch.where(data["cut_off"], mean_return.lerp(value, self._settings.cut_off_trust), value)
 
     def penalty(
         self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, progress: float

@@ -36,7 +36,8 @@ class Categorical:
         return self._log_probabilities.argmax(-1)
 
     def sample(self) -> Tensor:
-        gumbel_noise = -torch.empty_like(self._log_probabilities).exponential_().log()
+        uniform = torch.rand_like(self._log_probabilities).clamp(min=1e-20)  # ONNX has no exponential distribution
+        gumbel_noise = -(-uniform.log()).log()
         return (self._log_probabilities + gumbel_noise).argmax(-1)
 
     def log_probability(self, action: Tensor) -> Tensor:

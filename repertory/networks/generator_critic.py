@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from protocol.algorithm import Context
 from repertory.networks.bodies import full_precision
-from repertory.networks.normalizers import RunningMoments
+from repertory.networks.statistics import Standardizer
 
 MIN_SIGMA = 0.05  # without a floor, near-deterministic values would dominate the critic's likelihood
 
@@ -56,8 +56,8 @@ class BeliefNormalizer(nn.Module):
 
     def __init__(self, sizes: Sizes, enabled: bool) -> None:
         super().__init__()
-        self.context = RunningMoments(sizes.context) if enabled else None
-        self.particles = RunningMoments(sizes.particle) if enabled and sizes.particle else None
+        self.context = Standardizer(sizes.context) if enabled else None
+        self.particles = Standardizer(sizes.particle) if enabled and sizes.particle else None
 
     def update(self, context: Tensor, state: Tensor | None, learner: Context) -> None:
         if self.context:

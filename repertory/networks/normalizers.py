@@ -4,6 +4,7 @@ The learner updates their statistics, which are buffers, so they are published, 
 A normaliser that is not `enabled` changes nothing and has no state, so an algorithm calls it either way.
 """
 
+import math
 from dataclasses import replace
 from typing import Annotated
 
@@ -14,10 +15,9 @@ from torch import Tensor, nn
 from protocol.algorithm import Context
 from protocol.task import Task
 from repertory.networks.inputs import Input, input_of, tensors_of
+from repertory.networks.statistics import RunningMoments, Standardizer
 
-CLIP = 10.0  # the largest magnitude of a normalised observation or reward
-MIN_VARIANCE = 1e-8
-FLOAT32_RESOLUTION = 1e-6  # a deviation below this fraction of the mean is rounding error
+MAX_PIXELS = 2**16  # of a batch of images, that enter the statistics
 MAX_HORIZON = 1000  # steps. It bounds the estimated return where nothing is discounted and no episode ends
 
 NormalizeObservations = Annotated[
@@ -33,39 +33,9 @@ NormalizeRewards = Annotated[
 ]
 
 
-class RunningMoments(nn.Module):
-    """The mean and variance, [size], of all the values that it has been updated with. Calling it standardises."""
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-    per_task = True  # the tasks of one run never share these statistics
-
-    def __init__(self, size: int, initial_std: float = 1.0) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.tensor(0))
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("variance", torch.full((size,), initial_std**2))
-
-    @torch.no_grad()
-    def update(self, values: Tensor, context: Context, counted: Tensor | None = None) -> None:
-        """Merge in the values, [..., size], of all learners (Chan et al., 1979), or those where `counted`, [...]."""
-        values = values.reshape(-1, len(self.mean)).float()
-        weight = torch.ones_like(values[:, :1]) if counted is None else counted.reshape(-1, 1).float()
-        sums = context.sum_over_learners(torch.cat([weight.sum(0), (weight * values).sum(0)]))
-        count = sums[0].clamp(min=1)
-        mean = sums[1:] / count
-        # A second pass, because float32 cannot take a small variance as the difference of two large squares.
-        variance = context.sum_over_learners((weight * (values - mean).square()).sum(0)) / count
-        self.count += sums[0].long()
-        share = sums[0] / self.count.clamp(min=1)
-        shift = mean - self.mean
-        self.variance.copy_((1 - share) * self.variance + share * variance + share * (1 - share) * shift.square())
-        self.mean += share * shift
-
-    def forward(self, values: Tensor) -> Tensor:
-        floor = MIN_VARIANCE + (FLOAT32_RESOLUTION * self.mean).square()
-        return ((values.float() - self.mean) / (self.variance + floor).sqrt()).clamp(-CLIP, CLIP)
+def statistics_due(context: Context) -> bool:
+    """Whether a job that replays each step many times should add this batch's observations to the statistics."""
+    return context.steps < 100 or context.steps % 8 == 0
 
 
 class ObservationNormalizer(nn.Module):
@@ -83,17 +53,29 @@ class ObservationNormalizer(nn.Module):
         if is_one_hot is not None and is_one_hot.all():
             self._names.remove("observation")
             is_one_hot = None
-        self.moments = nn.ModuleList(
-            RunningMoments(task.frames[name].shape[-1], 1 / task.scales[name]) for name in self._names
-        )
+        self.moments = nn.ModuleList()
+        self._images = {name for name in self._names if len(task.frames[name].shape) == 3}
+        for name in self._names:
+            frame = task.frames[name]
+            dtype = torch.float64 if frame.dtype == "float64" else torch.float32
+            self.moments.append(Standardizer(frame.shape[-1], 1 / task.scales[name], dtype))
         self.register_buffer("is_one_hot", is_one_hot, persistent=False)
 
-    def update(self, observation: Input, context: Context) -> None:
-        """Add a batch's observations, with any leading axes, to the statistics. Every learner must call this."""
+    def update(self, observation: Input, context: Context, counted: Tensor | None = None) -> None:
+        """Add a batch's observations, with any leading axes, to the statistics. Every learner must call this.
+
+        `counted` has some of those axes, and is False for rows that are no real steps, such as `last` rows.
+        """
         tensors = tensors_of(observation)
         for name, moments in zip(self._names, self.moments, strict=True):
-            assert isinstance(moments, RunningMoments)
-            moments.update(tensors[name], context)
+            assert isinstance(moments, Standardizer)
+            values = tensors[name].flatten(0, -2)
+            step = _pixel_step(len(values)) if name in self._images else 1
+            if counted is None:
+                moments.update(values[::step], context)
+            else:
+                rows = torch.arange(0, len(values), step, device=values.device) // (len(values) // counted.numel())
+                moments.update(values[::step], context, counted.flatten()[rows])
 
     def forward(self, observation: Input) -> Input:
         if not self._names:
@@ -101,8 +83,16 @@ class ObservationNormalizer(nn.Module):
         given = tensors_of(observation)
         result = given | {name: moments(given[name]) for name, moments in zip(self._names, self.moments, strict=True)}
         if self.is_one_hot is not None:
-            result["observation"] = torch.where(self.is_one_hot, given["observation"], result["observation"])
+            result["observation"] = torch.where(self.is_one_hot, given["observation"].float(), result["observation"])
         return input_of(result)
+
+
+def _pixel_step(pixels: int) -> int:
+    """A stride that leaves at most MAX_PIXELS. It shares no factor with the images' sides, so it visits all places."""
+    step = math.ceil(pixels / MAX_PIXELS)
+    while math.gcd(step, pixels) > 1:
+        step += 1
+    return step
 
 
 def normalized_task(task: Task, enabled: bool) -> Task:
@@ -116,7 +106,7 @@ class RewardNormalizer(nn.Module):
     """Divides rewards by the root mean square of the discounted return, so that values are near 1 in size.
 
     Replay gives steps in any order, so the return's size is computed from the moments of single steps, as if the steps
-    were independent. Rewards are not shifted, which would change the best policy.
+    were independent. Rewards are neither shifted nor clipped, as either would change the best policy.
     """
 
     def __init__(self, gamma: float, enabled: bool = True) -> None:
@@ -143,9 +133,7 @@ class RewardNormalizer(nn.Module):
         mean_return = mean_reward / (1 - self._gamma * continues)
         cross_term = 2 * self._gamma * continues * mean_reward * mean_return
         mean_square = (self.moments.variance[0] + mean_reward.square() + cross_term) / (1 - self._gamma**2 * continues)
-        return torch.where(mean_square > 0, mean_square.sqrt(), 1.0)
+        return torch.where(mean_square > 0, mean_square.sqrt(), 1.0).float()
 
     def forward(self, reward: Tensor) -> Tensor:
-        if self.moments is None:
-            return reward
-        return (reward / self.scale).clamp(-CLIP, CLIP)
+        return reward if self.moments is None else reward / self.scale

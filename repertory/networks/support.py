@@ -22,22 +22,37 @@ def unsquash(squashed: Tensor) -> Tensor:
 
 
 class Support(nn.Module):
-    """`atoms` points from -`limit` to `limit`, evenly spaced after `squash`."""
+    """`atoms` points from -`limit` to `limit`, evenly spaced after `squash`.
 
-    points: Tensor
+    If `rescaled`, as in the paper, probabilities stand for the mean of squashed scalars, which underrates large ones.
+    Otherwise they stand for the mean of the scalars themselves (Hafner et al., 2023).
+    """
+
+    points: Tensor  # squashed
     from_settings = ("points",)  # buffers that the settings decide, which a warm start must not copy
 
-    def __init__(self, limit: float, atoms: int) -> None:
+    def __init__(self, limit: float, atoms: int, rescaled: bool = True) -> None:
         super().__init__()
+        self._rescaled = rescaled
         edge = float(squash(torch.tensor(limit)))
         self.register_buffer("points", torch.linspace(-edge, edge, atoms))
 
     def decode(self, logits: Tensor) -> Tensor:
         """Turn logits, [..., atoms], into the scalars that they stand for, [...]."""
-        return unsquash((logits.softmax(-1) * self.points).sum(-1))
+        if self._rescaled:
+            return unsquash((logits.softmax(-1) * self.points).sum(-1))
+        return (logits.softmax(-1) * unsquash(self.points)).sum(-1)
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
         """Return the cross-entropy, [...], between logits, [..., atoms], and the two-hot encoding of `target`."""
-        squashed = squash(target).reshape(-1, 1)
-        two_hot = project(torch.ones_like(squashed), squashed, self.points).view(logits.shape)
+        position = squash(target) if self._rescaled else self._interpolated(target)
+        position = position.reshape(-1, 1)
+        two_hot = project(torch.ones_like(position), position, self.points).view(logits.shape)
         return -(two_hot * logits.log_softmax(-1)).sum(-1)
+
+    def _interpolated(self, target: Tensor) -> Tensor:
+        """`squash`, made linear between each two atoms, so that a two-hot encoding has `target` as its mean."""
+        values = unsquash(self.points)
+        upper = torch.bucketize(target.contiguous(), values).clamp(1, len(values) - 1)
+        share = (target - values[upper - 1]) / (values[upper] - values[upper - 1])
+        return self.points[upper - 1].lerp(self.points[upper], share)

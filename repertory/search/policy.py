@@ -3,7 +3,7 @@
 import numpy as np
 
 from protocol.algorithm import Decision, Explore, Prediction
-from protocol.task import Situation
+from protocol.task import Situation, Task
 from protocol.transport.packing import Array
 from repertory.search.loop import Model, SearchExtension, SearchSettings, search
 
@@ -17,13 +17,14 @@ class SearchPolicy:
     def __init__(
         self,
         model: Model,
-        actions: int,
+        task: Task,
         settings: SearchSettings,
         explore: Explore | None,
         extension: SearchExtension | None = None,
     ) -> None:
         self._model = model
-        self._actions = actions
+        self._actions = task.actions
+        self._value_unit = task.value_unit
         self._settings = settings
         self._extension = extension
         self._exploring = explore is not None
@@ -47,4 +48,4 @@ class SearchPolicy:
         random = np.random.default_rng(0)
         tree = self._model.root(situation, random)
         result = search(self._model, tree, self._settings, self._actions, random, None, self._extension)
-        return Prediction(result.policy, result.value)
+        return Prediction(result.policy, result.value * self._value_unit)

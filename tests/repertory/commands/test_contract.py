@@ -4,8 +4,9 @@ import pytest
 from user_algorithms import config_of
 
 from repertory._commands.contract import check_contract, trial_changes
-from repertory._launch.build import ALGORITHMS, build_experiment
+from repertory._launch.build import build_experiment
 from repertory._launch.defaults import read_new_settings
+from repertory._launch.plugins import ALGORITHMS
 
 SEARCH = {"algorithm.simulations": 2}
 # A preset and changes for each algorithm that cannot run from a preset of its own name, or only slowly.

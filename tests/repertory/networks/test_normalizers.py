@@ -8,7 +8,8 @@ from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings
 from repertory.networks.distributions import Categorical, Gaussian, MultiHead
 from repertory.networks.inputs import Parts, network_input
-from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer, RunningMoments
+from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer
+from repertory.networks.statistics import RunningMoments
 
 ALONE = SimpleNamespace(sum_over_learners=lambda tensor: tensor)
 

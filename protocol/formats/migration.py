@@ -1,0 +1,112 @@
+"""The steps from each released format to the next. No other module knows what an old run looks like.
+
+Every step is pure, and a reader applies it as it reads. Each file says its own format, so a run whose files were only
+partly written back still opens. `repertory/_launch/stored_run.py` supplies what a step needs of the run's code.
+"""
+
+import re
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # reading a config imports no torch
+    from torch import Tensor
+
+Tree = dict[str, Any]
+
+_OBSERVATION_MOMENTS = re.compile(r"(.*\bmoments\.\d+|.*\bnormalizer\.(?:context|particles))\.count")
+_REWARD_MOMENTS = re.compile(r"(.*\bmoments)\.count")
+
+
+def config_to_2(tree: Tree) -> Tree:
+    """Give each setting that a config of format 1 leaves out the value that it had then."""
+    if "preset" in tree:  # a file that a person wrote, and not a stored config
+        return tree | {"format": 2}
+    frozen = tomllib.loads(Path(__file__).with_name("format_1.toml").read_text(encoding="utf-8"))
+    algorithms = frozen.pop("algorithms")
+    name = tree["algorithm"].get("name", "dqn") if isinstance(tree.get("algorithm"), dict) else "dqn"
+    frozen["algorithm"] = {"name": name} | algorithms.get(str(name), {})
+    return _filled(tree, frozen) | {"format": 2}
+
+
+def _filled(given: Tree, frozen: Tree) -> Tree:
+    tables = [key for key, value in given.items() if isinstance(value, dict) and isinstance(frozen.get(key), dict)]
+    return frozen | given | {key: _filled(given[key], frozen[key]) for key in tables}
+
+
+def spaces_to_2(tree: Tree) -> Tree:
+    """spaces.json of format 1 marked a run that began without that file, which implied how it read its spaces."""
+    tasks = {}
+    for name, spaces in tree["tasks"].items():
+        reading = dict(spaces["reading"])
+        if reading.pop("unrecorded", False):
+            reading |= first_reading(masks_at_reset=reading["masks"] == "info")
+        tasks[name] = spaces | {"reading": reading}
+    return {"format": 2, "tasks": tasks}
+
+
+def first_reading(masks_at_reset: bool) -> Tree:
+    """The `Reading` of a run that has no spaces.json, given whether its environment's `reset` gives a mask."""
+    masks = "info" if masks_at_reset else "none"
+    return {"parts": False, "heads": False, "masks": masks, "ignores_masks": not masks_at_reset, "literal_bounds": True}
+
+
+def tensors_to_2(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    """Record in a checkpoint's normalisers and value heads the clip and the floors that format 1 had in its code."""
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if found := _OBSERVATION_MOMENTS.fullmatch(name) or _REWARD_MOMENTS.fullmatch(name):
+            layer = found[1]
+            mean, variance = tensors[f"{layer}.mean"], tensors[f"{layer}.variance"]
+            buffers = {"count": tensor.double().repeat(len(mean)), "mean": mean.double(), "variance": variance.double()}
+            if found.re is _OBSERVATION_MOMENTS:
+                buffers |= {
+                    "extremes": mean.double().repeat(2, 1),
+                    "extreme_counts": mean.double().new_zeros(2, len(mean)),
+                    "center": mean.clone(),
+                    "scale": (variance + 1e-8 + (1e-6 * mean).square()).sqrt(),
+                    "linear_range": mean.new_tensor(10.0),
+                    "limit": mean.new_tensor(10.0),
+                    "min_variance": mean.new_tensor(1e-8),
+                }
+            result |= {f"{layer}.{key}": buffer for key, buffer in buffers.items()}
+        elif name.endswith("value.total_weight"):
+            head = name.removesuffix(".total_weight")
+            result[f"{head}.variance"] = tensors[f"{head}.variance"].double() + 1e-8
+            result[f"{head}.advantage_variance"] = tensor.double().new_zeros(())
+    return result
+
+
+def job_state_to_2(
+    state: Mapping[str, "Tensor"],
+    parameter_names: Mapping[str, Sequence[str]],
+    jobs: Sequence[str],
+    updates: int,
+    seconds: float,
+    scalar: Callable[[float], "Tensor"],
+) -> dict[str, "Tensor"]:
+    """Key optimizer state by parameter name, and add the counters that a checkpoint of format 1 may lack.
+
+    `parameter_names` has each optimizer's parameters in order, under the prefix of its tensors. `updates` and
+    `seconds` are the run's totals, and `scalar` makes a tensor.
+    """
+    result = {}
+    for key, tensor in state.items():
+        prefix, index, moment = _split_moment(key)
+        names = parameter_names.get(prefix, ())
+        result[f"{prefix}{names[index]}/{moment}" if 0 <= index < len(names) else key] = tensor
+    if not (updates and state):
+        return result
+    for job in jobs:
+        steps = [int(tensor) for key, tensor in state.items() if key.startswith(f"{job}/") and key.endswith("/step")]
+        guess = updates if len(jobs) == 1 else min(updates, max(steps, default=0))
+        result.setdefault(f"steps of {job}", scalar(guess))
+    result.setdefault("trained seconds", scalar(seconds))
+    return result
+
+
+def _split_moment(key: str) -> tuple[str, int, str]:
+    """`PREFIX/INDEX/MOMENT` in its parts. The index is -1 for any other key."""
+    found = re.fullmatch(r"(.*/)(\d+)/(\w+)", key)
+    return (found[1], int(found[2]), found[3]) if found else (key, -1, "")

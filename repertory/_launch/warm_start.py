@@ -1,0 +1,95 @@
+"""`--init-from`: a new run reads the weights that it starts from as their own run did, or is refused."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from learner.checkpoints import read_latest, warm_start
+from protocol.errors import InputError
+from protocol.experiment import Experiment
+from protocol.formats.checkpoint import Checkpoint, Tensors
+from protocol.formats.run_folder import RunFolder
+from protocol.settings import Settings
+from repertory._launch.changes import overwritten
+from repertory._launch.plugins import find_algorithm
+from repertory._launch.stored_run import open_run, settings_in
+
+# A copied layer computes what it did only with its source's values of these settings of an algorithm.
+INHERITED = ("normalize_observations", "activation", "layer_norm", "frame_differences")
+INHERITED_WITHIN_ALGORITHM = ("normalize_rewards", "reward_scale")
+
+
+def with_start_file(settings: Settings) -> Settings:
+    """Resolve `learner.init_from`, a run folder or a checkpoint file, to the absolute path of a checkpoint."""
+    if not settings.learner.init_from:
+        return settings
+    start = Path(settings.learner.init_from).expanduser().absolute()
+    if start.is_dir():
+        source = RunFolder.open(start)
+        read_latest(source)  # its error names the other checkpoints
+        start = source.checkpoint("latest")
+    return replace(settings, learner=replace(settings.learner, init_from=str(start)))
+
+
+def inheriting(settings: Settings, given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+    """Take the source's values of the INHERITED settings that the user has not `given`. Also returns log lines."""
+    if not settings.learner.init_from:
+        return settings, []
+    source = _algorithm_of(Path(with_start_file(settings).learner.init_from))
+    name = settings.algorithm["name"]
+    own = {**_class_defaults(name), **settings.algorithm}
+    keys = INHERITED + INHERITED_WITHIN_ALGORITHM if source.get("name") == name else INHERITED
+    taken = {
+        key: source[key]
+        for key in keys
+        if key in source and key in own and source[key] != own[key] and f"algorithm.{key}" not in given
+    }
+    if not taken:
+        return settings, []
+    values = ", ".join(f"algorithm.{key} = {str(value).lower()}" for key, value in taken.items())
+    return replace(settings, algorithm=settings.algorithm | taken), [f"As in the run that this starts from, {values}"]
+
+
+def _class_defaults(name: str) -> dict[str, Any]:
+    kind = find_algorithm(name).settings_type
+    return dict(zip(reversed(kind.__struct_fields__), reversed(kind.__struct_defaults__), strict=False))
+
+
+def _algorithm_of(checkpoint: Path) -> dict[str, Any]:
+    """The algorithm's settings under which a checkpoint was trained. Empty if neither it nor a run around it says."""
+    config = settings_in(Checkpoint.read(checkpoint))
+    runs = [folder for folder in checkpoint.parents[1:3] if RunFolder(folder).config.is_file()]
+    if config is None and runs:
+        config = open_run(runs[0]).config
+    return dict(config["algorithm"]) if config else {}
+
+
+def check_warm_start(experiment: Experiment) -> None:
+    """Refuse `learner.init_from` if no layer fits, if its normaliser is left out, or if it would undo a setting."""
+    source = Path(experiment.run.learner.init_from)
+    networks = experiment.networks()
+    copied_layers, _ = warm_start(networks, source)
+    first_layer = next(name for name, _ in networks.named_parameters()).rpartition(".")[0]
+    normalized = _normalizes(Checkpoint.read(source).networks)
+    if first_layer in copied_layers and normalized != _normalizes(networks.state_dict()):
+        raise InputError(
+            f"{source} was trained {'on' if normalized else 'without'} normalised observations, so its layers would "
+            f"misread this run's. Set algorithm.normalize_observations = {str(normalized).lower()}"
+        )
+    algorithm = _algorithm_of(source)
+    if algorithm.get("name") != experiment.run.algorithm["name"]:
+        return
+    source_settings = replace(experiment.run, algorithm=algorithm)
+    for key, tensors in overwritten(source_settings, experiment, networks.state_dict()).items():
+        if all(name.rpartition(".")[0] in copied_layers for name in tensors):
+            raise InputError(
+                f"{key} only sets the first values of {tensors[0]}, which --init-from replaces. "
+                f"Keep it at {algorithm[key.partition('.')[2]]}, as in the run that you start from"
+            )
+
+
+def _normalizes(tensors: Tensors) -> bool:
+    """Whether these networks have a `Standardizer`."""
+    return any(name.endswith(".linear_range") for name in tensors)
