@@ -1,7 +1,7 @@
 """Checks sweeps and reports end to end, with the installed command.
 
 python benchmarks/sweeps.py grid      three seeds by two learning rates on Acrobot, killed halfway and run again
-python benchmarks/sweeps.py search    twelve trials on LunarLander, against a deliberately poor start
+python benchmarks/sweeps.py search    twelve trials of one seed on LunarLander, against a deliberately poor start
 python benchmarks/sweeps.py report    the time of a report of twenty runs
 """
 
@@ -20,7 +20,7 @@ from statistics import fmean
 from commands import REPERTORY, ask, metrics, train
 
 STEPS = {"grid": 60_000, "search": 100_000, "report": 60_000}
-NEW_SEEDS = (100, 101, 102)  # the score that singled the best trial out is biased upwards
+NEW_SEEDS = (100, 101, 102)  # which neither the search nor its confirmation has used
 POOR_START = ("--set=learner.learning_rate=1e-5", "--set=algorithm.gamma=0.9")
 
 
@@ -59,7 +59,8 @@ def grid(out: Path, flags: list[str]) -> bool:
 def search(out: Path, flags: list[str]) -> bool:
     common = ["--env=LunarLander-v3", *POOR_START, *flags]
     ranges = ["--vary=learner.learning_rate=[1e-5, 1e-2]", "--vary=algorithm.gamma=[0.9, 0.999]"]
-    subprocess.run([*REPERTORY, "sweep", "ppo", *common, *ranges, "--trials=12", f"--out={out / 'sweep'}"], check=True)
+    options = ["--trials=12", "--seeds=1", f"--out={out / 'sweep'}"]
+    subprocess.run([*REPERTORY, "sweep", "ppo", *common, *ranges, *options], check=True)
     states = [row["state"] for row in summary(out / "sweep")]
     print(f"{len(states)} trials, {states.count('pruned')} stopped early")
 

@@ -16,7 +16,10 @@ def sweep(
         str | None, Argument(metavar="[PRESET|FILE.toml]", help="Without it, a preset is chosen to suit --env.")
     ] = None,
     env: Annotated[list[str] | None, Option("--env", metavar="ENV", help="The environment, as for train.")] = None,
-    seeds: Annotated[int, Option(metavar="N", min=1, help="Number of seeds for each setting.")] = 1,
+    seeds: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Number of seeds for each setting. By default 3, or as many as the sweep has."),
+    ] = None,
     vary: Annotated[
         list[str] | None,
         Option(
@@ -29,7 +32,8 @@ def sweep(
         Option(
             metavar="N",
             min=1,
-            help="Search N settings, and stop poor ones early. A list of two numbers is then a range.",
+            help="Search N settings, stop poor ones early, and confirm the leaders on new seeds. "
+            "A list of two numbers is then a range.",
         ),
     ] = None,
     changes: Annotated[

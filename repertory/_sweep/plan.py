@@ -1,50 +1,29 @@
-"""What a sweep is to run, and sweep.toml, which lets the same command carry it on."""
+"""What a sweep is to run: the arguments of its command, checked against the sweep that it carries on, if any."""
 
-import os
-import tomllib
+import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import tomli_w
-from msgspec import Struct
 from msgspec.structs import replace
 
 from deploy.placement import Placement
 from protocol.errors import InputError
 from protocol.experiment import Experiment
-from protocol.formats import files
-from protocol.formats.run_folder import config_text
 from protocol.settings import Settings
-from repertory._launch.build import build_experiment, find_algorithm
-from repertory._launch.config import convert, read_toml, settings_by_origin
+from repertory._launch.build import build_experiment
+from repertory._launch.config import read_settings, settings_by_origin
 from repertory._launch.defaults import BUDGETS, read_new_settings, sized_for_speed
 from repertory._launch.launch import check_runnable, with_start_file
+from repertory._sweep.base_config import algorithm_settings, config_tree, difference, given_by, rebased
+from repertory._sweep.folder import FORMAT, MAX_RUNS, SEEDS, SweepFile, SweepFolder, Trial
 from repertory._sweep.space import Range, Space, Values, Vary, first_values, grid, grid_size, search_space
 
-FORMAT = 1
-MAX_RUNS = 1000
 EVALUATIONS = 10  # in a run of `stop.steps`, unless `evaluation.every` is given
-
-
-class Trial(Struct):
-    """One combination of the varied settings. It has a run for each seed."""
-
-    values: Values
-    pruned: bool = False  # it was stopped early, for scoring poorly
-
-
-class SweepFile(Struct, forbid_unknown_fields=True):
-    """The contents of sweep.toml."""
-
-    format: int
-    search: bool  # the trials come from `--trials`, and not from a grid
-    vary: Vary
-    base: dict[str, Any]  # the config of the lists' first values, by which a changed command is recognised
-    sizes: Values = {}  # what `sized_for_speed` chose. It is timed once, so that all runs get the same
-    trials: list[Trial] = []
+CHOOSE_DEFAULTS = ("algorithm.name", "env.id")  # a trial's other defaults depend on these settings
 
 
 @dataclass(frozen=True)
@@ -54,27 +33,79 @@ class Plan:
     source: str | None
     changes: Mapping[str, Any]
     vary: Vary
-    seeds: int
+    given_seeds: int | None
     trials: int | None
+    stored: SweepFile | None = None  # the sweep that it carries on
+    folder: SweepFolder | None = None  # of that sweep
 
     @property
     def size(self) -> int:
         """The number of trials."""
         return self.trials or grid_size(self.vary)
 
+    @property
+    def seeds(self) -> int:
+        """The number of seeds for each trial."""
+        return self.given_seeds or (self.stored.seeds if self.stored else SEEDS)
+
+    def carrying_on(self, folder: SweepFolder) -> "Plan":
+        """This plan, as the next launch of the sweep in `folder`. Refuses a command that would change its results."""
+        stored = folder.read()
+        plan = dataclasses.replace(self, stored=stored, folder=folder)
+        if stored.search != bool(self.trials):
+            found = "--trials" if stored.search else "no --trials"
+        elif repr(sorted(stored.vary.items())) != repr(sorted(self.vary.items())):  # as text, so that nan equals nan
+            found = "another --vary"
+        elif plan.size < len(stored.trials):
+            found = f"{len(stored.trials)} trials, and --trials may only grow"
+        elif plan.seeds < (begun := folder.seeds_begun(stored.first_seed)):
+            found = f"{begun} seeds, and --seeds may only grow"
+        else:
+            found = difference(stored, self.source, {**self.changes, **first_values(self.vary)})
+        if found:
+            raise InputError(f"{folder.path} holds a sweep with {found}. Repeat its command, or choose another --out")
+        return plan
+
     def settings(self, values: Mapping[str, Any]) -> Settings:
         """The validated settings of a trial's first seed. No environment is started."""
-        changes = {**self.changes, **values}
-        settings, _ = read_new_settings(self.source, changes)
-        given = dict(settings.algorithm)
-        convert(given, find_algorithm(str(given.pop("name", "dqn"))).settings_type, "algorithm")
+        settings = self._from_base(self.stored, values) if self.stored else self._from_defaults(values)
+        algorithm_settings(settings)
         if not (settings.stop.minutes or settings.stop.steps or settings.stop.updates):
             raise InputError(f"each run of a sweep must end: give --minutes, or --set one of {', '.join(BUDGETS)}")
+        return settings
+
+    def _from_defaults(self, values: Mapping[str, Any]) -> Settings:
+        changes = {**self.changes, **values}
+        settings, _ = read_new_settings(self.source, changes)
         _, own = settings_by_origin(self.source or {}, changes)
         if not settings.evaluation.every and "evaluation.every" not in own:
             every = settings.stop.steps // EVALUATIONS
             settings = replace(settings, evaluation=replace(settings.evaluation, every=every))
         return settings
+
+    def _from_base(self, stored: SweepFile, values: Mapping[str, Any]) -> Settings:
+        base, base_values = self._base_for(stored, values)
+        tree = config_tree(base)
+        with suppress(InputError):  # today's defaults may contradict a command that suited those of its day
+            before, after = (config_tree(self._from_defaults(one)) for one in (base_values, values))
+            tree = rebased(tree, before, after)
+        return read_settings(tree, {**stored.sizes, **values})
+
+    def _base_for(self, stored: SweepFile, values: Mapping[str, Any]) -> tuple[Settings, Values]:
+        """The stored config to build a trial from, and the varied values that it has.
+
+        That is sweep.toml's, unless the trial has another algorithm or environment, and an earlier trial had the same.
+        """
+
+        def alike(others: Values) -> bool:
+            return all(others.get(key) == values.get(key) for key in CHOOSE_DEFAULTS)
+
+        first = first_values(self.vary)
+        if self.folder and not alike(first):
+            for number, trial in enumerate(stored.trials):
+                if alike(trial.values) and self.folder.config(number).exists():
+                    return read_settings(self.folder.config(number)), trial.values
+        return read_settings(stored.base), first
 
     def space(self) -> Space:
         def accepts(values: Mapping[str, Any]) -> bool:
@@ -111,13 +142,13 @@ class Plan:
     def rehearse(self, combinations: list[Values], out: Path, placement: Placement) -> tuple[Experiment, Values]:
         """Build the first of the combinations that can run, or if none can, raise the first one's error.
 
-        Returns its experiment, and the smaller sizes that a general preset gets in a slow environment.
+        Returns its experiment, and the smaller sizes that a new sweep of a general preset gets in a slow environment.
         """
         errors = []
         for values in combinations:
             try:
                 built = build_experiment(with_start_file(self.settings(values)))
-                sized, _ = sized_for_speed(built, self.source, {**self.changes, **values})
+                sized = built if self.stored else sized_for_speed(built, self.source, {**self.changes, **values})[0]
                 check_runnable(sized, out, placement)
             except Exception as error:  # a user's environment may raise anything, and that fails only its trial
                 errors.append(error)
@@ -128,44 +159,7 @@ class Plan:
 
     def new_file(self, sizes: Values) -> SweepFile:
         trials = [] if self.trials else [Trial(values) for values in grid(self.vary)]
-        base = tomllib.loads(config_text(self.settings(first_values(self.vary))))
-        return SweepFile(FORMAT, bool(self.trials), self.vary, base, sizes, trials)
-
-
-def open_sweep(path: Path, new: SweepFile) -> tuple[SweepFile, int]:
-    """Create and lock a sweep's folder, or lock one that `new`'s command made. Returns its file and the lock."""
-    stored = path / "sweep.toml"
-    leftovers = {"lock", ".sweep.toml.partial"}
-    empty = not path.exists() or (path.is_dir() and {one.name for one in path.iterdir()} <= leftovers)
-    if not (empty or stored.exists()):
-        raise InputError(f"{path} exists, and is neither a sweep nor an empty folder. Choose another --out")
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot create {path}: {error.strerror}") from None
-    lock = files.lock(path / "lock", "a live sweep")
-    try:
-        if not stored.exists():
-            write_sweep(path, new)
-        old = convert(read_toml(stored), SweepFile, str(stored))
-        if difference := _difference(old, new):
-            raise InputError(f"{path} holds a sweep with {difference}. Repeat its command, or choose another --out")
-    except BaseException:
-        os.close(lock)
-        raise
-    return old, lock
-
-
-def _difference(old: SweepFile, new: SweepFile) -> str:
-    if old.search != new.search:
-        return "--trials" if old.search else "no --trials"
-    if repr(sorted(old.vary.items())) != repr(sorted(new.vary.items())):  # as text, so that nan equals nan
-        return "another --vary"
-    before, after = (settings_by_origin(one.base, {})[1] for one in (old, new))
-    # A setting that only `new` has may be one that a later version of Repertory added, unless it is the algorithm's.
-    keys = [*before, *(key for key in after if key.startswith("algorithm."))]
-    return next((f"another {key}" for key in keys if repr(before.get(key)) != repr(after.get(key))), "")
-
-
-def write_sweep(path: Path, contents: SweepFile) -> None:
-    files.write_atomically(path / "sweep.toml", tomli_w.dumps(msgspec.to_builtins(contents)).encode())
+        first = first_values(self.vary)
+        base = config_tree(self.settings(first))
+        given = given_by(self.source, {**self.changes, **first})
+        return SweepFile(FORMAT, bool(self.trials), self.vary, base, sizes, trials, self.seeds, given)

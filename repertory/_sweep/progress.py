@@ -10,7 +10,7 @@ class SweepProgress:
     """Use it as a context manager. `runs` is the number of runs in the whole sweep."""
 
     def __init__(self, runs: int) -> None:
-        self._runs = runs
+        self.runs = runs
         self._ended = 0
         columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
         self._bars = Progress(*columns, TextColumn("{task.fields[score]}"), transient=True, refresh_per_second=2)
@@ -25,7 +25,12 @@ class SweepProgress:
         self._bars.stop()
 
     def say(self, line: str) -> None:
-        self._bars.console.out(f"[{self._ended}/{self._runs}] {line}", highlight=False)
+        self._bars.console.out(f"[{self._ended}/{self.runs}] {line}", highlight=False)
+
+    def add(self, runs: int) -> None:
+        """Correct the number of runs in the whole sweep by this many."""
+        self.runs += runs
+        self._bars.update(self._whole, total=self.runs)
 
     def skip(self, runs: int) -> None:
         """Count runs that will not be started, as they have finished before or are no longer wanted."""

@@ -1,67 +1,69 @@
-"""Runs a sweep: it keeps `jobs` runs going until every trial has ended."""
+"""Runs a sweep: it keeps `jobs` runs going until every trial has ended, and then confirms a search's leaders."""
 
 import itertools
 import os
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from deploy.placement import Placement
 from deploy.signals import stop_requests
-from protocol.errors import InputError, RunError
+from protocol.errors import RunError
 from protocol.formats import files
-from protocol.formats.run_folder import config_text
 from protocol.settings import Settings
+from repertory._launch.config import read_settings
 from repertory._launch.memory import replay_bytes
 from repertory._sweep.capacity import gpu_variables, runs_at_once
 from repertory._sweep.child import CLOSING_SECONDS, Child
-from repertory._sweep.plan import Plan, SweepFile, Trial, open_sweep, write_sweep
+from repertory._sweep.folder import SweepFile, SweepFolder, Trial
+from repertory._sweep.outcome import Outcome, describe_values, scores_by_tenth, status_of
+from repertory._sweep.plan import Plan
 from repertory._sweep.progress import SweepProgress
-from repertory._sweep.results import (
-    Outcome,
-    SweepFolder,
-    best_of,
-    describe_values,
-    scores_by_tenth,
-    status_of,
-    write_results,
-)
+from repertory._sweep.results import write_best, write_summary
 from repertory._sweep.search import Search
-from repertory._sweep.space import first_values
+from repertory._sweep.trial_configs import write_configs
+from repertory._sweep.verdict import LEADERS, Verdict, choose_leaders, judge
 from repertory._views.report import write_report
 
 POLL_SECONDS = 0.25
 LAST_TENTH = 9  # of its budget. A run that has reached it is left to finish
+MAX_ERROR = 400  # characters of each trial's error, so that sweep.toml stays within its size limit
 
 
 def run_sweep(plan: Plan, out: Path, placement: Placement, jobs: int | None) -> None:
-    """Start the sweep in `out`, or carry it on. Raises RunError if it was stopped, or no run finished."""
+    """Start the sweep in `out`, or carry it on. Raises RunError if it was stopped, or no trial has a score."""
+    folder = SweepFolder(out)
+    if folder.file.exists():
+        plan = plan.carrying_on(folder)
     combinations = plan.check()
     experiment, sizes = plan.rehearse(combinations, out, placement)
     replay = sum(map(replay_bytes, experiment.algorithms.values()))
     jobs = jobs or runs_at_once([plan.settings(sizes | values) for values in combinations], replay, placement)
     with ExitStack() as stack:
-        stored, lock = open_sweep(out, plan.new_file(sizes))
-        stack.callback(os.close, lock)
+        stack.callback(os.close, folder.claim())
+        if not folder.file.exists():
+            folder.write(plan.new_file(sizes))
+        plan = plan.carrying_on(folder)  # another launch may have changed the folder before this one locked it
         # Every run inherits this lock, so no run starts while one of an earlier launch lives.
         if files.is_locked(out / "runs.lock"):
             print("Waiting for the runs of the interrupted sweep to save and end", flush=True)
         runs_lock = files.lock(out / "runs.lock", "runs of an interrupted sweep", CLOSING_SECONDS + 10)
         stack.callback(os.close, runs_lock)
-        sweep = Sweep(plan, SweepFolder(out), stored, placement, runs_lock)
+        sweep = Sweep(plan, folder, placement, runs_lock)
         stopped = sweep.run(jobs)
-        outcomes = sweep.write_results()
+        outcomes, verdict = sweep.write_results()
         if stopped:
             raise RunError("the sweep was stopped. The same command carries it on")
-        best = best_of(outcomes)
-        if best is None:
+        if any(one.own.so_far for one in outcomes):
+            write_report([out])
+        if verdict.best is None:
             errors = [one.error for one in outcomes if one.error] or ["no episode ended"]
-            raise RunError(f"no run of the sweep finished with a score: {errors[0]}")
-        write_report([out])
+            raise RunError(f"no trial of the sweep finished all of its seeds with a score: {errors[0]}")
     if failed := sum(one.state == "failed" for one in outcomes):
         print(f"Warning: {failed} of {len(outcomes)} trials failed. The same command tries them again")
-    print(f"Best is {best}")
+    print(*verdict.lines(), sep="\n")
     print(*(out / name for name in ("summary.csv", "report.html", "best.toml")), sep="\n")
 
 
@@ -77,38 +79,65 @@ class _OpenTrial:
 class Sweep:
     """One launch of a sweep. All that it needs to carry on is in sweep.toml and in the runs' own folders."""
 
-    def __init__(self, plan: Plan, folder: SweepFolder, stored: SweepFile, placement: Placement, lock: int) -> None:
+    def __init__(self, plan: Plan, folder: SweepFolder, placement: Placement, lock: int) -> None:
+        assert plan.stored is not None
+        stored = plan.stored
+        stored.seeds = plan.seeds
         self._plan = plan
         self._folder = folder
-        self._stored = stored
+        self._stored: SweepFile = stored
         self._placement = placement
         self._lock = lock
-        first_seed = plan.settings(first_values(plan.vary)).seed
-        self._seeds = range(first_seed, first_seed + plan.seeds)
-        self._size = max(plan.size, len(stored.trials))
         # With the same seed, a sweep that carries on would draw its first trials again.
-        self._search = Search(plan.space(), first_seed + len(stored.trials)) if plan.trials else None
-        self._unopened = iter(range(self._size))
+        self._search = Search(plan.space(), stored.first_seed + len(stored.trials)) if plan.trials else None
+        self._seeds = stored.trial_seeds  # of the stage under way
+        self._unopened: Iterator[int] = iter(())
         self._open: dict[int, _OpenTrial] = {}
-        self._outcomes: dict[int, Outcome] = {}  # of the trials that have ended
-        self._errors: dict[int, str] = {}
-        self._progress = SweepProgress(self._size * plan.seeds)
+        self._outcomes: dict[int, Outcome] = {}  # kept, as reading all runs whenever a trial ends would be slow
+        leaders = max(len(stored.leaders), min(LEADERS, plan.size)) if stored.search else 0
+        self._confirmation_runs = leaders * len(stored.confirmation_seeds)  # as far as can be told yet
+        self._progress = SweepProgress(plan.size * plan.seeds + self._confirmation_runs)
 
     def run(self, jobs: int) -> bool:
         """Returns whether a signal stopped the sweep."""
-        runs = self._size * len(self._seeds)
-        for name in ("configs", "logs"):
-            (self._folder.path / name).mkdir(exist_ok=True)
+        for trial in self._stored.trials:
+            trial.error = ""  # it is tried again
+        write_configs(self._plan, self._folder, self._stored, range(len(self._stored.trials)))
+        (self._folder.path / "logs").mkdir(exist_ok=True)
+        runs = self._progress.runs
         with stop_requests() as stopping, self._progress:
             self._progress.say(f"Sweep in {self._folder.path}: {runs:,} runs, {min(jobs, runs)} at a time")
-            while True:
-                while not stopping and len(self._slots()) < jobs and self._start_next():
-                    pass
-                if not self._slots():
-                    return bool(stopping)
-                time.sleep(POLL_SECONDS)
-                for number in list(self._open):
-                    self._poll(number, bool(stopping))
+            if self._stored.given is None:
+                self._progress.say(f"Settings that this command does not give stay as {self._folder.file} has them")
+            self._run_trials(range(self._plan.size), jobs, stopping)
+            if self._stored.search and not stopping:
+                self._begin_confirmation()
+                self._run_trials(self._stored.leaders, jobs, stopping)
+            return bool(stopping)
+
+    def _run_trials(self, numbers: Iterable[int], jobs: int, stopping: list[str]) -> None:
+        self._unopened = iter(numbers)
+        while True:
+            while not stopping and len(self._slots()) < jobs and self._start_next():
+                pass
+            if not self._slots():
+                return
+            time.sleep(POLL_SECONDS)
+            for number in list(self._open):
+                self._poll(number, bool(stopping))
+
+    def _begin_confirmation(self) -> None:
+        """End the search, and record its leaders. Those of an earlier launch stay, so no luckier trial ousts them."""
+        stored = self._stored
+        stored.leaders = sorted({*stored.leaders, *choose_leaders(self._all_outcomes())})
+        self._folder.write(stored)
+        self._search = None
+        self._seeds = stored.confirmation_seeds
+        self._outcomes.clear()
+        self._progress.add(len(stored.leaders) * len(self._seeds) - self._confirmation_runs)
+        if stored.leaders:
+            numbers = ", ".join(map(str, stored.leaders))
+            self._progress.say(f"Confirming the leading trials on {len(self._seeds)} new seeds: {numbers}")
 
     def _slots(self) -> set[int]:
         return {slot for trial in self._open.values() for _, slot in trial.children.values()}
@@ -130,15 +159,12 @@ class Sweep:
             self._search.adopt(number, trials[number].values)
         elif self._search:
             trials.append(Trial(self._search.propose(number)))
-            write_sweep(self._folder.path, self._stored)
-        try:
-            settings = self._plan.settings(self._stored.sizes | trials[number].values)
-        except InputError as error:  # values from two ranges may contradict each other
-            self._errors[number] = str(error)
+            write_configs(self._plan, self._folder, self._stored, [number])
+        if not self._folder.config(number).exists():  # its values are invalid
             self._progress.skip(len(self._seeds))
             self._end_trial(number)
             return
-        files.write_atomically(self._folder.config(number), config_text(settings).encode())
+        settings = read_settings(self._folder.config(number))
         statuses = {seed: status_of(self._folder.run(number, seed)) for seed in self._seeds}
         waiting = [seed for seed, status in statuses.items() if not (status and status.state == "finished")]
         self._open[number] = _OpenTrial(settings, [] if trials[number].pruned else waiting, {})
@@ -175,7 +201,8 @@ class Sweep:
             del trial.children[seed]
             error = "" if stopping or self._stored.trials[number].pruned else child.error()
             if error:
-                self._errors[number] = error
+                self._stored.trials[number].error = error[:MAX_ERROR]
+                self._folder.write(self._stored)
             self._progress.end(run.path.name, status_of(run), error)
         if self._search:
             self._prune_if_poor(self._search, number, trial)
@@ -198,24 +225,30 @@ class Sweep:
             and search.is_poor(number)
         ):
             stored.pruned = True
-            write_sweep(self._folder.path, self._stored)
+            self._folder.write(self._stored)
             self._progress.skip(len(trial.seeds))
             trial.seeds.clear()
 
     def _end_trial(self, number: int) -> None:
         self._open.pop(number, None)
-        outcome = self._outcomes[number] = self._outcome(number)
+        outcome = self._outcomes[number] = Outcome.read(self._folder, self._stored, number)
         if self._search:
-            self._search.end(number, outcome.score.value if outcome.score else None, outcome.state == "pruned")
+            score = outcome.own.score
+            self._search.end(number, score.value if score else None, outcome.state == "pruned")
         self._progress.say(f"Ended {outcome}")
         self.write_results()
 
-    def _outcome(self, number: int) -> Outcome:
-        statuses = [status_of(self._folder.run(number, seed)) for seed in self._seeds]
-        return Outcome.of(number, self._stored.trials[number], statuses, self._errors.get(number, ""))
+    def _all_outcomes(self) -> list[Outcome]:
+        numbers = range(len(self._stored.trials))
+        for number in numbers:
+            if number in self._open or number not in self._outcomes:
+                self._outcomes[number] = Outcome.read(self._folder, self._stored, number)
+        return [self._outcomes[number] for number in numbers]
 
-    def write_results(self) -> list[Outcome]:
-        """Write summary.csv and best.toml as they stand. Returns each trial's outcome."""
-        outcomes = [self._outcomes.get(number) or self._outcome(number) for number in range(len(self._stored.trials))]
-        write_results(self._folder, list(self._plan.vary), outcomes)
-        return outcomes
+    def write_results(self) -> tuple[list[Outcome], Verdict]:
+        """Write summary.csv and best.toml as they stand. Returns what they were written from."""
+        outcomes = self._all_outcomes()
+        verdict = judge(outcomes, self._stored.search)
+        write_summary(self._folder, self._stored, outcomes)
+        write_best(self._folder, verdict)
+        return outcomes, verdict

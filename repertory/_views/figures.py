@@ -82,17 +82,18 @@ def _ordered(points: Array) -> Array:
 def _curves(group: Group, drawn: Sequence[tuple[RecordedRun, Array]], is_score: bool) -> Iterator[tuple[str, Trace]]:
     """Yield the kind and trace of a group's band and its line. For a score, also those of each seed's thin line."""
     label = _tip(group.label) + POINT
+    details = {}
     if len(drawn) == 1:
         x, y, spread = drawn[0][1].T
         low, high = y - spread, y + spread
-        details = {}
     else:
         # The weights of a finished run no longer change, so its score stands while the other seeds go on.
         held = [is_score and run.status.state == "finished" for run, _ in drawn]
         x, y, low, high, counts = combine([points for _, points in drawn], held)
-        details = {"customdata": np.stack([low, high, counts], axis=1).tolist()}
-        label += "<br>95% interval %{customdata[0]:.4~g} to %{customdata[1]:.4~g}, %{customdata[2]} runs"
-    if (low != high).any():
+        if (counts > 1).all():  # curves that do not overlap have no interval
+            details = {"customdata": np.stack([low, high, counts], axis=1).tolist()}
+            label += "<br>95% interval %{customdata[0]:.4~g} to %{customdata[1]:.4~g}, %{customdata[2]} runs"
+    if (low < high).any():
         edge = {"x": x.tolist(), "line": {"width": 0}, "hoverinfo": "skip"}
         yield "band", edge | {"y": low.tolist()}
         yield "band", edge | {"y": high.tolist(), "fill": "tonexty", "fillcolor": f"{group.colour}26"}

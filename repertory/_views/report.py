@@ -5,6 +5,7 @@ import hashlib
 import io
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from html import escape
 from pathlib import Path
@@ -20,6 +21,9 @@ from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import RunFolder
 from repertory._commands.list_runs import find_runs
 from repertory._launch.provenance import read_provenance
+from repertory._sweep.folder import SweepFolder
+from repertory._sweep.outcome import Outcome
+from repertory._sweep.verdict import judge
 from repertory._views.aggregate import estimate
 from repertory._views.figures import Figure, events, sections
 from repertory._views.groups import Group, RecordedRun, differing, group_runs
@@ -32,7 +36,8 @@ EPISODE_STEPS = 200
 def write_report(paths: Sequence[Path]) -> Path:
     """Write report.html in the first of `paths`, each a run or a folder of runs. Returns the page's path."""
     folders = {folder.path.resolve(): folder for path in paths for folder in _runs_at(path)}
-    groups = group_runs([RecordedRun.read(folder) for folder in folders.values()])
+    sweeps = _sweeps_at(paths, folders.values())
+    groups = group_runs(_with_stages([RecordedRun.read(folder) for folder in folders.values()], sweeps))
     body = []
     for heading, figures in sections(groups):
         body.append(f'<h2>{heading}</h2><div class="panels">{"".join(map(_chart, figures))}</div>')
@@ -40,6 +45,7 @@ def write_report(paths: Sequence[Path]) -> Path:
     scripts = (get_plotlyjs(), (HERE / "report.js").read_text(encoding="utf-8"))
     text = Template((HERE / "report_page.html").read_text(encoding="utf-8")).substitute(
         title=escape(", ".join(map(str, paths)) if len(paths) <= 3 else f"{len(folders)} runs"),
+        verdicts="\n".join(map(_verdict, sweeps)),
         groups=_summary(groups),
         body="\n".join(body),
         scripts="\n".join(f"<script>{script}</script>" for script in scripts),
@@ -53,6 +59,33 @@ def write_report(paths: Sequence[Path]) -> Path:
 
 def _runs_at(path: Path) -> list[RunFolder]:
     return find_runs(path.expanduser()) or [RunFolder.open(path)]
+
+
+def _sweeps_at(paths: Sequence[Path], runs: Iterable[RunFolder]) -> list[SweepFolder]:
+    """The sweeps at or below `paths` that hold some of `runs`."""
+    roots = [path.expanduser().resolve() for path in paths]
+    parents = {run.path.resolve().parent: SweepFolder(run.path.parent) for run in runs}
+    return [sweep for path, sweep in parents.items() if any(map(path.is_relative_to, roots)) and sweep.file.exists()]
+
+
+def _with_stages(runs: list[RecordedRun], sweeps: Sequence[SweepFolder]) -> list[RecordedRun]:
+    """Set a search's confirmation runs apart from the runs that chose its leaders, whose scores are biased upwards."""
+    confirming = set()
+    for sweep in sweeps:
+        stored = sweep.read()
+        for number in stored.leaders:
+            confirming |= {sweep.run(number, seed).path.resolve() for seed in stored.confirmation_seeds}
+    if not confirming:
+        return runs
+    stages = ["confirmation" if run.folder.path.resolve() in confirming else "trial" for run in runs]
+    return [replace(run, settings=run.settings | {"stage": stage}) for run, stage in zip(runs, stages, strict=True)]
+
+
+def _verdict(sweep: SweepFolder) -> str:
+    stored = sweep.read()
+    verdict = judge([Outcome.read(sweep, stored, number) for number in range(len(stored.trials))], stored.search)
+    lines = "<br>".join(map(escape, verdict.lines()))
+    return f"<h2>The sweep in {escape(str(sweep.path))}</h2><p>{lines}</p>"
 
 
 def _base64(data: bytes) -> str:
@@ -85,13 +118,16 @@ def _summary(groups: Sequence[Group]) -> str:
     rows = []
     for index, group in enumerate(groups):
         name = f'<label><input type="checkbox" id="group-{index}" checked> {_keyed(group, group.label)}</label>'
-        score = ""
-        if scores := [run.status.score for run in group.runs if run.status.score is not None]:
-            value, low, high = map(format_score, estimate(scores))
-            score = f"{value} ({low} to {high})" if len(scores) > 1 else value
+        scores = [run.status.score for run in group.runs if run.status.score is not None]
+        score = str(estimate(scores)) if scores else ""
+        if 0 < len(scores) < len(group.runs):
+            score += f" without {len(group.runs) - len(scores)} unscored"
+        count = str(len(group.runs))
+        if unfinished := sum(run.status.state != "finished" for run in group.runs):
+            count += f" ({unfinished} not finished)"
         steps = fmean(run.status.env_steps for run in group.runs)
         texts = (escape(group.settings.get(key, "")) for key in ("algorithm.name", "env.id"))
-        rows.append([name, *texts, str(len(group.runs)), score, f"{steps:,.0f}"])
+        rows.append([name, *texts, count, score, f"{steps:,.0f}"])
     return _table(["Group", "Algorithm", "Environment", "Runs", "Last evaluation", "Mean steps"], rows)
 
 
@@ -133,7 +169,7 @@ def _episode(groups: Sequence[Group]) -> Iterator[str]:
     steps = int(run.settings["evaluation.max_steps"])
     if len(runs) > 1:
         steps = min(steps, EPISODE_STEPS)
-        yield f"<h2>An episode of the best run, up to step {steps}</h2>"
+        yield f"<h2>An episode of the highest-scoring run, up to step {steps}</h2>"
     else:
         yield "<h2>An episode of the latest weights</h2>"
     try:

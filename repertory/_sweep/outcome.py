@@ -1,0 +1,116 @@
+"""What each trial of a sweep has scored, as its runs' folders record it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import msgspec
+
+from protocol.errors import InputError
+from protocol.formats.metrics import evaluation_score
+from protocol.formats.run_folder import RunFolder, RunStatus
+from protocol.settings import StopSettings
+from repertory._sweep.folder import SweepFile, SweepFolder
+from repertory._sweep.space import Values
+from repertory._views.aggregate import Estimate, estimate
+
+
+def status_of(run: RunFolder) -> RunStatus | None:
+    """None for a run that has not begun, or whose status cannot be read."""
+    try:
+        return run.status() if run.config.exists() else None
+    except InputError:
+        return None
+
+
+def scores_by_tenth(run: RunFolder, stop: StopSettings) -> dict[int, float]:
+    """The first evaluation in each tenth of the run's budget, by the number of tenths that were spent."""
+    scores: dict[int, float] = {}
+    for row in run.recorded("evaluation"):
+        if "task" not in row:
+            tenths = int(10 * stop.spent(row["seconds"], row["env_steps"], row["step"]) + 0.01)
+            scores.setdefault(tenths, evaluation_score(row))
+    return scores
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The runs of a trial on one range of seeds: its own, or the new ones that confirm a leader."""
+
+    finished: int  # seeds
+    env_steps: float  # the mean over its runs
+    so_far: Estimate | None  # over the finished seeds, or for a pruned trial where it was stopped
+    # `so_far`, unless a seed is missing from it. Seeds that fail or take long tend to be the poor ones.
+    score: Estimate | None
+
+    @staticmethod
+    def of(statuses: Sequence[RunStatus | None], pruned: bool = False) -> "Stage":
+        begun = [status for status in statuses if status]
+        finished = [status for status in begun if status.state == "finished"]
+        # A run without an evaluator is scored by its training episodes.
+        last = [one.mean_return if one.score is None else one.score for one in (begun if pruned else finished)]
+        scores = [score for score in last if score is not None]
+        so_far = estimate(scores) if scores else None
+        env_steps = fmean(status.env_steps for status in begun) if begun else 0
+        return Stage(len(finished), env_steps, so_far, so_far if pruned or len(scores) == len(statuses) else None)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a trial has done so far."""
+
+    number: int
+    values: Values
+    state: str  # finished, pruned, failed or unfinished
+    own: Stage
+    confirmation: Stage | None  # only for a leader of a search
+    seconds: float  # the sum over all its runs
+    error: str
+
+    @staticmethod
+    def read(folder: SweepFolder, stored: SweepFile, number: int) -> "Outcome":
+        trial = stored.trials[number]
+        own = [status_of(folder.run(number, seed)) for seed in stored.trial_seeds]
+        fresh = []
+        if number in stored.leaders:
+            fresh = [status_of(folder.run(number, seed)) for seed in stored.confirmation_seeds]
+        if trial.pruned:
+            state = "pruned"
+        elif all(status and status.state == "finished" for status in own + fresh):
+            state = "finished"
+        else:
+            state = "failed" if trial.error else "unfinished"
+        return Outcome(
+            number,
+            trial.values,
+            state,
+            own=Stage.of(own, trial.pruned),
+            confirmation=Stage.of(fresh) if fresh else None,
+            seconds=sum(status.seconds for status in own + fresh if status),
+            error=trial.error,
+        )
+
+    @property
+    def deciding(self) -> Stage:
+        """The runs by which the trial is ranked. A leader's own seeds chose it, so they would count its luck again."""
+        return self.confirmation or self.own
+
+    def __str__(self) -> str:
+        text = f"trial {self.number}{describe_values(self.values)}: {self.state}"
+        if score := self.deciding.score:
+            text += f", score {score}"
+            if score.runs > 1:
+                text += f" over {score.runs} {'new seeds' if self.confirmation else 'seeds'}"
+        return f"{text}: {self.error}" if self.error else text
+
+
+def describe_values(values: Values) -> str:
+    texts = [
+        f"{key} = {f'{value:.4g}' if isinstance(value, float) else as_text(value)}" for key, value in values.items()
+    ]
+    return f" ({', '.join(texts)})" if texts else ""
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
