@@ -2,17 +2,21 @@
 
 import time
 
+import numpy as np
 import torch
 
+from actors.reservation import Reservation, group_sizes
 from actors.seat_runner import SeatRunner
-from actors.task_runner import Runner, TaskRunner
+from actors.task_runner import Runner, TaskRunner, exploration_ranks
 from actors.weights import WeightsClient
+from protocol.algorithm import Algorithm
 from protocol.devices import choose_device, prepare_process
 from protocol.experiment import Experiment
 from protocol.messages import Report
 from protocol.meters import Heartbeat
 from protocol.multi_agent import MultiAgent
 from protocol.role import RoleContext, seeds
+from protocol.settings import Section
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 
@@ -22,10 +26,10 @@ FIRST_PAUSE = 0.002  # seconds. A blocked actor backs off exponentially from thi
 
 
 class Actor:
-    """Steps one `Runner` per task, whenever the rate limiter of that task's tables allows more inserts."""
+    """Steps each task's `Runner`s, whenever the rate limiter of that task's tables allows more inserts."""
 
     def __init__(self, experiment: Experiment, role_context: RoleContext) -> None:
-        self._settings = settings = experiment.run.actors
+        settings = experiment.run.actors
         prepare_process(settings.threads)
         device = choose_device(settings.device, "actors.device")
         seed = seeds(experiment.run.seed, "actor", role_context.slot, *role_context.incarnation)
@@ -34,14 +38,24 @@ class Actor:
         self._weights = WeightsClient(experiment, self._replay, device)
         self._runners: list[Runner] = []
         for algorithm in experiment.algorithms.values():
-            arguments = self._weights, self._replay, role_context.slot, seed.spawn(2)
-            if isinstance(algorithm, MultiAgent):
-                self._runners.append(SeatRunner(algorithm, *arguments))
-            else:
-                self._runners.append(TaskRunner(algorithm, experiment.multitask, *arguments))
+            self._start(algorithm, experiment.multitask, role_context.slot, seed)
         self._pause = FIRST_PAUSE
         report = Report("actor", role_context.slot, device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
+
+    def _start(self, algorithm: Algorithm[Section], multitask: bool, slot: int, seed: np.random.SeedSequence) -> None:
+        """Build a runner for each group of a task's environments. They share one reservation, if there is a bound."""
+        sizes = group_sizes(algorithm)
+        queue = algorithm.bounded_queue()
+        reservation = Reservation(queue, slot, self._replay, self._weights) if queue else None
+        for ranks in np.split(exploration_ranks(slot, sum(sizes)), np.cumsum(sizes)[:-1]):
+            arguments = self._weights, self._replay, reservation, ranks, seed.spawn(2)
+            if isinstance(algorithm, MultiAgent):
+                self._runners.append(SeatRunner(algorithm, *arguments))
+            else:
+                self._runners.append(TaskRunner(algorithm, multitask, *arguments))
+        if reservation:
+            reservation.renew()  # only now that the environments are ready, as other actors may wait for this one
 
     def step(self, wait: float) -> bool:
         """Handle the server's replies, then advance every task that can, or back off if none can."""
@@ -68,7 +82,7 @@ class Actor:
         if runner.tables.intersection(self._replay.without_credit()):
             return False
         runner.play()
-        self._heartbeat.work += self._settings.environments
+        self._heartbeat.work += runner.count
         return True
 
     def _back_off(self, longest: float) -> None:

@@ -1,36 +1,63 @@
 """An actor's side of `Algorithm.max_lag`: it plays unrolls only once the replay server has reserved room for them."""
 
+import math
+
 import numpy as np
 
 from actors.weights import WeightsClient
+from protocol.algorithm import Algorithm
 from protocol.lag import Reserve, Reserved
+from protocol.settings import Section
 from protocol.tables import Chunks
 from protocol.transport.client import ReplayClient
 from protocol.transport.wire import Message
 
 
-class Reservation:
-    """Room in a queue for one unroll of each of an actor's environments. It asks for the next as it uses one up."""
+def group_sizes(algorithm: Algorithm[Section]) -> list[int]:
+    """The sizes of the groups in which an actor's environments take turns, so that each group's unrolls fit the bound.
 
-    def __init__(self, request: Reserve, replay: ReplayClient, weights: WeightsClient) -> None:
-        self.table = request.table
-        self._request = request
+    A learner that lacks a batch leaves room for `max_lag` batches and for what it lacks. That is at least one unroll,
+    or with groups of one size, their greatest common divisor with the batch.
+    """
+    environments = algorithm.run.actors.environments
+    if algorithm.max_lag is None:
+        return [environments]
+    learner = algorithm.run.learner
+    batch = math.ceil(learner.batch_size / learner.count) * learner.count
+    divisor = math.gcd(environments, batch)
+    if environments <= algorithm.max_lag * batch + divisor:
+        return [environments]
+    groups = math.ceil(environments / (algorithm.max_lag * batch or divisor))
+    return [len(group) for group in np.array_split(np.arange(environments), groups)]
+
+
+class Reservation:
+    """Room in a queue for one unroll of each environment of a group. Each `renew` passes the turn to the next group."""
+
+    def __init__(self, table: str, slot: int, replay: ReplayClient, weights: WeightsClient) -> None:
+        self.table = table
+        self._turn = -1  # the index of the group that the room is for
+        self._requests: list[Reserve] = []  # one for each group
+        self._slot = slot
         self._replay = replay
         self._weights = weights
         self._count = 0  # unrolls granted
         self._version = 0  # the weights for which they were granted
-        self._first_environment = 0  # a partial grant goes to each environment in turn
-        self.renew()
 
-    @property
-    def granted(self) -> bool:
-        """Whether the actor may play: it has room, and weights that are new enough for that room."""
-        return self._count > 0 and self._weights.info.version >= self._version
+    def join(self, environments: int) -> int:
+        """Add a group to those that take turns, and return its index."""
+        self._requests.append(Reserve(self.table, environments, self._slot))
+        return len(self._requests) - 1
+
+    def granted(self, group: int) -> bool:
+        """Whether the group may play: the room is its own, and the weights are new enough for that room."""
+        return group == self._turn and self._count > 0 and self._weights.info.version >= self._version
 
     def renew(self) -> None:
         """Ask for room for the next unrolls. The server replies once there is some."""
         self._count = 0
-        self._replay.channel.send(self._request, on_reply=self._on_reserved)
+        self._turn = (self._turn + 1) % len(self._requests)
+        self._replay.channel.send(self._requests[self._turn], on_reply=self._on_reserved)
 
     def _on_reserved(self, reply: Message) -> None:
         self._count = reply.body(Reserved).count
@@ -38,13 +65,15 @@ class Reservation:
         self._replay.newest_weights = self._version
 
     def admitted(self, unrolls: Chunks) -> Chunks:
-        """Keep as many of these unrolls, one for each environment, as were granted."""
+        """Keep as many of these unrolls, one for each environment, as were granted.
+
+        That is all of them, but for once after a restart has left the queue with a part of some group's unrolls.
+        """
         assert unrolls.lengths is not None and unrolls.item is not None
         environments = len(unrolls.lengths)
         if self._count >= environments:
             return unrolls
-        kept = (np.arange(environments) - self._first_environment) % environments < self._count
-        self._first_environment += self._count
+        kept = np.arange(environments) < self._count
         kept_rows = kept.repeat(unrolls.lengths)
         rows = {name: column[kept_rows] for name, column in unrolls.rows.items()}
         return Chunks(rows, unrolls.lengths[kept], unrolls.item[kept_rows])

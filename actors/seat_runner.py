@@ -4,14 +4,16 @@ import numpy as np
 import torch
 
 from actors.environments.multi_agent.seats import Consequences, Seats
+from actors.reservation import Reservation
 from actors.seat_chunker import SeatChunker
-from actors.task_runner import Runner, exploration_ranks
+from actors.task_runner import Runner
 from actors.weights import WeightsClient
 from protocol.algorithm import Explore
 from protocol.messages import Episode
 from protocol.multi_agent import MultiAgent, column_of
 from protocol.tables import Chunks
 from protocol.transport.client import ReplayClient
+from protocol.transport.packing import Array
 
 LEARNER = 0  # among a policy's players. Member i of its pool is player i + 1
 
@@ -28,16 +30,17 @@ class SeatRunner(Runner):
         algorithm: MultiAgent,
         weights: WeightsClient,
         replay: ReplayClient,
-        slot: int,
+        reservation: Reservation | None,
+        ranks: Array,
         seeds: list[np.random.SeedSequence],
     ) -> None:
-        super().__init__(algorithm, "", weights, replay, slot)
-        count = algorithm.run.actors.environments
+        super().__init__(algorithm, "", weights, replay, reservation, ranks)
+        count = self.count
         environment_seed, exploration_seed = seeds
         self._seats = Seats(algorithm.run.env, algorithm.tasks, count)
         self._seats.reset(environment_seed)
         self._random = np.random.default_rng(exploration_seed)
-        lineup = algorithm.policy(weights.networks, Explore(self._random, exploration_ranks(slot, count)))
+        lineup = algorithm.policy(weights.networks, Explore(self._random, ranks))
         self._pools = algorithm.pools(weights.networks)
         self._players = {name: [policy] for name, policy in lineup.items()}
         for name, pool in self._pools.items():
@@ -49,7 +52,6 @@ class SeatRunner(Runner):
         self._player_of_seat = np.full((count, len(self._seats.agents)), LEARNER)
         self._members: dict[str, int] = {}  # by policy: the member that it faces in this unroll's new games
         self._version: int | None = None  # of the weights that began this unroll
-        self._reserve()
 
     def play(self) -> None:
         """Step every environment once, and send an unroll of each as soon as one seat has filled its own."""

@@ -13,7 +13,6 @@ from actors.reservation import Reservation
 from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm, Explore
 from protocol.finite import FINITE_FIELDS, check_finite
-from protocol.lag import Reserve
 from protocol.messages import Episode, ServerStatus
 from protocol.settings import Section
 from protocol.tables import Chunks
@@ -42,34 +41,38 @@ def first_items(chunks: Chunks) -> Array:
 
 
 class Runner(ABC):
-    """Plays environments, and sends their rows to replay. `task` is as ADD_TRAJECTORY_RESULT names it."""
+    """Plays a group of environments, and sends their rows to replay.
+
+    `task` is as ADD_TRAJECTORY_RESULT names it. `ranks` has each environment's `exploration_ranks`.
+    """
 
     reanalyser: Reanalyser | None = None
 
     def __init__(
-        self, algorithm: Algorithm[Section], task: str, weights: WeightsClient, replay: ReplayClient, slot: int
+        self,
+        algorithm: Algorithm[Section],
+        task: str,
+        weights: WeightsClient,
+        replay: ReplayClient,
+        reservation: Reservation | None,
+        ranks: Array,
     ) -> None:
+        self.count = len(ranks)
         # The tables that this runner inserts into. A table that only the learner fills must not block it.
         self.tables: set[str] = set()
         self._algorithm = algorithm
         self._task = task
         self._weights = weights
         self._replay = replay
-        self._slot = slot
         self._episodes: list[Episode] = []
         self._steps = 0
-        self._reservation: Reservation | None = None
-
-    def _reserve(self) -> None:
-        """Ask for room under `max_lag`, if it is set. Call this once the environments are ready, as others may wait."""
-        if queue := self._algorithm.bounded_queue():
-            request = Reserve(queue, self._algorithm.run.actors.environments, self._slot)
-            self._reservation = Reservation(request, self._replay, self._weights)
+        self._reservation = reservation
+        self._group = reservation.join(self.count) if reservation else 0
 
     @property
     def awaits_room(self) -> bool:
         """Whether `max_lag` keeps it from starting its next unrolls."""
-        return self._reservation is not None and not self._reservation.granted
+        return self._reservation is not None and not self._reservation.granted(self._group)
 
     @abstractmethod
     def play(self) -> None:
@@ -81,13 +84,10 @@ class Runner(ABC):
     def _send(self, played: Chunks | None) -> None:
         """Send these chunks, if any, and the results of the episodes that have ended since the last call."""
         if played is not None:
-            steps = self._algorithm.cut.steps_in(played)
             if self._reservation:
                 played = self._reservation.admitted(played)
-            not_admitted = steps - self._algorithm.cut.steps_in(played)
             for part in divided(played, self._algorithm.run.replay.capacity):
-                self._add(part, self._algorithm.cut.steps_in(part) + not_admitted)
-                not_admitted = 0
+                self._add(part, self._algorithm.cut.steps_in(part))
         for start in range(0, len(self._episodes), EPISODES_IN_MESSAGE):
             self._replay.add_results(self._episodes[start : start + EPISODES_IN_MESSAGE], self._task)
         self._episodes = []
@@ -117,23 +117,23 @@ class TaskRunner(Runner):
         multitask: bool,
         weights: WeightsClient,
         replay: ReplayClient,
-        slot: int,
+        reservation: Reservation | None,
+        ranks: Array,
         seeds: list[np.random.SeedSequence],
     ) -> None:
         run = algorithm.run
         environment_seed, exploration_seed = seeds
-        super().__init__(algorithm, algorithm.task.name if multitask else "", weights, replay, slot)
+        super().__init__(algorithm, algorithm.task.name if multitask else "", weights, replay, reservation, ranks)
         self._environments = make_environments(
-            run, algorithm.task, run.actors.environments, run.actors.opening_moves, algorithm.info_keys
+            run, algorithm.task, self.count, run.actors.opening_moves, algorithm.info_keys
         )
         self._environments.reset(environment_seed)
-        explore = Explore(np.random.default_rng(exploration_seed), exploration_ranks(slot, run.actors.environments))
+        explore = Explore(np.random.default_rng(exploration_seed), ranks)
         self._policy = algorithm.policy(weights.networks, explore)
         self._reanalysis = algorithm.reanalysis(weights.networks, explore)
         self.reanalyser = Reanalyser(self._reanalysis, replay) if self._reanalysis and not multitask else None
         self._status_request: Ticket | None = None
         self._chunker = chunker_for(algorithm.cut)
-        self._reserve()
 
     def play(self) -> None:
         with torch.inference_mode():

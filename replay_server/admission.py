@@ -98,8 +98,8 @@ class Admission:
             # A later unroll may overtake those being played, and must not push them past their own limit.
             room = min([gate.limit, *(reservation.limit for reservation in held)]) - admitted
             if room < request.count:
-                # An actor plays all its environments, so a partial grant wastes steps. It is a last resort.
-                learner_would_starve = admitted < gate.next_batch_end
+                # A partial grant wastes steps. Actors ask for counts that fit, so only a restart can call for one.
+                learner_would_starve = not held and admitted < gate.next_batch_end
                 if room <= 0 or not learner_would_starve:
                     return
             del gate.waiting[request.actor]

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from actors.games.own import OwnGame
 from actors.games.rules_check import check_rules
+from actors.reservation import group_sizes
 from deploy.placement import LOCAL, Placement
 from deploy.ray.setup import check_outlasts_job
 from deploy.roles import check_devices, check_playable, serves_act
@@ -128,6 +129,11 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
         tomli_w.dumps({"kwargs": run.env.kwargs, **run.env.task_kwargs})
     except TypeError as error:
         raise InputError(f"env.kwargs must be values that TOML can hold: {error}") from None
+    if len(groups := group_sizes(next(iter(experiment.algorithms.values())))) > 1:
+        notices.append(
+            f"To keep within max_lag, an actor's {sum(groups):,} environments take turns in groups of {groups[0]:,}. "
+            f"With a learner.batch_size that is a multiple of {sum(groups):,} they would all step at once"
+        )
     return [*summary(experiment), *notices, *check_message_sizes(experiment), check_room(experiment, path)]
 
 

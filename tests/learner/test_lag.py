@@ -97,6 +97,19 @@ def test_a_synchronous_run_plays_no_step_that_it_does_not_train_on(start):
     assert sum(actor._heartbeat.work for actor in actors) == 6 * BATCH * 4 + 3 * 4  # and each one's first context row
 
 
+@pytest.mark.parametrize("max_lag", [0, 1, 2])
+@pytest.mark.parametrize(("speeds", "environments"), [([1], 3), ([1, 1, 0.1], 5), ([1, 0.3], 16), ([1, 0.5], 30)])
+def test_every_step_that_is_played_reaches_the_queue(start, max_lag, speeds, environments):
+    run = start(max_lag, {"actors.environments": environments})
+    actors = [run.actor(slot) for slot in range(len(speeds))]
+    run.train(16, actors, speeds)
+    turns(50, *actors)
+    context_rows = len(actors) * environments  # one for each environment, so all of them have had a turn
+    played = sum(actor._heartbeat.work for actor in actors)
+    assert played == 4 * run.status().tables["unrolls"].inserted + context_rows
+    assert run.skipped() == 0
+
+
 def test_the_bound_holds_for_each_of_two_tasks(start):
     run = start(1, {"env.id": ["CartPole-v1", "Acrobot-v1"]})
     run.train(6, [run.actor(0), run.actor(1)], [1, 0.3])
