@@ -6,7 +6,9 @@ same way: `append` every step, `take` while it is `full`, and `drain` when play 
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
+import lz4.block
 import numpy as np
 
 from protocol.errors import InputError
@@ -19,6 +21,7 @@ MESSAGE_BYTES = 2**25
 # The most that one message carries: half the server's limits, which leaves room for what `Algorithm.record` adds.
 BLOCK_BYTES = 2**27
 BLOCK_ROWS = 2**21
+COMPRESSED_ROW_BYTES = 2048  # the size from which a row of an unfinished episode is worth compressing
 
 
 class Chunker:
@@ -100,11 +103,15 @@ class UnrollChunker(Chunker):
 
 
 class EpisodeChunker:
-    """Cuts one chunk per whole episode. Its block, [environments, steps], doubles in width when an episode fills it."""
+    """Cuts one chunk per whole episode. With `pieces`, an episode that is too long for that gives several.
 
-    def __init__(self, longest: int) -> None:
+    Each row is held as one record, compressed if it is large, so that one long episode costs no more than its own rows.
+    """
+
+    def __init__(self, longest: int, pieces: bool = False) -> None:
         self._longest = longest
-        self._block: dict[str, Array] = {}
+        self._pieces = pieces
+        self._episodes: list[list[bytes]] = []  # each environment's records
         self._ready: deque[Chunks] = deque()
 
     @property
@@ -112,30 +119,51 @@ class EpisodeChunker:
         return bool(self._ready)
 
     def append(self, row: Mapping[str, Array]) -> None:
-        if not self._block:
-            self._block = {name: values[:, None].copy() for name, values in row.items()}
-            self._filled = np.zeros(len(row["last"]), np.int64)
-        if self._filled.max() > self._longest:
-            raise InputError(f"an episode is longer than the {self._longest:,} steps that the settings allow")
-        if self._filled.max() == self._block["last"].shape[1]:
-            self._block = {name: np.concatenate([column, column], axis=1) for name, column in self._block.items()}
+        if not self._episodes:
+            self._episodes = [[] for _ in row["last"]]
+            self._record = np.dtype([(name, values.dtype, values.shape[1:]) for name, values in row.items()])
+            self._compressed = self._record.itemsize >= COMPRESSED_ROW_BYTES
+        records = np.empty(len(self._episodes), self._record)
         for name, values in row.items():
-            self._block[name][np.arange(len(values)), self._filled] = values
-        self._filled += 1
-        ended = np.flatnonzero(row["last"])
-        if len(ended):
-            size = self._filled[ended].sum() * sum(values[0].nbytes for values in row.values())
-            messages = min(len(ended), 1 + size // MESSAGE_BYTES)
-            for environments in np.array_split(ended, messages):
-                self._ready.append(self._episodes(environments))
-            self._filled[ended] = 0
+            records[name] = values
+        ended = []
+        for index, (record, last) in enumerate(zip(self._encode(records), row["last"].tolist(), strict=True)):
+            episode = self._episodes[index]
+            if last:
+                ended.append([*episode, record])
+                self._episodes[index] = []
+            elif len(episode) < self._longest:
+                episode.append(record)
+            else:
+                ended.append([*episode, self._as_last(records[index : index + 1])])
+                self._episodes[index] = [record]
+        while ended:
+            size = np.cumsum([len(episode) for episode in ended]) * self._record.itemsize
+            count = max(1, int(size.searchsorted(MESSAGE_BYTES, "right")))
+            self._ready.append(self._chunks(ended[:count]))
+            ended = ended[count:]
 
-    def _episodes(self, environments: Array) -> Chunks:
-        """The finished episodes of the environments with these indices."""
-        lengths = self._filled[environments]
-        which, step = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
-        rows = {name: column[environments[which], step] for name, column in self._block.items()}
-        return Chunks(rows, lengths, ~rows["last"])
+    def _encode(self, records: Array) -> list[bytes]:
+        data, size = records.tobytes(), self._record.itemsize
+        plain = [data[start : start + size] for start in range(0, len(data), size)]
+        return [lz4.block.compress(record) for record in plain] if self._compressed else plain
+
+    def _as_last(self, record: Array) -> bytes:
+        """The row that ends a piece: the next piece's first, [1], without what followed its observation."""
+        if not self._pieces:
+            raise InputError(f"an episode is longer than the {self._longest:,} steps that the settings allow")
+        final = record.copy()
+        final["action"] = final["reward"] = final["discount"] = 0
+        final["last"] = True
+        return self._encode(final)[0]
+
+    def _chunks(self, episodes: list[list[bytes]]) -> Chunks:
+        encoded = chain.from_iterable(episodes)
+        records = np.frombuffer(
+            b"".join(map(lz4.block.decompress, encoded) if self._compressed else encoded), self._record
+        )
+        rows = {name: records[name].copy() for name in self._record.names or ()}
+        return Chunks(rows, np.array([len(episode) for episode in episodes]), ~rows["last"])
 
     def take(self) -> Chunks | None:
         return self._ready.popleft()
@@ -169,7 +197,7 @@ def divided(played: Chunks, most_items: int) -> Iterator[Chunks]:
 
 def chunker_for(cut: Cut) -> Chunker | EpisodeChunker:
     if cut.whole:
-        return EpisodeChunker(cut.length)
+        return EpisodeChunker(cut.length, cut.pieces)
     if cut.unroll:
         return UnrollChunker(cut)
     return Chunker(cut)

@@ -1,6 +1,6 @@
 """Buffers the rows of seats that act at their own times, and cuts them into unrolls of one length."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,8 @@ class SeatChunker:
     """The rows of one policy's `seats` in each of `count` environments.
 
     A seat's row is its observation, its action, and the sum of its rewards up to its next turn. The row stays open
-    until that turn, or until the seat's episode ends. A termination needs no `last` row, as its discount is 0.
+    until that turn or the game's end, even if the seat has left, because it may yet be paid or come back.
+    A termination needs no `last` row, as its discount is 0.
     If `fields` has them, the column `first` marks an episode's first row, and `cut_off` a final observation's.
     """
 
@@ -26,6 +27,8 @@ class SeatChunker:
         self._block = {name: np.zeros((*shape, *field.shape), field.dtype) for name, field in fields.items()}
         self._filled = np.zeros(shape[:2], np.int64)
         self._open = np.zeros(shape[:2], np.bool_)
+        self._cut_off = np.zeros(shape[:2], np.bool_)  # the seat was truncated after its open row's action
+        self._final: dict[str, Array] = {}  # [count, seats, ...]: the final observation of such a seat
 
     @property
     def full(self) -> bool:
@@ -38,24 +41,30 @@ class SeatChunker:
         flags: dict[str, Array | int] = {"last": False, "cut_off": False, "first": ~self._open[where]}
         self._append(where, {**row, "reward": 0, "discount": 1, **flags})
         self._open[where] = True
+        self._cut_off[where] = False
 
     def credit(self, rewards: Array) -> None:
         """Add rewards, [count, all seats], to the open rows. What precedes a seat's first action is no action's due."""
         self._block["reward"][self._newest(self._open)] += rewards[:, self._seats][self._open]
 
     def truncate(self, copies: Array, seats: Array, final: Mapping[str, Array]) -> None:
-        """End these seats' episodes with a `last` row of their `final` observations."""
-        playing = self._open[copies, self._place[seats]]
-        where = copies[playing], self._place[seats[playing]]
-        row = {name: column[playing] for name, column in final.items()}
-        self._append(where, {**row, "reward": 0, "discount": 0, "last": True, "cut_off": True})
-        self._open[where] = False
+        """Keep these seats' `final` observations, to bootstrap from unless the seats come back."""
+        where = copies, self._place[seats]
+        for name, column in final.items():
+            if name not in self._final:
+                self._final[name] = np.zeros_like(self._block[name][:, :, 0])
+            self._final[name][where] = column
+        self._cut_off[where] = True
 
-    def terminate(self, terminated: Array) -> None:
-        """End the episodes of the seats that are marked in [count, all seats]."""
-        ending = self._open & terminated[:, self._seats]
-        self._block["discount"][self._newest(ending)] = 0
-        self._open &= ~ending
+    def end_games(self, copies: Sequence[int]) -> None:
+        """Close these environments' open rows: with a `last` row if the seat was truncated, or else as terminal."""
+        ending = np.zeros_like(self._open)
+        ending[copies] = self._open[copies]
+        self._block["discount"][self._newest(ending & ~self._cut_off)] = 0
+        index, place = np.nonzero(ending & self._cut_off)
+        final = {name: column[index, place] for name, column in self._final.items()}
+        self._append((index, place), {**final, "reward": 0, "discount": 0, "last": True, "cut_off": True})
+        self._open[copies] = False
 
     def _newest(self, marked: Array) -> tuple[Array, ...]:
         return *np.nonzero(marked), self._filled[marked] - 1

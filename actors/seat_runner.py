@@ -1,8 +1,11 @@
 """An actor's work on an environment with several agents: self-play, and games against a pool of past policies."""
 
+from itertools import islice
+
 import numpy as np
 import torch
 
+from actors.environments.info_columns import MAX_STATISTICS
 from actors.environments.multi_agent.seats import Consequences, Seats
 from actors.reservation import Reservation
 from actors.seat_chunker import SeatChunker
@@ -63,10 +66,9 @@ class SeatRunner(Runner):
         for name, chunker in self._chunkers.items():
             chunker.credit(consequences.rewards)
             if final := consequences.truncated.get(name):
-                chunker.truncate(
-                    final.copies, final.seats, self._seats.policies[name].observations.stored(final.situation)
-                )
-            chunker.terminate(consequences.terminated)
+                chunker.truncate(final.copies, final.seats, self._seats.policies[name].stored(final.situation))
+            if consequences.finished:
+                chunker.end_games(list(consequences.finished))
         if consequences.finished:
             self._report(consequences)
             self._seat_players(list(consequences.finished))
@@ -90,24 +92,25 @@ class SeatRunner(Runner):
         for player, views, decision in choices:
             if player != LEARNER:
                 continue
-            row = self._seats.policies[name].observations.stored(views.situation) | decision.columns
+            row = self._seats.policies[name].stored(views.situation) | decision.columns
             row |= {"action": decision.action, "opponent": self._player_of_seat[views.copies].max(1) - 1}
             if views.situation.legal is not None:
                 row["legal"] = views.situation.legal
             self._chunkers[name].act(views.copies, views.seats, row)
 
     def _report(self, consequences: Consequences) -> None:
-        """Report the games of self-play: the agents' mean return, and with several policies each one's."""
+        """Report the games of self-play: the agents' mean return, with several policies each one's, and statistics."""
         games = [game for index, game in consequences.finished.items() if not self._player_of_seat[index].any()]
         if not games:
             return
-        returns = np.array([returns for returns, _ in games])
+        returns = np.array([game.returns for game in games])
         by_policy = {}
         if len(self._chunkers) > 1:
             by_policy = {f"{name}/return": returns[:, own.seats].mean(1) for name, own in self._seats.policies.items()}
-        for game, score in enumerate(returns.mean(1).tolist()):
-            statistics = {key: float(values[game]) for key, values in by_policy.items()}
-            self._episodes.append(Episode(score, games[game][1], statistics))
+        for index, (game, score) in enumerate(zip(games, returns.mean(1).tolist(), strict=True)):
+            statistics = {key: float(values[index]) for key, values in by_policy.items()}
+            statistics |= {key: value for key, value in game.statistics.items() if key not in by_policy}
+            self._episodes.append(Episode(score, game.length, dict(islice(statistics.items(), MAX_STATISTICS))))
 
     def _seat_players(self, copies: list[int]) -> None:
         """Decide who plays each seat of the games that have just begun in these environments."""

@@ -24,6 +24,9 @@ S = TypeVar("S", bound=Section)
 # The rate limiter's slack, in steps for each environment, where actors send whole episodes. Those arrive as they end,
 # a few at a time, so their greatest length says nothing of a message's size.
 WHOLE_EPISODE_SLACK = 8
+# The most that one chunk of a board game holds. An actor keeps no more of each of its unfinished games.
+MAX_GAME_ROWS = 2048
+MAX_GAME_BYTES = 2**27
 # The settings of the algorithm whose jobs are being built. `LossJob` takes its optimizers' settings from here.
 JOB_SETTINGS: ContextVar[Section | None] = ContextVar("job_settings", default=None)
 
@@ -260,9 +263,16 @@ class Algorithm(ABC, Generic[S]):
         return {}
 
     def whole_games(self) -> Cut:
-        """A `cut` that makes each board game one chunk, for rows whose targets need the game's outcome."""
-        assert self.task.game
-        return Cut(min(self.task.game.longest, self.run.env.max_moves), whole=True)
+        """A `cut` that makes each board game one chunk, for rows whose targets need the game's outcome.
+
+        A game that outgrows a message or the table is played on, and stored in pieces.
+        """
+        game, replay = self.task.game, self.run.replay
+        assert game
+        row_bytes = 2 * game.frame.nbytes + 5 * game.actions + 128  # at most two boards, a mask, a policy and scalars
+        room = min(MAX_GAME_BYTES, replay.max_bytes or MAX_GAME_BYTES) // row_bytes - 1
+        moves = min(self.run.env.max_moves or game.longest, game.longest)
+        return Cut(max(1, min(moves, MAX_GAME_ROWS, replay.capacity, room)), whole=True, pieces=True)
 
     def table(self, fields: Mapping[str, Field], **options: Any) -> TableSpec:
         """A table of `fields`, sized by the run's `[replay]` settings. `options` override fields of the `TableSpec`."""
@@ -278,6 +288,7 @@ class Algorithm(ABC, Generic[S]):
             slack=steps_in_message * self.run.actors.environments + int(np.ceil(prefetched)),
             max_bytes=replay.max_bytes,
             fields={**fields, "weights_version": Field("int64", per_chunk=True)},
+            cut=self.cut if "last" in fields and not self.cut.unroll else None,  # `record` may take unrolls apart
         )
         return replace(spec, **options)
 
@@ -286,7 +297,7 @@ class Algorithm(ABC, Generic[S]):
         if self.max_lag is not None:
             batches = self.max_lag + 1
         capacity = max(batches * self.run.learner.batch_size, self.run.actors.environments)
-        return TableSpec(capacity, order="queue", fields=self.table(fields).fields)
+        return TableSpec(capacity, order="queue", fields=self.table(fields).fields, cut=self.cut)
 
     def unroll_read(self, table: str) -> Read:
         """A read of `learner.batch_size` whole unrolls, with all their fields, from one of this algorithm's tables.

@@ -11,6 +11,8 @@ from protocol.transport.packing import Array
 
 CHANCE, OVER = -1, -4  # `Positions.mover` at a chance node and at the end of a game, as in OpenSpiel
 State = Any  # one position as an object: a `pyspiel.State`, or a user's `GameState`
+UNDECLARED_MOVES = 10_000  # the limit of a game that declares no length, and so may cycle for ever
+REACHED_MAX_MOVES = "reached_max_moves"  # the statistic that is 1 for a game that was cut off, and otherwise 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,11 +65,14 @@ class Game(Protocol):
     players: int  # 1, or 2 in a zero-sum game
     actions: int  # the number of distinct moves
     frame: Field  # the dtype and shape of one observation
-    longest: int  # the most moves that a game can have
+    longest: int  # the most moves that a game can have, or UNDECLARED_MOVES
     max_return: float  # an upper bound on the absolute value of a return
     pays_at_end: bool  # every reward before the end is 0
     has_chance: bool
-    symmetries: Symmetries | None
+
+    @property
+    def symmetries(self) -> Symmetries | None:
+        """Those under which the game is learned too, if it has any."""
 
     def initial(self, count: int) -> Array:
         """A batch of `count` starting positions."""
@@ -86,3 +91,11 @@ class Game(Protocol):
 
     def rollout_search(self, simulations: int, seed: int) -> Callable[[State], int]:
         """OpenSpiel's MCTS with random rollouts, as a function from a state to its move."""
+
+
+def move_limit(max_moves: int, longest: int) -> int:
+    """The moves after which a game is cut off: `env.max_moves`, or if that is 0, no fewer than the game can have.
+
+    Nothing holds a game to the length that it declares, so a small `longest` is not taken as a limit.
+    """
+    return max_moves or max(longest, UNDECLARED_MOVES)

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
-from protocol.tables import Field, Window
+from protocol.tables import Cut, Field, Window
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Name = Annotated[str, Meta(max_length=256)]
@@ -201,6 +201,7 @@ class TableStatus(Struct):
     inserts_per_second: float
     samples_per_second: float
     fields: dict[str, Field]
+    cut: Cut | None = None
 
 
 class Results(Struct):

@@ -97,8 +97,14 @@ class EnvSettings(Section, frozen=True):
         bool, Meta(description="Expect `info['action_mask']` even if the environment's first 20 steps give none.")
     ] = False
     max_moves: Annotated[
-        int, Meta(ge=1, le=100_000, description="Number of moves after which a board game is cut off.")
-    ] = 500
+        int,
+        Meta(
+            ge=0,
+            le=100_000,
+            description="Number of moves after which a board game or an OpenSpiel game is cut off. 0 plays it to its "
+            "own end, or for 10,000 moves if it declares no length.",
+        ),
+    ] = 0
     compiled_rules: Annotated[
         bool,
         Meta(

@@ -37,6 +37,38 @@ class Field(Struct, frozen=True, forbid_unknown_fields=True):
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
+@dataclass(frozen=True)
+class Cut:
+    """How an actor divides an environment's rows into chunks."""
+
+    length: int  # the most steps in a chunk. An episode's end also ends a chunk, unless it is an unroll
+    before: int = 0  # context rows repeated before a chunk that starts in mid-episode
+    after: int = 0  # context rows repeated after a chunk that ends in mid-episode
+    whole: bool = False  # never cut in mid-episode. `length` is then the longest that an episode can be
+    unroll: bool = False  # exactly `length` rows and their context, across episodes. Only the first is an item
+    pieces: bool = False  # with `whole`: a longer episode is not refused, but cut into pieces that end as if truncated
+    burn_in: int = (
+        0  # an unroll's per-chunk fields, such as an LSTM's state, are those of this many rows before its item
+    )
+
+    @property
+    def items(self) -> int:
+        """The most items that one chunk can hold."""
+        return 1 if self.unroll else self.length
+
+    @property
+    def rows(self) -> int:
+        """The rows of a full chunk, with its context."""
+        return self.before + self.length + self.after
+
+    def steps_in(self, played: "Chunks") -> int:
+        """The number of new environment steps in these chunks. Context rows and `last` rows are not steps."""
+        if not self.unroll:
+            return played.items
+        last = played.rows["last"].reshape(-1, self.rows)
+        return int(np.count_nonzero(~last[:, self.before : self.before + self.length]))
+
+
 class TableSpec(Struct, frozen=True, forbid_unknown_fields=True):
     """A table's size, selector (`order`), rate limiter (`min_size`, `samples_per_insert`, `slack`) and fields."""
 
@@ -71,6 +103,9 @@ class TableSpec(Struct, frozen=True, forbid_unknown_fields=True):
     fields: Annotated[
         dict[str, Field], Meta(description="The table's columns. If none are given, the first chunk fixes them.")
     ] = {}
+    cut: Cut | None = (
+        None  # in a run: the chunks that the table's readers expect, if it stores steps as they are played
+    )
 
     def check(self, name: str) -> None:
         """Refuse a table that could never serve."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from protocol.formats.spaces import Spaces
 from protocol.game import Game
-from protocol.tables import Chunks, Field, Window
+from protocol.tables import Cut as Cut
+from protocol.tables import Field, Window
 from protocol.transport.packing import Array
 
 Layout = Mapping[str, tuple[int, ...]]  # the shape of each named part of a flattened observation
@@ -156,26 +157,3 @@ class Situation:
             return random.integers(actions, size=len(self.first))
         # Noise in [0, 1) plus 1 for each legal action: the largest is a uniform draw among the legal ones.
         return np.asarray((random.random(self.legal.shape) + self.legal).argmax(axis=1))
-
-
-@dataclass(frozen=True)
-class Cut:
-    """How an actor divides an environment's rows into chunks."""
-
-    length: int  # the most steps in a chunk. An episode's end also ends a chunk, unless it is an unroll
-    before: int = 0  # context rows repeated before a chunk that starts in mid-episode
-    after: int = 0  # context rows repeated after a chunk that ends in mid-episode
-    whole: bool = False  # never cut in mid-episode. `length` is then the longest that an episode can be
-    unroll: bool = False  # exactly `length` rows and their context, across episodes. Only the first is an item
-
-    @property
-    def items(self) -> int:
-        """The most items that one chunk can hold."""
-        return 1 if self.unroll else self.length
-
-    def steps_in(self, played: Chunks) -> int:
-        """The number of new environment steps in these chunks. Context rows and `last` rows are not steps."""
-        if not self.unroll:
-            return played.items
-        last = played.rows["last"].reshape(-1, self.before + self.length + self.after)
-        return int(np.count_nonzero(~last[:, self.before : self.before + self.length]))

@@ -27,6 +27,7 @@ from replay_server.sweep import SweepSelector
 from replay_server.validation import (
     ValidChunks,
     check_fits,
+    check_unrolls,
     validate_chunks,
     validate_priorities,
     validate_rewrite,
@@ -108,6 +109,7 @@ class Table:
             )
         incoming = validate_chunks(arrays, self._storage.fields, self.counters.max_priority)
         check_fits(incoming, self.spec)
+        check_unrolls(incoming, self.spec.cut)
         return incoming
 
     def _fill(self, incoming: ValidChunks) -> float:
@@ -302,4 +304,5 @@ class Table:
             inserts_per_second=self._insert_rate.measure(self.inserted),
             samples_per_second=self._sample_rate.measure(self.counters.sampled),
             fields=self._storage.fields,
+            cut=self.spec.cut,
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from protocol.errors import InputError, unknown
 from protocol.messages import Sample
-from protocol.tables import ITEM_OVERHEAD, MAX_AXES, Dtype, Field, TableSpec, Window
+from protocol.tables import ITEM_OVERHEAD, MAX_AXES, Cut, Dtype, Field, TableSpec, Window
 from protocol.transport.packing import Array, Column, Packed, encoding_for, pack, split_lz4, unpack
 from protocol.transport.wire import MAX_ARRAYS, check_size, dtype_name
 
@@ -84,6 +84,18 @@ def check_fits(incoming: ValidChunks, spec: TableSpec) -> None:
         raise InputError(f"a chunk of {incoming.items.max():,} items is above the capacity of {spec.capacity:,}")
     if 0 < spec.max_bytes < incoming.nbytes.max():
         raise InputError(f"a chunk of {incoming.nbytes.max():,} bytes is above max_bytes of {spec.max_bytes:,}")
+
+
+def check_unrolls(incoming: ValidChunks, cut: Cut | None) -> None:
+    """If the table's readers take every item for the start of a whole unroll, refuse chunks that are anything else."""
+    if not (cut and cut.unroll):
+        return
+    whole = (incoming.lengths == cut.rows).all() and (incoming.items == 1).all()
+    if not (whole and incoming.item[cut.before :: cut.rows].all()):
+        raise InputError(
+            f"the table holds unrolls: each chunk must have {cut.rows} rows, of which only row {cut.before} is an "
+            "item. The Python client's `writer` cuts them so"
+        )
 
 
 def validate_windows(fields: Mapping[str, Field], request: Sample, count: int) -> dict[str, Window]:

@@ -7,7 +7,7 @@ passes to the other player. Chance nodes are resolved between rows, so they have
 import numpy as np
 
 from protocol.errors import InputError
-from protocol.game import CHANCE, OVER, Game, Positions
+from protocol.game import CHANCE, OVER, REACHED_MAX_MOVES, Game, Positions, move_limit
 from protocol.messages import Episode
 from protocol.task import Situation
 from protocol.transport.packing import Array
@@ -18,7 +18,7 @@ MAX_OPENING_TRIES = 100
 class Boards:
     """A batch of games.
 
-    Each starts with up to `opening_moves` random moves, and is truncated after `max_moves` more.
+    Each starts with up to `opening_moves` random moves, and is truncated after `max_moves` more, unless that is 0.
     """
 
     situation: Situation
@@ -27,7 +27,7 @@ class Boards:
         self.count = count
         self.actions = game.actions
         self._game = game
-        self._max_moves = max_moves
+        self._max_moves = move_limit(max_moves, game.longest)
         self._opening_moves = opening_moves
 
     def reset(self, seed: np.random.SeedSequence) -> None:
@@ -67,7 +67,11 @@ class Boards:
 
     def episodes(self) -> list[Episode]:
         """The results of the games that the last step ended."""
-        return [Episode(float(self.scores[board]), int(self.lengths[board])) for board in np.flatnonzero(self.ended)]
+        cut_off = self._positions.mover != OVER
+        return [
+            Episode(float(self.scores[board]), int(self.lengths[board]), {REACHED_MAX_MOVES: float(cut_off[board])})
+            for board in np.flatnonzero(self.ended)
+        ]
 
     def _set_states(self, states: Array, first: Array) -> None:
         self._states = states

@@ -9,7 +9,7 @@ import torch
 from actors.environments.boards import play_random, random_openings, sample_moves
 from actors.evaluation.match import Tally
 from protocol.algorithm import Policy
-from protocol.game import OVER, Game, Positions
+from protocol.game import OVER, Game, Positions, move_limit
 from protocol.task import Situation
 from protocol.transport.packing import Array
 
@@ -35,7 +35,7 @@ def batched_match(
     seats = np.arange(2 * pairs) % 2  # the player that the first side is, in each unfinished game
     positions = game.inspect(states)
     wins = losses = moves_played = 0
-    for ply in range(max_moves):
+    for ply in range(move_limit(max_moves, game.longest)):
         playing = positions.mover != OVER
         if not playing.any():
             break
@@ -55,7 +55,8 @@ def batched_match(
         moves_played += len(states)
         if ply % PLIES_PER_YIELD == 0:
             yield False
-    return Tally(wins, 2 * pairs - wins - losses, losses), moves_played
+    cut_off = int(np.count_nonzero(positions.mover != OVER))
+    return Tally(wins, 2 * pairs - wins - losses, losses, cut_off), moves_played
 
 
 def _act(game: Game, policy: Policy, states: Array, positions: Positions, which: Array) -> Array:

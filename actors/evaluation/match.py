@@ -10,7 +10,7 @@ from actors.environments.boards import situation_of
 from actors.evaluation.episodes import summarise
 from protocol.algorithm import Decision, Policy
 from protocol.errors import InputError
-from protocol.game import Game, State
+from protocol.game import Game, State, move_limit
 from protocol.task import Situation
 
 Player = Callable[[Sequence[State]], Sequence[int]]  # from a batch of positions to a move in each
@@ -61,6 +61,7 @@ class Tally:
     wins: int = 0
     draws: int = 0
     losses: int = 0
+    cut_off: int = 0  # the draws that only reached the limit on moves
 
     @property
     def games(self) -> int:
@@ -71,7 +72,8 @@ class Tally:
         return self.wins + self.draws / 2
 
     def __str__(self) -> str:
-        return f"{self.wins} won, {self.draws} drawn, {self.losses} lost"
+        cut_off = f" ({self.cut_off} cut off)" if self.cut_off else ""
+        return f"{self.wins} won, {self.draws} drawn{cut_off}, {self.losses} lost"
 
 
 class Match:
@@ -91,7 +93,7 @@ class Match:
     ) -> None:
         self._players = players
         self._max_return = game.max_return
-        self._max_moves = max_moves
+        self._max_moves = move_limit(max_moves, game.longest)
         self._random = random
         openings = self._openings(game, (games + 1) // 2, opening_moves)
         self.states = [openings[index // 2].clone() for index in range(games)]
@@ -164,10 +166,10 @@ class Match:
     @property
     def tally(self) -> Tally:
         signs = np.sign(self.returns).tolist()
-        return Tally(signs.count(1), signs.count(0), signs.count(-1))
+        cut_off = sum(not self._decided(index) for index in range(len(signs)))
+        return Tally(signs.count(1), signs.count(0), signs.count(-1), cut_off)
 
     def summary(self) -> dict[str, float]:
         tally = self.tally
-        cut_off = sum(not self._decided(index) for index in range(tally.games))
         results = {**vars(tally), "win_rate": tally.wins / tally.games}
-        return summarise(self.returns, self.lengths, cut_off) | results
+        return summarise(self.returns, self.lengths, tally.cut_off) | results

@@ -9,15 +9,15 @@ from torch import nn
 
 from actors.environments.multi_agent.seats import RandomPolicy, Seats
 from actors.evaluation.elo import ratings
-from actors.evaluation.episodes import copies_for, summarise
+from actors.evaluation.episodes import OTHER_RESULT_KEYS, copies_for, summarise
 from actors.evaluation.match import Tally
 from actors.evaluation.scorers import EvalResult, Scorer, beats_best
 from actors.evaluation.seat_games import SeatGames
 from protocol.algorithm import Policy
 from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint
-from protocol.formats.metrics import format_score
-from protocol.meters import Heartbeat
+from protocol.formats.metrics import format_score, prefix_collisions
+from protocol.meters import Heartbeat, mean_statistics
 from protocol.multi_agent import Lineup, MultiAgent
 from protocol.role import RoleContext
 from protocol.transport.packing import Array
@@ -88,6 +88,7 @@ class SeveralAgents:
         values = summarise(games.returns.mean(1).tolist(), games.lengths.tolist(), games.cut_off)
         for agent, mean in zip(seats.agents, games.returns.mean(0).tolist(), strict=True):
             values[f"return/{agent}"] = mean
+        statistics = mean_statistics(games.statistics)
         totals = [games.returns.sum(1)]
         for kind, opponents in self._opponents(seats, np.random.default_rng(seed), other).items():
             seating = _seating(seats, episodes, len(next(iter(opponents.values()))))
@@ -100,7 +101,8 @@ class SeveralAgents:
         values["self_play_score"] = values["random/return" if constant_sum else "mean_return"]
         if "exploitability" in values and (constant_sum or len(seats.agents) == 1):
             values["self_play_score"] = -values["exploitability"]
-        return values
+        taken = {*values, *OTHER_RESULT_KEYS, "exploitability", *(f"{kind}/return" for kind in OPPONENTS)}
+        return prefix_collisions(statistics, taken, "statistics/") | values
 
     def _opponents(
         self, seats: Seats, random: np.random.Generator, other: Lineup | None
@@ -180,6 +182,8 @@ def describe(values: Mapping[str, float]) -> str:
         if key.startswith("return/")
     ]
     parts = [f"mean return {format_score(values['mean_return'])} over {values['episodes']} episodes"]
+    if values["cut_off"]:
+        parts[0] += f", {values['cut_off']} cut off"
     if 1 < len(returns) <= SHOWN_AGENTS:
         parts[0] += f" ({', '.join(returns)})"
     for kind, label in OPPONENTS.items():

@@ -7,6 +7,7 @@ import torch
 
 from actors.environments.multi_agent.seats import Seats
 from protocol.algorithm import Policy
+from protocol.game import REACHED_MAX_MOVES
 from protocol.transport.packing import Array
 
 
@@ -19,7 +20,8 @@ class SeatGames:
     def __init__(self, seats: Seats, players: Mapping[str, Sequence[Policy]], seating: Array, max_steps: int) -> None:
         self.returns = np.zeros(seating.shape)
         self.lengths = np.zeros(len(seating), np.int64)
-        self.cut_off = 0  # games that reached `max_steps`
+        self.statistics: list[dict[str, float]] = []  # of the games that ended
+        self.cut_off = 0  # games that reached `max_steps` or `env.max_moves`
         self._seats = seats
         self._players = players
         self._seating = seating
@@ -39,7 +41,10 @@ class SeatGames:
                 for index, result in seats.step().finished.items():
                     if index in playing:
                         playing.remove(index)
-                        self.returns[start + index], self.lengths[start + index] = result
+                        self.returns[start + index] = result.returns
+                        self.lengths[start + index] = result.length
+                        self.statistics.append(result.statistics)
+                        self.cut_off += int(result.statistics.get(REACHED_MAX_MOVES, 0))
                 if not playing:
                     break
             for index in playing:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -21,8 +22,6 @@ class ObjectGame(ABC):
     One more plane or feature holds the player to move, because some games leave that out.
     """
 
-    symmetries: Symmetries | None = None
-
     def __init__(self, shape: Sequence[int], pays_at_end: bool) -> None:
         self.pays_at_end = pays_at_end
         self._observation_shape = tuple(shape)
@@ -32,6 +31,10 @@ class ObjectGame(ABC):
             self.frame = Field("float32", (height, width, planes + 1))
         else:
             self.frame = Field("float32", (int(np.prod(shape)) + 1,))
+
+    @cached_property
+    def symmetries(self) -> Symmetries | None:
+        return None
 
     @abstractmethod
     def new_state(self) -> State: ...

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from protocol.game import CHANCE, OVER, Game, Positions
+from protocol.errors import InputError
+from protocol.game import CHANCE, OVER, Game, Positions, move_limit
 from protocol.transport.packing import Array
 
 POSITIONS = 1_500  # the sample's size
@@ -12,15 +13,15 @@ LOOK_AHEAD = 4  # moves for which two positions with one observation must go on 
 TOLERATED_SHARE = 0.05
 
 
-def hidden_position_warnings(game: Game, max_moves: int) -> list[str]:
-    """A warning, if many positions of random games look like another that has other moves or other results."""
+def check_observation(game: Game, max_moves: int) -> None:
+    """Refuse the game if many positions of random games look like another that has other moves or other results."""
     random = np.random.default_rng(0)
     first_seen: dict[bytes, Array] = {}
     sampled = hidden = 0
     states, plies = game.initial(1), 0
     for _ in range(POSITIONS):
         positions = game.inspect(states)
-        if positions.mover[0] == OVER or plies >= max_moves:
+        if positions.mover[0] == OVER or plies >= move_limit(max_moves, game.longest):
             states, plies = game.initial(1), 0
             continue
         moves = random.permutation(positions.moves)[:SIBLINGS]
@@ -34,13 +35,12 @@ def hidden_position_warnings(game: Game, max_moves: int) -> list[str]:
         if sampled >= POSITIONS:
             break
         states, plies = children[:1], plies + (positions.mover[0] != CHANCE)
-    if hidden <= TOLERATED_SHARE * sampled:
-        return []
-    return [
-        f"Warning: the observation of {game.name} hides part of the position. In random games, {hidden / sampled:.0%} "
-        "of positions looked like another that has other moves or results. A network cannot tell these apart, so "
-        "expect it to learn badly"
-    ]
+    if hidden > TOLERATED_SHARE * sampled:
+        raise InputError(
+            f"the observation of {game.name} hides part of the position. In random games, {hidden / sampled:.0%} of "
+            "positions looked like another that has other moves or results, and a network cannot tell these apart. "
+            "Give the game as a `repertory.GameState` whose `observation()` shows all that decides it"
+        )
 
 
 def _play_differently(game: Game, pair: Array, random: np.random.Generator) -> bool:

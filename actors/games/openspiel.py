@@ -7,6 +7,7 @@ import pyspiel
 from open_spiel.python.observation import make_observation
 
 from actors.games.objects import UCT_EXPLORATION, ObjectGame, as_array
+from actors.games.openspiel_parameters import rules_of
 from protocol.errors import InputError, unknown
 from protocol.game import State
 from protocol.transport.packing import Array
@@ -73,6 +74,7 @@ class OpenSpielGame(ObjectGame):
         self.max_return: float = max(-game.min_utility(), game.max_utility())
         self.has_chance: bool = game.get_type().chance_mode != Kind.ChanceMode.DETERMINISTIC
         self._game = game
+        self._rules = rules_of(game)
         self._observer = make_observation(game)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,7 +94,7 @@ class OpenSpielGame(ObjectGame):
             if not isinstance(state, pyspiel.State):
                 raise InputError(f"expected a pyspiel.State of {self._game}, not a {type(state).__name__}")
             states_game = state.get_game()
-            if (states_game.get_type().short_name, states_game.get_parameters()) != (self.name, self.parameters):
+            if states_game is not self._game and rules_of(states_game) != self._rules:
                 raise InputError(f"expected a state of {self._game}, not of {states_game}")
         return as_array(states)
 

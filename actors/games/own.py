@@ -1,8 +1,8 @@
 """A user's own game, written as a subclass of `GameState`."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import cached_property
 from inspect import isabstract, signature
 from types import SimpleNamespace
 from typing import Any
@@ -12,9 +12,9 @@ import pyspiel
 from open_spiel.python.algorithms import mcts
 
 from actors.games.objects import UCT_EXPLORATION, ObjectGame, as_array
-from actors.games.own_symmetries import declared_symmetries
+from actors.games.own_symmetries import declared_symmetries, tested_symmetries
 from protocol.errors import InputError
-from protocol.game import State
+from protocol.game import UNDECLARED_MOVES, State, Symmetries
 from protocol.game_state import GameState
 from protocol.transport.packing import Array
 
@@ -24,7 +24,7 @@ MAX_ROLLOUT = 1000
 class OwnGame(ObjectGame):
     """A `GameState` subclass behind the `Game` interface. It is checked when this is built."""
 
-    longest = sys.maxsize
+    longest = UNDECLARED_MOVES
 
     def __init__(self, state_class: type[GameState], kwargs: Mapping[str, Any]) -> None:
         self.name = state_class.__name__
@@ -44,7 +44,12 @@ class OwnGame(ObjectGame):
         if self.actions < 1 or self.players not in (1, 2) or not self.max_return > 0:
             raise InputError(f"{self.name} needs `actions` of at least 1, `players` of 1 or 2, `max_return` above 0")
         super().__init__(np.shape(first.observation()), pays_at_end=True)
-        self.symmetries = declared_symmetries(first, self.frames)
+        self.declared_symmetries = declared_symmetries(first, self.frames)
+
+    @cached_property
+    def symmetries(self) -> Symmetries | None:
+        """The declared symmetries that have held in random games. A false one is refused."""
+        return tested_symmetries(self, self.declared_symmetries) if self.declared_symmetries else None
 
     def new_state(self) -> State:
         return self._state_class(**deepcopy(self._kwargs))

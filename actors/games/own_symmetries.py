@@ -40,19 +40,19 @@ def declared_symmetries(first: GameState, to_frames: Callable[[Array, Array], Ar
     return Symmetries(np.where(sources, place_in_frame[sources], np.arange(sources.shape[1])), np.array(actions))
 
 
-def check_symmetries(game: Game) -> int:
+def tested_symmetries(game: Game, declared: Symmetries) -> Symmetries | None:
     """Play random games beside their images, and raise `InputError` where one is not the image of the other.
 
-    Returns how many symmetries could not be tested so, because no game starts with the image of a starting position.
+    A symmetry is left out if it cannot be tested so, because no game starts with the image of a starting position.
     """
-    assert game.symmetries
     random = np.random.default_rng(0)
-    untested = 0
-    declared = zip(game.symmetries.features[1:], game.symmetries.actions[1:], strict=True)
-    for number, (features, actions) in enumerate(declared):
-        tested = [_play_with_image(game, number, features, actions, random) for _ in range(GAMES)]
-        untested += not any(tested)
-    return untested
+    kept = [0]  # the identity
+    for index in range(1, len(declared.actions)):
+        features, actions = declared.features[index], declared.actions[index]
+        tested = [_play_with_image(game, index - 1, features, actions, random) for _ in range(GAMES)]
+        if any(tested):
+            kept.append(index)
+    return Symmetries(declared.features[kept], declared.actions[kept]) if len(kept) > 1 else None
 
 
 def _play_with_image(game: Game, number: int, features: Array, actions: Array, random: np.random.Generator) -> bool:

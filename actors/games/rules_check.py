@@ -2,15 +2,23 @@
 
 import numpy as np
 
+from actors.games.observation_check import check_observation
 from actors.games.own import OwnGame
-from actors.games.own_symmetries import check_symmetries
 from protocol.errors import InputError
-from protocol.game import CHANCE, Game, State
+from protocol.game import CHANCE, Game, State, move_limit
 from protocol.transport.packing import Array
 
 # The check ends after this many games or this many moves, whichever comes first.
 GAMES = 100
 MOVES = 5_000
+OPENSPIEL_MOVES = 200  # its games have tests of their own
+
+
+def check_game(game: Game, max_moves: int) -> str:
+    """Every test of a game, for `check` and `train` alike. Returns a line of text that says what was played."""
+    text = check_rules(game, max_moves, MOVES if isinstance(game, OwnGame) else OPENSPIEL_MOVES)
+    check_observation(game, max_moves)
+    return text
 
 
 def check_rules(game: Game, max_moves: int, budget: int = MOVES) -> str:
@@ -20,7 +28,7 @@ def check_rules(game: Game, max_moves: int, budget: int = MOVES) -> str:
     while games < GAMES and played < budget:
         state = game.new_state()
         moves: list[int] = []
-        while len(moves) < max_moves:
+        while len(moves) < min(move_limit(max_moves, game.longest), budget):
             if problem := _broken_rule(game, state, random):
                 raise InputError(f"{game.name}, after the moves {moves}: {problem}")
             if state.is_terminal():
@@ -32,12 +40,12 @@ def check_rules(game: Game, max_moves: int, budget: int = MOVES) -> str:
         played += len(moves)
         if not state.is_terminal():
             unfinished += 1
-    text = f"{game.name}: {games} random games of {played / games:.0f} moves kept the rules, {unfinished} cut off"
-    if isinstance(game, OwnGame) and game.symmetries:
-        untested = check_symmetries(game)
-        text += f". Symmetries that held: {len(game.symmetries.actions) - 1 - untested}"
-        if untested:
-            text += f". Warning: {untested} more could not be tested, because they change the starting position"
+    text = f"{game.name}: {games} random games of {played / games:.0f} moves kept the rules, {unfinished} unfinished"
+    if isinstance(game, OwnGame) and game.declared_symmetries:
+        held = len(game.symmetries.actions) - 1 if game.symmetries else 0
+        text += f". Symmetries that held: {held}"
+        if untested := len(game.declared_symmetries.actions) - 1 - held:
+            text += f". {untested} more could not be tested, as they change the starting position, and are not used"
     return text
 
 

@@ -40,6 +40,7 @@ class Reading(Struct, frozen=True):
     masks: MaskSource = "unknown"
     ignores_masks: bool = False  # with `masks` "none": one that turns up in an info is passed over, and not refused
     literal_bounds: bool = False  # a Box action is rescaled wherever both bounds are finite, and is never shifted
+    agent_ids: bool = False  # a policy that several agents share is told which of them it plays
 
 
 class Spaces(Struct, frozen=True):

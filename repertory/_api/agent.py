@@ -13,6 +13,7 @@ from torch import nn
 
 from actors.environments.gymnasium_task import adapters
 from actors.environments.masks import flat_mask
+from actors.environments.multi_agent.agent_ids import agent_codes, playing_as
 from actors.environments.observations import MASK_KEY, FrameStack
 from actors.environments.space_record import from_record
 from actors.evaluation.match import decide, situation_for
@@ -109,6 +110,13 @@ def _one_of_several(algorithm: MultiAgent, lineup: Lineup, agent: str | None) ->
     if agent is None and len(lineup) > 1:
         raise InputError(f"the run learned several policies. Choose one as `agent`: {', '.join(lineup)}")
     name = algorithm.policy_name(next(iter(lineup)) if agent is None else agent)
+    task = algorithm.tasks[name]
+    if agent in task.agents:
+        return Agent(algorithm.policies[name], playing_as(lineup[name], task, agent))
+    if agent_codes(task) is not None:
+        raise InputError(
+            f"these agents share a policy, and may act differently. Choose one as `agent`: {', '.join(task.agents)}"
+        )
     return Agent(algorithm.policies[name], lineup[name])
 
 

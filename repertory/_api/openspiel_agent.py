@@ -7,6 +7,7 @@ import numpy as np
 import pyspiel
 
 from actors.environments.multi_agent.openspiel import OpenSpielEnv
+from actors.games.openspiel_parameters import rules_of
 from protocol.algorithm import Policy
 from protocol.errors import InputError, unknown
 from protocol.multi_agent import MultiAgent
@@ -65,7 +66,7 @@ class OpenSpielAgent:
         if not isinstance(state, pyspiel.State):
             raise InputError(f"expected a pyspiel.State of {game}, not a {type(state).__name__}")
         given = state.get_game()
-        if (given.get_type().short_name, given.get_parameters()) != (game.get_type().short_name, game.get_parameters()):
+        if rules_of(given) != rules_of(game):
             raise InputError(f"expected a state of {game}, not of {given}")
         if state.is_terminal() or state.is_chance_node():
             raise InputError("no player is to move in this state: the game is over, or chance is next")

@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
@@ -30,7 +30,6 @@ from protocol.messages import (
 )
 from protocol.meters import Heartbeat
 from protocol.tables import Batch, Chunks, Window
-from protocol.task import Cut
 from protocol.transport.access import Access
 from protocol.transport.channel import Channel, Ticket
 from protocol.transport.client import ReplayClient, read_batch, update_arrays
@@ -39,9 +38,9 @@ from protocol.transport.packing import Array, unpack
 from protocol.transport.routing import open_link
 from protocol.transport.wire import MAX_OUTSTANDING
 from repertory._api.guard import Guard
-from repertory._api.replay_requests import parked_seconds, per_item, sample_request, update_columns
+from repertory._api.replay_requests import items_among, parked_seconds, per_item, sample_request, update_columns
 from repertory._api.stream import Stream
-from repertory._api.writer import Writer
+from repertory._api.writer import UnrollWriter, Writer, cut_for
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -101,13 +100,14 @@ class Replay:
         self._connect()
         self._writers: dict[Writer, None] = {}  # an ordered set of the writers that hold steps
         try:
-            self._per_chunk_fields = {
-                name: {key for key, field in table.fields.items() if field.per_chunk}
-                for name, table in self._status().tables.items()
-            }
+            tables = self._status().tables
         except BaseException:
             self._channel.close()
             raise
+        self._per_chunk_fields = {
+            name: {key for key, field in table.fields.items() if field.per_chunk} for name, table in tables.items()
+        }
+        self._cuts = {name: table.cut for name, table in tables.items()}
         _clients.add(self)
 
     def _connect(self) -> None:
@@ -144,14 +144,15 @@ class Replay:
         if not rows or any(column.ndim == 0 for column in rows.values()):
             raise InputError("a chunk needs fields, each with a first axis that counts its rows")
         count = len(next(iter(rows.values())))
-        self._send(table, Chunks(rows, priority=per_item(priority, count), per_chunk=per_chunk), timeout)
+        item = items_among(rows, table, self._cuts[table])
+        self._send(table, Chunks(rows, None, item, per_item(priority, count), per_chunk), timeout)
 
     def _check_table(self, table: str) -> None:
         if table not in self._per_chunk_fields:
             raise unknown("table", table, self._per_chunk_fields)
 
     @_guarded
-    def _send(self, table: str, chunks: Chunks, timeout: float | None = None) -> None:
+    def _send(self, table: str, chunks: Chunks, timeout: float | None = None, steps: int | None = None) -> None:
         """Send chunks once the table has credit, asking the server for it with exponential backoff."""
         client = self._client
         began = time.monotonic()
@@ -168,21 +169,26 @@ class Replay:
                 pause = min(2 * pause, 0.05)
                 time.sleep(pause)
                 self._heartbeat.waited += pause
-        client.add(table, chunks)
+        client.add(table, chunks, steps)
 
-    def writer(self, table: str, *, length: int = 100, before: int = 0, after: int = 0, whole: bool = False) -> Writer:
+    def writer(
+        self, table: str, *, length: int | None = None, before: int = 0, after: int = 0, whole: bool = False
+    ) -> Writer:
         """A writer that takes one environment's steps one at a time, and sends chunks of up to `length` steps.
 
         Windows may reach `before` rows back and `after` rows ahead, wherever the chunks are cut. With `whole`, each
-        episode is one chunk, of at most `length` steps.
+        episode is one chunk, of at most `length` steps. A run's table gets what its learner reads:
+        enough context, whole episodes or unrolls.
         """
-        if length < 1 or before < 0 or after < 0:
-            raise InputError("length must be at least 1, and before and after at least 0")
         self._check_table(table)
-        tables = self._status().tables
-        cut = Cut(min(length, tables[table].capacity), before, after, whole)
-        send = partial(self._send, table)
-        return Writer(tables[table].fields, cut, send, self._writers, self._guard, self._weights_version)
+        status = self._status().tables[table]
+        cut = cut_for(table, status, length, before, after, whole)
+        kind = UnrollWriter if cut.unroll else Writer
+
+        def send(chunks: Chunks) -> None:
+            self._send(table, chunks, steps=cut.steps_in(chunks) if cut.unroll else None)
+
+        return kind(status.fields, cut, send, self._writers, self._guard, self._weights_version)
 
     def _weights_version(self) -> int:
         """The version of the weights behind the last `act`, or else the newest that the server has reported."""

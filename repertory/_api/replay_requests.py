@@ -7,8 +7,9 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from protocol.errors import InputError
 from protocol.messages import Sample, Sequences
-from protocol.tables import Window
+from protocol.tables import Cut, Window
 from protocol.transport.packing import Array
 
 
@@ -55,3 +56,17 @@ def _plain(window: Window) -> Window:
     """The window with its offsets, which may be a range or an array, as a tuple of ints."""
     offsets = None if window.offsets is None else tuple(map(int, window.offsets))
     return msgspec.structs.replace(window, offsets=offsets)
+
+
+def items_among(rows: Mapping[str, Array], table: str, cut: Cut | None) -> Array | None:
+    """Which rows of a chunk are items, or None for all. A run's table of steps takes only an episode's end."""
+    if cut is None or cut.unroll or "last" not in rows or rows["last"].ndim != 1 or not len(rows["last"]):
+        return None  # the server checks these
+    last = rows["last"].astype(np.bool_)
+    terminated = "discount" in rows and not rows["discount"][-1:].any()
+    if (cut.after or cut.whole) and not (last[-1] or terminated):
+        raise InputError(
+            f"the learner reads ahead of each step of table {table!r}, so a chunk must end where its episode does. "
+            "Use `writer`, which cuts anywhere"
+        )
+    return ~last

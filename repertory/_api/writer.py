@@ -6,12 +6,14 @@ from typing import Any, Self
 import numpy as np
 
 from protocol.errors import InputError, unknown
-from protocol.tables import Chunks, Field
-from protocol.task import Cut
+from protocol.messages import TableStatus
+from protocol.tables import Chunks, Cut, Field
 from protocol.transport.packing import Array
 from protocol.transport.wire import dtype_name
 from repertory._api.guard import Guard, in_use
 
+DEFAULT_LENGTH = 100
+_NEEDS_FINAL = "in a run's table an episode ends with its final observation: give it to end_episode"
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # For each kind of dtype, the types of a single number that a column takes without a check.
 _SAFE_TYPES: dict[str, list[type]] = {
@@ -47,12 +49,11 @@ class Writer:
         self._marks_last = self._in_run_table and "last" in fields
         self._weights_version = weights_version
         self._holding = holding  # the client's writers that hold steps, which it flushes
-        self._buffer_rows = cut.before + cut.length + cut.after + 1
+        self._buffer_rows = cut.rows + 1
         self._set_buffers(
             {name: np.zeros((self._buffer_rows, *field.shape), field.dtype) for name, field in fields.items()}
         )
-        self._priority: list[float | None] = []  # one for each buffered row
-        self._context = 0  # rows at the front that were items of the chunk before
+        self.forget()
 
     def _set_buffers(self, columns: dict[str, Array]) -> None:
         """Take a buffer for each field, and work out once what `_write_row` checks at every step."""
@@ -78,15 +79,18 @@ class Writer:
             defaults["last"] = last
         return {**defaults, **step}
 
-    def _append(self, step: Mapping[str, Any], priority: float | None) -> None:
+    def _check_step(self, step: Mapping[str, Any], priority: float | None) -> None:
         if priority is not None and not 0 <= priority <= _FLOAT32_MAX:
             raise InputError(f"'priority' must be a finite float32 and not negative, but is {priority}")
-        if self._priority and (priority is None) != (self._priority[0] is None):
-            raise InputError("give a priority with every step of an episode, or with none")
         if not self._columns:
             self._set_buffers({name: self._new_column(name, value) for name, value in step.items()})
         if len(step) < len(self._columns):
             raise InputError(f"field {min(self._columns.keys() - step.keys())!r} is missing from this step")
+
+    def _append(self, step: Mapping[str, Any], priority: float | None) -> None:
+        if self._priority and (priority is None) != (self._priority[0] is None):
+            raise InputError("give a priority with every step of an episode, or with none")
+        self._check_step(step, priority)
         unsent = len(self._priority) - self._context
         due = self._cut.length + self._cut.after  # this many unsent rows make a full chunk
         if self._cut.whole and unsent == self._cut.length:
@@ -107,7 +111,7 @@ class Writer:
         with self._guard:
             stop = len(self._priority)
             if final is None and stop and self._marks_last:
-                raise InputError("in a run's table an episode ends with its final observation: give it to end_episode")
+                raise InputError(_NEEDS_FINAL)
             if final is not None and stop:
                 for column in self._columns.values():
                     column[stop] = 0
@@ -117,8 +121,8 @@ class Writer:
 
     def forget(self) -> None:
         """Drop the buffered steps without sending them."""
-        self._priority = []
-        self._context = 0
+        self._priority: list[float | None] = []  # one for each buffered row
+        self._context = 0  # rows at the front that were items of the chunk before
         self._holding.pop(self, None)
 
     def send_ready(self) -> None:
@@ -172,6 +176,82 @@ class Writer:
         if kind is None:
             with self._guard:
                 self.send_ready()
+
+
+class UnrollWriter(Writer):
+    """Sends a run's unrolls as its actors do: each has all its rows, across episodes' ends, and one item.
+
+    Its priority is the highest of its steps'. Steps that do not fill an unroll are not sent.
+    """
+
+    def forget(self) -> None:
+        super().forget()
+        self._priority = [None] * self._cut.before
+        for column in self._columns.values():
+            column[:] = 0
+        self._columns["last"][:] = True  # as if an episode had ended before the first
+        self._in_episode = False
+
+    def _append(self, step: Mapping[str, Any], priority: float | None) -> None:
+        self._check_step(step, priority)
+        self.send_ready()  # in case the last send raised
+        self._add_row(step, priority)
+
+    def end_episode(self, final: Mapping[str, Any] | None = None) -> None:
+        """Add the row of the final observation. Fields left out of it are zero, but every action is legal."""
+        with self._guard:
+            if not self._in_episode:
+                return
+            if final is None:
+                raise InputError(_NEEDS_FINAL)
+            self.send_ready()
+            for name, column in self._columns.items():
+                column[len(self._priority)] = name == "legal"
+            self._add_row(self._with_run_fields(final, last=True), None)
+
+    def _add_row(self, row: Mapping[str, Any], priority: float | None) -> None:
+        self._write_row(row)
+        self._in_episode = not row["last"]
+        self._priority.append(priority)
+        self._holding[self] = None
+        self.send_ready()
+
+    def send_ready(self) -> None:
+        """Send the unroll if it is whole, and keep the rows that the next one begins with."""
+        cut = self._cut
+        if len(self._priority) < cut.rows:
+            return
+        columns = {name: column[: cut.rows] for name, column in self._columns.items()}
+        per_chunk = {}
+        for name in self._per_chunk:
+            # The first `after` rows were played as the context of the unroll before, perhaps by older weights.
+            row = cut.before + cut.after if name == "weights_version" else cut.before - cut.burn_in
+            per_chunk[name] = columns.pop(name)[row : row + 1]
+        given = [one for one in self._priority[cut.before : cut.before + cut.length] if one is not None]
+        priority = np.full(cut.rows, max(given)) if given else None
+        self._send(Chunks(columns, None, np.arange(cut.rows) == cut.before, priority, per_chunk))
+        for column in self._columns.values():
+            column[: cut.before + cut.after] = column[cut.length : cut.rows]
+        self._priority = self._priority[cut.length :]
+
+
+def cut_for(name: str, table: TableStatus, length: int | None, before: int, after: int, whole: bool) -> Cut:
+    """How a writer cuts its chunks: as it was asked to, and with at least the context that a run's table needs."""
+    if (length is not None and length < 1) or before < 0 or after < 0:
+        raise InputError("length must be at least 1, and before and after at least 0")
+    needed = table.cut or Cut(DEFAULT_LENGTH)
+    if not needed.unroll:
+        length = length or (needed.length if needed.whole else DEFAULT_LENGTH)
+        context = max(before, needed.before), max(after, needed.after)
+        return Cut(min(length, table.capacity), *context, whole or needed.whole)
+    if "last" not in table.fields:
+        raise InputError(f"table {name!r} holds the unrolls of several agents, and a writer takes one agent's steps")
+    if length not in (None, needed.length) or before > needed.before or after > needed.after or whole:
+        raise InputError(
+            f"table {name!r} holds unrolls of {needed.length} steps, with {needed.before} rows before them and "
+            f"{needed.after} after. Leave out length, before, after and whole"
+        )
+    return needed
 
 
 def _safe_types(column: Array) -> set[type]:

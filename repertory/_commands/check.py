@@ -10,8 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from actors.games.observation_check import hidden_position_warnings
-from actors.games.rules_check import check_rules
+from actors.games.rules_check import check_game
 from deploy.placement import Placement
 from protocol.experiment import Experiment
 from protocol.formats.run_folder import STATUS_FORMAT, RunStatus
@@ -43,8 +42,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
     run = experiment.run
     for task in experiment.tasks:
         if task.game:
-            yield check_rules(task.game, run.env.max_moves)
-            yield from hidden_position_warnings(task.game, run.env.max_moves)
+            yield check_game(task.game, run.env.max_moves)
     yield from check_runnable(experiment, Path())
     for name, network in experiment.networks().items():
         yield f"{name}: {sum(parameter.numel() for parameter in network.parameters()):,} parameters"
@@ -72,7 +70,7 @@ def _smaller(experiment: Experiment, slow: bool) -> Experiment:
     run = experiment.run
     env = run.env
     if any(task.game for task in experiment.tasks):
-        env = replace(env, max_moves=min(env.max_moves, MOVES))
+        env = replace(env, max_moves=min(env.max_moves or MOVES, MOVES))
     learner = run.learner
     if any(algorithm.cut.unroll for algorithm in experiment.algorithms.values()):  # every step of a batch is played
         learner = replace(learner, batch_size=min(learner.batch_size, ENVIRONMENTS * learner.count))

@@ -46,7 +46,7 @@ MOVES = 20
 def trial_changes(run: Settings) -> dict[str, Any]:
     """The changes of settings that make `run` small enough for `check_contract`."""
     return {
-        "env.max_moves": min(run.env.max_moves, MOVES),
+        "env.max_moves": min(run.env.max_moves or MOVES, MOVES),
         "actors.environments": min(run.actors.environments, ENVIRONMENTS),
         "replay.min_size": min(run.replay.min_size, MOVES),
         "replay.samples_per_insert": 0,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from actors.environments.actions import Actions, Choices, Continuous
 from actors.environments.gymnasium_task import adapters
+from actors.environments.multi_agent.agent_ids import with_agent_input
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.formats.files import write_atomically
@@ -94,7 +95,9 @@ def _export_graphs(algorithm: Algorithm[Section], networks: nn.ModuleDict, updat
     if algorithm.task.spaces:
         _, actions = adapters(algorithm.run.env, algorithm.task.spaces)
     for name, graph in graphs.items():
-        model = _to_onnx(graph, algorithm.task.history > 1, actions)
+        model = _to_onnx(
+            with_agent_input(graph, algorithm.run.env, algorithm.task), algorithm.task.history > 1, actions
+        )
         model.doc_string = f"{algorithm_name} on {algorithm.task.name}, after {updates:,} updates"
         path = out.with_suffix(f".{name}.onnx") if name else out
         write_atomically(path, model.SerializeToString())

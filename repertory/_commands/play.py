@@ -10,7 +10,7 @@ from actors.environments.multi_agent.openspiel import OpenSpielEnv
 from actors.evaluation.match import decide, play_chance
 from protocol.algorithm import Policy
 from protocol.errors import InputError
-from protocol.game import Game, State
+from protocol.game import Game, State, move_limit
 from protocol.multi_agent import MultiAgent
 from repertory._api.agent import open_checkpoint
 from repertory._api.openspiel_agent import OpenSpielAgent
@@ -34,7 +34,7 @@ def play(run: Path, checkpoint: str, simulations: int | None, second: bool) -> N
     state = game.new_state()
     random = np.random.default_rng()
     person = 1 if second else 0
-    for _ in range(experiment.run.env.max_moves):
+    for _ in range(move_limit(experiment.run.env.max_moves, game.longest)):
         for outcome in play_chance(state, random):
             print(f"Chance: {outcome}")
         print(f"\n{str(state).rstrip()}\n")

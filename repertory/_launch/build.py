@@ -112,7 +112,7 @@ def _new_reading(algorithm_class: type[Algorithm[Any]], algorithm_settings: Sect
     # Outside actors send flat observations, and replay stores rows as they come.
     serves_outside = run.actors.serve_act or not (run.actors.count or run.offline) or run.env.id == outside.ID
     parts = algorithm_class.takes_parts and not serves_outside and (not is_user_body(body) or body_takes_parts(body))
-    return Reading(parts, algorithm_class.takes_heads)
+    return Reading(parts, algorithm_class.takes_heads, agent_ids=algorithm_class.takes_agents)
 
 
 def _build(

@@ -13,8 +13,7 @@ from typing import Any
 import tomli_w
 from msgspec.structs import replace
 
-from actors.games.own import OwnGame
-from actors.games.rules_check import check_rules
+from actors.games.rules_check import check_game
 from actors.reservation import group_sizes
 from deploy.placement import LOCAL, Placement
 from deploy.ray.setup import check_outlasts_job
@@ -35,8 +34,6 @@ from repertory._launch.provenance import record_provenance
 from repertory._launch.summary import summary
 from repertory._trackers.launch import check_trackers
 
-RULES_CHECK_MOVES = 500  # random moves in which a user's game must keep the rules. `check` plays more
-
 
 def prepare_new(
     source: Source | None,
@@ -56,8 +53,8 @@ def prepare_new(
     check_unused(path)
     experiment = build_experiment(with_start_file(settings))
     for task in experiment.tasks:
-        if isinstance(task.game, OwnGame):
-            check_rules(task.game, experiment.run.env.max_moves, RULES_CHECK_MOVES)
+        if task.game:
+            notices.append(check_game(task.game, experiment.run.env.max_moves))
     experiment, resized = sized_for_speed(experiment, source, changes)
     experiment, from_dataset = sized_for_dataset(experiment, source, changes)
     notices += resized + from_dataset + check_runnable(experiment, path, placement)

@@ -133,9 +133,9 @@ class Impala(Algorithm[ImpalaSettings]):
             fields["state"] = Field("float32", (2 * settings.lstm,), per_chunk=True)
         # No rate limiter on this table: it would block the learner, and the full queue would then block the actors
         # whose inserts it waits for.
-        replayed = self.table(fields, samples_per_insert=0, min_size=1)
+        replayed = self.table(fields, samples_per_insert=0, min_size=1, cut=self.cut)
         capacity = max(settings.queue_batches * self._fresh_per_batch, self.run.actors.environments)
-        queue = TableSpec(capacity, order="queue", fields=replayed.fields)
+        queue = TableSpec(capacity, order="queue", fields=replayed.fields, cut=self.cut)
         if self._replayed_per_batch:
             return {QUEUE: queue, REPLAYED: replayed}
         return {QUEUE: queue}

@@ -65,13 +65,15 @@ class R2D2(DQN):
     def cut(self) -> Cut:
         # The burn-in's first step needs its frame stack, and the row that holds its previous action.
         before = self.settings.burn_in + max(self.task.history - 1, 1)
-        return Cut(self.settings.chunk_length, before, after=self.settings.n_step, unroll=True)
+        return Cut(
+            self.settings.chunk_length, before, after=self.settings.n_step, unroll=True, burn_in=self.settings.burn_in
+        )
 
     def networks(self) -> nn.ModuleDict:
         return nn.ModuleDict({"q": self.settings.q_network(self.task, self.settings.lstm)})
 
     def tables(self) -> dict[str, TableSpec]:
-        table = super().tables()[TABLE]
+        table = replace(super().tables()[TABLE], cut=self.cut)
         state = Field("float32", (2 * self.settings.lstm,), per_chunk=True)
         return {TABLE: replace(table, fields=table.fields | {"state": state}) if self.settings.lstm else table}
 

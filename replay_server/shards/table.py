@@ -311,6 +311,7 @@ class ShardTable(JournalledTable):
                 inserts_per_second=inserts.measure(counts.inserted),
                 samples_per_second=samples.measure(counts.sampled),
                 fields=self._storage.fields,
+                cut=self.spec.cut,
             )
             for counts, (inserts, samples) in zip(self._counts, self._rates, strict=True)
         ]

@@ -43,7 +43,7 @@ def test_a_batched_match_credits_each_side_from_both_seats():
     sides = (Side(Always(1), 1.0), Side(Always(1), 0.0))
     assert finish(batched_match(game, sides, 10, 0, 500, random))[0] == Tally(20, 0, 0)
     assert finish(batched_match(game, sides[::-1], 10, 0, 500, random))[0] == Tally(0, 0, 20)
-    assert finish(batched_match(game, sides, 10, 0, 1, random)) == (Tally(0, 20, 0), 20)
+    assert finish(batched_match(game, sides, 10, 0, 1, random)) == (Tally(0, 20, 0, cut_off=20), 20)
 
 
 def test_the_most_informative_match_is_at_the_weakest_link():

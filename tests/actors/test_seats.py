@@ -18,7 +18,7 @@ from repertory._launch.config import read_settings
 SETTINGS = {"actors.environments": 1, "learner.batch_size": 1, "algorithm.unroll_length": 4, "algorithm.max_lag": 20}
 
 
-def stored_rows(tmp_path, env, changes=None):
+def stored_rows(tmp_path, env, changes=None, unrolls=5):
     """For each seat, what the learner gets: (observation, reward, discount, the next row's observation) in order."""
     settings = SETTINGS | {"env.id": env, "algorithm.pool_size": 0} | (changes or {})
     stage = Stage(tmp_path, build_experiment(read_settings("ppo-self-play", settings)))
@@ -28,10 +28,11 @@ def stored_rows(tmp_path, env, changes=None):
         stage.publish(networks)
         stage.bound_lag(QUEUE, 1, 20)
         with closing(Actor(stage.experiment, stage.role_context())) as actor:
-            turns(80, actor)
+            turns(16 * unrolls, actor)
         rows = {agent: [] for agent in stage.algorithm.task.agents}
-        for _ in range(5):
+        for _ in range(unrolls):
             data = {name.partition("/")[0]: column[0] for name, column in stage.batches(job)[QUEUE].data.items()}
+            data["observation"] = data["observation"][..., 0]  # without the agent's id
             for (seat, agent), step in itertools.product(enumerate(rows), range(4)):
                 if not data["last"][step, seat]:
                     row = [data[name][step, seat].item() for name in ("observation", "reward", "discount")]
@@ -64,6 +65,46 @@ def test_agents_may_leave_and_join_in_mid_episode(tmp_path):
         "late": [(1, 10, 1, 2), (2, 100, 1, 3), (3, 1000, 0, None)],
     }
     assert_episodes(stored_rows(tmp_path, "several_agents:Shifts"), expected)
+
+
+@pytest.mark.parametrize("env", ["several_agents:Errand", "several_agents:errand_in_turns"])
+@pytest.mark.parametrize(
+    ("kwargs", "expected"),
+    [
+        ({}, [(0, 111, 0, None)]),
+        ({"truncates": True}, [(0, 111, 1, 5)]),
+        ({"back": True}, [(0, 11, 1, 20), (20, 100, 0, None)]),
+        ({"back": True, "truncates": True}, [(0, 11, 1, 20), (20, 100, 0, None)]),
+    ],
+)
+def test_a_reward_that_comes_unrolls_after_an_agent_has_left_goes_to_its_last_action(tmp_path, env, kwargs, expected):
+    assert_episodes(stored_rows(tmp_path, env, {"env.kwargs": kwargs}, unrolls=15), {"runner": expected})
+
+
+@pytest.mark.parametrize(
+    "name", ["negotiation", "bridge_uncontested_bidding", "negotiation(rng_seed=3)", "misere(game=negotiation())"]
+)
+def test_a_game_that_draws_its_own_chances_follows_the_seed(name):
+    env = OpenSpielEnv(EnvSettings(id=f"openspiel:{name}"))
+
+    def deal(seed):
+        env.reset(seed)
+        return str(env.state)
+
+    deals = [deal(seed) for seed in (0, None, 1, None)]
+    assert len(set(deals)) == 4
+    assert [deal(seed) for seed in (1, None, 0, None)] == deals[2:] + deals[:2]
+
+
+@pytest.mark.parametrize(("changes", "moves", "cut_off"), [({}, 600, False), ({"max_moves": 500}, 500, True)])
+def test_an_openspiel_game_is_played_to_its_own_end_unless_a_limit_is_set(changes, moves, cut_off):
+    env = OpenSpielEnv(
+        EnvSettings(id="openspiel:repeated_game(stage_game=matrix_rps(),num_repetitions=600)", **changes)
+    )
+    turn, played = env.reset(0), 0
+    while turn.views:
+        turn, played = env.step({0: 0, 1: 1}), played + 1
+    assert (played, bool(turn.truncated)) == (moves, cut_off)
 
 
 @pytest.mark.parametrize("name", ["kuhn_poker(players=3)", "leduc_poker", "liars_dice(dice_sides=3)"])

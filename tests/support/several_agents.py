@@ -1,8 +1,9 @@
 """Small PettingZoo environments whose right rewards and best policies are known."""
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils.conversions import parallel_to_aec
 
 NUMBER = Box(0, 100, (1,))
 
@@ -105,3 +106,78 @@ class Orders(ParallelEnv):
         rewards = {"echo": float(actions["echo"] == self.cue), "contrary": float(actions["contrary"] != self.cue)}
         self.agents = []
         return dict.fromkeys(actions, 0), rewards, dict.fromkeys(actions, True), dict.fromkeys(actions, False), {}
+
+
+class Errand(ParallelEnv):
+    """`runner` earns 1 and leaves in step 0, and is paid 10 in step 8 and 100 in the last, 11. `home` always acts.
+
+    It may be truncated rather than terminated, and may come `back` to act in step 10. An observation is twice
+    the time, or 5 at the truncation.
+    """
+
+    metadata = {}  # noqa: RUF012
+    render_mode = None
+    possible_agents = ("runner", "home")
+
+    def __init__(self, truncates=False, back=False):
+        self.truncates, self.back = truncates, back
+
+    def observation_space(self, agent):
+        return NUMBER
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, list(self.possible_agents)
+        return dict.fromkeys(self.agents, number(0)), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        rewards = {"runner": {0: 1, 8: 10, 11: 100}.get(self.time, 0), "home": 0}
+        self.time += 1
+        self.agents = ["runner", "home"] if self.back and self.time == 10 else ["home"] * (self.time < 12)
+        seen = sorted({*actions, *self.agents})
+        cut = {agent: self.truncates and agent == "runner" and self.time == 1 for agent in seen}
+        done = {agent: agent not in self.agents and not cut[agent] for agent in seen}
+        infos = {agent: {} for agent in seen}
+        if self.time == 1:
+            infos["runner"] = {"is_success": True, "statistics": {"parcels": 4, "mean_return": -1}}
+        if self.time == 12:
+            infos["home"] = {"is_success": False, "statistics": {"note": "text"}}
+        return {agent: number(5 if cut[agent] else 2 * self.time) for agent in seen}, rewards, done, cut, infos
+
+
+def errand_in_turns(**kwargs):
+    return parallel_to_aec(Errand(**kwargs))
+
+
+class Roles(ParallelEnv):
+    """One step. Three agents see the same, and each earns 1 for the action that is its own index."""
+
+    possible_agents = ("zero", "one", "two")
+    VIEWS = {  # noqa: RUF012
+        "vector": (NUMBER, number(7)),
+        "image": (Box(0, 255, (4, 4, 3), np.uint8), np.full((4, 4, 3), 9, np.uint8)),
+        "masked": (
+            Dict({"cue": Discrete(2), "action_mask": MultiBinary(4)}),
+            {"cue": 1, "action_mask": np.array([1, 1, 1, 0], np.int8)},
+        ),
+    }
+
+    def __init__(self, view="vector"):
+        self.space, self.seen = self.VIEWS[view]
+
+    def observation_space(self, agent):
+        return self.space
+
+    def action_space(self, agent):
+        return Discrete(4)
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, self.seen), {}
+
+    def step(self, actions):
+        rewards = {agent: float(actions[agent] == index) for index, agent in enumerate(self.agents)}
+        self.agents = []
+        return dict.fromkeys(actions, self.seen), rewards, dict.fromkeys(actions, True), {}, {}

@@ -11,7 +11,9 @@ from gymnasium import spaces
 from actors.environments.multi_agent.turns import Turn
 from actors.environments.space_record import AnySpace
 from actors.games.openspiel import load_any
+from actors.games.openspiel_parameters import draws_own_chances, reseeded
 from protocol.errors import InputError
+from protocol.game import REACHED_MAX_MOVES, move_limit
 from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
 
@@ -20,7 +22,10 @@ Kind = pyspiel.GameType
 
 
 class OpenSpielEnv:
-    """Plays the chance moves itself, and cuts a game off after `env.max_moves` steps."""
+    """Plays the chance moves itself, and cuts a game off after `env.max_moves` steps.
+
+    A game that draws its own chances is loaded anew, with another seed, for each deal.
+    """
 
     state: Any  # a pyspiel.State
 
@@ -38,7 +43,8 @@ class OpenSpielEnv:
         self._recalls = kind.provides_information_state_tensor and not sees_position
         self._tensor_size = game.information_state_tensor_size() if self._recalls else game.observation_tensor_size()
         self._actions = game.num_distinct_actions()
-        self._max_moves = settings.max_moves
+        self._max_moves = move_limit(settings.max_moves, game.max_game_length())
+        self._draws_chances = draws_own_chances(game)
         self._random = Random()
         self.agents = tuple(f"player_{seat}" for seat in range(game.num_players()))
 
@@ -70,7 +76,8 @@ class OpenSpielEnv:
     def reset(self, seed: int | None) -> Turn:
         if seed is not None:
             self._random.seed(seed)
-        self.state = self.game.new_initial_state()
+        game = reseeded(self.game, self._random) if self._draws_chances else self.game
+        self.state = game.new_initial_state()
         self._returns = [0.0] * len(self.agents)
         self._moves = 0
         return self._next_turn()
@@ -95,12 +102,12 @@ class OpenSpielEnv:
         if returns != self._returns:
             turn.rewards = {seat: now - self._returns[seat] for seat, now in enumerate(returns)}
             self._returns = returns
-        if state.is_terminal():
-            return turn
-        if self._moves < self._max_moves:
+        if not state.is_terminal() and self._moves < self._max_moves:
             turn.views.update(self.views(state))
-        else:
+            return turn
+        if not state.is_terminal():
             turn.truncated = {seat: self.observation(state, seat) for seat in range(len(self.agents))}
+        turn.infos = [{"statistics": {REACHED_MAX_MOVES: float(not state.is_terminal())}}]
         return turn
 
     def text(self, seat: int) -> str:

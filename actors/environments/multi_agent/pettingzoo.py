@@ -17,6 +17,7 @@ from protocol.errors import InputError
 PREFIX = "pettingzoo:"
 # Where a module is looked for, so that `connect_four_v3` and `simple_tag_v4` need no package's name.
 PACKAGES = ("", "pettingzoo.", *(f"pettingzoo.{name}." for name in ("classic", "butterfly", "sisl", "atari")), "mpe2.")
+RESULT_KEYS = ("is_success", "statistics")
 
 
 def find_creator(env_id: str) -> Creator:
@@ -58,6 +59,7 @@ class _Adapter:
         self._ids = list(env.possible_agents)
         self._seats = {agent: seat for seat, agent in enumerate(self._ids)}
         self.agents = tuple(map(str, self._ids))
+        self._results: dict[Any, dict[str, Any]] = {}  # by agent: the newest RESULT_KEYS of its infos in this game
 
     def spaces(self, seat: int) -> tuple[AnySpace, AnySpace]:
         spaces = self._env.observation_space(self._ids[seat]), self._env.action_space(self._ids[seat])
@@ -69,6 +71,17 @@ class _Adapter:
         if agent not in self._seats:
             raise ContractError(f"has an agent {agent!r}, which is not in its `possible_agents`")
         return self._seats[agent]
+
+    def _note_results(self, infos: Mapping[Any, Any]) -> None:
+        """`infos` is keyed by agent. Results that stand beside the agents' infos count as one more info."""
+        for agent, info in [(None, infos), *infos.items()]:
+            if isinstance(info, Mapping) and (given := {key: info[key] for key in RESULT_KEYS if key in info}):
+                self._results[agent] = self._results.get(agent, {}) | given
+
+    def _with_results(self, turn: Turn) -> Turn:
+        if not turn.views:
+            turn.infos = list(self._results.values())
+        return turn
 
     def render(self) -> Any:
         return self._env.render()
@@ -90,6 +103,7 @@ class Parallel(_Adapter):
     def reset(self, seed: int | None) -> Turn:
         observations, infos = _dicts(self._env.reset(seed=seed), 2, "reset", "observations, infos")
         self._present: list[Any] = []
+        self._results = {}
         return self._turn(observations, {}, {}, {}, infos)
 
     def step(self, actions: Mapping[int, Any]) -> Turn:
@@ -103,12 +117,11 @@ class Parallel(_Adapter):
         for agent in set(before).difference(self._present):
             if truncations.get(agent) and not terminations.get(agent) and agent in observations:
                 turn.truncated[self._seat(agent)] = deepcopy(observations[agent])  # a reset may reuse the array
-            else:
-                turn.terminated.append(self._seat(agent))
         for agent in self._present:
             if agent in observations:
                 turn.views[self._seat(agent)] = _view(observations[agent], infos.get(agent))
-        return turn
+        self._note_results(infos)
+        return self._with_results(turn)
 
 
 def _dicts(result: Any, count: int, method: str, names: str) -> Any:
@@ -122,29 +135,46 @@ class TurnBased(_Adapter):
 
     def reset(self, seed: int | None) -> Turn:
         self._env.reset(seed=seed)
-        return self._next_turn()
+        self._results = {}
+        self._paid_while_absent: set[Any] = set()
+        self._repeated: dict[Any, float] = {}  # by agent that has come back: the part of `last` that it already has
+        return self._next_turn(Turn())
 
     def step(self, actions: Mapping[int, Any]) -> Turn:
         (action,) = actions.values()
         self._env.step(action)
-        return self._next_turn()
+        return self._next_turn(Turn(rewards=self._rewards_of_absent_agents()))
 
-    def _next_turn(self) -> Turn:
+    def _rewards_of_absent_agents(self) -> dict[int, float]:
+        """What a move has paid to agents that are not in `agents`, and for which `last` is therefore not called."""
+        given = getattr(self._env, "rewards", {})
+        present = set(self._env.agents)
+        for agent in self._paid_while_absent & present:
+            so_far = getattr(self._env, "_cumulative_rewards", given)
+            self._repeated[agent] = so_far.get(agent, 0) - given.get(agent, 0)
+        absent = {agent: reward for agent, reward in given.items() if agent not in present and reward}
+        self._paid_while_absent = (self._paid_while_absent - present) | absent.keys()
+        return {self._seat(agent): reward for agent, reward in absent.items()}
+
+    def _next_turn(self, turn: Turn) -> Turn:
         """Retire the agents that are done, up to the next one that acts."""
-        turn = Turn()
+        self._note_results(getattr(self._env, "infos", {}))
+        retired = set()
         while self._env.agents:
-            seat = self._seat(self._env.agent_selection)
+            agent = self._env.agent_selection
+            seat = self._seat(agent)
             observation, reward, terminated, truncated, info = self._env.last()
-            done_twice = (terminated or truncated) and seat in turn.rewards
-            if done_twice:
-                raise ContractError("keeps an agent that is done. Its `step` must call `_was_dead_step` for one")
-            turn.rewards[seat] = turn.rewards.get(seat, 0) + reward
-            if terminated:
-                turn.terminated.append(seat)
-            elif truncated:
-                turn.truncated[seat] = deepcopy(observation)  # a later step may reuse the array
-            else:
+            turn.rewards[seat] = turn.rewards.get(seat, 0) + reward - self._repeated.pop(agent, 0)
+            self._note_results({agent: info})
+            if not (terminated or truncated):
                 turn.views[seat] = _view(observation, info)
                 break
+            if seat in retired:
+                raise ContractError("keeps an agent that is done. Its `step` must call `_was_dead_step` for one")
+            retired.add(seat)
+            if not terminated:
+                turn.truncated[seat] = deepcopy(observation)  # a later step may reuse the array
             self._env.step(None)
-        return turn
+            if agent in getattr(self._env, "rewards", {}):
+                self._env.rewards[agent] = 0  # `last` has given it, and it must not pass for a later move's
+        return self._with_results(turn)

@@ -10,7 +10,9 @@ from gymnasium.spaces import Discrete
 
 from actors.environments.contract import ContractError, stack_observations, stack_scalars
 from actors.environments.gymnasium_task import adapters
+from actors.environments.info_columns import InfoColumns
 from actors.environments.masks import flat_mask
+from actors.environments.multi_agent.agent_ids import agent_codes, with_codes
 from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.turns import MultiAgentEnv, Turn
 from actors.environments.space_record import from_record
@@ -18,6 +20,7 @@ from protocol.algorithm import Decision, Policy
 from protocol.errors import InputError
 from protocol.finite import check_finite
 from protocol.lifecycle import building, close_with_role
+from protocol.meters import mean_statistics
 from protocol.settings import EnvSettings
 from protocol.task import Situation, Task
 from protocol.transport.packing import Array
@@ -41,15 +44,22 @@ class Views:
         return Views(self.copies[rows], self.seats[rows], chosen)
 
 
+@dataclass(frozen=True, slots=True)
+class GameResult:
+    """How one game went."""
+
+    returns: Array  # [agents]
+    length: int  # in steps
+    statistics: dict[str, float]  # each is the mean over the agents that gave it
+
+
 @dataclass(slots=True)
 class Consequences:
     """What followed one step of all environments."""
 
     rewards: Array  # [count, agents]
-    terminated: Array  # [count, agents]. A game's end terminates all seats, after those in `truncated` are cut off
     truncated: dict[str, Views] = field(default_factory=dict)  # by policy: the final observations
-    # For each game that ended, by its environment's index: each seat's return, and the number of steps.
-    finished: dict[int, tuple[Array, int]] = field(default_factory=dict)
+    finished: dict[int, GameResult] = field(default_factory=dict)  # the games that ended, by their environment's index
 
 
 class PolicySeats:
@@ -62,6 +72,9 @@ class PolicySeats:
         self.saw_mask = False
         self._name = settings.name
         self._masked = task.masked
+        self._indexed = task.indexed
+        self._codes = agent_codes(task)
+        self._place = {seat: place for place, seat in enumerate(self.seats.tolist())}
         self._observation_space = from_record(task.spaces.observation)
         self._action_space = from_record(task.spaces.action)
 
@@ -75,7 +88,16 @@ class PolicySeats:
         situation = Situation(
             stacks.pop("observation"), self._legal(masks), np.ones(len(views), np.bool_), images=stacks
         )
+        if self._codes is not None:
+            situation = with_codes(situation, self._codes[[self._place[seat] for seat in seats]])
         return Views(np.array(copies), np.array(seats), situation)
+
+    def stored(self, situation: Situation) -> dict[str, Array]:
+        """The situation's observations, with the agents' ids, as the columns of `Task.observation_fields`."""
+        columns = {name: stack[:, -1] for name, stack in situation.frames.items()}
+        if self._indexed:
+            columns["observation"] = self._indexed.compact(columns["observation"])
+        return columns
 
     def _legal(self, masks: Sequence[Any]) -> Array | None:
         """The policy's mask. Every action is legal for a seat that was given none."""
@@ -136,6 +158,7 @@ class Seats:
         self.envs: list[MultiAgentEnv] = []
         self.on_game_over: Callable[[MultiAgentEnv], None] | None = None  # called before the next game begins
         self._name = settings.name
+        self._info_columns = InfoColumns(settings.name, (), 0)
         close_with_role(self)
         try:
             for _ in range(count):
@@ -201,7 +224,7 @@ class Seats:
         with refusing_breaches(self._name):
             turns = [env.step(actions) for env, actions in zip(self.envs, self._actions, strict=True)]
             self._actions = [{} for _ in self.envs]
-            result = Consequences(self._rewards(turns), np.zeros(self.returns.shape, np.bool_))
+            result = Consequences(self._rewards(turns))
             self.returns += result.rewards
             self.lengths += 1
             result.truncated = self._by_policy(
@@ -213,15 +236,23 @@ class Seats:
             )
             for index, turn in enumerate(turns):
                 if not turn.views:
-                    result.terminated[index] = True
-                    result.finished[index] = self.returns[index].copy(), int(self.lengths[index])
+                    statistics = self._statistics(turn.infos)
+                    result.finished[index] = GameResult(
+                        self.returns[index].copy(), int(self.lengths[index]), statistics
+                    )
                     if self.on_game_over:
                         self.on_game_over(self.envs[index])
                     turns[index] = self._new_game(index)
-                elif turn.terminated:
-                    result.terminated[index, turn.terminated] = True
             self._show(turns)
         return result
+
+    def _statistics(self, infos: list[Mapping[str, Any]]) -> dict[str, float]:
+        """Read each info as that of a single agent's last step, and average them."""
+        if not infos:
+            return {}
+        ones = np.ones(len(infos), np.bool_)
+        self._info_columns.take({"copies": infos}, ones)
+        return mean_statistics(self._info_columns.statistics(np.arange(len(infos)), ones))
 
     def _rewards(self, turns: Sequence[Turn]) -> Array:
         rewards = np.zeros(self.returns.shape)

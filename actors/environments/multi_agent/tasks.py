@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from actors.environments.actions import Actions
 from actors.environments.gymnasium_task import recorded_task
+from actors.environments.multi_agent.agent_ids import widened
 from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.seats import Seats, refusing_breaches
 from actors.environments.observations import MASK_KEY, Observations
@@ -30,6 +31,8 @@ def describe_policies(settings: EnvSettings, reading: Reading) -> dict[str, Task
     """Try the environment, and return each policy's task."""
     if settings.history != 1:
         raise InputError("env.history must be 1 with several agents. Stack frames with one of env.wrappers instead")
+    if settings.name.startswith("openspiel:"):  # whose observations already end with the seat
+        reading = replace(reading, agent_ids=False)
     with refusing_breaches(settings.name), closing(make_env(settings)) as env:
         spaces = {}
         for seat, agent in enumerate(env.agents):
@@ -47,7 +50,7 @@ def describe_policies(settings: EnvSettings, reading: Reading) -> dict[str, Task
 
 def policy_tasks(settings: EnvSettings, records: Mapping[str, Spaces], check: bool = False) -> dict[str, Task]:
     """The tasks that `describe_policies` gave when it found these spaces. Only `check` starts the environment."""
-    tasks = {name: recorded_task(settings, record) for name, record in records.items()}
+    tasks = {name: widened(recorded_task(settings, record)) for name, record in records.items()}
     if check and _shapes(tasks) != _shapes(describe_policies(settings, next(iter(records.values())).reading)):
         raise InputError(f"environment {settings.name!r} has other agents or spaces than the run began with")
     return tasks

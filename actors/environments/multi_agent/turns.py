@@ -13,9 +13,10 @@ class Turn:
 
     # The observation and the action mask, or None, of each seat that must act. Empty once the game is over.
     views: dict[int, tuple[Any, Any]] = field(default_factory=dict)
-    rewards: dict[int, float] = field(default_factory=dict)
-    terminated: list[int] = field(default_factory=list)  # seats that have left
+    rewards: dict[int, float] = field(default_factory=dict)  # also of seats that have left
     truncated: dict[int, Any] = field(default_factory=dict)  # the final observation of each seat that was cut off
+    # Once the game is over: the infos that hold its `is_success` and `statistics`, such as each agent's newest.
+    infos: list[Mapping[str, Any]] = field(default_factory=list)
 
 
 class MultiAgentEnv(Protocol):

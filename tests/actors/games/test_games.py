@@ -1,20 +1,24 @@
+import tracemalloc
 from itertools import product
 
 import numpy as np
 import pyspiel
 import pytest
-from boards import after, game_of
+from boards import Endless, after, game_of, train_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.chunker import EpisodeChunker
 from actors.environments.boards import Boards
+from actors.evaluation.batched_match import Side, batched_match
 from actors.evaluation.elo import ratings
 from actors.evaluation.match import Match, Tally, rollout_player
 from actors.games.in_a_row import InARow
 from actors.games.rules_check import check_rules
 from protocol.errors import InputError
 from protocol.game import OVER
+from protocol.messages import Episode
+from protocol.settings import EnvSettings
 
 COMPILED = ["tic_tac_toe", "connect_four", "connect_four(rows=4,columns=9,x_in_row=3)"]
 CHOICES = st.lists(st.integers(0, 8), min_size=42, max_size=42)
@@ -136,6 +140,67 @@ def test_the_move_limit_truncates_a_game_that_cycles():
     assert [(row["discount"][0], row["last"][0]) for row in rows] == [(-1, 0), (-1, 0), (-1, 0), (0, 1), (-1, 0)]
 
 
+class Long(Endless):
+    """Player 0 wins after 700 moves."""
+
+    def is_terminal(self):
+        return self.moves[0] == 700
+
+    def returns(self):
+        return [1, -1]
+
+
+@pytest.mark.parametrize(("max_moves", "length", "score"), [(EnvSettings().max_moves, 700, 1), (500, 500, 0)])
+def test_a_long_game_is_played_to_its_end_by_default_and_a_cut_one_is_reported(max_moves, length, score):
+    boards = boards_of(f"{__name__}:Long", max_moves=max_moves)
+    while not boards.ended[0]:
+        boards.step(np.zeros(1, np.int64))
+    assert boards.episodes() == [Episode(score, length, {"reached_max_moves": 1 - score})]
+    game, random = game_of(f"{__name__}:Long"), np.random.default_rng(0)
+    expected = Tally(1, 0, 1) if score else Tally(0, 2, 0, cut_off=2)
+    assert Match(game, (first_legal, first_legal), 2, 0, max_moves, random).finish() == expected
+    with pytest.raises(StopIteration) as end:
+        work = batched_match(game, (Side(None, 1), Side(None, 1)), 1, 0, max_moves, random)
+        while True:
+            next(work)
+    assert end.value.value == (expected, 2 * length)
+
+
+@pytest.mark.parametrize("size", [1, 4096], ids=["plain", "compressed"])
+def test_a_game_too_long_for_one_chunk_is_stored_in_pieces_that_bootstrap(size):
+    chunker, pieces = EpisodeChunker(3, pieces=True), []
+    for step in range(8):
+        row = {name: np.array([1.0]) for name in ("action", "reward", "discount")}
+        chunker.append(row | {"observation": np.full((1, size), step), "last": np.array([step == 7])})
+        while chunker.full:
+            pieces.append(chunker.take())
+    assert [piece.rows["observation"][:, -1].tolist() for piece in pieces] == [[0, 1, 2, 3], [3, 4, 5, 6], [6, 7]]
+    assert [piece.item.tolist() for piece in pieces] == [[1, 1, 1, 0], [1, 1, 1, 0], [1, 0]]
+    assert [piece.rows["discount"].tolist() for piece in pieces[:2]] == [[1, 1, 1, 0]] * 2
+
+
+def test_one_long_game_takes_little_memory_in_an_actor():
+    chunker = EpisodeChunker(2000)
+    tracemalloc.start()
+    for step in range(600):  # 200 MB, if each of the 16 games had room for as many plain rows
+        chunker.append({"observation": np.zeros((16, 5000), np.float32), "last": np.arange(16) * (step % 10 == 9) > 0})
+        while chunker.full:
+            chunker.take()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20e6
+
+
+@pytest.mark.parametrize("preset", ["alphazero", "muzero-tic-tac-toe"])
+def test_a_game_longer_than_the_table_trains(tmp_path, preset):
+    changes = {"env.id": f"{__name__}:Long", "replay.capacity": 200, "actors.environments": 1, "stop.updates": 2}
+    assert train_tiny(tmp_path, changes, preset).status()["env_steps"] % 200 == 0
+
+
+def test_a_game_that_reads_its_parameters_late_takes_its_own_states():
+    assert "kept the rules" in check_rules(game_of("mnk"), 0, 20)
+
+
 def test_random_openings_vary_and_never_end_the_game():
     situation = boards_of("tic_tac_toe", 500, opening_moves=9).situation
     assert set(situation.legal.sum(1)) == set(range(1, 10))
@@ -175,7 +240,7 @@ def test_the_rollout_search_beats_a_player_that_does_not_look(name):
 
 def test_a_match_of_a_game_that_cycles_ends_in_draws():
     game, random = game_of("boards:Endless"), np.random.default_rng(0)
-    assert Match(game, (rollout_player(game, 2, random), first_legal), 2, 0, 2, random).finish() == Tally(0, 2, 0)
+    assert Match(game, (rollout_player(game, 2, random), first_legal), 2, 0, 2, random).finish() == Tally(0, 2, 0, 2)
 
 
 def test_elo_follows_the_odds_through_a_chain_of_matches():

@@ -46,3 +46,4 @@ def test_a_false_symmetry_is_refused(kwargs, cause, luck):
 def test_a_symmetry_is_tested_through_chance_but_not_from_a_start_that_it_changes():
     assert check_rules(game_of("boards:Corners", luck=True), 20, 10).endswith("held: 1")
     assert "1 more could not be tested" in check_rules(game_of("boards:Corners", taken=[1]), 20, 10)
+    assert game_of("boards:Corners", taken=[1]).symmetries is None  # so nothing is learned under it

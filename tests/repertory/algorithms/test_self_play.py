@@ -1,17 +1,22 @@
 """`ppo-self-play` from the launch to a loaded agent."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 import pyspiel
 import pytest
 import torch
-from harness import build_algorithm, command
+from harness import build_algorithm, command, metrics
 from open_spiel.python import policy as tabular
 from open_spiel.python.algorithms import exploitability
+from several_agents import Roles
 
 import repertory
 from protocol.formats.checkpoint import Checkpoint
+from protocol.formats.spaces import Reading
+from repertory._commands.export import export
 from repertory._launch.defaults import read_new_settings
 from repertory.algorithms.self_play import PrunedHead, averaging_rate, move_towards
 from repertory.extend import ActionHead
@@ -132,6 +137,60 @@ def test_each_policy_learns_its_own_rewards_and_the_pool_survives_a_resume(tmp_p
     repertory.resume(run, settings={"stop.updates": 18}, serial=True)
     assert run.status()["updates"] == 18
     torch.testing.assert_close(members(), before)
+
+
+@pytest.mark.parametrize("view", Roles.VIEWS)
+def test_agents_that_share_a_policy_and_a_view_learn_their_own_roles(tmp_path, view):
+    run = train(tmp_path / "run", "several_agents:Roles", 12, {"env.kwargs.view": view, "algorithm.magnet_weight": 0})
+    assert repertory.evaluate(run, 30)["mean_return"] > 0.9
+    seen = Roles(view).seen
+    agents = [repertory.load(run, agent=name) for name in Roles.possible_agents]
+    torch.manual_seed(0)
+    assert [np.bincount(agent.act_batch([seen] * 9)).argmax() for agent in agents] == [0, 1, 2]
+    for name in (None, "shared"):
+        with pytest.raises(repertory.InputError, match="`agent`: zero, one, two"):
+            repertory.load(run, agent=name)
+
+    assert "0 for zero, 1 for one" in "".join(export(run.path, "latest", tmp_path / "policy.onnx", None))
+    inputs = {"observation": seen}
+    if view == "masked":
+        inputs = {"observation": np.float32([1, 1, 1, 0, 0, 1]), "legal": seen["action_mask"] != 0}
+    inputs = {name: np.stack([value] * 3) for name, value in inputs.items()} | {"agent": np.arange(3)}
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["probabilities"], inputs)
+    np.testing.assert_allclose(exported, [agent.probabilities(seen) for agent in agents], atol=1e-5)
+
+
+def test_a_run_whose_record_has_no_agent_ids_loads_without_a_name_and_resumes(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("repertory._launch.build._new_reading", lambda *_: Reading(parts=True, heads=True))
+        run = train(tmp_path, "several_agents:Roles", 1)
+    record = json.loads((tmp_path / "spaces.json").read_text())
+    del record["tasks"]["shared"]["reading"]["agent_ids"]
+    (tmp_path / "spaces.json").write_text(json.dumps(record))
+    repertory.resume(run, settings={"stop.updates": 2}, serial=True)
+    unnamed, named = (repertory.load(run, agent=name).probabilities(Roles().seen) for name in (None, "two"))
+    assert unnamed.tolist() == named.tolist()
+
+
+@pytest.mark.parametrize("env", ["several_agents:Errand", "several_agents:errand_in_turns"])
+def test_the_agents_statistics_and_late_rewards_reach_the_metrics_and_the_evaluation(tmp_path, env):
+    run = train(tmp_path, env, 4)
+    result = repertory.evaluate(run, 4)
+    assert (result["return/runner"], result["mean_return"], result["statistics/mean_return"]) == (111, 55.5, -1)
+    for values in (result, metrics(run.path, "learner")[-1]):
+        assert (values["is_success"], values["parcels"], "note" in values) == (0.5, 4, False)
+
+
+def test_games_that_are_cut_show_and_a_loaded_agent_takes_a_deal_of_any_seed(tmp_path):
+    run = train(tmp_path, "openspiel:negotiation", 1, {"env.max_moves": 1})
+    assert repertory.evaluate(run, 5)["cut_off"] == 5
+    assert metrics(run.path, "learner")[-1]["reached_max_moves"] == 1
+    agent = repertory.load(run)
+    for name in ("negotiation", "negotiation(rng_seed=7)"):
+        state = pyspiel.load_game(name).new_initial_state().child(0)
+        assert agent.act(state) in state.legal_actions()
+    with pytest.raises(repertory.InputError, match="expected a state of"):
+        agent.act(pyspiel.load_game("negotiation(num_symbols=4)").new_initial_state().child(0))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,15 @@
 """The step writer, streams and updates of the client that `repertory.connect` returns."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
+from harness import Served, build_algorithm
 
+from actors.chunker import chunker_for
 from protocol.tables import Field
 from repertory import InputError, Window
+from repertory._launch.config import read_settings
 
 
 @pytest.mark.parametrize("length", [1, 3, 100])
@@ -111,3 +116,68 @@ def test_an_update_that_is_not_waited_for_takes_effect_or_is_raised_by_flush(ser
 def test_a_number_that_its_field_cannot_hold_is_refused(serve, dtype, value):
     with serve(fields={"n": Field(dtype)}).connect() as replay, pytest.raises(InputError, match="the table stores"):
         replay.writer("t").append({"n": value})
+
+
+def served_run(path, preset, changes):
+    algorithm = build_algorithm(read_settings(preset, {"env.id": "CartPole-v1"} | changes))
+    return algorithm, Served(path, algorithm.tables())
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        ("ppo", {"algorithm.unroll_length": 4, "algorithm.lstm": 2, "env.history": 2}),
+        ("impala-cartpole", {"algorithm.unroll_length": 4}),
+        ("r2d2", {"algorithm.chunk_length": 4, "algorithm.burn_in": 2, "replay.samples_per_insert": 0}),
+    ],
+)
+def test_a_table_of_unrolls_gets_from_the_writer_what_an_actor_would_send(tmp_path, preset, changes):
+    algorithm, served = served_run(tmp_path, preset, changes)
+    ((table, spec),) = algorithm.tables().items()
+    chunker, expected, written = chunker_for(algorithm.cut), [], []
+    with served.connect() as replay:
+        send = replay._client.add
+        replay._client.add = lambda name, chunks, steps: (written.append(deepcopy(chunks)), send(name, chunks, steps))
+        writer = replay.writer(table)
+        for step in range(30):
+            row = {name: np.full(field.shape, step + 1, field.dtype) for name, field in spec.fields.items()}
+            del row["weights_version"], row["last"]
+            (writer.end_episode if step % 7 == 6 else writer.append)(row)
+            chunker.append({name: value[None] for name, value in (row | {"last": np.array(step % 7 == 6)}).items()})
+            if chunker.full:
+                expected.append(algorithm.record(chunker.take())[table])
+        replay.flush()
+        status = replay.status()
+        with pytest.raises(InputError, match="holds unrolls of 4 steps"):
+            replay.writer(table, length=5)
+        with pytest.raises(InputError, match="each chunk must have"):
+            replay.add(table, written[0].rows | {name: value[0] for name, value in written[0].per_chunk.items()})
+            replay.flush()
+    served.stop()
+    assert status["tables"][table]["inserted"] == len(expected) >= 6
+    assert status["env_steps"] == sum(step % 7 != 6 for step in range(4 * len(expected)))
+    for ours, actors in zip(written, expected, strict=False):
+        del ours.per_chunk["weights_version"]
+        np.testing.assert_equal((ours.rows, ours.item, ours.per_chunk), (actors.rows, actors.item, actors.per_chunk))
+
+
+def test_a_runs_table_of_steps_gets_the_context_that_its_learner_reads(tmp_path):
+    changes = {"algorithm.n_step": 3, "env.history": 2, "replay.min_size": 1, "replay.samples_per_insert": 0}
+    _, served = served_run(tmp_path, "dqn-cartpole", changes)
+    steps = [{"observation": np.full(4, n, np.float32), "action": 0, "reward": n, "discount": 1} for n in range(9)]
+    with served.connect() as replay:
+        writer = replay.writer("steps", length=2)
+        for step in steps:
+            writer.append(step)
+        replay.flush()
+        windows = {"observation": Window(offsets=[0, 3], history=2)}
+        data = replay.sample("steps", 50, timeout=5, windows=windows).data
+        assert data["observation"][..., 0].tolist() == [[[max(0, n - 1), n], [n + 2, n + 3]] for n in data["reward"]]
+
+        rows = {"observation": np.zeros((3, 4), np.float32), "action": np.zeros(3, np.int32), "weights_version": 0}
+        rows |= dict.fromkeys(("reward", "discount"), np.ones(3, np.float32))
+        with pytest.raises(InputError, match="must end where its episode does"):
+            replay.add("steps", rows | {"last": np.zeros(3, bool)})
+        replay.add("steps", rows | {"last": np.arange(3) == 2})
+        assert replay.status()["tables"]["steps"]["inserted"] == 6 + 2
+    served.stop()
