@@ -1,17 +1,22 @@
 """An actor's work on an environment with several agents: self-play, and games against a pool of past policies."""
 
+from itertools import islice
+
 import numpy as np
 import torch
 
+from actors.environments.info_columns import MAX_STATISTICS
 from actors.environments.multi_agent.seats import Consequences, Seats
+from actors.reservation import Reservation
 from actors.seat_chunker import SeatChunker
-from actors.task_runner import Runner, exploration_ranks
+from actors.task_runner import Runner
 from actors.weights import WeightsClient
 from protocol.algorithm import Explore
 from protocol.messages import Episode
 from protocol.multi_agent import MultiAgent, column_of
 from protocol.tables import Chunks
 from protocol.transport.client import ReplayClient
+from protocol.transport.packing import Array
 
 LEARNER = 0  # among a policy's players. Member i of its pool is player i + 1
 
@@ -28,16 +33,17 @@ class SeatRunner(Runner):
         algorithm: MultiAgent,
         weights: WeightsClient,
         replay: ReplayClient,
-        slot: int,
+        reservation: Reservation | None,
+        ranks: Array,
         seeds: list[np.random.SeedSequence],
     ) -> None:
-        super().__init__(algorithm, "", weights, replay, slot)
-        count = algorithm.run.actors.environments
+        super().__init__(algorithm, "", weights, replay, reservation, ranks)
+        count = self.count
         environment_seed, exploration_seed = seeds
         self._seats = Seats(algorithm.run.env, algorithm.tasks, count)
         self._seats.reset(environment_seed)
         self._random = np.random.default_rng(exploration_seed)
-        lineup = algorithm.policy(weights.networks, Explore(self._random, exploration_ranks(slot, count)))
+        lineup = algorithm.policy(weights.networks, Explore(self._random, ranks))
         self._pools = algorithm.pools(weights.networks)
         self._players = {name: [policy] for name, policy in lineup.items()}
         for name, pool in self._pools.items():
@@ -49,7 +55,6 @@ class SeatRunner(Runner):
         self._player_of_seat = np.full((count, len(self._seats.agents)), LEARNER)
         self._members: dict[str, int] = {}  # by policy: the member that it faces in this unroll's new games
         self._version: int | None = None  # of the weights that began this unroll
-        self._reserve()
 
     def play(self) -> None:
         """Step every environment once, and send an unroll of each as soon as one seat has filled its own."""
@@ -61,10 +66,9 @@ class SeatRunner(Runner):
         for name, chunker in self._chunkers.items():
             chunker.credit(consequences.rewards)
             if final := consequences.truncated.get(name):
-                chunker.truncate(
-                    final.copies, final.seats, self._seats.policies[name].observations.stored(final.situation)
-                )
-            chunker.terminate(consequences.terminated)
+                chunker.truncate(final.copies, final.seats, self._seats.policies[name].stored(final.situation))
+            if consequences.finished:
+                chunker.end_games(list(consequences.finished))
         if consequences.finished:
             self._report(consequences)
             self._seat_players(list(consequences.finished))
@@ -88,24 +92,25 @@ class SeatRunner(Runner):
         for player, views, decision in choices:
             if player != LEARNER:
                 continue
-            row = self._seats.policies[name].observations.stored(views.situation) | decision.columns
+            row = self._seats.policies[name].stored(views.situation) | decision.columns
             row |= {"action": decision.action, "opponent": self._player_of_seat[views.copies].max(1) - 1}
             if views.situation.legal is not None:
                 row["legal"] = views.situation.legal
             self._chunkers[name].act(views.copies, views.seats, row)
 
     def _report(self, consequences: Consequences) -> None:
-        """Report the games of self-play: the agents' mean return, and with several policies each one's."""
+        """Report the games of self-play: the agents' mean return, with several policies each one's, and statistics."""
         games = [game for index, game in consequences.finished.items() if not self._player_of_seat[index].any()]
         if not games:
             return
-        returns = np.array([returns for returns, _ in games])
+        returns = np.array([game.returns for game in games])
         by_policy = {}
         if len(self._chunkers) > 1:
             by_policy = {f"{name}/return": returns[:, own.seats].mean(1) for name, own in self._seats.policies.items()}
-        for game, score in enumerate(returns.mean(1).tolist()):
-            statistics = {key: float(values[game]) for key, values in by_policy.items()}
-            self._episodes.append(Episode(score, games[game][1], statistics))
+        for index, (game, score) in enumerate(zip(games, returns.mean(1).tolist(), strict=True)):
+            statistics = {key: float(values[index]) for key, values in by_policy.items()}
+            statistics |= {key: value for key, value in game.statistics.items() if key not in by_policy}
+            self._episodes.append(Episode(score, game.length, dict(islice(statistics.items(), MAX_STATISTICS))))
 
     def _seat_players(self, copies: list[int]) -> None:
         """Decide who plays each seat of the games that have just begun in these environments."""

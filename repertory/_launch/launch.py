@@ -12,8 +12,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from actors.games.own import OwnGame
-from actors.games.rules_check import check_rules
+from actors.games.rules_check import check_game
+from actors.reservation import group_sizes
 from deploy.placement import LOCAL, Placement
 from deploy.ray.setup import check_outlasts_job
 from deploy.roles import check_devices, check_playable, serves_act
@@ -30,8 +30,6 @@ from repertory._launch.provenance import record_provenance
 from repertory._launch.summary import summary
 from repertory._launch.warm_start import check_warm_start, with_start_file
 from repertory._trackers.launch import check_trackers
-
-RULES_CHECK_MOVES = 500  # random moves in which a user's game must keep the rules. `check` plays more
 
 
 def prepare_new(
@@ -52,8 +50,8 @@ def prepare_new(
     check_unused(path)
     experiment = build_experiment(with_start_file(settings))
     for task in experiment.tasks:
-        if isinstance(task.game, OwnGame):
-            check_rules(task.game, experiment.run.env.max_moves, RULES_CHECK_MOVES)
+        if task.game:
+            notices.append(check_game(task.game, experiment.run.env.max_moves))
     experiment, resized = sized_for_speed(experiment, source, changes)
     experiment, from_dataset = sized_for_dataset(experiment, source, changes)
     notices += resized + from_dataset + check_runnable(experiment, path, placement)
@@ -110,6 +108,11 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
     if not run.learner.publish_every and all(spec.order != "sweep" for spec in experiment.tables().values()):
         raise InputError("learner.publish_every is 0, which waits for a sweep's end, but replay is not read in sweeps")
     config_text(run)  # refuses what config.toml could not hold
+    if len(groups := group_sizes(next(iter(experiment.algorithms.values())))) > 1:
+        notices.append(
+            f"To keep within max_lag, an actor's {sum(groups):,} environments take turns in groups of {groups[0]:,}. "
+            f"With a learner.batch_size that is a multiple of {sum(groups):,} they would all step at once"
+        )
     return [*summary(experiment), *notices, *check_message_sizes(experiment), check_room(experiment, path)]
 
 
