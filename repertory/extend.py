@@ -27,7 +27,9 @@ from repertory.networks.distributions import ActionDistribution
 from repertory.networks.heads import ActionHead
 from repertory.networks.inputs import Input, legal_input, network_input
 from repertory.networks.lstm import unroll_lstm
+from repertory.networks.normalizers import statistics_due
 from repertory.networks.optimizers import Adam, Muon
+from repertory.networks.statistics import Moments
 
 __all__ = [
     "ActionDistribution",
@@ -48,6 +50,7 @@ __all__ = [
     "InputError",
     "Job",
     "LossJob",
+    "Moments",
     "Muon",
     "NormalizedBodySettings",
     "Opponents",
@@ -70,5 +73,6 @@ __all__ = [
     "n_step",
     "network_input",
     "seen_ports",
+    "statistics_due",
     "unroll_lstm",
 ]

@@ -8,6 +8,7 @@ import torch
 from actors.environments.batched import BatchedEnvironments
 from protocol.algorithm import Policy
 from protocol.formats.metrics import prefix_collisions
+from protocol.game import REACHED_MAX_MOVES
 from protocol.lifecycle import building
 from protocol.meters import mean_statistics
 from protocol.settings import EvaluationSettings, Settings
@@ -91,11 +92,10 @@ class Evaluation:
             self.scores += environments.scores[finished].tolist()
             self._numbers += (self._round_start + np.flatnonzero(finished)).tolist()
             self.lengths += environments.lengths[finished].tolist()
-            self._statistics += [
-                episode.statistics
-                for episode, counted in zip(environments.episodes(), finished[environments.ended], strict=True)
-                if counted
-            ]
+            ended = zip(environments.episodes(), finished[environments.ended], strict=True)
+            statistics = [episode.statistics for episode, counted in ended if counted]
+            self._statistics += statistics
+            self.cut_off += sum(bool(one.get(REACHED_MAX_MOVES)) for one in statistics)
             self.cut_off += int(np.count_nonzero(finished & ~environments.ended))
             self._playing &= ~finished
         if self.done:

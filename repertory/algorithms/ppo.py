@@ -27,6 +27,7 @@ from repertory.extend import (
     Graph,
     Input,
     InputError,
+    Moments,
     NormalizedBodySettings,
     Outcome,
     Port,
@@ -43,7 +44,6 @@ from repertory.extend import (
     seen_ports,
     unroll_lstm,
 )
-from repertory.networks.statistics import Moments
 
 QUEUE = "unrolls"
 RETURN_STATISTICS_RATE = 0.05  # of the moving average of the returns' moments, for each update

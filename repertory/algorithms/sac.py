@@ -39,8 +39,8 @@ from repertory.extend import (
     n_step,
     network_input,
     seen_ports,
+    statistics_due,
 )
-from repertory.networks.normalizers import statistics_due
 
 TABLE = "steps"
 LOG_STD_RANGE = (-5.0, 2.0)

@@ -173,10 +173,12 @@ def test_the_evaluator_keeps_to_its_share_and_a_restarted_one_keeps_best(stage):
     evaluate(1, 1)
     played = metrics(staged.folder.path, "evaluation")
     assert played[0]["step"] == 0
-    assert 9 <= len(played) <= 12, "five steps each, in a tenth of 500"
+    assert 4 <= len(played) <= 5, "five steps each, and ten for each challenge of the best, in a tenth of 500"
     evaluate(0, 1000)
     assert metrics(staged.folder.path, "evaluation")[-1]["mean_return"] == 0
     assert Checkpoint.read(staged.folder.checkpoint("best")).counters.score == 5
     log = (staged.folder.path / "learner.log").read_text()
-    assert re.search(r"Evaluation after \d+ updates: 5\S* ± 0\S* over \d+ episodes, saved as checkpoints/best\n", log)
+    assert re.search(
+        r"Evaluation after \d+ updates: 5\S* ± 0\S* over \d+ episodes; on 2 fresh .* checkpoints/best\n", log
+    )
     assert re.search(r"Evaluation after 1,\d+ updates: 0\S* ± 0\S* over \d+ episodes\n", log)

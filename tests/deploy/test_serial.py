@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from harness import SMALL, metrics, train_small
+from harness import SMALL, metrics, optimizer_steps, train_small
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import repertory
@@ -97,7 +97,7 @@ def test_a_moved_run_resumes_with_its_counters_and_replay(tmp_path):
     resume(moved, {"stop.updates": 70, "actors.count": 0, "replay.samples_per_insert": 0})
     after = Run(moved).status()
     assert (after["state"], after["updates"], after["env_steps"]) == ("finished", 70, before["env_steps"])
-    assert latest(moved).state["q/adam/0/step"] == 70
+    assert optimizer_steps(moved / "checkpoints/latest", "q/adam") == 70
     assert after["replay"][0]["weights_version"] > before["replay"][0]["weights_version"]
     assert after["seconds"] > before["seconds"]
 

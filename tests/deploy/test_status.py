@@ -14,6 +14,7 @@ from runs import PROBE, advances, opened, status_when
 
 import repertory
 from deploy.placement import Placement
+from protocol.errors import RunError
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score, prefix_collisions
 from protocol.formats.run_folder import RunFolder, RunStatus
@@ -64,11 +65,18 @@ def test_an_ended_run_shows_no_rates_and_names_its_limit(ended):
 @pytest.mark.parametrize(
     ("limit", "reason"), [({"stop.steps": 300}, "stop.steps = 300"), ({"stop.minutes": 1e-6}, "stop.minutes = 1e-06")]
 )
-def test_a_run_names_the_limit_that_ended_it_and_warns_if_it_made_no_update(limit, reason, tmp_path):
+def test_a_run_names_the_limit_that_ended_it_and_start_up_does_not_cost_it_its_first_update(limit, reason, tmp_path):
     run = train_small(tmp_path, UNEVALUATED | {"stop.updates": 10**6} | limit)
     for text in (describe_status(RunFolder(run.path).status()), (tmp_path / "learner.log").read_text()):
         assert reason in text
-        assert ("the run made no update" in text) == ("stop.minutes" in limit)
+    assert run.status()["updates"]
+
+
+def test_a_run_that_made_no_update_has_failed(tmp_path, monkeypatch):
+    monkeypatch.setattr("protocol.settings.GRACE_SECONDS", 0)
+    with pytest.raises(RunError, match="it made no update"):
+        train_small(tmp_path, {"stop.minutes": 1e-6})
+    assert RunFolder(tmp_path).status().state == "failed"
 
 
 @pytest.mark.parametrize("contents", [b"", b"\0" * 900, b'{"format": 1, "sta', None])

@@ -14,11 +14,11 @@ from learner.multitask.joint import JointJob
 from learner.schedule import ScheduleClock
 from protocol.algorithm import Outcome, Read
 from protocol.formats.checkpoint import Checkpoint
-from protocol.formats.run_folder import RunFolder
 from protocol.settings import LearnerSettings, Schedule, StopSettings
 from protocol.tables import Batch
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
+from repertory._launch.stored_run import open_run
 from repertory.networks.optimizers import Adam
 
 CPU = torch.device("cpu")
@@ -97,14 +97,15 @@ def test_a_users_job_trains_in_float32_and_its_own_modules_are_warm_started(tmp_
 
 
 def test_the_step_counts_of_a_released_checkpoint_of_two_jobs_come_from_their_optimizers(request):
-    folder = RunFolder(request.config.rootpath / "tests/fixtures/mpv-format-1")
-    experiment = build_experiment(read_settings(folder.config))
+    stored = open_run(request.config.rootpath / "tests/fixtures/mpv-format-1")
+    experiment = build_experiment(stored.settings())
     networks = experiment.networks()
     context = TrainingContext(PLAIN, CPU)
-    saved = Checkpoint.read(folder.checkpoint("latest"))
-    Checkpoints(folder, PLAIN, networks, experiment.jobs(networks), context).restore(saved)
+    saved = stored.restorable(Checkpoint.read(stored.folder.checkpoint("latest")), experiment)
+    Checkpoints(stored.folder, experiment.run, networks, experiment.jobs(networks), context).restore(saved)
     assert context.job_steps["small"] > context.job_steps["large"]
-    assert (context.job_steps.total(), context.trained_seconds) == (saved.counters.updates, None)
+    assert context.job_steps.total() == saved.counters.updates
+    assert context.trained_seconds == stored.folder.status().seconds
 
 
 def test_schedules_in_minutes_start_at_the_first_update_and_pause_until_that_of_a_resume():

@@ -138,7 +138,7 @@ def test_latest_stays_whole_if_a_write_is_cut_off(stage, monkeypatch):
     [
         lambda path: path.write_bytes(path.read_bytes()[:-9]),
         lambda path: path.write_bytes(path.read_bytes()[:-9] + b"\xff" * 9),
-        lambda path: path.write_bytes(path.read_bytes().replace(b'"repertory_format":"1"', b'"repertory_format":"9"')),
+        lambda path: path.write_bytes(path.read_bytes().replace(b'"repertory_format":"2"', b'"repertory_format":"9"')),
         lambda path: torch.save({}, path),
         lambda path: path.unlink(),
     ],

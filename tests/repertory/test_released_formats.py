@@ -1,20 +1,27 @@
 """What a release stored must open, whole, in every later one. Never regenerate a fixture: add another."""
 
 import json
+import os
 import shutil
 import time
+import tomllib
 
 import numpy as np
 import pyspiel
 import pytest
 from agent_outputs import agent_outputs
-from harness import ROOT, metrics
+from harness import ROOT, metrics, optimizer_steps
 
 import repertory
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
+from protocol.formats.run_folder import config_text
+from protocol.task_names import task_key
+from repertory._api.agent import open_checkpoint
 from repertory._api.run import Run
+from repertory._launch.config import read_settings
 from repertory._launch.resume import prepare_resume
+from repertory._launch.stored_run import open_run
 
 # For each stored run: an observation that its agent takes, and the names of its jobs.
 FIXTURES = {
@@ -56,7 +63,52 @@ def test_a_stored_agent_gives_the_actions_and_values_that_its_release_gave(fixtu
     recorded = json.loads((ROOT / f"tests/recorded/{fixture.name}.json").read_text())
     outputs = agent_outputs(fixture)
     for name, values in recorded.items():
-        assert outputs[name] == pytest.approx(values, rel=1e-4, abs=2e-5), name
+        unit = learned_unit(fixture, name)
+        assert np.divide(outputs[name], unit) == pytest.approx(values, rel=1e-4, abs=2e-5), name
+
+
+def learned_unit(fixture, output):
+    """Format 1 exported values and rewards as they were scaled for learning. This is what it divided them by."""
+    checkpoint, task, name = output.split(" ")
+    experiment, networks, _ = open_checkpoint(fixture, checkpoint)
+    settings = experiment.run.algorithm
+    if settings["name"] not in ("dqn", "r2d2", "impala", "muzero") or not name.endswith(("value", "values", "reward")):
+        return 1
+    (network,) = (networks[task_key(task)] if experiment.multitask else networks).values()
+    return float(network.rewards.scale) / settings.get("reward_scale", 1)
+
+
+@each_fixture
+def test_each_stored_moment_goes_to_the_parameter_that_had_its_place(fixture):
+    order = json.loads((ROOT / "tests/recorded/parameter-order-format-1.json").read_text())[fixture.name]
+    stored = Checkpoint.read(fixture / "checkpoints/latest")
+    named = open_run(fixture).restorable(stored, open_checkpoint(fixture, "latest")[0]).state
+    moments = [(key, *key.rsplit("/", 2)) for key in stored.state if key.startswith(tuple(order))]
+    assert moments
+    for key, optimizer, index, moment in moments:
+        assert named[f"{optimizer}/{order[f'{optimizer}/'][int(index)]}/{moment}"].equal(stored.state[key])
+
+
+@each_fixture
+def test_a_stored_config_takes_nothing_from_todays_defaults(fixture):
+    config = open_run(fixture).config
+    resolved = tomllib.loads(config_text(open_checkpoint(fixture, "latest")[0].run))
+    assert config == resolved
+    assert read_settings(fixture / "config.toml") == open_run(fixture).settings()
+
+
+@pytest.mark.parametrize("written", [("checkpoints",), ("checkpoints", "spaces.json")])
+def test_a_run_that_was_killed_halfway_through_its_migration_opens_and_resumes(written, tmp_path):
+    fixture = ROOT / "tests/fixtures/sac-format-1"
+    whole, half = (shutil.copytree(fixture, tmp_path / name) for name in ("whole", "half"))
+    os.close(prepare_resume(whole, {"stop.updates": 1000}, None, time.time()).lock)
+    for name in written:
+        (whole / name).rename(tmp_path / name)
+        (half / name).rename(whole / name)
+        (tmp_path / name).rename(half / name)
+    assert agent_outputs(half) == agent_outputs(fixture)
+    updates = Run(half).status()["updates"] + 2
+    assert repertory.resume(half, settings={"stop.updates": updates}, serial=True).status()["updates"] == updates
 
 
 @each_fixture
@@ -80,9 +132,9 @@ def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
     changes["actors.count"] = int(plays_on)
     prepare_resume(run, changes, None, time.time()).supervise(Placement(serial=True))
     after = Run(run).status()
-    state = Checkpoint.read(run / "checkpoints/latest").state
     optimizers = [f"{job}/critic-adam" if job in ("magic", "sac") else f"{job}/adam" for job in jobs]
-    assert sum(state[f"{optimizer}/0/step"] for optimizer in optimizers) == after["updates"] >= before["updates"] + 2
+    steps = sum(optimizer_steps(run / "checkpoints/latest", optimizer) for optimizer in optimizers)
+    assert steps == after["updates"] >= before["updates"] + 2
     for name, table in before["replay"][0]["tables"].items():
         now = after["replay"][0]["tables"][name]
         assert now["fields"] == table["fields"]

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 import repertory
 from learner.context import TrainingContext
 from protocol.experiment import Experiment
-from protocol.formats.checkpoint import on_host
+from protocol.formats.checkpoint import Checkpoint, on_host
 from protocol.formats.run_folder import RunFolder
 from protocol.lag import BoundLag
 from protocol.messages import PutWeights, Sample, ServerStatus, Status, WeightsInfo
@@ -209,3 +209,9 @@ def turns(count, *roles):
     for _ in range(count):
         for role in roles:
             role.step(0.0)
+
+
+def optimizer_steps(checkpoint, optimizer):
+    """The steps that the optimizer `JOB/KEY` has taken, by the checkpoint at this path."""
+    state = Checkpoint.read(checkpoint).state
+    return max(int(steps) for name, steps in state.items() if name.startswith(optimizer) and name.endswith("/step"))

@@ -16,7 +16,7 @@ from contextlib import closing
 import gymnasium
 import psutil
 import pytest
-from harness import ENVIRONMENT, SMALL, alive, command, flags, metrics, wait_for
+from harness import ENVIRONMENT, SMALL, alive, command, flags, metrics, optimizer_steps, wait_for
 from runs import PROBE, advances, opened, playing, status_when, witnessed
 
 import repertory
@@ -115,7 +115,7 @@ def test_two_learners_keep_step_restart_together_when_one_dies_and_stop(spawn, t
     assert (status["state"], status["restarts"]) == ("stopped", {"learner": 1})
     log = (path / "learner.log").read_text()
     assert log.count("Restored update") == 1 and log.count("Learning on cpu in 2 processes") == 2
-    assert Checkpoint.read(path / "checkpoints/latest").state["q/adam/0/step"] == status["updates"]
+    assert optimizer_steps(path / "checkpoints/latest", "q/adam") == status["updates"]
 
 
 def test_a_signal_ends_one_of_two_runs_even_with_its_server_down_and_a_killed_run_resumes(spawn, tmp_path):

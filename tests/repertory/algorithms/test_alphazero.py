@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from boards import EXAMPLES, Flat, after, game_of, tiny_algorithm, train_tiny
-from harness import Stage, command, experiment_of, metrics, train_small, turns
+from harness import Stage, command, experiment_of, metrics, optimizer_steps, train_small, turns
 
 import repertory
 from actors.actor import Actor
@@ -248,7 +248,7 @@ def test_a_serial_run_repeats_exactly_and_resumes(tmp_path):
     one, other = (Checkpoint.read(train_tiny(tmp_path / name, changes).path / "checkpoints/latest") for name in "ab")
     assert all(one.networks[name].equal(other.networks[name]) for name in one.networks)
     prepare_resume(tmp_path / "a", {"stop.updates": 50}, None, time.time()).supervise(Placement(serial=True))
-    assert Checkpoint.read(tmp_path / "a/checkpoints/latest").state["network/adam/0/step"] == 50
+    assert optimizer_steps(tmp_path / "a/checkpoints/latest", "network/adam") == 50
 
 
 def test_a_game_is_stored_under_the_weights_of_its_first_move(tmp_path):
@@ -299,7 +299,14 @@ def test_every_fourth_batch_trains_the_large_network(tmp_path):
     changes = {"stop.updates": 200, "replay.capacity": 900, "algorithm.large_width": 32}
     run = train_tiny(tmp_path, changes, "mpv-connect-four")
     latest, tables = Checkpoint.read(tmp_path / "checkpoints/latest"), run.status()["replay"][0]["tables"]
-    small, large = (int(latest.state[f"{name}/adam/0/step"]) for name in ("small", "large"))
+    small, large = (
+        max(
+            int(steps)
+            for key, steps in latest.state.items()
+            if key.startswith(f"{name}/adam") and key.endswith("/step")
+        )
+        for name in ("small", "large")
+    )
     assert small // 4 - 2 <= tables["handed_on"]["inserted"] / 16 <= small // 4
     assert 0 < large <= small // 4 + 12
     assert tables["handed_on"]["capacity"] == 300

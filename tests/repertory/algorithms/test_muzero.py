@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from boards import after, game_of, scrambled, searched, uniform
-from harness import Stage, metrics, turns
+from harness import Stage, metrics, optimizer_steps, turns
 
 import repertory
 from actors.actor import Actor
@@ -13,7 +13,6 @@ from actors.environments.boards import situation_of
 from deploy.placement import Placement
 from learner.context import TrainingContext
 from learner.loop import Learner
-from protocol.formats.checkpoint import Checkpoint
 from protocol.game import OVER
 from protocol.tables import Window
 from protocol.task import Situation
@@ -297,7 +296,7 @@ def test_it_learns_a_masked_gymnasium_task_with_reanalyse_and_resumes(tmp_path):
     assert evaluate(tmp_path, "latest", 50, 0)["mean_return"] > 3.6
     assert repertory.load(run, simulations=0).act([1, 1, 0, 0, 1], [1, 1, 0, 0]) in (0, 1)
     prepare_resume(run, {"stop.updates": 205}, None, time.time()).supervise(Placement(serial=True))
-    assert Checkpoint.read(tmp_path / "checkpoints/latest").state["model/adam/0/step"] == 205
+    assert optimizer_steps(tmp_path / "checkpoints/latest", "model/adam") == 205
 
 
 @pytest.mark.parametrize(

@@ -51,10 +51,10 @@ def test_the_clip_removes_only_the_gain_from_moving_further():
 
 def test_popart_takes_the_first_statistics_whole_and_then_keeps_its_values():
     head, features = PopArt(3), torch.randn(5, 3)
-    head.update(torch.tensor(1e4), torch.tensor(400.0))
+    head.update(*torch.tensor([1e4, 400], dtype=torch.float64))
     assert (head.mean.item(), head.std.item()) == pytest.approx((1e4, 20))
     before = head.mean + head.std * head(features)
-    head.update(torch.tensor(2e4), torch.tensor(100.0))
+    head.update(*torch.tensor([2e4, 100], dtype=torch.float64))
     assert head.mean.item() == pytest.approx(1e4 + 1e4 / 1.95)
     assert torch.allclose(head.mean + head.std * head(features), before)
 

@@ -21,6 +21,8 @@ SMALL = {
     "algorithm": {"hidden": [8], "lstm": UNITS, "burn_in": BURN_IN, "chunk_length": LENGTH, "n_step": N},
     "algorithm.gamma": GAMMA,
     "algorithm.priority_exponent": 1,
+    "algorithm.value_rescaling": True,  # as in the paper
+    "algorithm.normalize_rewards": False,
     "actors.environments": 3,
     "replay": {"min_size": 1, "samples_per_insert": 0},
     "learner.batch_size": 24,
@@ -134,7 +136,7 @@ def test_the_learner_recovers_the_actors_priorities_from_the_stored_state(played
     ("changes", "cause"),
     [
         ({"env.id": "openspiel:tic_tac_toe"}, "nothing to remember"),
-        ({"algorithm.categorical": True}, "scalar targets"),
+        ({"algorithm.categorical": True, "algorithm.value_rescaling": True}, "scalar targets"),
     ],
 )
 def test_what_it_cannot_learn_is_refused_with_the_cause(changes, cause):

@@ -38,8 +38,8 @@ def test_a_released_dqn_is_sure_of_its_best_action_and_values_it():
 def test_a_released_impala_values_in_the_environments_rewards_and_has_no_probabilities_for_a_box():
     run = FIXTURES / "impala-format-1"
     agent = repertory.load(run, task="CartPole-v1")
-    scaled = exported(run, "CartPole-v1", observation=OBSERVATIONS[:1, :1], state=torch.zeros(1, 4))["value"]
-    assert agent.value(OBSERVATIONS[0, 0]) == pytest.approx(scaled[0] / 0.05)
+    values = exported(run, "CartPole-v1", observation=OBSERVATIONS[:1, :1], state=torch.zeros(1, 4))["value"]
+    assert agent.value(OBSERVATIONS[0, 0]) == pytest.approx(values[0])
     with pytest.raises(repertory.InputError, match="Pendulum-v1 has only continuous actions"):
         repertory.load(run, task="Pendulum-v1").probabilities(np.zeros(3))
 

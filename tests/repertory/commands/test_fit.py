@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from boards import train_tiny
-from harness import command, metrics, train_small
+from harness import command, metrics, optimizer_steps, train_small
 from runs import opened, status_when
 
 import repertory
@@ -33,7 +33,7 @@ def test_an_epoch_is_one_pass_with_a_fresh_optimizer_and_the_old_run_is_untouche
     batches = math.ceil(size / 16)
     assert [row["step"] for row in rows] == [batches * epoch for epoch in range(1, 6)]
     assert rows[-1]["policy_loss"] < rows[0]["policy_loss"]
-    assert Checkpoint.read(tmp_path / "b/checkpoints/latest").state["network/adam/0/step"] == 5 * batches
+    assert optimizer_steps(tmp_path / "b/checkpoints/latest", "network/adam") == 5 * batches
     first = Checkpoint.read(tmp_path / "b/checkpoints/step-0")
     last = Checkpoint.read(old.path / "checkpoints/latest")
     assert all(first.networks[name].equal(last.networks[name]) for name in last.networks)

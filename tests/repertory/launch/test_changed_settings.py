@@ -169,9 +169,13 @@ def test_a_warm_start_and_a_fit_take_a_new_value_range(rainbow, tmp_path):
     assert top_of_support(tmp_path / "warm") == top_of_support(tmp_path / "fit") == 500
 
 
-def test_a_run_whose_config_disagrees_with_its_value_range_keeps_the_saved_one(rainbow, tmp_path):
+def test_a_released_run_whose_config_disagrees_with_its_value_range_keeps_the_saved_one(rainbow, tmp_path):
     folder = RunFolder(shutil.copytree(rainbow, tmp_path / "run"))
     folder.write_config(read_settings(folder.config, {"algorithm.value_max": 500}))
+    with pytest.raises(InputError, match=r"algorithm\.value_max cannot change"):
+        resume(folder.path, {"stop.updates": 4})
+    latest = Checkpoint.read(folder.checkpoint("latest"))
+    Checkpoint(latest.counters, latest.networks, latest.state).write(folder.checkpoint("latest"))  # without settings
     resume(folder.path, {"stop.updates": 4})
     assert "differs from the checkpoint's q.support" in folder.learner_log.read_text()
     resume(folder.path, {"stop.updates": 5, "algorithm.value_max": 10})

@@ -48,7 +48,7 @@ def test_a_file_as_people_save_it_changes_its_preset(tmp_path, text):
         ("[stop]\nscore = nan", "stop.score"),
         ('preset = "dqn-cartpol"', "Did you mean 'dqn-cartpole'"),
         ("", "holds no settings"),
-        ("format = 2", "has format 2"),
+        ("format = 3", "has format 3"),
         ("[env.kwargs]\na = " + "[" * 5000 + "]" * 5000, "nested"),
         ("[env.kwargs]\n" + "a." * 50 + "a = 1", "nested"),
         ("#" * 2**21, "size limit"),

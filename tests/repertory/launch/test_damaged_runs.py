@@ -7,13 +7,12 @@ import time
 
 import numpy as np
 import pytest
-from harness import Stage, metrics, small_experiment, train_small
+from harness import Stage, metrics, optimizer_steps, small_experiment, train_small
 from typer.testing import CliRunner
 
 import repertory
 from deploy.placement import Placement
 from protocol.errors import InputError
-from protocol.formats.checkpoint import Checkpoint
 from protocol.tables import Chunks, TableSpec
 from repertory._api.run import Run
 from repertory._commands.fit import fit
@@ -64,7 +63,7 @@ def test_a_lost_latest_names_the_readable_checkpoints_and_a_command_that_works(r
     assert result.exit_code == 0, result.exception
     assert "Going back to update 5. " in (run / "learner.log").read_text()
     assert "Restored update 5 " in (run / "learner.log").read_text()
-    assert Checkpoint.read(run / "checkpoints/latest").state["q/adam/0/step"] == 12
+    assert optimizer_steps(run / "checkpoints/latest", "q/adam") == 12
     assert (run / "checkpoints/before-resume-1/step-10").exists()
 
 

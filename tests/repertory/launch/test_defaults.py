@@ -2,13 +2,16 @@
 
 import ast
 import math
+from contextlib import closing
 
 import pytest
 from harness import ROOT
 
+from learner.loop import Learner
 from protocol.errors import InputError
 from repertory._launch import defaults
 from repertory._launch.build import build_experiment
+from repertory._launch.config import read_settings
 from repertory._launch.defaults import read_new_settings, sized_for_speed
 
 
@@ -19,12 +22,12 @@ def test_an_environment_alone_chooses_a_preset_and_says_which(env, preset):
     assert f"this run uses `{preset}`" in notices[0]
 
 
-@pytest.mark.parametrize("preset", ["alphazero", "alphazero-connect-four", "alphazero-othello"])
+@pytest.mark.parametrize("preset", ["alphazero-go", "alphazero-connect-four", "alphazero-othello"])
 def test_a_preset_serves_another_algorithm_without_the_settings_that_it_lacks(preset):
     settings, notices = read_new_settings(preset, {"algorithm.name": "muzero"})
-    assert build_experiment(settings).run.algorithm["value_scale"] == 1
+    assert build_experiment(settings).run.algorithm["quantize"]
     assert "do not apply to muzero" in notices[0]
-    assert "outcome_weight" in notices[0]
+    assert "cache_megabytes" in notices[0] or "outcome_weight" in notices[0]
 
 
 def test_a_setting_of_the_users_own_that_the_algorithm_lacks_is_refused():
@@ -58,10 +61,14 @@ def test_a_presets_score_does_not_follow_it_to_another_environment(source, chang
         ("ppo", {}, (0, 1_000_000)),
         ("ppo", {"stop.minutes": 30}, (30, 0)),
         ("ppo", {"stop.minutes": 30, "stop.steps": 5000}, (30, 5000)),
-        ("dqn-cartpole", {"stop.minutes": 30}, (30, 400_000)),
+        ("dqn-cartpole", {"stop.minutes": 30}, (30, 0)),
+        ("alphazero", {"stop.steps": 5000}, (0, 5000)),
+        ("rainbow-minatar", {}, (10, 0)),
+        ({"preset": "rainbow-minatar", "stop.steps": 50_000}, {}, (0, 50_000)),
+        ({"algorithm.name": "dqn", "stop.steps": 50_000}, {"stop.minutes": 2}, (2, 50_000)),
     ],
 )
-def test_a_users_budget_replaces_only_a_general_presets(preset, changes, budget):
+def test_a_users_budget_replaces_any_presets(preset, changes, budget):
     stop = read_new_settings(preset, changes)[0].stop
     assert (stop.minutes, stop.steps) == budget
 
@@ -94,3 +101,25 @@ def test_ppo_and_sac_are_written_from_the_public_names(name):
     tree = ast.parse((ROOT / f"repertory/algorithms/{name}.py").read_text())
     modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert {module for module in modules if (ROOT / module.partition(".")[0]).is_dir()} == {"repertory.extend"}
+
+
+@pytest.mark.parametrize(
+    "preset", ["ppo", "dqn", "r2d2", "sac", "impala", "muzero", "bc", "ppo-self-play", "alphazero"]
+)
+def test_naming_an_algorithm_gives_its_general_preset_which_has_a_budget(preset):
+    expected = read_settings(preset)
+    named = {"algorithm.name": expected.algorithm["name"], "env.id": expected.env.id}
+    assert read_new_settings(named, {})[0] == expected
+    assert expected.stop.has_budget
+
+
+@pytest.mark.parametrize("env", ["Acrobot-v1", "openspiel:tic_tac_toe", "openspiel:kuhn_poker"])
+def test_a_config_that_names_only_its_environment_gets_what_the_flag_gets(env):
+    assert read_new_settings({"env": {"id": env}}, {}) == read_new_settings(None, {"env.id": env})
+
+
+def test_a_run_without_a_budget_holds_its_learning_rate(stage):
+    staged = stage({"learner.learning_rate": {"start": 0.01, "end": 0}})
+    with closing(Learner(staged.experiment, staged.role_context())) as learner:
+        learner._context.progress = 1.0
+        assert learner._context.learning_rate == 0.01

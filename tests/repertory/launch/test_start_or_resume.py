@@ -61,7 +61,7 @@ def test_a_launch_that_was_cut_short_is_made_good(step, tmp_path, monkeypatch):
 def test_a_folder_that_holds_something_else_is_refused_and_untouched(tmp_path):
     path = train(tmp_path).path
     before = contents(path)
-    with pytest.raises(repertory.InputError, match="dqn on CartPole-v1, and this command trains dqn on Acrobot-v1"):
+    with pytest.raises(repertory.InputError, match=r"dqn on CartPole-v1 .*this command trains dqn on Acrobot-v1"):
         train(path, env="Acrobot-v1")
     with pytest.raises(repertory.InputError, match=r"algorithm\.hidden is refused on resume"):
         train(path, {"algorithm.hidden": [8]})

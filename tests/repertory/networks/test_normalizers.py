@@ -9,9 +9,10 @@ from protocol.settings import EnvSettings
 from repertory.networks.distributions import Categorical, Gaussian, MultiHead
 from repertory.networks.inputs import Parts, network_input
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer
-from repertory.networks.statistics import RunningMoments
+from repertory.networks.statistics import RunningMoments, Standardizer
+from repertory.networks.support import Support
 
-ALONE = SimpleNamespace(sum_over_learners=lambda tensor: tensor)
+ALONE = SimpleNamespace(sum_over_learners=lambda tensor: tensor, max_over_learners=lambda tensor: tensor)
 
 
 def test_moments_of_several_batches_are_those_of_all_their_values_even_far_from_zero():
@@ -21,6 +22,51 @@ def test_moments_of_several_batches_are_those_of_all_their_values_even_far_from_
         moments.update(batch, ALONE)
     assert moments.mean.tolist() == pytest.approx(values.double().mean(0).tolist(), abs=0.05)
     assert moments.variance.tolist() == pytest.approx(values.double().var(0, correction=0).tolist(), rel=0.01)
+
+
+def standardised(batches, readings, dtype=torch.float32):
+    standardizer = Standardizer(1, dtype=dtype)
+    for batch in batches:
+        standardizer.update(torch.tensor(batch, dtype=dtype)[:, None], ALONE)
+    return standardizer(torch.tensor(readings, dtype=dtype)[:, None])[:, 0].tolist()
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1e-30, 0), (1e-9, 0), (1, 293), (1e30, 0), (1, 1.8e9)])
+def test_standardised_values_are_the_same_in_any_units(unit, offset):
+    values = [offset + unit * value for value in (1, 1, 3, 3, 3, 3, 5, 5)]
+    dtype = torch.float64 if offset > 1e6 else torch.float32
+    found = standardised([values[3:6], values[:3], values[6:]], values[1::3], dtype)
+    assert found == pytest.approx([-(2**0.5), 0, 2**0.5], abs=1e-4)
+
+
+@pytest.mark.parametrize("sentinels", [[3.4e38], [9999], [-1e30], [-3.4e38, 3.4e38]])
+@pytest.mark.parametrize("first", [False, True])
+def test_a_sentinel_leaves_the_other_readings_apart(sentinels, first):
+    batches = [[1, 2] * 10, sentinels * 20]
+    low, high, *far = standardised(batches[::-1] if first else batches, [1, 2, *sentinels])
+    assert (low, high) == pytest.approx((-1, 1))
+    assert all(10 < abs(value) <= 15 for value in far)
+
+
+def test_two_rare_values_stay_apart():
+    one, two = standardised([[0] * 996 + [1, 1, 2, 2]], [1, 2])
+    assert two - one > 0.5
+
+
+def test_a_rare_large_reward_keeps_its_size_beside_the_others():
+    rewards, reward = RewardNormalizer(gamma=0.9), torch.tensor([1e-12] * 999 + [-3e-9])
+    rewards.update(reward, torch.zeros(1000), torch.zeros(1000, dtype=torch.bool), ALONE)
+    scaled = rewards(reward)
+    assert (scaled[-1] / scaled[0]).item() == pytest.approx(-3000)
+    assert scaled.square().mean().item() == pytest.approx(1)
+
+
+def test_the_distribution_that_muzero_learns_has_the_mean_of_its_targets():
+    support, targets = Support(300, 41, rescaled=False), torch.tensor([1.0] * 99 + [-250])
+    logits = torch.zeros(41, requires_grad=True)
+    support.loss(logits.expand(100, 41), targets).mean().backward()
+    learned = logits.softmax(0) - logits.grad  # the gradient of a cross-entropy is the prediction less the target
+    assert support.decode(learned.clamp(min=1e-30).log()).item() == pytest.approx(-1.51, abs=1e-3)
 
 
 def test_vectors_are_standardised_by_dimension_and_images_by_channel_but_one_hots_stay():
