@@ -10,6 +10,8 @@ from msgspec import inspect
 from deploy.cluster.spec import ClusterSpec, Host
 from protocol.settings import Schedule, Settings
 from protocol.tables import Field, TableSpec
+from repertory._launch.defaults import toml_value
+from repertory._launch.plugins import find_algorithm
 from repertory.algorithms.alphazero import AlphaZeroSettings
 from repertory.algorithms.bc import BCSettings
 from repertory.algorithms.dqn import DQNSettings
@@ -27,6 +29,8 @@ from repertory.search.loop import SearchSettings
 INTRODUCTION = """# Settings
 
 A config file is TOML in UTF-8, of at most 1 MiB. It may start from a preset, and `repertory presets NAME` prints one.
+Without a preset or `algorithm.name`, it gets [the algorithm that suits its environment](general.md). A key that nobody
+sets has the algorithm's default, where its section below lists one, and otherwise that of its own table.
 
 ```toml
 preset = "rainbow-minatar"
@@ -51,7 +55,7 @@ ALGORITHMS = {
     "ppo": (PPOSettings, f"{ALSO_BODY} [general.md](general.md#ppo) explains the algorithm."),
     "self-play": (SelfPlaySettings, "PPO's also apply. [self-play.md](self-play.md) explains the algorithm."),
     "sac": (SACSettings, f"{ALSO_BODY} [general.md](general.md#sac) explains the algorithm."),
-    "dqn": (DQNSettings, f"{ALSO_BODY} With the defaults it is plain DQN with a target network."),
+    "dqn": (DQNSettings, f"{ALSO_BODY} [dqn.md](dqn.md) explains the algorithm."),
     "r2d2": (
         R2D2Settings,
         "DQN's also apply, with `chunk_length` for the steps of a [sequence](dqn.md#recurrent-dqn).",
@@ -100,6 +104,11 @@ def table(settings_type: type, omit: tuple[str, ...] = ()) -> Iterator[str]:
     yield ""
 
 
+def own_defaults(algorithm: str) -> Iterator[str]:
+    for key, value in sorted(find_algorithm(algorithm).defaults.items()):
+        yield f"`{key} = {toml_value(value)}`"
+
+
 def page() -> str:
     lines = [INTRODUCTION, "## Top level\n", *table(Settings)]
     for field in inspect.type_info(Settings).fields:
@@ -109,6 +118,7 @@ def page() -> str:
         inherited = settings_type.__base__.__struct_fields__  # these have a table of their own
         lines += [f"## [algorithm]: {name}\n", f'The settings of `name = "{name}"`. {remark}\n']
         lines += table(settings_type, omit=inherited)
+        lines += [f"Its defaults for other settings: {', '.join(own_defaults(name))}.\n"]
     lines += ["## Body\n", "In `[algorithm]`, for the algorithms that refer to it above.\n", *table(BodySettings)]
     lines += ["## Search\n", "In `[algorithm]`, for AlphaZero, MPV and MuZero.\n", *table(SearchSettings)]
     lines += ["## Cluster\n", "The keys of [CLUSTER.toml](clusters.md).\n", *table(ClusterSpec)]

@@ -186,6 +186,7 @@ class Algorithm(ABC, Generic[S]):
     samples: ClassVar[bool] = False
     imitates: ClassVar[bool] = False  # whether it copies the actions in replay, and so needs a data set and no actors
     scored_by: tuple[str, ...] = ()  # settings that affect evaluation scores. Changing one resets checkpoints/best
+    in_reward_units: ClassVar[tuple[str, ...]] = ()  # settings that, if given, turn `normalize_rewards` off by default
     recorded_by: tuple[str, ...] = ()  # settings that shape the targets stored in replay. `fit` cannot change them
 
     def __init__(self, settings: S, run: Settings, task: Task) -> None:

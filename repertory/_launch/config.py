@@ -66,7 +66,10 @@ def read_settings(source: str | Path | Mapping[str, Any], changes: Mapping[str, 
     defaults: Tree = {}
     if isinstance(algorithm, dict) and "name" in algorithm:
         allow_users_modules(algorithm["name"])
-        defaults = _override({}, find_algorithm(str(algorithm["name"])).defaults)
+        algorithm_class = find_algorithm(str(algorithm["name"]))
+        defaults = _override({}, algorithm_class.defaults)
+        if any(map(algorithm.get, algorithm_class.in_reward_units)):
+            defaults = _override(defaults, {"algorithm.normalize_rewards": False})
     inherited = _without_budget(_layered(defaults, preset), own_and_changes)
     return settings_of(label, _merge(inherited, own), changes or {})
 

@@ -81,9 +81,16 @@ def preset_text(name: str) -> str:
     own = settings_by_origin(name, {})[0]
     algorithm = find_algorithm(own["algorithm.name"])
     values = settings_by_origin(msgspec.to_builtins(read_settings(name)), {})[1]
-    lines = [f"# {key} = {json.dumps(values[key])}\n" for key in algorithm.defaults if key not in own]
+    lines = [f"# {key} = {toml_value(values[key])}\n" for key in sorted(algorithm.defaults) if key not in own]
     heading = f"\n# Defaults of {own['algorithm.name']}, beside those of its own settings in docs/settings.md:\n"
     return preset_path(name).read_text(encoding="utf-8") + (heading + "".join(lines) if lines else "")
+
+
+def toml_value(value: Any) -> str:
+    """A number, a text, a list of them or a schedule, on one line."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{name} = {json.dumps(item)}" for name, item in value.items()) + " }"
+    return json.dumps(value)
 
 
 def _foreign_settings(algorithm_class: type[Algorithm[Any]], keys: Iterable[str]) -> list[str]:

@@ -101,6 +101,7 @@ class Impala(Algorithm[ImpalaSettings]):
     takes_parts = True
     takes_heads = True
     samples = True
+    in_reward_units = ("reward_scale", "reward_clip")
     defaults: ClassVar[Mapping[str, Any]] = {
         "algorithm.hidden": [64, 64],
         "algorithm.layer_norm": True,

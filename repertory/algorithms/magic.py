@@ -83,6 +83,7 @@ class Magic(Algorithm[MagicSettings]):
     continuous = True
     stateless = True
     info_keys = ("value",)
+    in_reward_units = ("value_scale",)
     defaults: ClassVar[Mapping[str, Any]] = {
         "replay.capacity": 20_000,
         "learner.learning_rate": {"start": 3e-3, "end": 1e-4},

@@ -149,6 +149,7 @@ class MuZero(Algorithm[MuZeroSettings]):
     settings_type = MuZeroSettings
     mixed_precision = True
     takes_parts = True
+    in_reward_units = ("value_limit",)
     scored_by = ("evaluation_simulations", "evaluation_rule")
     defaults: ClassVar[Mapping[str, Any]] = {
         "algorithm.simulations": 8,

@@ -123,3 +123,13 @@ def test_a_run_without_a_budget_holds_its_learning_rate(stage):
     with closing(Learner(staged.experiment, staged.role_context())) as learner:
         learner._context.progress = 1.0
         assert learner._context.learning_rate == 0.01
+
+
+@pytest.mark.parametrize(
+    ("preset", "setting"),
+    [("dqn", "value_max"), ("r2d2", "reward_clip"), ("impala", "reward_scale"), ("muzero", "value_limit")],
+)
+def test_a_setting_in_the_rewards_units_keeps_those_units_unless_the_user_asks_for_others(preset, setting):
+    given = {f"algorithm.{setting}": 200}
+    assert not read_settings(preset, given).algorithm["normalize_rewards"]
+    assert read_settings(preset, given | {"algorithm.normalize_rewards": True}).algorithm["normalize_rewards"]

@@ -1,0 +1,216 @@
+"""Changes that must not matter, each tried on every algorithm that it can touch.
+
+To add a kind of change, write one test with `every`. To add an algorithm, give it a line in `SIZES`.
+"""
+
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import pyspiel
+import pytest
+import torch
+from cues import Counter, Cue, Gamble, Lamps, Pair, choice
+from harness import Stage, turns
+
+import repertory
+from actors.actor import Actor
+from learner.loop import Learner
+from protocol.formats.checkpoint import Checkpoint
+from repertory._commands.export import export
+from repertory._launch.build import build_experiment
+from repertory._launch.config import read_settings
+from repertory._launch.plugins import ALGORITHMS
+from repertory.networks.inference import onnxruntime  # imported there with its telemetry off
+
+REPLAYING = {"replay.min_size": 64, "learner.batch_size": 64, "algorithm.chunk_length": 4, "learner.publish_every": 5}
+UNROLLING = {"algorithm.hidden": [16], "algorithm.unroll_length": 8, "learner.batch_size": 16}
+SEARCHING = {"algorithm.width": 16, "algorithm.simulations": 4, "algorithm.evaluation_simulations": 4}
+BOARD = SEARCHING | {"replay.min_size": 16, "learner.batch_size": 16}
+# Small settings, and the updates in which each algorithm then learns a `Cue`.
+SIZES = {
+    "ppo": (UNROLLING | {"algorithm.minibatches": 2}, 12),
+    "self-play": (UNROLLING | {"algorithm.pool_size": 0}, 12),
+    "impala": (UNROLLING, 60),
+    "dqn": (REPLAYING | {"algorithm.hidden": [16]}, 100),
+    "r2d2": (REPLAYING | {"algorithm": {"hidden": [16], "lstm": 4, "burn_in": 1, "n_step": 1}}, 50),
+    "sac": (REPLAYING | {"algorithm.hidden": [16], "algorithm.critic_hidden": [16]}, 200),
+    "muzero": (REPLAYING | SEARCHING | {"algorithm.unroll_steps": 1, "algorithm.td_steps": 1}, 100),
+    "magic": (REPLAYING | {"algorithm.hidden": [16, 16]}, 150),
+    "bc": ({"algorithm.hidden": [16]}, 40),
+    "alphazero": (BOARD, 2),
+    "mpv": (BOARD | {"algorithm.large_blocks": 1, "algorithm.large_width": 16}, 2),
+}
+CONTINUOUS = ("sac", "magic")
+BOARD_GAMES = ("alphazero", "mpv")
+SEARCHES = ("muzero", *BOARD_GAMES)
+
+
+def every(*but):
+    """Runs a test for each algorithm but these. A search is slow, as it is compiled first."""
+    names = [name for name in ALGORITHMS if name not in but]
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SEARCHES)) for n in names])
+
+
+def small(name, updates=None):
+    sizes, enough = SIZES[name]
+    run = {"actors.environments": 16, "evaluation.episodes": 0, "learner.device": "cpu", "learner.precision": "float32"}
+    actors = {} if name == "bc" else {"actors.count": 1}
+    rate = {"learner.learning_rate": {"start": 0.01, "end": 0}, "stop.updates": updates or enough}
+    return {"algorithm.name": name} | run | actors | rate | sizes
+
+
+def environment(name, task=Cue, **kwargs):
+    kwargs["continuous"] = name in CONTINUOUS
+    return partial(Pair, task.__name__, **kwargs) if name == "self-play" else partial(task, **kwargs)
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+
+    def train(name, env, updates=None, changes=None):
+        out = tmp_path / f"run-{len(list(tmp_path.glob('run-*')))}"
+        dataset = None
+        if name == "bc":
+            from repertory._datasets.record import record
+
+            dataset = f"{out.name}-v0"
+            record(train("ppo", env).path, dataset, episodes=40)
+            out = out.with_name(f"{out.name}-clone")
+        settings = small(name, updates) | (changes or {})
+        return repertory.train(settings, env=env, out=out, dataset=dataset, serial=True)
+
+    return train
+
+
+def load(name, run):
+    return repertory.load(run, agent="first" if name == "self-play" else None)
+
+
+def likeliest(name, run, observation):
+    agent = load(name, run)
+    return int(agent.probabilities(observation).argmax()) if name == "self-play" else choice(agent.act(observation))
+
+
+def weights(run):
+    return Checkpoint.read(run.path / "checkpoints/latest").networks
+
+
+def assert_equal(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not ours[name].equal(theirs[name])] == []
+
+
+@every(*BOARD_GAMES)
+@pytest.mark.parametrize(
+    "units",
+    [
+        {"readings": (1e-12, 2e-12), "pay": 1e12},
+        {"readings": (1e12, 2e12), "pay": 1e-12},
+        {"readings": (1.8e9, 1.8e9 + 1), "dtype": "float64"},
+        {"readings": (293, 294, 1e30)},
+    ],
+    ids=["tiny readings and huge rewards", "huge readings and tiny rewards", "a clock", "a sentinel"],
+)
+def test_units_do_not_matter(train, name, units):
+    run = train(name, environment(name, **units))
+    assert [likeliest(name, run, reading) for reading in Cue(**units).readings[:2]] == [0, 1]
+
+
+@every("magic", *BOARD_GAMES)  # a planner's Dict has fixed keys
+def test_the_order_of_a_dicts_keys_does_not_matter(train, name):
+    run = train(name, environment(name, Lamps))
+    as_trained = repertory.evaluate(run, 20)
+    assert repertory.evaluate(run, 20, env=environment(name, Lamps, order=("west", "east"))) == as_trained
+    assert as_trained["mean_return"] > 0.6
+
+
+@every("bc", *BOARD_GAMES)
+def test_what_follows_a_termination_is_in_no_loss_and_no_statistic(train, name):
+    # The actors act on `last` rows too, so they would draw other random numbers only in a search.
+    changes = {"algorithm.prioritized": False} if name == "muzero" else {}
+    first, second = (train(name, environment(name, final=final), 4, changes) for final in (0.0, 1e6))
+    statistics = {key: tensor for key, tensor in weights(second).items() if key.endswith(".extremes")}
+    assert statistics
+    assert all(tensor[:, 0].tolist() == [0, 1] for key, tensor in statistics.items() if "pool" not in key)
+    assert_equal(weights(first), weights(second))
+
+
+@every("bc", "self-play", *BOARD_GAMES)
+@pytest.mark.parametrize("form", ["cues:NextStep-v0", "cues:SameStep-v0"])
+def test_a_vector_form_and_its_autoreset_do_not_matter(train, name, form):
+    changes = {"env.kwargs.continuous": name in CONTINUOUS}
+    assert_equal(weights(train(name, form, 3, changes)), weights(train(name, Counter, 3, changes)))
+
+
+@every("bc", *BOARD_GAMES)
+@pytest.mark.parametrize(("pay", "better"), [(1, 0), (-1, 1)], ids=["a rare accident", "a rare jackpot"])
+def test_the_action_with_the_higher_mean_is_learned(train, name, pay, better):
+    Gamble.uses = 0
+    run = train(name, environment(name, Gamble, readings=(0.0,), pay=pay), 4 * SIZES[name][1])
+    assert likeliest(name, run, np.float32([0])) == better
+
+
+def exported(run, out):
+    list(export(run.path, None, out, None))
+    session = onnxruntime.InferenceSession(out)
+    names = [output.name for output in session.get_outputs()]
+    return session, lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+@every(*BOARD_GAMES)
+def test_eval_load_act_batch_and_the_export_agree_and_value_in_the_environments_units(train, name, tmp_path):
+    run = train(name, environment(name, pay=1000.0))
+    agent = repertory.load(run, simulations=0, agent="first" if name == "self-play" else None)
+    readings = Cue().readings
+    session, call = exported(run, tmp_path / "policy.onnx")
+    inputs = {port.name: np.zeros((2, *port.shape[1:]), np.float32) for port in session.get_inputs()}
+    inputs |= {"observation": readings} | ({"agent": np.zeros(2, np.int64)} if "agent" in inputs else {})
+    outputs = call(inputs)
+    assert list(map(choice, outputs["action"])) == [0, 1]
+    if name == "self-play":  # it always samples
+        assert outputs["probabilities"] == pytest.approx(np.stack([*map(agent.probabilities, readings)]), abs=1e-5)
+    else:
+        assert outputs["action"] == pytest.approx(agent.act_batch(readings), abs=1e-5)
+        assert repertory.evaluate(run, 20, simulations=0)["mean_return"] == 1000
+    for index, reading in enumerate(readings):
+        agent.reset()
+        if name != "bc":
+            assert agent.value(reading) == pytest.approx(1000, rel=0.4)
+        if values := [outputs[key][index].max() for key in ("value", "values") if key in outputs]:
+            assert values[0] == pytest.approx(agent.value(reading), rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_board_games_value_is_in_its_own_returns_in_load_and_the_export(train, name, tmp_path):
+    game = "cliff_walking(horizon=5)"
+    run = train(name, f"openspiel:{game}", 2)
+    agent, state = repertory.load(run, simulations=0), pyspiel.load_game(game).new_initial_state()
+    outputs = exported(run, tmp_path / "policy.onnx")[1](agent.inputs(state))
+    assert outputs["action"][0] == agent.act(state)
+    assert outputs["value"][0] == pytest.approx(agent.value(state), rel=1e-3)
+    assert abs(agent.value(state)) > 1
+
+
+@every("bc")
+def test_a_resumed_learner_makes_the_same_update(name, tmp_path):
+    env = {"self-play": "cues:Pair", **dict.fromkeys(BOARD_GAMES, "openspiel:tic_tac_toe")}.get(name, "cues:Cue")
+    changes = {"env.id": env} | ({"env.kwargs.continuous": True} if name in CONTINUOUS else {})
+    staged = Stage(tmp_path, build_experiment(read_settings(small(name, 1000), changes)))
+    with closing(staged.server), closing(Actor(staged.experiment, staged.role_context())) as actor:
+        first, batches = Learner(staged.experiment, staged.role_context()), {}
+        first.on_update = batches.__setitem__
+        while first.updates < 3:
+            turns(1, actor, first)
+        first.close()
+        states = []
+        with closing(Learner(staged.experiment, staged.role_context())) as resumed:
+            for learner in (first, resumed):
+                torch.manual_seed(0)
+                learner._context.progress = 0.5
+                for job, own in batches.items():
+                    learner._trainer.update(job, own)
+                states.append(learner.state())
+    assert_equal(*states)
