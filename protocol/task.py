@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -18,13 +19,15 @@ class OneHots:
     """Where a flattened observation has one-hots, and how replay stores each of them as one index.
 
     `sizes` has an entry for each stored value: the length of its one-hot, or 1 for a value that is stored as it is.
+    `dtype` is the flat vector's.
     """
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], dtype: Literal["float32", "float64"] = "float32") -> None:
+        self._dtype = dtype
         lengths = np.array(sizes)
         self.starts = lengths.cumsum() - lengths  # of each stored value, in the flat vector
         self.is_index = lengths > 1
-        self.stored = Field("int32" if self.is_index.all() else "float32", (len(lengths),))
+        self.stored = Field("int32" if self.is_index.all() else dtype, (len(lengths),))
         # For each place in the flat vector: its stored value, and the index that it stands for (-1 outside a one-hot).
         self._column = np.arange(len(lengths)).repeat(lengths)
         self.category = np.where(self.is_index[self._column], np.arange(lengths.sum()) - self.starts[self._column], -1)
@@ -37,7 +40,7 @@ class OneHots:
     def expand(self, stored: Array) -> Array:
         """The inverse of `compact`."""
         values = stored[..., self._column]
-        return np.ascontiguousarray(np.where(self.category >= 0, values == self.category, values), np.float32)
+        return np.ascontiguousarray(np.where(self.category >= 0, values == self.category, values), self._dtype)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Task:
     heads: tuple[int, ...] = ()  # the size of each categorical head, if an action has several heads
     one_hots: OneHots | None = field(default=None, compare=False)  # those in `frame`, if any
     spaces: Spaces | None = None  # of a Gymnasium environment
-    notices: tuple[str, ...] = ()  # warnings about the environment, for the log
+    notices: tuple[str, ...] = ()  # lines about the environment, for the log
     agents: tuple[str, ...] = ()  # those that the policy plays, in an environment that has several
 
     @property

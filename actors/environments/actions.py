@@ -59,6 +59,7 @@ class Continuous:
         if not literal_bounds:
             self._middle = np.where(has_low & ~has_high, np.maximum(space.low + 1, 0), self._middle)
             self._middle = np.where(has_high & ~has_low, np.minimum(space.high - 1, 0), self._middle)
+        self.bounded = bool((has_low & has_high).all())
         self.mapping = (self._middle, self._reach, space.low, space.high)
 
     def convert(self, values: Array) -> Array:
@@ -70,10 +71,15 @@ class Actions:
     """The action space of the environment `name`, as the parts that it is made of."""
 
     def __init__(self, space: AnySpace, name: str, reading: Reading) -> None:
-        self._space = space
+        self.space = space
         self.parts = {name_of("action", keys): _part_for(leaf, name, reading) for keys, leaf in leaves(space)}
         categorical = [part for part in self.parts.values() if isinstance(part, Choices)]
         boxes = [part for part in self.parts.values() if isinstance(part, Continuous)]
+        if reading.needs_bounds and not all(box.bounded for box in boxes):
+            raise InputError(
+                f"environment {name!r} has a Box action that lacks a bound, and this algorithm's policy covers only a "
+                "finite range. Give its action_space a finite low and high, without a ClipAction wrapper, or use ppo"
+            )
         width = 0
         in_order: list[Choices | Continuous] = [*categorical, *boxes]
         for part in in_order:
@@ -109,18 +115,25 @@ class Actions:
         """[combinations, heads]: the places in the environment's mask that must all allow a joined action."""
         return np.asarray(self.joined + np.cumsum((0, *self.sizes[:-1])))
 
+    @property
+    def mask_columns(self) -> dict[str, Array]:
+        """The places of each categorical part in the environment's mask, by the part's name."""
+        starts = np.cumsum((0, *self.sizes))
+        parts = {name: part.columns for name, part in self.parts.items() if isinstance(part, Choices)}
+        return {name: np.arange(starts[heads.start], starts[heads.stop]) for name, heads in parts.items()}
+
     def legal(self, mask: Array) -> Array:
         """The policy's mask, from the environment's, [environments, mask_size]."""
         return mask if self.joined is None else np.asarray(mask[:, self.joined_mask_columns].all(-1))
 
     def many(self, actions: Array) -> Any:
         """A batch of a policy's actions, as a vector environment takes them."""
-        return _nest(self._space, iter(self._convert(actions)))
+        return _nest(self.space, iter(self._convert(actions)))
 
     def one(self, action: Array) -> Any:
         """One action of a policy, as a single environment takes it."""
         values = [batch[0] for batch in self._convert(np.asarray(action)[None])]
-        return _nest(self._space, (int(value) if isinstance(value, np.integer) else value for value in values))
+        return _nest(self.space, (int(value) if isinstance(value, np.integer) else value for value in values))
 
     def _convert(self, actions: Array) -> list[Array]:
         vectors = actions.reshape(len(actions), -1) if self.joined is None else self.joined[actions]

@@ -1,11 +1,16 @@
 """Atari's screens: shrinking one as ale-py's vector environment does, and showing that environment's games in full."""
 
+import sys
 from functools import cache
 from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium import spaces
+from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from actors.environments.layers import layers
 from protocol.transport.packing import Array
 
 SCREEN_HEIGHT, SCREEN_WIDTH = 210, 160  # a few games have a taller screen
@@ -13,21 +18,40 @@ FULL_SCREEN = {"img_height": SCREEN_HEIGHT, "img_width": SCREEN_WIDTH, "grayscal
 GREY_WEIGHTS = (0.2989, 0.587, 0.114)  # of red, green and blue in the emulator's palette
 
 
-def is_screen(image: Array) -> bool:
-    """Whether `image` has the shape of what a plain `gymnasium.make` gives: a whole screen in colour."""
-    return image.shape[1:] == (SCREEN_WIDTH, 3) and len(image) >= SCREEN_HEIGHT
+def emulator_of(env: Any) -> Any:
+    """The single environment of ale-py that `env` is or wraps, or None."""
+    module = sys.modules.get("ale_py.env")
+    innermost = layers(env)[-1]
+    return innermost if module and isinstance(innermost, module.AtariEnv) else None
 
 
-def shrink(screen: Array, height: int, width: int, grey: bool) -> Array:
-    """Return the frame, [height, width, channels], that ale-py's vector environment makes of a colour screen.
+def screens_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """`shape` as [stack, height, width, channels] if it is that of a whole screen or a stack of them, or else None."""
+    if shape[-1:] == (SCREEN_WIDTH,):
+        shape = (*shape, 1)
+    if len(shape) == 3:
+        shape = (1, *shape)
+    whole = len(shape) == 4 and shape[1] >= SCREEN_HEIGHT and shape[2] == SCREEN_WIDTH and shape[3] in (1, 3)
+    return shape if whole else None
+
+
+def shrink(screens: Array, height: int, width: int, grey: bool) -> Array:
+    """Return the frames, [stack, height, width] or in colour [..., 3], that ale-py's vector environment would make.
 
     Each pixel is the mean of the area that it covers. The sums are made in OpenCV's precision and order, so that they
     also round as its sums do.
     """
-    if grey:
-        screen = (screen @ GREY_WEIGHTS).round()[..., None]
-    columns = _shrink_rows(screen.astype(np.float32).swapaxes(0, 1), width)
-    return _shrink_rows(columns.swapaxes(0, 1), height).round().astype(np.uint8)
+    shape = screens_shape(screens.shape)
+    assert shape
+    rounded = np.asarray if screens.dtype.kind == "f" else np.round
+    frames = []
+    for screen in screens.reshape(shape):
+        if grey and shape[-1] == 3:
+            screen = rounded(screen @ GREY_WEIGHTS)[..., None]
+        columns = _shrink_rows(screen.astype(np.float32).swapaxes(0, 1), width)
+        frames.append(rounded(_shrink_rows(columns.swapaxes(0, 1), height)))
+    shrunk = np.array(frames, screens.dtype)
+    return shrunk[..., 0] if shrunk.shape[-1] == 1 else shrunk
 
 
 def _shrink_rows(image: Array, count: int) -> Array:
@@ -42,6 +66,24 @@ def _overlaps(source: int, target: int) -> tuple[Array, Array]:
     pixels = edges[:-1].astype(int) + np.arange(source // target + 2)[:, None]
     overlap = (np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)).clip(0)
     return pixels.clip(max=source - 1), (overlap * target / source).astype(np.float32)
+
+
+class ShrunkScreens(gymnasium.ObservationWrapper[Any, Any, Any], RecordConstructorArgs):
+    """Gives the frames of ale-py's vector environment, whose arguments it takes, in place of whole screens."""
+
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], img_height: int = 84, img_width: int = 84, grayscale: bool = True
+    ) -> None:
+        RecordConstructorArgs.__init__(self, img_height=img_height, img_width=img_width, grayscale=grayscale)
+        super().__init__(env)
+        self._size = (img_height, img_width, grayscale)
+        screens = env.observation_space
+        assert isinstance(screens, spaces.Box)
+        shape = self.observation(screens.low).shape
+        self.observation_space = spaces.Box(screens.low.min(), screens.high.max(), shape, screens.low.dtype.type)
+
+    def observation(self, observation: Any) -> Array:
+        return shrink(np.asarray(observation), *self._size)
 
 
 class RenderedAtari(VectorWrapper):

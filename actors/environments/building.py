@@ -9,8 +9,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from actors.environments.atari_preprocessing import as_atari_copy, is_atari_spec, preprocessed
 from actors.environments.copies import AnyEnv
+from actors.environments.normalizing_wrappers import without_normalizers
+from actors.environments.time_limits import LIMIT, checked_limit
 from protocol.errors import InputError
+from protocol.formats.spaces import Reading
 
 Creator = Callable[..., Any]
 # A wrapper's class or function, and its keyword arguments.
@@ -50,22 +54,32 @@ class Adapter(gymnasium.Env[Any, Any]):
             self._inner.close()
 
 
-def build_copy(name: str, source: EnvSpec | Creator, kwargs: dict[str, Any], wrappers: Sequence[WrapperCall]) -> AnyEnv:
+def build_copy(
+    name: str, source: EnvSpec | Creator, kwargs: dict[str, Any], wrappers: Sequence[WrapperCall], reading: Reading
+) -> AnyEnv:
     """Build the environment `name`, and wrap it. Constructors get their own arguments, which they may change."""
     kwargs = deepcopy(kwargs)
+    frame_size: dict[str, Any] = {}
+    if isinstance(source, EnvSpec) and reading.preprocesses_atari and is_atari_spec(source):
+        source, kwargs, frame_size = as_atari_copy(source, kwargs, wrappers)
     if isinstance(source, EnvSpec):
-        env = gymnasium.make(source, disable_env_checker=True, **kwargs)
+        checked_limit(name, kwargs.get(LIMIT))
+        env = gymnasium.make(source, **kwargs | {"disable_env_checker": True})
     else:
         # As in `gymnasium.make`, this argument asks for a time limit, unless the constructor takes it itself.
-        if "max_episode_steps" not in inspect.signature(source).parameters:
-            limit = kwargs.pop("max_episode_steps", None)
-            if limit not in (None, -1):
-                wrappers = [(gymnasium.wrappers.TimeLimit, {"max_episode_steps": limit}), *wrappers]
+        if LIMIT not in inspect.signature(source).parameters and (
+            limit := checked_limit(name, kwargs.pop(LIMIT, None))
+        ):
+            wrappers = [(gymnasium.wrappers.TimeLimit, {LIMIT: limit}), *wrappers]
         env = source(**kwargs)
     try:
         env = _as_gymnasium(name, env)
         for wrapper, arguments in wrappers:
             env = _as_gymnasium(name, wrapper(env, **deepcopy(arguments)))
+        if reading.replaces is not None:
+            env = without_normalizers(name, env, reading.replaces)
+        if reading.preprocesses_atari:
+            env = preprocessed(env, frame_size)
     except BaseException:
         if hasattr(env, "close"):
             env.close()

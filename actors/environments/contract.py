@@ -84,13 +84,42 @@ def stack_observations(space: spaces.Space[Any], values: Sequence[Any], name: st
     return tuple(values)
 
 
+def checked_batch(space: spaces.Space[Any], batch: Any, count: int, name: str = "observation") -> Any:
+    """Check a vector environment's batch of `count` observations, and return it as `stack_observations` would."""
+    if isinstance(space, spaces.Dict):
+        return {key: _checked_part(part, batch, count, key, name) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_checked_part(part, batch, count, index, name) for index, part in enumerate(space.spaces))
+    return stack_observations(space, one_for_each(batch, count, name), name)
+
+
+def one_for_each(batch: Any, count: int, name: str) -> Any:
+    """Return a vector environment's `batch`, called `name`, if it has an entry for each of `count` environments."""
+    try:
+        if len(batch) == count:
+            return batch
+    except TypeError:
+        pass
+    raise ContractError(
+        f"gave {_brief(batch)} as `{name}`. Its vector form must give one for each of its {count} copies"
+    )
+
+
+def _checked_part(space: spaces.Space[Any], whole: Any, count: int, key: str | int, name: str) -> Any:
+    part_name = f"{name}[{key!r}]"
+    return checked_batch(space, _parts([whole], key, part_name)[0], count, part_name)
+
+
 def _stack_part(space: spaces.Space[Any], wholes: Sequence[Any], key: str | int, name: str) -> Any:
     part_name = f"{name}[{key!r}]"
+    return stack_observations(space, _parts(wholes, key, part_name), part_name)
+
+
+def _parts(wholes: Sequence[Any], key: str | int, name: str) -> list[Any]:
     try:
-        values = [whole[key] for whole in wholes]
+        return [whole[key] for whole in wholes]
     except (LookupError, TypeError):
-        raise ContractError(f"gave no {part_name}. Return every part that its observation_space declares") from None
-    return stack_observations(space, values, part_name)
+        raise ContractError(f"gave no {name}. Return every part that its observation_space declares") from None
 
 
 def _stack_arrays(space: spaces.Space[Any], values: Sequence[Any], name: str) -> Array:

@@ -36,7 +36,7 @@ class Copies(VectorEnv[Any, Any, Any]):
 
     The info of `reset` and `step` is `{"copies": [each copy's own info], "broken": bool [count]}`. A broken copy raised
     in this step, and was rebuilt and reset: its observation and info are those of the new episode, its reward is 0, and
-    it has not ended. The rebuilt copy takes the old one's place in `envs`.
+    it has not ended. The rebuilt copy takes the old one's place in `envs`, and `errors` has its error in one line.
     """
 
     def __init__(self, name: str, build: Callable[[], AnyEnv], count: int) -> None:
@@ -44,6 +44,7 @@ class Copies(VectorEnv[Any, Any, Any]):
         self._build = build
         self.num_envs = count
         self.envs: list[AnyEnv] = []
+        self.errors: dict[int, str] = {}  # the latest of each copy that has raised in a step
         self._discarded: set[int] = set()  # the copies that are closed and have not been rebuilt
         try:
             for _ in range(count):
@@ -121,6 +122,7 @@ class Copies(VectorEnv[Any, Any, Any]):
                 index = len(results)
                 observation, info = self._recover(index, error)
                 broken[index] = True
+                self.errors[index] = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
             results.append((observation, 0.0, False, False, info))
         return results
 

@@ -6,7 +6,8 @@ from actors.environments import gymnasium_task
 from actors.environments.batched import BatchedEnvironments
 from actors.environments.boards import Boards
 from actors.environments.given import GIVEN
-from actors.environments.vector import UNTRIED, Environments
+from actors.environments.registry import UNTRIED
+from actors.environments.vector import Environments
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
 from protocol.game import Game
@@ -34,13 +35,7 @@ def gymnasium_environments(
 ) -> Environments:
     """Make `count` environments, and refuse them if their spaces are not the task's."""
     assert task.spaces
-    environments = Environments(settings, count, threads, info_keys, task.spaces.reading)
-    frames = {name: encoder.frame for name, encoder in environments.observations.encoders.items()}
-    actions = environments.actions
-    if (frames, actions.count, actions.heads) != (task.frames, task.actions, task.heads):
-        environments.close()
-        raise InputError(f"environment {task.name!r} has other spaces than the run began with. Start a new run")
-    return environments
+    return Environments(settings, count, threads, info_keys, task.spaces.reading, task.spaces)
 
 
 def describe(settings: EnvSettings, reading: Reading = UNTRIED) -> Task:

@@ -1,14 +1,18 @@
 """Reads an environment's masks of legal actions: from its info, from its observation, or from `action_masks()`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from actors.environments.actions import Actions
+from actors.environments.copies import AnyEnv, Copies
+from actors.environments.layers import layers
 from actors.environments.observations import MASK_KEY
+from actors.environments.space_record import AnySpace, leaves
 from protocol.errors import InputError
 from protocol.formats.spaces import MaskSource, Reading
 from protocol.transport.packing import Array
@@ -22,10 +26,15 @@ class Masks:
 
     def __init__(self, name: str, vector: VectorEnv[Any, Any, Any], actions: Actions, reading: Reading) -> None:
         self.source: MaskSource = reading.masks if actions.mask_size else "none"
+        self.given = np.zeros(vector.num_envs, np.bool_)  # where the last `read` found a mask
         self._name = name
         self._vector = vector
         self._actions = actions
         self._ignores_masks = reading.ignores_masks
+        self._reader = MaskReader(name, vector.single_observation_space, vector.single_action_space, actions, reading)
+        self._method = batch_method(vector)
+        if self.source == "method" and not self._method:
+            raise InputError(f"environment {name!r} no longer has the {METHOD}() that the run began with")
 
     def read(self, observations: Any, info: dict[str, Any], terminated: Array) -> Array | None:
         """The policy's mask, [environments, actions], or None if the environment has none.
@@ -42,11 +51,11 @@ class Masks:
                 )
             return None
         masks = np.ones((self._vector.num_envs, self._actions.mask_size), np.bool_)
+        what = f"environment {self._name!r}: {SOURCE_NAMES[self.source]}"
         for index, given in enumerate(self._given(observations, info, terminated)):
+            self.given[index] = given is not None
             if given is not None:
-                masks[index] = flat_mask(
-                    given, self._actions, f"environment {self._name!r}: {SOURCE_NAMES[self.source]}"
-                )
+                masks[index] = self._reader.flat(given, what)
         return self._actions.legal(masks)
 
     def _find_source(self, info: dict[str, Any]) -> MaskSource:
@@ -55,27 +64,62 @@ class Masks:
         space = self._vector.single_observation_space
         if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
             return "observation"
-        if self._copies and self._copies[0].has_wrapper_attr(METHOD):
-            return "method"
-        return "unknown"
-
-    @property
-    def _copies(self) -> Sequence[Any]:
-        return getattr(self._vector, "envs", ())  # a native vector environment has none
+        return "method" if self._method else "unknown"
 
     def _given(self, observations: Any, info: dict[str, Any], terminated: Array) -> list[Any]:
         """Each copy's mask as it gave it, or None."""
         count = self._vector.num_envs
         if self.source == "observation":
-            return [_unbatch(observations[MASK_KEY], index) for index in range(count)]
+            return [unbatch(observations[MASK_KEY], index) for index in range(count)]
         if self.source == "method":
-            # After a termination no mask is needed, and the environment may be unable to compute one.
-            copies = zip(self._copies, terminated, strict=True)
-            return [None if over else copy.get_wrapper_attr(METHOD)() for copy, over in copies]
+            assert self._method
+            masks = self._method(terminated)
+            if len(masks) != count:
+                raise InputError(f"environment {self._name!r}: {METHOD}() must give a mask for each of {count} copies")
+            return masks
         if "copies" in info:
             return [own.get(MASK_KEY) for own in info["copies"]]
         gave = info.get(f"_{MASK_KEY}", np.full(count, MASK_KEY in info))
-        return [_unbatch(info[MASK_KEY], index) if gave[index] else None for index in range(count)]
+        return [unbatch(info[MASK_KEY], index) if gave[index] else None for index in range(count)]
+
+
+def batch_method(vector: VectorEnv[Any, Any, Any]) -> Callable[[Array], list[Any]] | None:
+    """A function from `terminated` to each copy's result of `action_masks()`, or None if there is no such method."""
+    stack = layers(vector)
+    if methods := [getattr(layer, METHOD) for layer in stack if hasattr(layer, METHOD)]:
+        return lambda terminated: _rows(methods[0](), len(terminated))
+    inner = stack[-1]
+    if isinstance(inner, Copies | SyncVectorEnv) and inner.envs[0].has_wrapper_attr(METHOD):
+        return partial(_of_copies, inner.envs)
+    if isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", METHOD)):
+        return lambda _: list(inner.call(METHOD))
+    return None
+
+
+def _of_copies(copies: Sequence[AnyEnv], terminated: Array) -> list[Any]:
+    # After a termination no mask is needed, and the environment may be unable to compute one.
+    return [None if over else copy.get_wrapper_attr(METHOD)() for copy, over in zip(copies, terminated, strict=True)]
+
+
+def _rows(batch: Any, count: int) -> list[Any]:
+    return [unbatch(batch, index) for index in range(count)] if isinstance(batch, Mapping) else list(batch)
+
+
+class MaskReader:
+    """Lays out the masks of an environment with these spaces for `actions`, whose Dicts may be in another order."""
+
+    def __init__(self, name: str, observation: AnySpace, action: AnySpace, actions: Actions, reading: Reading) -> None:
+        self._own = Actions(action, name, reading)
+        columns = self._own.mask_columns
+        self._order = np.concatenate([np.zeros(0, int), *(columns[part] for part in actions.mask_columns)])
+        if list(columns) != list(actions.mask_columns) and (MASK_KEY,) in dict(leaves(observation)):
+            raise InputError(
+                f"environment {name!r} lists the parts of its action in another order than the run began with, and "
+                f"the network reads {SOURCE_NAMES['observation']} in that order: {', '.join(actions.mask_columns)}"
+            )
+
+    def flat(self, given: Any, what: str) -> Array:
+        return np.asarray(flat_mask(given, self._own, what)[self._order])
 
 
 def flat_mask(given: Any, actions: Actions, what: str) -> Array:
@@ -83,25 +127,35 @@ def flat_mask(given: Any, actions: Actions, what: str) -> Array:
 
     It may be flat, or have a mask for each head, nested as the action is. Of a stack of masks, the newest counts.
     """
-    if isinstance(given, Mapping):  # in the order of the action's parts, whatever its own
-        keys = dict.fromkeys(name.split("/")[1] for name in actions.parts if "/" in name)
-        by_name = {str(key): value for key, value in given.items()}
-        given = [by_name.get(key) for key in keys]
-    mask = _concatenated(given)
+    mask = _concatenated(given, actions.space)
     if mask.ndim == 2 and mask.shape[1] == actions.mask_size:
         mask = mask[-1]
     if mask.size != actions.mask_size:
         over_heads = f" over the heads {list(actions.sizes)}" if len(actions.sizes) > 1 else ""
         raise InputError(f"{what} has shape {mask.shape}, but there are {actions.mask_size} actions{over_heads}")
+    if mask.dtype.kind == "f" and not np.isfinite(mask).all():
+        raise InputError(f"{what} holds a value that is not finite. A mask is 0 for an illegal action, and else 1")
     return np.asarray(mask.ravel() != 0)
 
 
-def _concatenated(given: Any) -> Array:
+def _concatenated(given: Any, space: AnySpace | None) -> Array:
+    """`space` is the part of the action that `given` masks, if that is known. A Dict's masks are matched by name."""
+    parts: list[tuple[Any, AnySpace | None]]
     if isinstance(given, Mapping):
-        given = [given[key] for key in sorted(given)]  # as a Dict space orders its keys
-    if isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
-        return np.concatenate([np.zeros(0), *(_concatenated(part).ravel() for part in given if part is not None)])
-    return np.asarray(given)
+        by_name = {str(key): value for key, value in given.items()}
+        parts = [(by_name.get(str(key)), part) for key, part in _parts_of(space).items()]
+    elif isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
+        known = list(_parts_of(space).values())
+        parts = list(zip(given, known if len(known) == len(given) else [None] * len(given), strict=True))
+    else:
+        return np.asarray(given)
+    return np.concatenate([np.zeros(0), *(_concatenated(*part).ravel() for part in parts if part[0] is not None)])
+
+
+def _parts_of(space: AnySpace | None) -> dict[Any, AnySpace]:
+    if isinstance(space, spaces.Dict):
+        return dict(space.spaces)
+    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
 
 
 def _has_mask(info: dict[str, Any]) -> bool:
@@ -110,9 +164,10 @@ def _has_mask(info: dict[str, Any]) -> bool:
     return MASK_KEY in info
 
 
-def _unbatch(batch: Any, index: int) -> Any:
+def unbatch(batch: Any, index: int) -> Any:
+    """One entry of a batch of masks, which may be nested."""
     if isinstance(batch, Mapping):
-        return {key: _unbatch(part, index) for key, part in batch.items()}
+        return {key: unbatch(part, index) for key, part in batch.items()}
     if isinstance(batch, tuple):
-        return tuple(_unbatch(part, index) for part in batch)
+        return tuple(unbatch(part, index) for part in batch)
     return batch[index]

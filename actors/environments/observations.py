@@ -1,12 +1,15 @@
 """Encodes an environment's observations as frames: float vectors, or images with their channels last."""
 
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
 
-from actors.environments.atari import is_screen, shrink
+from actors.environments.atari import screens_shape, shrink
+from actors.environments.left_out import ConstantParts
+from actors.environments.precision import wide_parts
 from actors.environments.space_record import AnySpace, Keys, is_flattenable, leaves, name_of, part_at, summary_of
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
@@ -17,10 +20,11 @@ from protocol.transport.packing import Array
 
 MIN_IMAGE_SIDE = 3
 MASK_KEY = "action_mask"
+Float = Literal["float32", "float64"]
 
 
 class Flat:
-    """Flattens some parts of an observation into one float32 vector, as `gymnasium.spaces.flatten` does.
+    """Flattens some parts of an observation into one vector of floats, as `gymnasium.spaces.flatten` does.
 
     As in the other encoders, `many` takes a vector environment's batch, and `one` a single observation. Both return a
     new batch, because environments may reuse their arrays.
@@ -28,14 +32,14 @@ class Flat:
 
     scale = 1.0
 
-    def __init__(self, parts: dict[Keys, AnySpace]) -> None:
+    def __init__(self, parts: dict[Keys, AnySpace], dtype: Float) -> None:
         self._parts = parts
         self.sizes = [size for space in parts.values() for size in _one_hot_sizes(space)]  # as `OneHots` takes them
-        self.frame = Field("float32", (sum(self.sizes),))
+        self.frame = Field(dtype, (sum(self.sizes),))
 
     def many(self, observations: Any) -> Array:
         parts = [_flatten_batch(space, part_at(observations, keys)) for keys, space in self._parts.items()]
-        return np.concatenate(parts, axis=1, dtype=np.float32)
+        return np.concatenate(parts, axis=1, dtype=self.frame.dtype)
 
     def one(self, observation: Any) -> Array:
         parts = []
@@ -43,7 +47,11 @@ class Flat:
             value = part_at(observation, keys)
             if isinstance(space, spaces.Discrete) and not 0 <= value - space.start < space.n:
                 raise InputError(f"{name_of('observation', keys)} is {value}, which is outside {space}")
-            parts.append(np.asarray(spaces.flatten(space, value), np.float32))
+            if isinstance(space, spaces.MultiDiscrete):
+                _check_shape(np.shape(value), space.shape)
+                if ((value < space.start) | (value - space.start >= space.nvec)).any():
+                    raise InputError(f"{name_of('observation', keys)} is {value}, which is outside {space}")
+            parts.append(np.asarray(spaces.flatten(space, value), self.frame.dtype))
         frame = np.concatenate(parts)
         _check_shape(frame.shape, self.frame.shape)
         return frame[None]
@@ -68,7 +76,7 @@ def _flatten_batch(space: AnySpace, batch: Any) -> Array:
 class Image:
     """Encodes the image at `keys` as [height, width, channels]. The frames of a stack become further channels."""
 
-    def __init__(self, space: spaces.Box | spaces.MultiBinary, channels_first: bool, keys: Keys = ()) -> None:
+    def __init__(self, space: spaces.Box | spaces.MultiBinary, channels_first: bool, keys: Keys, dtype: Float) -> None:
         self._shape = shape = space.shape
         self._keys = keys
         self._channels_first = channels_first
@@ -77,7 +85,7 @@ class Image:
         if isinstance(space, spaces.MultiBinary) or space.dtype == np.bool_:
             self.frame, self.scale = Field("bool", stored), 1.0
         else:
-            self.frame = Field("uint8" if space.dtype == np.uint8 else "float32", stored)
+            self.frame = Field("uint8" if space.dtype == np.uint8 else dtype, stored)
             peak = max(abs(float(space.low.min())), abs(float(space.high.max())))
             self.scale = 1 / peak if 1 < peak <= 255 else 1.0
 
@@ -98,18 +106,18 @@ class Image:
 
 
 class AtariImage(Image):
-    """ale-py's frames, which come in a stack of one. `one` also shrinks a plain `gymnasium.make` screen."""
+    """ale-py's frames, which come in a stack, usually of one. `one` also shrinks plain `gymnasium.make` screens."""
 
     def __init__(self, space: spaces.Box) -> None:
-        super().__init__(spaces.Box(0, 255, space.shape[1:], np.uint8), channels_first=False)
+        self._frames = space.shape  # [stack, height, width], and in colour an axis of channels
+        super().__init__(space, channels_first=len(space.shape) == 3, keys=(), dtype="float32")
 
     def one(self, observation: Any) -> Array:
         image = np.asarray(observation)
-        height, width, channels = self.frame.shape
-        if is_screen(image):
-            return self.many(shrink(image, height, width, grey=channels == 1))
-        _check_shape(image.squeeze().shape, self._shape)
-        return self.many(image)
+        if screens_shape(image.shape) and image.size != np.prod(self._frames):
+            image = shrink(image, self._frames[1], self._frames[2], grey=len(self._frames) == 3)
+        _check_shape(image.squeeze().shape, tuple(size for size in self._frames if size > 1))
+        return self.many(image.reshape(1, *self._frames))
 
 
 def _check_shape(given: tuple[int, ...], expected: tuple[int, ...]) -> None:
@@ -117,7 +125,12 @@ def _check_shape(given: tuple[int, ...], expected: tuple[int, ...]) -> None:
         raise InputError(f"the observation has shape {given}, but this environment's have {expected}")
 
 
-def _image_at(keys: Keys, space: AnySpace, channels: Literal["auto", "first", "last"]) -> Image | None:
+def _check_finite(name: str, values: Array) -> None:
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise InputError(f"{name} holds {values[~np.isfinite(values)][0]}, which is not a finite {values.dtype}")
+
+
+def _image_at(keys: Keys, space: AnySpace, channels: Literal["auto", "first", "last"], dtype: Float) -> Image | None:
     """The encoder for this part if it is an image or a stack of images, and otherwise None."""
     if not isinstance(space, spaces.Box | spaces.MultiBinary) or keys == (MASK_KEY,):
         return None
@@ -125,7 +138,7 @@ def _image_at(keys: Keys, space: AnySpace, channels: Literal["auto", "first", "l
     first = len(shape) == 3 and (channels == "first" or (channels == "auto" and shape[0] < shape[2]))
     sides = shape[1:] if first else shape[:2]
     pictorial = len(shape) == 3 or (len(shape) == 2 and space.dtype in (np.uint8, np.bool_))
-    return Image(space, first, keys) if pictorial and min(sides) >= MIN_IMAGE_SIDE else None
+    return Image(space, first, keys, dtype) if pictorial and min(sides) >= MIN_IMAGE_SIDE else None
 
 
 class Observations:
@@ -135,21 +148,25 @@ class Observations:
     """
 
     def __init__(self, space: AnySpace, settings: EnvSettings, reading: Reading, atari: bool = False) -> None:
-        self.left_out: dict[str, AnySpace] = {}
+        left_out: dict[Keys, AnySpace] = {}
         self.flattened_images: list[str] = []
         vector: dict[Keys, AnySpace] = {}
         images: list[tuple[Image, dict[str, AnySpace]]] = []
         parts = dict(leaves(space))
         only_text = all(isinstance(part, spaces.Text) for part in parts.values())
+        chosen = reading.float64_parts
+        precise = {keys for keys in parts if name_of("observation", keys) in (chosen or ())}
+        if chosen is None:
+            precise = set(wide_parts(space))
         for keys, part in parts.items():
             name = name_of("observation", keys)
-            image = _image_at(keys, part, settings.channels)
+            image = _image_at(keys, part, settings.channels, "float64" if keys in precise else "float32")
             if atari and isinstance(part, spaces.Box):
                 images.append((AtariImage(part), {name: part}))
             elif image and (reading.parts or (not keys and len(part.shape or ()) < 4)):
                 images.append((image, {name: part}))
             elif not is_flattenable(part) or (isinstance(part, spaces.Text) and reading.parts and not only_text):
-                self.left_out[name] = part
+                left_out[keys] = part
             else:
                 vector[keys] = part
                 if image:
@@ -159,14 +176,18 @@ class Observations:
                 f"environment {settings.name!r}: its observation space, {summary_of(space)}, cannot be flattened to a "
                 "vector of fixed size, and holds no image"
             )
+        self.left_out = {name_of("observation", keys): part for keys, part in left_out.items()}
+        self._taken = [keys for keys in parts if keys not in left_out]
+        self._constant = ConstantParts(settings.name, left_out if reading.refuses_varying else {})
         self.encoders: dict[str, Flat | Image] = {}
         self.sources: dict[str, dict[str, AnySpace]] = {}  # the parts that each encoder takes, by name
         self.one_hots: OneHots | None = None
         if vector:
-            self.encoders["observation"] = flat = Flat(vector)
+            dtype: Float = "float64" if precise & vector.keys() else "float32"
+            self.encoders["observation"] = flat = Flat(vector, dtype)
             self.sources["observation"] = {name_of("observation", keys): part for keys, part in vector.items()}
             if max(flat.sizes, default=1) > 1:
-                self.one_hots = OneHots(flat.sizes)
+                self.one_hots = OneHots(flat.sizes, dtype)
         for image, source in images:
             column = next(iter(source)) if self.encoders else "observation"
             self.encoders[column] = image
@@ -179,11 +200,26 @@ class Observations:
 
     def many(self, observations: Any) -> dict[str, Array]:
         """Encode a vector environment's batch."""
+        self._constant.check(observations)
         return {name: encoder.many(observations) for name, encoder in self.encoders.items()}
 
     def one(self, observation: Any) -> dict[str, Array]:
-        """Encode a single environment's observation, as a batch of one."""
-        return {name: encoder.one(observation) for name, encoder in self.encoders.items()}
+        """Encode a single environment's observation, as a batch of one. Refuses NaN and infinity."""
+        for keys in self._taken:  # before a cast to integers hides such a value
+            name = name_of("observation", keys)
+            try:
+                value = part_at(observation, keys)
+            except (LookupError, TypeError):
+                raise InputError(f"the observation has no {name}") from None
+            with suppress(ValueError):  # a value of a OneOf is no array
+                value = np.asarray(value)
+            if isinstance(value, np.ndarray):
+                _check_finite(name, value)
+        with np.errstate(over="ignore"):
+            frames = {name: encoder.one(observation) for name, encoder in self.encoders.items()}
+        for name, frame in frames.items():
+            _check_finite(name, frame)
+        return frames
 
     def stored(self, situation: Situation) -> dict[str, Array]:
         """The situation's newest observations, as the columns of `Task.observation_fields`."""

@@ -3,29 +3,31 @@
 import importlib
 import importlib.util
 import inspect
-from collections.abc import Mapping
-from copy import deepcopy
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import AutoresetMode, VectorEnv
-from msgspec.structs import replace
 
 from actors.environments.atari import FULL_SCREEN, RenderedAtari
+from actors.environments.atari_preprocessing import is_atari_spec, without_life_options
 from actors.environments.building import Creator, WrapperCall, build_copy
 from actors.environments.builtin import outside
-from actors.environments.copies import Copies
+from actors.environments.copies import AnyEnv, Copies
 from actors.environments.given import GIVEN
 from actors.environments.multi_agent import pettingzoo
+from actors.environments.native import AnyVectorEnv, make_native
+from actors.environments.time_limits import limit_of
 from protocol.errors import InputError, unknown
+from protocol.formats.spaces import Reading
 from protocol.lifecycle import close_with_role
 from protocol.settings import EnvSettings, Wrapper
 from protocol.users_modules import file_in_place_of_module, import_users_module
 
-AnyVectorEnv = VectorEnv[Any, Any, Any]
+UNTRIED = Reading()  # flat observations, one action head, and masks from wherever they turn up
 
 # The runtime stacks frames, so that replay stores each once, and scores are reported unclipped.
 _ATARI = {"stack_num": 1, "reward_clipping": False}
@@ -110,9 +112,9 @@ def find_wrapper(wrapper: str | Wrapper) -> WrapperCall:
 
 
 def is_atari(settings: EnvSettings) -> bool:
-    """Whether ale-py's vector environment plays it. That takes no wrappers, so with any, plain copies are played."""
+    """Whether the id is one of ale-py's games."""
     source = find_source(settings.name)
-    return isinstance(source, EnvSpec) and source.namespace == "ALE" and not settings.wrappers
+    return isinstance(source, EnvSpec) and is_atari_spec(source)
 
 
 def renders(settings: EnvSettings) -> bool:
@@ -129,47 +131,44 @@ def renders(settings: EnvSettings) -> bool:
     return any(parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def make_vector(settings: EnvSettings, count: int, threads: int) -> AnyVectorEnv:
+def make_vector(settings: EnvSettings, count: int, threads: int, reading: Reading = UNTRIED) -> AnyVectorEnv:
     """Make `count` environments with next-step autoreset: natively vectorised if possible, and otherwise `Copies`."""
+    vector = native_vector(settings, count, threads, reading)
+    if vector is None:
+        vector = Copies(settings.name, copy_builder(settings, reading), count)
+    close_with_role(vector)
+    return vector
+
+
+def native_vector(settings: EnvSettings, count: int, threads: int, reading: Reading) -> AnyVectorEnv | None:
+    """The id's own vector form, or None if it has none that suits the settings."""
     source = find_source(settings.name)
-    kwargs = settings.kwargs
-    if is_atari(settings):
-        if "render_mode" in kwargs:
-            kwargs = {name: value for name, value in kwargs.items() if name != "render_mode"}
-            twins = (make_vector(replace(settings, kwargs=kwargs | size), count, threads) for size in ({}, FULL_SCREEN))
-            return RenderedAtari(*twins)
-        if kwargs.get("stack_num", 1) != 1:
-            raise InputError("env.kwargs.stack_num: stack frames with env.history instead")
-        kwargs = {**_ATARI, "num_threads": threads, **kwargs}
-    if isinstance(source, EnvSpec) and source.vector_entry_point:
-        if not (source.additional_wrappers or settings.wrappers):
-            native = gymnasium.make_vec(source, count, "vector_entry_point", **deepcopy(kwargs))
-            if native.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) == AutoresetMode.NEXT_STEP:
-                close_with_role(native)
-                return native
-            native.close()
-            if not source.entry_point:
-                raise InputError(f"environment {settings.name!r}: its autoreset mode must be NEXT_STEP")
-        elif not source.entry_point:
-            raise InputError(f"environment {settings.name!r} has only a vector form, which takes no wrappers")
+    if not isinstance(source, EnvSpec):
+        return None
+    atari = is_atari_spec(source)
+    if atari and settings.kwargs.get("stack_num", 1) != 1:
+        raise InputError("env.kwargs.stack_num: stack frames with env.history instead")
+    wrapped = source.additional_wrappers or settings.wrappers
+    if wrapped and not source.entry_point:
+        raise InputError(f"environment {settings.name!r} has only a vector form, which takes no wrappers")
+    if wrapped or not source.vector_entry_point or (reading.form == "copies" and source.entry_point):
+        return None
+    if not atari:
+        return make_native(settings.name, source, settings.kwargs, count, reading)
+    kwargs = {**_ATARI, "num_threads": threads, **without_life_options(settings.kwargs)}
+    render_mode = kwargs.pop("render_mode", None)
+    native = make_native(settings.name, source, kwargs, count, reading)
+    twin = make_native(settings.name, source, kwargs | FULL_SCREEN, count, reading) if native and render_mode else None
+    return RenderedAtari(native, twin) if native and twin else native
+
+
+def copy_builder(settings: EnvSettings, reading: Reading) -> Callable[[], AnyEnv]:
+    """A function that builds one copy, with its wrappers."""
     wrappers = [find_wrapper(wrapper) for wrapper in settings.wrappers]
-    copies = Copies(settings.name, partial(build_copy, settings.name, source, kwargs, wrappers), count)
-    close_with_role(copies)
-    return copies
+    return partial(build_copy, settings.name, find_source(settings.name), settings.kwargs, wrappers, reading)
 
 
-def notices(vector: AnyVectorEnv) -> list[str]:
-    """Warnings for the launch: one for each wrapper that keeps running statistics, as NormalizeObservation does."""
-    found = []
-    layer: Any = vector.envs[0] if isinstance(vector, Copies) else vector
-    while isinstance(layer, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        # Matched by name, since Stable-Baselines3 and many users have a RunningMeanStd class of their own.
-        keeps_statistics = any(type(value).__name__.startswith("RunningMean") for value in vars(layer).values())
-        if keeps_statistics and getattr(layer, "update_running_mean", True):
-            found.append(
-                f"Warning: the wrapper {type(layer).__name__} learns statistics in each copy of the environment. They "
-                "are neither shared nor saved, so evaluation and a loaded agent see other values than training did. "
-                "Remove it, and set algorithm.normalize_observations or algorithm.normalize_rewards"
-            )
-        layer = layer.env
-    return found
+def time_limit(settings: EnvSettings) -> int | None:
+    """The most steps in an episode that one Gymnasium task declares, or None. This builds a copy to find out."""
+    with closing(make_vector(settings, 1, 1, Reading(preprocesses_atari=True))) as vector:
+        return limit_of(vector, settings.kwargs)

@@ -8,28 +8,35 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from actors.environments.actions import Actions
+from actors.environments.atari import ShrunkScreens, emulator_of
+from actors.environments.atari_preprocessing import ENDS_AT_LOST_LIFE, LIFE_OPTIONS
 from actors.environments.copies import Copies
 from actors.environments.info_columns import InfoColumns
 from actors.environments.masks import Masks
+from actors.environments.native import checked_reset, checked_step
 from actors.environments.observations import FrameStack, Observations
-from actors.environments.registry import is_atari, make_vector
+from actors.environments.registry import UNTRIED, is_atari, make_vector
+from actors.environments.space_comparison import check_spaces
+from actors.environments.space_record import from_record
+from actors.environments.time_limits import limit_of
 from protocol.finite import check_finite
-from protocol.formats.spaces import Reading
+from protocol.formats.spaces import Reading, Spaces
 from protocol.messages import Episode
 from protocol.settings import EnvSettings
 from protocol.task import Situation
 from protocol.transport.packing import Array
 
-UNTRIED = Reading()  # flat observations, one action head, and masks from wherever they turn up
-
 
 class Environments:
-    """A Gymnasium vector environment, with its observations encoded and stacked for the policy."""
+    """A Gymnasium vector environment, with its observations encoded and stacked for the policy.
+
+    With the spaces in which a policy was `trained`, it is read as those say, and refused if it does not have them.
+    """
 
     situation: Situation
+    given: Any  # the newest observations, as the vector environment gave them
 
     def __init__(
         self,
@@ -38,54 +45,69 @@ class Environments:
         threads: int = 1,
         info_keys: Sequence[str] = (),
         reading: Reading = UNTRIED,
+        trained: Spaces | None = None,
     ) -> None:
         self.count = count
+        # For each copy that raised in mid-episode in the last step: its return and length so far, and the error.
+        self.raised: dict[int, tuple[float, int, str]] = {}
         self._info_keys = info_keys
         self._name = settings.name
         self._history = settings.history
-        self.atari = is_atari(settings)
-        # ale-py would end the game at a lost life. It plays on, so that scores are for whole games, and `step` gives
-        # that row the discount of a termination.
-        self._episodic_life = self.atari and bool(settings.kwargs.get("episodic_life"))
-        if self._episodic_life:
-            settings = replace(settings, kwargs=settings.kwargs | {"episodic_life": False})
-        self.vector = make_vector(settings, count, threads)
-        self._own_copies = isinstance(self.vector, Copies)
+        self.vector = make_vector(settings, count, threads, reading)
+        self._copies = self.vector if isinstance(self.vector, Copies) else None
         try:
-            self.actions = Actions(self.vector.single_action_space, settings.name, reading)
-            self.observations = Observations(self.vector.single_observation_space, settings, reading, self.atari)
+            ale = is_atari(settings)
+            self.atari = isinstance(self._copies.envs[0], ShrunkScreens) if self._copies else ale
+            observation, action = self.vector.single_observation_space, self.vector.single_action_space
+            if trained:
+                check_spaces(settings, observation, action, trained)
+                observation, action = from_record(trained.observation), from_record(trained.action)
+            self.actions = Actions(action, settings.name, reading)
+            self.observations = Observations(observation, settings, reading, trained.atari if trained else self.atari)
+            self.masks = Masks(settings.name, self.vector, self.actions, reading)
+            self.time_limit = limit_of(self.vector, settings.kwargs)  # in steps, or None if it declares none
         except BaseException:
             self.close()
             raise
-        self.masks = Masks(settings.name, self.vector, self.actions, reading)
+        # The game plays on after a lost life, so that scores are for whole games, and `step` gives that row the
+        # discount of a termination.
+        asked = ale and any(settings.kwargs.get(option) for option in LIFE_OPTIONS)
+        self._episodic_life = asked or bool(self.vector.metadata.get(ENDS_AT_LOST_LIFE))
         self._action_dtype = np.float32 if self.actions.continuous else np.int32
 
     def reset(self, seed: np.random.SeedSequence) -> None:
         seeds = seed.generate_state(self.count) >> 1  # ale-py takes 31 bits
-        given: Any = int(seeds[0])  # other native environments draw for all from one generator
-        if self.atari:
-            given = seeds.astype(np.int64)
-        elif self._own_copies:
-            given = seeds.tolist()
-        observations, info = self.vector.reset(seed=given)
+        if self._copies:
+            observations, info = self._copies.reset(seed=seeds.tolist())
+        else:  # other native environments than ale-py's draw for all from one generator
+            given = seeds.astype(np.int64) if self.atari else int(seeds[0])
+            observations, info = checked_reset(self._name, self.vector, given)
+        self.raised = {}
         self.ended = np.zeros(self.count, np.bool_)  # the situation is an episode's final one
         self.scores = np.zeros(self.count)
         self.lengths = np.zeros(self.count, np.int64)
         self._stack = FrameStack(self._history)
         self._info_columns = InfoColumns(self._name, self._info_keys, self.count)
         if self._episodic_life:
-            self._lives = np.array(info["lives"])
+            self._lives = self._lives_left(info)
         self._observe(observations, info, first=~self.ended, terminated=self.ended)
 
     def step(self, actions: Array) -> dict[str, Array]:
         """Play the actions, and return each environment's row."""
         before, last = self.situation, self.ended
-        observations, reward, terminated, truncated, info = self.vector.step(self.actions.many(actions))
-        if self._own_copies:
+        converted = self.actions.many(actions)
+        if self._copies is None:
+            observations, reward, terminated, truncated, info = checked_step(self._name, self.vector, converted)
+        else:
+            observations, reward, terminated, truncated, info = self._copies.step(converted)
+            self.raised = {
+                index: (float(self.scores[index]), int(self.lengths[index]), self._copies.errors[index])
+                for index in np.flatnonzero(info["broken"] & ~last).tolist()
+            }
             last = last | info["broken"]  # a rebuilt copy's episode is truncated at its last good observation
         playing = ~last
-        terminated, reward = np.asarray(terminated, np.bool_), np.where(last, 0, reward)
-        self.ended = (terminated | np.asarray(truncated, np.bool_)) & playing
+        reward = np.where(last, 0, reward)
+        self.ended = (terminated | truncated) & playing
         self.scores = self.scores * playing + reward
         self.lengths = (self.lengths + 1) * playing
         with np.errstate(over="ignore"):
@@ -94,8 +116,9 @@ class Environments:
         self._observe(observations, info, last, terminated)
         continues = playing & ~terminated
         if self._episodic_life:
-            continues &= info["lives"] >= self._lives
-            self._lives = np.array(info["lives"])
+            lives = self._lives_left(info)
+            continues &= lives >= self._lives
+            self._lives = lives
         row = {
             **self.observations.stored(before),
             "action": (actions.T * playing).T.astype(self._action_dtype),
@@ -119,7 +142,13 @@ class Environments:
     def statistics(self, which: Array) -> list[dict[str, float]]:
         return self._info_columns.statistics(which, self.lengths)
 
+    def _lives_left(self, info: dict[str, Any]) -> Array:
+        if self._copies:
+            return np.array([emulator_of(env).ale.lives() for env in self._copies.envs])
+        return np.array(info["lives"])
+
     def _observe(self, observations: Any, info: dict[str, Any], first: Array, terminated: Array) -> None:
+        self.given = observations
         frames = self.observations.many(observations)
         for name, frame in frames.items():
             check_finite(self._name, f"an {name}", frame)

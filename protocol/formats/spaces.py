@@ -16,6 +16,7 @@ FILE_NAME = "spaces.json"
 
 # Where masks of legal actions come from. "unknown" is for an environment that has not been tried yet.
 MaskSource = Literal["unknown", "none", "info", "observation", "method"]
+Normalized = Literal["observations", "rewards"]
 
 
 class Space(Struct, frozen=True, omit_defaults=True):
@@ -40,6 +41,15 @@ class Reading(Struct, frozen=True):
     masks: MaskSource = "unknown"
     ignores_masks: bool = False  # with `masks` "none": one that turns up in an info is passed over, and not refused
     literal_bounds: bool = False  # a Box action is rescaled wherever both bounds are finite, and is never shifted
+    needs_bounds: bool = False  # a Box action without two bounds is refused, as the policy stays within -1 and 1
+    refuses_varying: bool = False  # a part of the observation that is left out must be constant
+    preprocesses_atari: bool = False  # an Atari game is preprocessed even if it is played as copies
+    # Whether an id's vector form may be played. The trial chooses "copies" if only they give masks.
+    form: Literal["unknown", "vector", "copies"] = "vector"
+    # The observation's parts that networks get as float64. None, before a trial, stands for all that float32 may round.
+    float64_parts: tuple[str, ...] | None = ()
+    # What the algorithm normalises in place of Gymnasium's wrappers. With None, all wrappers stay.
+    replaces: tuple[Normalized, ...] | None = None
 
 
 class Spaces(Struct, frozen=True):
@@ -51,6 +61,7 @@ class Spaces(Struct, frozen=True):
     atari: bool  # observations are ale-py's frames
     stored_bytes: dict[str, int]  # of each observation column in replay, after compression
     agents: tuple[str, ...] = ()  # those that have these spaces and share a policy, if the environment has several
+    always_masked: bool = False  # the trial saw a mask wherever an action was due
 
 
 class _File(Struct):

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from torch import nn
 
 from actors.environments.gymnasium_task import adapters
-from actors.environments.masks import flat_mask
+from actors.environments.masks import SOURCE_NAMES, flat_mask, unbatch
 from actors.environments.observations import MASK_KEY, FrameStack
 from actors.environments.space_record import from_record
 from actors.evaluation.match import decide, situation_for
@@ -128,6 +128,16 @@ def _predicted(
     return np.asarray(np.asarray(values, np.float64)[0])
 
 
+class _Omitted:
+    """The default of a mask. It differs from None, which says that the environment gave no mask at this step."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+_OMITTED: Any = _Omitted()
+
+
 class Agent:
     """A trained policy for a Gymnasium environment."""
 
@@ -138,7 +148,9 @@ class Agent:
         assert spaces
         self._space = from_record(spaces.observation)
         self._observations, self._actions = adapters(algorithm.run.env, spaces)
-        self._mask_in_observation = spaces.reading.masks == "observation"
+        self._mask_source = spaces.reading.masks
+        # Whether None may stand for a mask. Where the run always had one, only once the caller has found one.
+        self._takes_none = self._mask_source == "info" and not spaces.always_masked
         self.reset()
 
     def reset(self) -> None:
@@ -146,15 +158,15 @@ class Agent:
         self._stack = FrameStack(self.algorithm.task.history)
         self._rows = 0  # the episodes that are under way
 
-    def act(self, observation: Any, action_mask: Any = None) -> Any:
+    def act(self, observation: Any, action_mask: Any = _OMITTED) -> Any:
         """Choose an action, in the form that the environment takes.
 
-        Pass `observation` as the environment gave it, and as `action_mask` its `info["action_mask"]` or
-        `action_masks()`. A mask inside the observation is found there.
+        Pass `observation` as the environment gave it, and as `action_mask` its `info.get("action_mask")` or
+        `action_masks()`, which a run with masks needs. A mask inside the observation is found there.
         """
         return self._actions.one(self._step([observation], [action_mask], None)[0])
 
-    def act_batch(self, observations: Any, action_masks: Any = None, first: Any = None) -> Any:
+    def act_batch(self, observations: Any, action_masks: Any = _OMITTED, first: Any = None) -> Any:
         """Choose an action in each of several environments, in the form that a vector environment takes.
 
         `observations` and `action_masks` are lists, or a vector environment's batches. Each row has its own frame stack
@@ -165,13 +177,18 @@ class Agent:
         rows = list(observations)
         if not rows:
             raise InputError("act_batch needs at least one observation")
-        masks = [None] * len(rows) if action_masks is None else list(action_masks)
+        if action_masks is None or action_masks is _OMITTED:
+            masks = [action_masks] * len(rows)
+        elif isinstance(action_masks, Mapping):
+            masks = [unbatch(action_masks, row) for row in range(len(rows))]
+        else:
+            masks = list(action_masks)
         for name, given in (("action_masks", masks), ("first", first)):
             if given is not None and len(given) != len(rows):
                 raise InputError(f"{name} has {len(given)} entries, and there are {len(rows)} observations")
         return self._actions.many(self._step(rows, masks, first))
 
-    def probabilities(self, observation: Any, action_mask: Any = None) -> Array:
+    def probabilities(self, observation: Any, action_mask: Any = _OMITTED) -> Array:
         """The policy's probability of each action, laid out as a mask is. The agent does not remember this call."""
         probabilities = self._predict(observation, action_mask, "probabilities")
         if self._actions.joined is None:
@@ -179,7 +196,7 @@ class Agent:
         columns = self._actions.joined_mask_columns  # sum each head's share of the combinations
         return np.bincount(columns.ravel(), probabilities.repeat(columns.shape[1]))
 
-    def value(self, observation: Any, action_mask: Any = None) -> float:
+    def value(self, observation: Any, action_mask: Any = _OMITTED) -> float:
         """The discounted return that the agent expects from here. The agent does not remember this call."""
         return float(self._predict(observation, action_mask, "value"))
 
@@ -197,21 +214,36 @@ class Agent:
         """The policy's input for the next step of these episodes, and a frame stack that includes that step."""
         encoded = [self._observations.one(observation) for observation in observations]
         frames = {name: np.concatenate([one[name] for one in encoded]) for name in encoded[0]}
-        legal = np.ones((len(observations), self._actions.mask_size), np.bool_)
-        masked = False
-        for row, (observation, mask) in enumerate(zip(observations, masks, strict=True)):
-            if mask is None and self._mask_in_observation:
-                mask = observation[MASK_KEY]
-            if mask is not None:
-                legal[row] = flat_mask(mask, self._actions, "action_mask")
-                masked = True
+        legal = self._legal(observations, masks)
         if len(observations) == self._rows:
             stack = deepcopy(self._stack)
             starts = np.zeros(self._rows, np.bool_) if first is None else np.array(first, np.bool_)
         else:
             stack = FrameStack(self.algorithm.task.history)
             starts = np.ones(len(observations), np.bool_)
-        return stack.push(frames, self._actions.legal(legal) if masked else None, starts), stack
+        return stack.push(frames, legal, starts), stack
+
+    def _legal(self, observations: Sequence[Any], masks: Sequence[Any]) -> Array | None:
+        """The policy's mask, or None if no row has one. Refuses a call that lacks the masks that the run needs."""
+        omitted = any(mask is _OMITTED for mask in masks)
+        masks = [None if mask is _OMITTED else mask for mask in masks]
+        if self._mask_source == "observation":
+            masks = [seen[MASK_KEY] if mask is None else mask for seen, mask in zip(observations, masks, strict=True)]
+        given = {
+            row: flat_mask(mask, self._actions, "action_mask") for row, mask in enumerate(masks) if mask is not None
+        }
+        if self._mask_source in ("info", "method"):
+            self._takes_none = self._takes_none or bool(given)
+            if omitted or not self._takes_none:
+                source = 'info.get("action_mask")' if self._mask_source == "info" else SOURCE_NAMES["method"]
+                raise InputError(f"this agent was trained with action masks. Pass the environment's {source} as well")
+        if not given:
+            return None
+        legal = np.ones((len(masks), self._actions.mask_size), np.bool_)
+        for row, mask in given.items():
+            if mask.any():  # a vector environment fills in zeros for a copy that gave no mask
+                legal[row] = mask
+        return self._actions.legal(legal)
 
 
 class BoardAgent:

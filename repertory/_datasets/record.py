@@ -13,20 +13,23 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import iterate
 from minari.data_collector import EpisodeBuffer
-from msgspec.structs import replace
 
-from actors.environments.building import build_copy
+from actors.environments.actions import Actions
 from actors.environments.copies import AnyEnv
 from actors.environments.gymnasium_task import adapters
-from actors.environments.masks import METHOD, flat_mask
+from actors.environments.masks import METHOD, MaskReader, batch_method, unbatch
+from actors.environments.native import AnyVectorEnv, checked_reset, checked_step
 from actors.environments.observations import MASK_KEY
-from actors.environments.registry import find_source, find_wrapper, is_atari, make_vector
-from actors.environments.space_record import AnySpace
+from actors.environments.registry import copy_builder, find_source, is_atari, native_vector
+from actors.environments.space_comparison import check_spaces
+from actors.environments.space_record import AnySpace, leaves, name_of
 from protocol.devices import prepare_process
 from protocol.errors import InputError
+from protocol.formats.spaces import Reading
 from protocol.global_random import seed_global_generators
 from protocol.role import seeds
 from protocol.settings import EnvSettings
+from protocol.transport.packing import Array
 from repertory._api.agent import Agent, open_agent
 from repertory._datasets.storage import create_dataset, dataset_path
 
@@ -58,7 +61,10 @@ def record(
             yield episode
 
     description = f"Played in {settings.env.name} by the checkpoint {checkpoint} of the Repertory run {run.name}."
-    with closing(_one_environment(settings.env)) as env:
+    trained = agent.algorithm.task.spaces
+    assert trained
+    with closing(_one_environment(settings.env, trained.reading)) as env:
+        check_spaces(settings.env, env.observation_space, env.action_space, trained)
         path = create_dataset(dataset_id, play_all(env), env, settings.algorithm["name"], description)
     return f"Recorded {episodes:,} episodes with a mean return of {np.mean(returns):g} as {dataset_id}, in {path}"
 
@@ -69,6 +75,7 @@ def _play(agent: Agent, env: AnyEnv, seed: int) -> EpisodeBuffer:
     assert task.spaces
     source = task.spaces.reading.masks
     _, action_adapter = adapters(run.env, task.spaces)
+    reader = MaskReader(task.name, env.observation_space, env.action_space, action_adapter, task.spaces.reading)
     observations, masks, actions, rewards, terminations, truncations = [], [], [], [], [], []
     observation, info = env.reset(seed=seed)
     terminated = truncated = False
@@ -78,10 +85,10 @@ def _play(agent: Agent, env: AnyEnv, seed: int) -> EpisodeBuffer:
         mask = info.get(MASK_KEY) if source == "info" else None
         if source == "method" and not terminated:
             mask = env.get_wrapper_attr(METHOD)()
-        masks.append(np.ones(action_adapter.mask_size) if mask is None else flat_mask(mask, action_adapter, MASK_KEY))
+        masks.append(np.ones(action_adapter.mask_size) if mask is None else reader.flat(mask, MASK_KEY))
         if terminated or truncated:
             break
-        action = agent.act(observation, mask)
+        action = agent.act(observation, masks[-1] if source in ("info", "method") else None)
         actions.append(deepcopy(action))
         observation, reward, terminated, truncated, info = env.step(action)
         truncated = truncated or len(actions) >= run.evaluation.max_steps
@@ -95,8 +102,23 @@ def _play(agent: Agent, env: AnyEnv, seed: int) -> EpisodeBuffer:
         rewards=rewards,
         terminations=terminations,
         truncations=truncations,
-        infos={MASK_KEY: np.array(masks, np.int8)} if source in ("info", "method") else {},
+        infos={MASK_KEY: _by_name(np.array(masks, np.int8), action_adapter)} if source in ("info", "method") else {},
     )
+
+
+def _by_name(masks: Array, actions: Actions) -> Any:
+    """An episode's flat masks, nested as the action is if it has a Dict, since Minari does not keep a Dict's order."""
+    columns = actions.mask_columns
+    parts = [keys for keys, _ in leaves(actions.space) if name_of("action", keys) in columns]
+    if len(parts) == 1 or not any(isinstance(key, str) for keys in parts for key in keys):
+        return masks
+    nested: dict[str, Any] = {}
+    for keys in parts:
+        inner = nested
+        for key in keys[:-1]:
+            inner = inner.setdefault(str(key), {})
+        inner[str(keys[-1])] = masks[:, columns[name_of("action", keys)]]
+    return nested
 
 
 def _stacked(space: AnySpace, values: list[Any]) -> Any:
@@ -108,33 +130,38 @@ def _stacked(space: AnySpace, values: list[Any]) -> Any:
     return values if space.shape is None else np.array(values, space.dtype).reshape(-1, *space.shape)
 
 
-def _one_environment(settings: EnvSettings) -> AnyEnv:
+def _one_environment(settings: EnvSettings, reading: Reading) -> AnyEnv:
     """A plain environment wherever the run's has that form, so that `gymnasium.make` can replay the episodes."""
     source = find_source(settings.name)
-    if is_atari(settings):  # a lost life is no end of the game, as in training
-        return _Unbatched(replace(settings, kwargs=settings.kwargs | {"episodic_life": False}))
-    if isinstance(source, EnvSpec) and not source.entry_point:
-        return _Unbatched(settings)
-    return build_copy(settings.name, source, settings.kwargs, [find_wrapper(one) for one in settings.wrappers])
+    needs_vector = is_atari(settings) or (isinstance(source, EnvSpec) and not source.entry_point)
+    if needs_vector and (vector := native_vector(settings, 1, 1, reading)):
+        return _Unbatched(settings.name, vector)
+    return copy_builder(settings, reading)()
 
 
 class _Unbatched(gymnasium.Env[Any, Any]):
     """A natively vectorised environment with one copy, as a single environment."""
 
-    def __init__(self, settings: EnvSettings) -> None:
-        self._vector = make_vector(settings, 1, 1)
+    def __init__(self, name: str, vector: AnyVectorEnv) -> None:
+        self._name = name
+        self._vector = vector
+        self._masks = batch_method(vector)
         self.observation_space = self._vector.single_observation_space
         self.action_space = self._vector.single_action_space
 
+    def action_masks(self) -> Any:
+        return self._masks(np.zeros(1, np.bool_))[0] if self._masks else None
+
     def _single(self, observations: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         observation = next(iter(iterate(self._vector.observation_space, observations)))
-        return observation, {MASK_KEY: info[MASK_KEY][0]} if MASK_KEY in info else {}
+        return observation, {MASK_KEY: unbatch(info[MASK_KEY], 0)} if MASK_KEY in info else {}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return self._single(*self._vector.reset(seed=seed))
+        return self._single(*checked_reset(self._name, self._vector, seed))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        observations, reward, terminated, truncated, info = self._vector.step(_stacked(self.action_space, [action]))
+        actions = _stacked(self.action_space, [action])
+        observations, reward, terminated, truncated, info = checked_step(self._name, self._vector, actions)
         observation, info = self._single(observations, info)
         return observation, reward[0], terminated[0], truncated[0], info
 

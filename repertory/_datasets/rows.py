@@ -8,7 +8,7 @@ from minari import EpisodeData
 
 from actors.environments.actions import Actions, Choices
 from actors.environments.gymnasium_task import adapters
-from actors.environments.masks import flat_mask
+from actors.environments.masks import flat_mask, unbatch
 from actors.environments.observations import MASK_KEY
 from actors.environments.space_record import from_record, leaves, name_of, part_at
 from protocol.errors import InputError
@@ -77,9 +77,17 @@ class EpisodeRows:
 
     def _legal(self, episode: EpisodeData, steps: int) -> Array:
         source = episode.observations if self._mask_source == "observation" else episode.infos or {}
-        if MASK_KEY not in source or len(source[MASK_KEY]) != steps + 1:
+        if MASK_KEY not in source or _lengths(source[MASK_KEY]) != {steps + 1}:
             raise InputError(f"{self._task.name} has action masks, and it has no {MASK_KEY!r} for each observation")
-        return self._actions.legal(np.stack([flat_mask(mask, self._actions, MASK_KEY) for mask in source[MASK_KEY]]))
+        masks = [flat_mask(unbatch(source[MASK_KEY], step), self._actions, MASK_KEY) for step in range(steps + 1)]
+        return self._actions.legal(np.stack(masks))
+
+
+def _lengths(masks: Any) -> set[int]:
+    """The numbers of steps that the parts of an episode's masks have."""
+    if isinstance(masks, dict | tuple):
+        return set().union(*map(_lengths, masks.values() if isinstance(masks, dict) else masks))
+    return {len(masks)}
 
 
 def _check_parts(whole: str, space: spaces.Space[Any], values: Any, count: int) -> None:

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from actors.environments.builtin import outside
 from actors.environments.factory import describe
-from actors.environments.gymnasium_task import recorded_task
+from actors.environments.gymnasium_task import describe_again, recorded_task
 from actors.environments.multi_agent.tasks import describe_policies, policy_tasks
 from learner.multitask.experiment import MultitaskExperiment
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError, unknown
 from protocol.experiment import Experiment
 from protocol.formats.run_folder import RunFolder
-from protocol.formats.spaces import Reading, Spaces, read_spaces, write_spaces
+from protocol.formats.spaces import Normalized, Reading, Spaces, read_spaces, write_spaces
 from protocol.multi_agent import MultiAgent, policies_of
 from protocol.settings import EnvSettings, Section, Settings
 from protocol.task import Task
@@ -54,6 +54,8 @@ def build_experiment(settings: Settings, like: Experiment | None = None) -> Expe
                 return algorithm.task
             if algorithm.task.spaces:
                 reading = replace(algorithm.task.spaces.reading, masks="unknown")
+                if algorithm.task.name == env.name:
+                    return describe_again(env, algorithm.task.spaces, reading)
         return describe(env, reading)
 
     def policies_for(env: EnvSettings, reading: Reading) -> dict[str, Task]:
@@ -81,16 +83,8 @@ def stored_experiment(folder: RunFolder, settings: Settings, try_environments: b
         if env.name not in recorded:  # a board game, or another environment to evaluate in
             readings = [replace(spaces.reading, masks="unknown") for spaces in recorded.values()]
             return describe(env, readings[0] if readings else reading)
-        task = recorded_task(env, recorded[env.name])
-        if not try_environments:
-            return task
-        tried = describe(env, recorded[env.name].reading)
-        if (tried.row_fields(), tried.frames, tried.choices) != (task.row_fields(), task.frames, task.choices):
-            raise InputError(
-                f"environment {env.name!r} has other spaces than the run began with. "
-                f"Start a new run with --init-from {folder.path}"
-            )
-        return tried
+        spaces = recorded[env.name]
+        return describe_again(env, spaces, spaces.reading) if try_environments else recorded_task(env, spaces)
 
     def policies_for(env: EnvSettings, reading: Reading) -> dict[str, Task]:
         return policy_tasks(env, recorded, try_environments) if recorded else describe_policies(env, reading)
@@ -112,7 +106,21 @@ def _new_reading(algorithm_class: type[Algorithm[Any]], algorithm_settings: Sect
     # Outside actors send flat observations, and replay stores rows as they come.
     serves_outside = run.actors.serve_act or not (run.actors.count or run.offline) or run.env.id == outside.ID
     parts = algorithm_class.takes_parts and not serves_outside and (not is_user_body(body) or body_takes_parts(body))
-    return Reading(parts, algorithm_class.takes_heads)
+    normalizes = getattr(algorithm_settings, "normalize_observations", False)
+    replaces: list[Normalized] = ["observations"] if normalizes else []
+    any_scale = algorithm_class.standardizes_returns or algorithm_class.imitates
+    if any_scale or getattr(algorithm_settings, "normalize_rewards", False):
+        replaces.append("rewards")
+    return Reading(
+        parts,
+        algorithm_class.takes_heads,
+        needs_bounds=algorithm_class.squashes_actions,
+        refuses_varying=True,
+        preprocesses_atari=True,
+        form="unknown",
+        float64_parts=None if normalizes else (),
+        replaces=tuple(replaces),
+    )
 
 
 def _build(

@@ -8,13 +8,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from actors.environments.factory import describe, find_game
+from actors.environments.gymnasium_task import change_of_task
 from actors.environments.registry import find_source
-from actors.environments.space_comparison import difference
-from actors.environments.space_record import from_record
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Reading
-from protocol.settings import Settings
+from protocol.settings import EnvSettings, Settings
 from protocol.task import Task
 from repertory._launch.build import allow_users_modules, stored_experiment
 from repertory._launch.changes import FIXED_BY_REPLAY, SCORED_BY, changed_settings
@@ -73,7 +72,7 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
             if bool(find_game(settings)) != bool(task.game):
                 problem = "only one of the two is a board game"
             else:
-                problem = _difference(task, describe(settings, reading))
+                problem = _difference(settings, task, describe(settings, reading))
             if problem:
                 raise InputError(f"{label} has other spaces than {run} learned in: {problem}")
         yield changes
@@ -88,7 +87,7 @@ def _check_effective(before: Settings, after: Settings) -> None:
             raise InputError(f"{key} has no effect on eval{advice}")
 
 
-def _difference(trained: Task, tried: Task) -> str:
+def _difference(settings: EnvSettings, trained: Task, tried: Task) -> str:
     """How `tried` differs from what the run's networks take, or "" if it does not."""
     if not (trained.spaces and tried.spaces):
         if (tried.frame.shape, tried.actions) == (trained.frame.shape, trained.actions):
@@ -97,10 +96,4 @@ def _difference(trained: Task, tried: Task) -> str:
             f"it has positions of {list(tried.frame.shape)} and {tried.actions} moves, "
             f"not {list(trained.frame.shape)} and {trained.actions}"
         )
-    ours, theirs = trained.spaces, tried.spaces
-    # Other conditions may well widen an observation's bounds. Those of an action decide what the policy's values mean.
-    problem = difference("observation", from_record(theirs.observation), from_record(ours.observation), bounds=False)
-    problem = problem or difference("action", from_record(theirs.action), from_record(ours.action), bounds=True)
-    if not problem and theirs.reading.masks != ours.reading.masks:
-        return f"the source of its action masks is {theirs.reading.masks!r}, not {ours.reading.masks!r}"
-    return problem
+    return change_of_task(settings, tried.spaces, trained.spaces)

@@ -23,6 +23,7 @@ from protocol.multi_agent import MultiAgent
 from protocol.settings import Section, Settings
 from repertory._launch.build import allow_users_modules, build_experiment, find_algorithm
 from repertory._launch.config import read_settings, settings_by_origin
+from repertory._launch.frame_stack import with_frame_stack
 
 Source = str | Path | Mapping[str, Any]
 
@@ -69,7 +70,7 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
         kept = {name: value for name, value in settings.algorithm.items() if name not in foreign}
         settings = replace(settings, algorithm=kept)
         notices.append(f"These settings of the preset do not apply to {algorithm_name}: {', '.join(foreign)}")
-    return settings, notices
+    return with_frame_stack(settings, given), notices
 
 
 def _foreign_settings(algorithm_class: type[Algorithm[Any]], keys: Iterable[str]) -> list[str]:

@@ -54,7 +54,7 @@ def _observation_lines(observations: Observations, body: str) -> list[str]:
         form = f"an image of {list(encoder.frame.shape)}" if is_image else f"a vector of {encoder.frame.shape[0]:,}"
         lines.append(f"  {parts}: {form}, into {layers}")
     for name, space in observations.left_out.items():
-        lines.append(f"  {name} ({summary_of(space)}): left out, as no network can learn from it")
+        lines.append(f"  {name} ({summary_of(space)}): left out, as no network can take it")
     if observations.flattened_images:
         lines.append(
             f"Warning: {_listed(observations.flattened_images)} is flattened into the vector, unscaled. It stays an "

@@ -81,6 +81,7 @@ class Magic(Algorithm[MagicSettings]):
     settings_type = MagicSettings
     mixed_precision = True
     continuous = True
+    squashes_actions = True
     stateless = True
     info_keys = ("value",)
 
@@ -123,7 +124,7 @@ class Magic(Algorithm[MagicSettings]):
         return networks
 
     def tables(self) -> dict[str, TableSpec]:
-        fields = {name: Field("float32", shape) for name, shape in self.layout.items()}
+        fields = {name: Field(self.task.frame.dtype, shape) for name, shape in self.layout.items()}
         fields |= {"params": Field("float32", (self.task.actions,)), "value": Field("float32")}
         return {TABLE: self.table(fields)}
 

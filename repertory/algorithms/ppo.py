@@ -195,6 +195,7 @@ class PPONetwork(nn.Module):
 class PPO(Algorithm[PPOSettings]):
     settings_type = PPOSettings
     continuous = True
+    standardizes_returns = True
     takes_parts = True
     takes_heads = True
     defaults: ClassVar[Mapping[str, Any]] = {"learner.batch_size": 32, "learner.prefetch": 1, "replay.min_size": 1}

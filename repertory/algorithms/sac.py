@@ -145,6 +145,7 @@ class TwinCritic(nn.Module):
 class SAC(Algorithm[SACSettings]):
     settings_type = SACSettings
     continuous = True
+    squashes_actions = True
     takes_parts = True
     mixed_precision = True
     stateless = True

@@ -71,5 +71,6 @@ def _expand(stored: Tensor, one_hots: OneHots) -> Tensor:
     """`OneHots.expand`, on the tensor's device."""
     starts = torch.from_numpy(one_hots.starts).to(stored.device, non_blocking=True)
     is_index = torch.from_numpy(one_hots.is_index).to(stored.device, non_blocking=True)
-    flat = stored.new_zeros((*stored.shape[:-1], len(one_hots.category)), dtype=torch.float32)
-    return flat.scatter_(-1, starts + torch.where(is_index, stored, 0).long(), torch.where(is_index, 1, stored).float())
+    values = torch.where(is_index, 1, stored if stored.is_floating_point() else stored.float())
+    flat = values.new_zeros((*stored.shape[:-1], len(one_hots.category)))
+    return flat.scatter_(-1, starts + torch.where(is_index, stored, 0).long(), values)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from actors.environments.copies import Copies
 from actors.environments.given import GIVEN
 from actors.environments.info_columns import InfoColumns
-from actors.environments.registry import make_vector, notices
+from actors.environments.registry import make_vector
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import EnvSettings
 from repertory import InputError
@@ -119,13 +119,12 @@ def test_a_failed_build_closes_the_copies_before_it():
     assert first.closes == 1
 
 
-def test_wrappers_apply_in_order_and_one_that_learns_is_named():
+def test_wrappers_apply_in_order():
     wrappers = ["NormalizeObservation", {"name": "FrameStackObservation", "kwargs": {"stack_size": 3}}]
     env = {"id": "gymnasium.envs.classic_control:CartPoleEnv", "wrappers": wrappers}
     vector = make_vector(read_settings({"env": env}).env, 1, 1)
     assert vector.reset(seed=[0])[0].shape == (1, 3, 4)
-    [warning] = notices(vector)
-    assert "NormalizeObservation" in warning
+    assert type(vector.envs[0].env).__name__ == "NormalizeObservation"
 
 
 def test_none_and_numpy_numbers_survive_the_config_file(tmp_path):
