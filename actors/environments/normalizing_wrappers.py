@@ -125,7 +125,8 @@ def _only_clips(layer: Any, kind: _Kind) -> bool:
 
 def _has_own_step(layer: Any) -> bool:
     """Whether code other than Gymnasium's handles what the wrapped environment returns."""
-    return not all(str(method.__module__).startswith("gymnasium.") for method in (layer.step, layer.reset))
+    methods = (getattr(type(layer), name, None) for name in ("step", "reset"))
+    return not all(getattr(method, "__module__", "").startswith("gymnasium.") for method in methods)
 
 
 def _keeps_foreign_statistics(layer: Any) -> bool:

@@ -110,10 +110,11 @@ def test_a_broken_episode_ends_as_a_truncation_and_has_no_score():
     assert (environments.episodes(), environments.scores[0]) == ([], 0)
 
 
-def test_with_episodic_life_each_lost_life_stops_bootstrapping_and_the_episode_is_the_whole_game():
-    environments = Environments(EnvSettings(id="ALE/Breakout-v5", kwargs={"episodic_life": True}), 1)
+def test_a_copy_that_raises_in_mid_episode_leaves_its_return_its_length_and_its_error():
+    environments = Environments(lab("Breaks"), 2)
     environments.reset(SEED)
-    discounts = []
-    while not environments.ended[0]:
-        discounts.append(environments.step(np.ones(1, int))["discount"][0])
-    assert discounts.count(0) == 5
+    raised = []
+    for _ in range(4):
+        environments.step(np.zeros(2, int))
+        raised.append(environments.raised)
+    assert raised == [{}, {}, dict.fromkeys((0, 1), (2.0, 2, "RuntimeError: the simulator crashed")), {}]

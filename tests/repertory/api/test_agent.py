@@ -1,12 +1,15 @@
 """A loaded agent's `act_batch`, `probabilities` and `value`."""
 
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pyspiel
 import pytest
 import torch
+from gymnasium.wrappers import TimeLimit
 from harness import ROOT, train_small
-from spaces_lab import Camera
+from spaces_lab import Camera, Cue, Floor, LateMask
 
 import repertory
 from repertory._api.agent import open_checkpoint
@@ -14,6 +17,27 @@ from repertory._api.agent import open_checkpoint
 FIXTURES = ROOT / "tests/fixtures"
 OBSERVATIONS = np.random.default_rng(0).normal(size=(6, 3, 4)).astype(np.float32)  # [time, environments, size]
 TINY = {"stop.updates": 3, "evaluation.episodes": 0, "actors.environments": 2, "learner.batch_size": 4}
+
+
+class BoundedFloor(Floor):
+    action_space = gymnasium.spaces.Box(5, 7, (1,))
+
+
+class Banned(Cue):
+    """Its info bans one action, except at an episode's end."""
+
+    def info(self):
+        return {"action_mask": np.arange(2) != self.banned} if self.t < 5 else {}
+
+
+def tiny_agent(out, env):
+    settings = TINY | {"stop.updates": 1, "algorithm.hidden": [4], "algorithm.unroll_length": 4}
+    return repertory.load(repertory.train("ppo", env=env, out=out, settings=settings, serial=True))
+
+
+def calls(agent):
+    """Each way to give the agent one observation, and perhaps a mask."""
+    return agent.act, agent.probabilities, agent.value, lambda *given: agent.act_batch(*([one] for one in given))
 
 
 def exported(run, task=None, **inputs):
@@ -85,6 +109,41 @@ def test_probabilities_are_laid_out_as_the_mask_and_a_vector_environments_batch_
         agent.act_batch(observations, masks[:2])
 
 
+def test_an_observation_that_is_not_finite_and_a_missing_mask_are_refused(tmp_path):
+    agent, env = tiny_agent(tmp_path, Camera), Camera()
+    seen, _ = env.reset(seed=0)
+    spoilt = [{"gauge": [np.nan]}, {"gauge": [-np.inf]}, {"gauge": [1e39]}, {"camera": np.full((8, 8, 3), np.nan)}]
+    for call in calls(agent):
+        for part in spoilt:
+            with pytest.raises(repertory.InputError, match="not a finite"):
+                call(seen | part, env.action_masks())
+        for no_mask in ((), (None,)):
+            with pytest.raises(repertory.InputError, match=r"Pass the environment's action_masks\(\)"):
+                call(seen, *no_mask)
+
+
+def test_an_agent_plays_a_vector_environment_whose_final_observations_have_no_mask(tmp_path):
+    agent = tiny_agent(tmp_path, Banned)
+    with pytest.raises(repertory.InputError, match="trained with action masks"):
+        agent.act([1, 0], None)
+    for limits in ((5, 5), (5, 3)):  # the info has no masks at all, and then zeros in one row
+        environments = gymnasium.vector.SyncVectorEnv([partial(TimeLimit, Banned(), limit) for limit in limits])
+        observations, info = environments.reset(seed=0)
+        for _ in range(12):
+            actions = agent.act_batch(observations, info.get("action_mask"))
+            for row in np.flatnonzero(info.get("_action_mask", [])):
+                assert info["action_mask"][row, actions[row]]
+            observations, *_, info = environments.step(actions)
+    assert agent.probabilities([1, 0], [0, 0]).tolist() == agent.probabilities([1, 0], [1, 1]).tolist()
+
+
+def test_none_stands_for_a_step_without_a_mask_and_leaving_it_out_does_not(tmp_path):
+    for call in calls(tiny_agent(tmp_path, LateMask)):
+        assert np.array_equal(call([1, 0], None), call([1, 0], [1, 1]))
+        with pytest.raises(repertory.InputError, match="trained with action masks"):
+            call([1, 0])
+
+
 def test_a_sampling_agent_follows_its_probabilities():
     agent = repertory.load(FIXTURES / "impala-format-1", task="CartPole-v1", sample=True)
     torch.manual_seed(0)
@@ -94,7 +153,7 @@ def test_a_sampling_agent_follows_its_probabilities():
 
 def test_sac_values_by_its_saved_critics_and_says_where_they_are(tmp_path):
     settings = {"algorithm.hidden": [8], "algorithm.critic_hidden": [8], "replay.min_size": 4, "evaluation.episodes": 1}
-    run = repertory.train("sac", env="spaces_lab:Floor", out=tmp_path, settings=TINY | settings, serial=True)
+    run = repertory.train("sac", env=BoundedFloor, out=tmp_path, settings=TINY | settings, serial=True)
     assert (
         repertory.load(run).value([1, 0]) == repertory.load(run).value([1, 0]) != repertory.load(run, 0).value([1, 0])
     )
