@@ -25,6 +25,7 @@ from protocol.multi_agent import MultiAgent
 from protocol.settings import Section, Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import preset_path, read_settings, settings_by_origin
+from repertory._launch.frame_stack import with_frame_stack
 from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory._launch.warm_start import inheriting
 
@@ -73,7 +74,7 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
         settings = replace(settings, algorithm=kept)
         notices.append(f"These settings of the preset do not apply to {algorithm_name}: {', '.join(foreign)}")
     settings, inherited = inheriting(settings, given)
-    return settings, notices + inherited
+    return with_frame_stack(settings, given), notices + inherited
 
 
 def preset_text(name: str) -> str:

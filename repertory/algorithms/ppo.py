@@ -216,6 +216,7 @@ class PPONetwork(nn.Module):
 class PPO(Algorithm[PPOSettings]):
     settings_type = PPOSettings
     continuous = True
+    standardizes_returns = True
     takes_parts = True
     takes_heads = True
     samples = True
