@@ -141,6 +141,8 @@ class TaskRunner(Runner):
         version = np.full(self._environments.count, self._weights.info.version)
         self._chunker.append(self._environments.step(decision.action) | decision.columns | {"version": version})
         self._episodes += self._environments.episodes()
+        for score, length, error in self._environments.raised.values():
+            self._episodes.append(Episode(score, length, error=error.encode("ascii", "replace")[:256].decode()))
         if self.reanalyser:
             self.reanalyser.played(self._environments.count)
         elif self._reanalysis and self._reached_min_size(self._reanalysis.read.table):

@@ -36,6 +36,7 @@ class LearnerLog:
         self._context = trainer.context
         self._metrics = trainer.metrics
         self._interval = interval
+        self._errors: dict[str, int] = {}  # by task: the count that was last logged
         self._waiting_line = ""
         self._waiting_logged_at = 0.0
         # The start of the period that the next progress line's rates cover.
@@ -100,9 +101,19 @@ class LearnerLog:
             folder.record("learner", values | position, task)
             folder.log(" | ".join([f"  {task}", *describe_metrics(values)]))
 
+        self._write_errors(server)
         self._last_time = now
         self._last_updates = context.updates
         self._last_env_steps = server.env_steps
+
+    def _write_errors(self, server: ServerStatus) -> None:
+        for task, results in (server.task_results or {"": server.results}).items():
+            if results and results.errors != self._errors.get(task, 0):
+                self._errors[task] = results.errors
+                self._role_context.folder.log(
+                    f"Warning: {task or 'the environment'} has raised in {results.errors:,} of {results.episodes:,} "
+                    f"episodes, which were cut off there. The last error: {results.last_error!a}"
+                )
 
 
 def _weight_lag(server: ServerStatus) -> float | None:

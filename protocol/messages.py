@@ -109,10 +109,11 @@ class Updated(Struct):
     ignored: int  # ids that were evicted, or drawn before a restart
 
 
-class Episode(Struct, forbid_unknown_fields=True):
+class Episode(Struct, forbid_unknown_fields=True, omit_defaults=True):
     score: Real = field(name="return")
     length: Count
     statistics: Annotated[dict[Name, Real], Meta(max_length=64)] = {}
+    error: Name = ""  # what the environment raised, if that ended the episode
 
 
 class AddTrajectoryResult(Request, omit_defaults=True):
@@ -212,6 +213,8 @@ class Results(Struct):
     best_return: float
     mean_length: float
     statistics: dict[str, float]
+    errors: int = 0  # episodes that ended because the environment raised
+    last_error: str = ""
 
 
 class ServerStatus(Struct):

@@ -20,11 +20,17 @@ class Scores:
         self._recent: deque[Episode] = deque(maxlen=100)
         self._episodes = 0
         self._best = -math.inf
+        self._errors = 0
+        self._last_error = ""
 
     def add_episodes(self, episodes: list[Episode]) -> None:
         self._recent.extend(episodes)
         self._episodes += len(episodes)
         self._best = max([self._best, *(episode.score for episode in episodes)])
+        for episode in episodes:
+            if episode.error:
+                self._errors += 1
+                self._last_error = episode.error
 
     def results(self) -> Results | None:
         if not self._recent:
@@ -35,6 +41,8 @@ class Scores:
             best_return=self._best,
             mean_length=fmean(episode.length for episode in self._recent),
             statistics=mean_statistics(episode.statistics for episode in self._recent),
+            errors=self._errors,
+            last_error=self._last_error,
         )
 
 

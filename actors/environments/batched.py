@@ -25,6 +25,9 @@ class BatchedEnvironments(Protocol):
     ended: Array  # [count], True where `situation` holds an episode's final observation
     scores: Array  # [count], the current episode's return so far. Player 0's in a board game
     lengths: Array  # [count], the current episode's steps so far
+    time_limit: int | None  # the steps after which every episode has ended, if that is declared
+    # For each environment that raised in mid-episode in the last step: its return and length so far, and the error.
+    raised: dict[int, tuple[float, int, str]]
 
     def reset(self, seed: np.random.SeedSequence) -> None:
         """Seed every environment and start a new episode in each."""

@@ -28,6 +28,8 @@ class Boards:
         self.actions = game.actions
         self._game = game
         self._max_moves = move_limit(max_moves, game.longest)
+        self.time_limit: int | None = self._max_moves
+        self.raised: dict[int, tuple[float, int, str]] = {}  # a game's error is its role's
         self._opening_moves = opening_moves
 
     def reset(self, seed: np.random.SeedSequence) -> None:

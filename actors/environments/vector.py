@@ -48,7 +48,6 @@ class Environments:
         trained: Spaces | None = None,
     ) -> None:
         self.count = count
-        # For each copy that raised in mid-episode in the last step: its return and length so far, and the error.
         self.raised: dict[int, tuple[float, int, str]] = {}
         self._info_keys = info_keys
         self._name = settings.name

@@ -52,7 +52,7 @@ class Evaluation:
         self.errors: list[str] = []  # of the episodes in which the environment raised
         self._raised: list[int] = []  # their places in `scores`
         self._usual_length = usual_length
-        self._limit = settings.step_limit(getattr(environments, "time_limit", None))
+        self._limit = settings.step_limit(environments.time_limit)
         self._idle_steps = np.zeros(environments.count, np.int64)  # since each episode's last reward
         self._environments = environments
         self._policy = policy
@@ -105,7 +105,7 @@ class Evaluation:
                 self.scores[place] = lowest
 
     def _count_errors(self) -> None:
-        for index, (score, length, error) in getattr(self._environments, "raised", {}).items():
+        for index, (score, length, error) in self._environments.raised.items():
             if self._playing[index]:
                 self._playing[index] = False
                 self._raised.append(len(self.scores))

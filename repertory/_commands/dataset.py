@@ -20,7 +20,9 @@ def record(
     checkpoint: Annotated[
         str, Option(metavar="WHICH", help="The checkpoint to use: latest, best, or N for checkpoints/step-N.")
     ] = "latest",
-    sample: Annotated[bool, Option("--sample", help="Explore as the run's actors did at its end.")] = False,
+    sample: Annotated[
+        bool | None, Option("--sample/--greedy", help="How to choose actions. By default, as `eval` does.")
+    ] = None,
     task: Annotated[str | None, Option(metavar="ID", help="The task to play in a multi-task run.")] = None,
     env: Annotated[
         list[str] | None,

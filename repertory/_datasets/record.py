@@ -40,7 +40,7 @@ def record(
     episodes: int,
     seed: int = 0,
     checkpoint: str | int = "latest",
-    sample: bool = False,
+    sample: bool | None = None,
     task: str | None = None,
 ) -> str:
     """Record `episodes` episodes, which start from the seeds `seed`, `seed + 1` and so on. Returns a line to print."""
@@ -70,7 +70,7 @@ def record(
 
 
 def _play(agent: Agent, env: AnyEnv, seed: int) -> EpisodeBuffer:
-    """One episode, which is truncated at `evaluation.max_steps`."""
+    """One episode, which is truncated where an evaluation would cut it off."""
     run, task = agent.algorithm.run, agent.algorithm.task
     assert task.spaces
     source = task.spaces.reading.masks

@@ -14,7 +14,7 @@ from actors.environments.registry import copy_builder, find_source, is_atari
 from protocol.formats.spaces import Reading
 from protocol.global_random import keeping_global_generators
 from protocol.settings import EnvSettings, Settings
-from repertory._launch.build import allow_users_modules
+from repertory._launch.plugins import allow_users_modules
 
 ATARI_HISTORY = 4
 

@@ -3,7 +3,10 @@
 To add a kind of change, write one test with `every`. To add an algorithm, give it a line in `SIZES`.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,15 +14,25 @@ import pyspiel
 import pytest
 import torch
 from cues import Counter, Cue, Gamble, Lamps, Pair, choice
-from harness import Stage, turns
+from harness import Stage, turns, wait_for
 
 import repertory
 from actors.actor import Actor
+from actors.inference_server import InferenceServer
+from learner.context import TrainingContext
 from learner.loop import Learner
+from learner.thread_group import Meeting, ThreadGroup
 from protocol.formats.checkpoint import Checkpoint
+from protocol.messages import Act
+from protocol.transport.access import Access, Keys, free_address
+from protocol.transport.channel import Channel
+from protocol.transport.link import SocketLink
+from protocol.transport.packing import unpack
+from repertory._api.agent import open_checkpoint
 from repertory._commands.export import export
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
+from repertory._launch.own_environments import giving, remembered
 from repertory._launch.plugins import ALGORITHMS
 from repertory.networks.inference import onnxruntime  # imported there with its telemetry off
 
@@ -76,7 +89,9 @@ def train(tmp_path, monkeypatch):
             from repertory._datasets.record import record
 
             dataset = f"{out.name}-v0"
-            record(train("ppo", env).path, dataset, episodes=40)
+            expert = train("ppo", env, changes=changes)
+            with giving(remembered(expert.path)):
+                record(expert.path, dataset, episodes=40)
             out = out.with_name(f"{out.name}-clone")
         settings = small(name, updates) | (changes or {})
         return repertory.train(settings, env=env, out=out, dataset=dataset, serial=True)
@@ -128,7 +143,6 @@ def test_the_order_of_a_dicts_keys_does_not_matter(train, name):
 
 @every("bc", *BOARD_GAMES)
 def test_what_follows_a_termination_is_in_no_loss_and_no_statistic(train, name):
-    # The actors act on `last` rows too, so they would draw other random numbers only in a search.
     changes = {"algorithm.prioritized": False} if name == "muzero" else {}
     first, second = (train(name, environment(name, final=final), 4, changes) for final in (0.0, 1e6))
     statistics = {key: tensor for key, tensor in weights(second).items() if key.endswith(".extremes")}
@@ -214,3 +228,60 @@ def test_a_resumed_learner_makes_the_same_update(name, tmp_path):
                     learner._trainer.update(job, own)
                 states.append(learner.state())
     assert_equal(*states)
+
+
+def halves(batch):
+    return [
+        replace(
+            batch,
+            data={key: column[part::2] for key, column in batch.data.items()},
+            probability=batch.probability[part::2],
+        )
+        for part in range(2)
+    ]
+
+
+@every("bc", "sac", "magic", *SEARCHES)  # their updates draw noise, actions or symmetries for each row
+def test_two_learners_make_the_update_of_one(name, tmp_path):
+    changes = {"env.id": "cues:Pair" if name == "self-play" else "cues:Cue", "env.kwargs.readings": [293, 294, 1e30]}
+    changes |= {"algorithm.minibatches": 1} if name in ("ppo", "self-play") else {}
+    # A large epsilon makes Adam's step proportional to the gradient, so that one which is wrong by a factor shows.
+    experiment = build_experiment(read_settings(small(name, 1000), changes | {"algorithm.adam_epsilon": 1}))
+    staged, seen = Stage(tmp_path, experiment), []
+    with closing(staged.server), closing(Actor(experiment, staged.role_context())) as actor:
+        with closing(Learner(experiment, staged.role_context())) as learner:
+            learner.on_update = lambda job, batches: seen.append((job, *next(iter(batches.items()))))
+            while learner.updates < 2:
+                turns(1, actor, learner)
+    start = experiment.networks()
+
+    def update(rank=None, meeting=None):
+        networks = deepcopy(start)
+        jobs = experiment.jobs(networks)
+        context = TrainingContext(experiment.run.learner, torch.device("cpu"), meeting and ThreadGroup(meeting, rank))
+        context.batch_fraction = 0.5
+        for job, key, batch in seen:
+            whole = replace(batch, least_probability=float(batch.probability.min()))
+            context.run(jobs[job], {key: halves(whole)[rank] if meeting else whole})
+        return networks.state_dict()
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(partial(update, meeting=Meeting(2)), range(2))
+    assert_equal(first, second)
+    torch.testing.assert_close(first, update(), rtol=1e-4, atol=1e-6)
+
+
+@every("self-play", "r2d2", *SEARCHES)  # ACT serves only a single agent without memory
+def test_the_act_service_plays_as_the_loaded_agent(train, name):
+    run = train(name, "cues:Cue", changes={"env.kwargs.continuous": name in CONTINUOUS})
+    experiment, networks, _ = open_checkpoint(run.path, "latest")
+    staged, readings = Stage(run.path, experiment), Cue().readings
+    address = free_address(run.path, "act")
+    Keys.of(run.path).grant(run.path, staged.server.address, act=address)
+    staged.publish(networks)
+    with closing(staged.server), closing(InferenceServer(experiment, staged.role_context(), address)) as service:
+        channel = Channel(SocketLink(address, Access.read(run.path / "connection.json")))
+        ticket = channel.send(Act(explore=False), {"observation": readings})
+        wait_for(lambda: (service.step(0.01), channel.poll(), ticket.answered())[-1])
+        channel.close()
+    assert unpack(ticket.result().arrays["action"]) == pytest.approx(repertory.load(run).act_batch(readings), abs=1e-6)
