@@ -35,6 +35,9 @@ class Masks:
         self._method = batch_method(vector)
         if self.source == "method" and not self._method:
             raise InputError(f"environment {name!r} no longer has the {METHOD}() that the run began with")
+        unmasked = reading.masks == "none" and actions.mask_size and not reading.ignores_masks
+        if unmasked and self._method and isinstance(vector, Copies):
+            raise InputError(f"environment {name!r} now has {METHOD}(), and this run stores no masks. Start a new run")
 
     def read(self, observations: Any, info: dict[str, Any], terminated: Array) -> Array | None:
         """The policy's mask, [environments, actions], or None if the environment has none.
