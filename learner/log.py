@@ -107,7 +107,8 @@ class LearnerLog:
         self._last_env_steps = server.env_steps
 
     def _write_errors(self, server: ServerStatus) -> None:
-        for task, results in (server.task_results or {"": server.results}).items():
+        by_task: Mapping[str, Results | None] = server.task_results
+        for task, results in (by_task or {"": server.results}).items():
             if results and results.errors != self._errors.get(task, 0):
                 self._errors[task] = results.errors
                 self._role_context.folder.log(

@@ -61,8 +61,6 @@ class MultiAgent(Algorithm[Section]):
             )
         self.policies = policies
         self.tasks = {name: algorithm.task for name, algorithm in policies.items()}
-        assert first.task.spaces
-        self.reading = first.task.spaces.reading
         self.max_lag = first.max_lag
         self.scored_by = first.scored_by
         self._cut = SeatCut(cut.length, after=1, unroll=True)

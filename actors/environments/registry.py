@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -20,7 +19,6 @@ from actors.environments.copies import AnyEnv, Copies
 from actors.environments.given import GIVEN
 from actors.environments.multi_agent import pettingzoo
 from actors.environments.native import AnyVectorEnv, make_native
-from actors.environments.time_limits import limit_of
 from protocol.errors import InputError, unknown
 from protocol.formats.spaces import Reading
 from protocol.lifecycle import close_with_role
@@ -166,9 +164,3 @@ def copy_builder(settings: EnvSettings, reading: Reading) -> Callable[[], AnyEnv
     """A function that builds one copy, with its wrappers."""
     wrappers = [find_wrapper(wrapper) for wrapper in settings.wrappers]
     return partial(build_copy, settings.name, find_source(settings.name), settings.kwargs, wrappers, reading)
-
-
-def time_limit(settings: EnvSettings) -> int | None:
-    """The most steps in an episode that one Gymnasium task declares, or None. This builds a copy to find out."""
-    with closing(make_vector(settings, 1, 1, Reading(preprocesses_atari=True))) as vector:
-        return limit_of(vector, settings.kwargs)

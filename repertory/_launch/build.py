@@ -50,7 +50,9 @@ def build_experiment(settings: Settings, like: Experiment | None = None) -> Expe
         known = like.algorithm() if like else None
         if not isinstance(known, MultiAgent):
             return describe_policies(env, reading)
-        return known.tasks if known.run.env == env else describe_policies(env, known.reading)
+        if known.run.env == env:
+            return known.tasks
+        return policy_tasks(env, {name: task.spaces for name, task in known.tasks.items() if task.spaces}, check=True)
 
     return _build(settings, task_for, policies_for)
 

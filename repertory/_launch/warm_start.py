@@ -6,11 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from actors.environments.space_record import from_record, leaves, name_of
 from learner.checkpoints import read_latest, warm_start
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Tensors
 from protocol.formats.run_folder import RunFolder
+from protocol.formats.spaces import read_spaces
+from protocol.multi_agent import policies_of
 from protocol.settings import Settings
 from repertory._launch.changes import overwritten
 from repertory._launch.plugins import find_algorithm
@@ -60,10 +63,28 @@ def _class_defaults(name: str) -> dict[str, Any]:
 def _algorithm_of(checkpoint: Path) -> dict[str, Any]:
     """The algorithm's settings under which a checkpoint was trained. Empty if neither it nor a run around it says."""
     config = settings_in(Checkpoint.read(checkpoint))
-    runs = [folder for folder in checkpoint.parents[1:3] if RunFolder(folder).config.is_file()]
-    if config is None and runs:
-        config = open_run(runs[0]).config
+    if config is None and (run := _run_around(checkpoint)):
+        config = open_run(run).config
     return dict(config["algorithm"]) if config else {}
+
+
+def _run_around(checkpoint: Path) -> Path | None:
+    return next((folder for folder in checkpoint.parents[1:3] if RunFolder(folder).config.is_file()), None)
+
+
+def _check_order(experiment: Experiment, source: Path) -> None:
+    """Refuse a Dict that has the source's keys in another order, as a copied layer knows them only by their places."""
+    run = _run_around(source)
+    for trained in ((run and read_spaces(run)) or {}).values():
+        policies = [own for algorithm in experiment.algorithms.values() for own in policies_of(algorithm).values()]
+        for spaces in (own.task.spaces for own in policies if own.task.spaces):
+            for whole in ("observation", "action"):
+                ours, theirs = (
+                    [name_of(whole, keys) for keys, _ in leaves(from_record(getattr(one, whole)))]
+                    for one in (spaces, trained)
+                )
+                if ours != theirs and sorted(ours) == sorted(theirs):
+                    raise InputError(f"{source} was trained on {', '.join(theirs)}. List the Dict's keys in that order")
 
 
 def check_warm_start(experiment: Experiment) -> None:
@@ -78,6 +99,7 @@ def check_warm_start(experiment: Experiment) -> None:
             f"{source} was trained {'on' if normalized else 'without'} normalised observations, so its layers would "
             f"misread this run's. Set algorithm.normalize_observations = {str(normalized).lower()}"
         )
+    _check_order(experiment, source)
     algorithm = _algorithm_of(source)
     if algorithm.get("name") != experiment.run.algorithm["name"]:
         return

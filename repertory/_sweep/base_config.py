@@ -11,9 +11,9 @@ import msgspec
 
 from protocol.formats.run_folder import config_text
 from protocol.settings import Schedule, Settings
-from repertory._launch.build import allow_users_modules, find_algorithm
-from repertory._launch.config import PRESETS, Tree, config_path, convert, read_settings, read_toml, settings_by_origin
+from repertory._launch.config import PRESETS, Tree, config_path, convert, read_config, read_settings, settings_by_origin
 from repertory._launch.defaults import choose_preset
+from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory._sweep.folder import Given, SweepFile
 
 
@@ -25,7 +25,7 @@ def config_tree(settings: Settings) -> Tree:
 def algorithm_settings(settings: Settings) -> Tree:
     """The validated settings of the algorithm, with its defaults for those that are missing."""
     given = dict(settings.algorithm)
-    name = str(given.pop("name", "dqn"))
+    name = str(given.pop("name"))
     allow_users_modules(name)
     return dict(msgspec.to_builtins(convert(given, find_algorithm(name).settings_type, "algorithm")), name=name)
 
@@ -35,7 +35,7 @@ def given_by(source: str | None, changes: Mapping[str, Any]) -> Given:
     preset = ""
     if source is not None:
         path = config_path(source)
-        preset = path.stem if path.parent == PRESETS else str(read_toml(path).get("preset", ""))
+        preset = path.stem if path.parent == PRESETS else str(read_config(path).get("preset", ""))
     return Given(preset, sorted(key for key, _ in _leaves(_own(source, changes))))
 
 
@@ -48,7 +48,7 @@ def difference(stored: SweepFile, source: str | None, changes: Mapping[str, Any]
     """What the sweep has that this command does not, such as "another seed". Empty if the command repeats it."""
     own = _own(source, changes)
     if stored.given is None:  # its preset is not recorded, but what it trains is
-        preset, _ = settings_by_origin(source or choose_preset(changes), changes)
+        preset, _ = settings_by_origin(source or choose_preset({}, changes), changes)
         own = {key: preset[key] for key in ("algorithm.name", "env.id") if key in preset} | own
     else:
         given = given_by(source, changes)
@@ -59,7 +59,7 @@ def difference(stored: SweepFile, source: str | None, changes: Mapping[str, Any]
                 return f"its own {key}"
     base = read_settings(stored.base)
     wanted = read_settings(config_tree(base), own)
-    if wanted.algorithm.get("name", "dqn") != base.algorithm.get("name", "dqn"):
+    if wanted.algorithm["name"] != base.algorithm["name"]:
         return "another algorithm.name"
     before, after = _texts(base), _texts(wanted)
     return next((f"another {key}" for key in before | after if before.get(key) != after.get(key)), "")

@@ -50,6 +50,13 @@ class MagicSettings(Section, frozen=True):
     value_scale: Annotated[
         float, Meta(gt=0, le=1e9, description="Factor on the planner's values, to bring them near 1 in size.")
     ] = 1.0
+    gaussian_critic: Annotated[
+        bool,
+        Meta(
+            description="Train the critic by the paper's Gaussian likelihood, which underrates rare large values. "
+            "Otherwise by squared error."
+        ),
+    ] = False
     first_concentration: Annotated[
         float,
         Meta(gt=0, le=1e4, description="Concentration of the untrained generator's distribution. Higher is narrower."),
@@ -88,7 +95,6 @@ class Magic(Algorithm[MagicSettings]):
     defaults: ClassVar[Mapping[str, Any]] = {
         "replay.capacity": 20_000,
         "learner.learning_rate": {"start": 3e-3, "end": 1e-4},
-        "learner.max_grad_norm": 1,
         "learner.precision": "float32",
         "learner.publish_every": 20,
         "stop.updates": 2_000,
@@ -123,6 +129,7 @@ class Magic(Algorithm[MagicSettings]):
             particle=self.layout["state"][-1] if "state" in self.layout else 0,
             groups=self.task.actions // group_size,
             group_size=group_size,
+            dtype=getattr(torch, self.task.frame.dtype),
             hidden=settings.hidden,
             particle_hidden=settings.particle_hidden,
         )
@@ -240,9 +247,11 @@ class GeneratorCritic:
             self._values.update(value, torch.zeros_like(value), torch.zeros_like(value, dtype=torch.bool), context)
             value_scale = value_scale / self._values.scale
 
-        # The critic minimises the Gaussian negative log-likelihood of the planner's value.
+        # The critic minimises its squared error, or the Gaussian negative log-likelihood of the planner's value.
         mean, sigma = self._critic(*inputs, data["params"])
-        critic_loss = (((value_scale * value - mean) / sigma).square() / 2 + sigma.log()).mean()
+        error = value_scale * value - mean
+        losses = (error / sigma).square() / 2 + sigma.log() if settings.gaussian_critic else error.square() / 2
+        critic_loss = losses.mean()
         context.optimize(critic_loss, *self._optimizers["critic"].values())
 
         # The generator maximises the frozen critic's mean, plus the entropy bonus.

@@ -25,6 +25,7 @@ class Sizes:
     group_size: int
     hidden: Sequence[int]  # widths of the dense layers
     particle_hidden: Sequence[int]  # widths of the particle encoder's layers
+    dtype: torch.dtype = torch.float32  # of the context and the particles
 
 
 def _mlp(inputs: int, widths: Sequence[int]) -> nn.Sequential:
@@ -56,8 +57,8 @@ class BeliefNormalizer(nn.Module):
 
     def __init__(self, sizes: Sizes, enabled: bool) -> None:
         super().__init__()
-        self.context = Standardizer(sizes.context) if enabled else None
-        self.particles = Standardizer(sizes.particle) if enabled and sizes.particle else None
+        self.context = Standardizer(sizes.context, dtype=sizes.dtype) if enabled else None
+        self.particles = Standardizer(sizes.particle, dtype=sizes.dtype) if enabled and sizes.particle else None
 
     def update(self, context: Tensor, state: Tensor | None, learner: Context) -> None:
         if self.context:

@@ -1,5 +1,6 @@
 """A score is of the agent that was trained, and of whole episodes, all of them."""
 
+import shutil
 from types import SimpleNamespace
 
 import gymnasium
@@ -149,8 +150,9 @@ def test_a_challenge_plays_both_sides_on_the_same_seeds_until_it_is_settled_or_i
 
 
 def test_self_play_loads_its_least_exploitable_weights(tmp_path):
-    settings = SMALL | {"stop.updates": 3, "evaluation.episodes": 2, "learner.learning_rate": 1.0}
+    settings = SMALL | {"stop.updates": 20, "evaluation.episodes": 2}
     run = repertory.train(env="openspiel:kuhn_poker", out=tmp_path, serial=True, settings=settings)
+    shutil.copy(tmp_path / "checkpoints/step-0", tmp_path / "checkpoints/latest")  # as if training had gone astray
     least = min(row["exploitability"] for row in run.metrics("evaluation"))
     assert repertory.evaluate(run, 2)["exploitability"] == least
     assert repertory.evaluate(run, 2, checkpoint="latest")["exploitability"] > least

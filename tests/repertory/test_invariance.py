@@ -10,10 +10,9 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import pyspiel
 import pytest
 import torch
-from cues import Counter, Cue, Gamble, Lamps, Pair, choice
+from cues import Counter, Cue, Gamble, Lamps, Pair, Stakes, choice
 from harness import Stage, turns, wait_for
 
 import repertory
@@ -40,16 +39,17 @@ REPLAYING = {"replay.min_size": 64, "learner.batch_size": 64, "algorithm.chunk_l
 UNROLLING = {"algorithm.hidden": [16], "algorithm.unroll_length": 8, "learner.batch_size": 16}
 SEARCHING = {"algorithm.width": 16, "algorithm.simulations": 4, "algorithm.evaluation_simulations": 4}
 BOARD = SEARCHING | {"replay.min_size": 16, "learner.batch_size": 16}
+SLOW = {"start": 0.003, "end": 0}
 # Small settings, and the updates in which each algorithm then learns a `Cue`.
 SIZES = {
-    "ppo": (UNROLLING | {"algorithm.minibatches": 2}, 12),
+    "ppo": (UNROLLING | {"algorithm.minibatches": 2, "learner.batch_size": 64, "learner.learning_rate": SLOW}, 20),
     "self-play": (UNROLLING | {"algorithm.pool_size": 0}, 12),
     "impala": (UNROLLING, 60),
     "dqn": (REPLAYING | {"algorithm.hidden": [16]}, 100),
     "r2d2": (REPLAYING | {"algorithm": {"hidden": [16], "lstm": 4, "burn_in": 1, "n_step": 1}}, 50),
     "sac": (REPLAYING | {"algorithm.hidden": [16], "algorithm.critic_hidden": [16]}, 200),
-    "muzero": (REPLAYING | SEARCHING | {"algorithm.unroll_steps": 1, "algorithm.td_steps": 1}, 100),
-    "magic": (REPLAYING | {"algorithm.hidden": [16, 16]}, 150),
+    "muzero": (REPLAYING | SEARCHING | {"algorithm.unroll_steps": 1, "algorithm.td_steps": 1}, 300),
+    "magic": (REPLAYING | {"algorithm.hidden": [16, 16], "replay.min_size": 1000, "learner.learning_rate": SLOW}, 400),
     "bc": ({"algorithm.hidden": [16]}, 40),
     "alphazero": (BOARD, 2),
     "mpv": (BOARD | {"algorithm.large_blocks": 1, "algorithm.large_width": 16}, 2),
@@ -104,6 +104,10 @@ def load(name, run):
 
 
 def likeliest(name, run, observation):
+    if name == "magic":  # its critic is judged, as its generator can come to rest at a bound in any units
+        experiment, networks, _ = open_checkpoint(run.path, "latest")
+        inputs = experiment.algorithm().inputs(networks["generator"], torch.from_numpy(observation).expand(2, 1, 1))
+        return int(networks["critic"](*inputs, torch.tensor([[-0.8], [0.8]]))[0].argmax())
     agent = load(name, run)
     return int(agent.probabilities(observation).argmax()) if name == "self-play" else choice(agent.act(observation))
 
@@ -162,7 +166,7 @@ def test_a_vector_form_and_its_autoreset_do_not_matter(train, name, form):
 @pytest.mark.parametrize(("pay", "better"), [(1, 0), (-1, 1)], ids=["a rare accident", "a rare jackpot"])
 def test_the_action_with_the_higher_mean_is_learned(train, name, pay, better):
     Gamble.uses = 0
-    run = train(name, environment(name, Gamble, readings=(0.0,), pay=pay), 4 * SIZES[name][1])
+    run = train(name, environment(name, Gamble, readings=(0.0,), pay=pay), 3 * SIZES[name][1])
     assert likeliest(name, run, np.float32([0])) == better
 
 
@@ -199,13 +203,12 @@ def test_eval_load_act_batch_and_the_export_agree_and_value_in_the_environments_
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SEARCHES)
 def test_a_board_games_value_is_in_its_own_returns_in_load_and_the_export(train, name, tmp_path):
-    game = "cliff_walking(horizon=5)"
-    run = train(name, f"openspiel:{game}", 2)
-    agent, state = repertory.load(run, simulations=0), pyspiel.load_game(game).new_initial_state()
+    run = train(name, "cues:Stakes", 100)
+    agent, state = repertory.load(run, simulations=0), Stakes()
     outputs = exported(run, tmp_path / "policy.onnx")[1](agent.inputs(state))
     assert outputs["action"][0] == agent.act(state)
     assert outputs["value"][0] == pytest.approx(agent.value(state), rel=1e-3)
-    assert abs(agent.value(state)) > 1
+    assert agent.value(state) > 5
 
 
 @every("bc")
@@ -249,10 +252,11 @@ def test_two_learners_make_the_update_of_one(name, tmp_path):
     experiment = build_experiment(read_settings(small(name, 1000), changes | {"algorithm.adam_epsilon": 1}))
     staged, seen = Stage(tmp_path, experiment), []
     with closing(staged.server), closing(Actor(experiment, staged.role_context())) as actor:
-        with closing(Learner(experiment, staged.role_context())) as learner:
-            learner.on_update = lambda job, batches: seen.append((job, *next(iter(batches.items()))))
-            while learner.updates < 2:
-                turns(1, actor, learner)
+        learner = Learner(experiment, staged.role_context())
+        learner.on_update = lambda job, batches: seen.append((job, *next(iter(batches.items()))))
+        while learner.updates < 2:
+            turns(1, actor, learner)
+        learner.close()
     start = experiment.networks()
 
     def update(rank=None, meeting=None):

@@ -7,6 +7,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from pettingzoo import ParallelEnv
 
+import repertory
+
 
 def action_space(continuous):
     return spaces.Box(-1, 1, (1,), np.float32) if continuous else spaces.Discrete(2)
@@ -44,8 +46,9 @@ class Gamble(Cue):
     uses = 0  # of all copies, so that the share of accidents is exact
 
     def reward(self, action):
-        Gamble.uses += choice(action)
-        return self.pay * choice(action) * (-300 if Gamble.uses % 100 == 10 else 1)
+        stake = (np.ravel(action)[0] + 1) / 2 if np.ndim(action) else action  # a continuous action stakes a share
+        Gamble.uses += stake > 0
+        return self.pay * stake * (-300 if Gamble.uses % 100 == 10 else 1)
 
 
 class Lamps(Cue):
@@ -136,3 +139,28 @@ gymnasium.register("NextStep-v0", Counter, vector_entry_point=Counters)
 gymnasium.register(
     "SameStep-v0", Counter, vector_entry_point=lambda num_envs, **kwargs: Counters(num_envs, **kwargs, same_step=True)
 )
+
+
+class Stakes(repertory.GameState):
+    """A board game of one move, which wins or loses 50."""
+
+    actions, players, max_return = 2, 1, 50
+    move = None
+
+    def current_player(self):
+        return 0
+
+    def legal_actions(self):
+        return [0, 1]
+
+    def apply_action(self, action):
+        self.move = action
+
+    def is_terminal(self):
+        return self.move is not None
+
+    def returns(self):
+        return [0 if self.move is None else 100 * self.move - 50]
+
+    def observation(self):
+        return [self.move is None]

@@ -14,6 +14,7 @@ from actors.environments.multi_agent.agent_ids import widened
 from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.seats import Seats, refusing_breaches
 from actors.environments.observations import MASK_KEY, Observations
+from actors.environments.space_comparison import change_of_spaces
 from actors.environments.space_record import from_record, to_record
 from protocol.errors import InputError
 from protocol.finite import NotFiniteError
@@ -51,13 +52,22 @@ def describe_policies(settings: EnvSettings, reading: Reading) -> dict[str, Task
 def policy_tasks(settings: EnvSettings, records: Mapping[str, Spaces], check: bool = False) -> dict[str, Task]:
     """The tasks that `describe_policies` gave when it found these spaces. Only `check` starts the environment."""
     tasks = {name: widened(recorded_task(settings, record)) for name, record in records.items()}
-    if check and _shapes(tasks) != _shapes(describe_policies(settings, next(iter(records.values())).reading)):
-        raise InputError(f"environment {settings.name!r} has other agents or spaces than the run began with")
+    if check:
+        _check_unchanged(settings, records)
     return tasks
 
 
-def _shapes(tasks: Mapping[str, Task]) -> dict[str, object]:
-    return {name: (task.agents, task.frames, task.action_field, task.choices) for name, task in tasks.items()}
+def _check_unchanged(settings: EnvSettings, records: Mapping[str, Spaces]) -> None:
+    """Refuse an environment that the policies which learned in these spaces would misread."""
+    tried = describe_policies(settings, next(iter(records.values())).reading)
+    refusal = f"environment {settings.name!r} has other agents or spaces than the run began with"
+    if {name: task.agents for name, task in tried.items()} != {name: one.agents for name, one in records.items()}:
+        raise InputError(refusal)
+    for name, task in tried.items():
+        assert task.spaces
+        observation, action = from_record(task.spaces.observation), from_record(task.spaces.action)
+        if problem := change_of_spaces(settings, observation, action, records[name]):
+            raise InputError(f"{refusal}: {problem}")
 
 
 def _record(settings: EnvSettings, reading: Reading, agents: list[str], observation: Space, action: Space) -> Spaces:

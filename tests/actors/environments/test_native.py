@@ -1,5 +1,7 @@
 """An id's native vector form plays as its copies do, and each says what time limit it has."""
 
+from contextlib import closing
+
 import gymnasium
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ from gymnasium.wrappers import TimeLimit
 
 from actors.environments.factory import gymnasium_environments
 from actors.environments.gymnasium_task import describe
-from actors.environments.registry import time_limit
 from actors.environments.vector import Environments
 from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings, Wrapper
@@ -170,4 +171,5 @@ def limited_inside():
     ],
 )
 def test_the_time_limit_is_found_wherever_it_is_declared(settings, limit):
-    assert time_limit(EnvSettings(**settings)) == limit
+    with closing(Environments(EnvSettings(**settings), 1, reading=Reading(preprocesses_atari=True))) as environments:
+        assert environments.time_limit == limit

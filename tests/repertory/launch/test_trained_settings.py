@@ -6,7 +6,8 @@ import enum
 
 import numpy as np
 import pytest
-from cues import Cue
+from cues import Cue, Lamps
+from gymnasium.spaces import Box
 from harness import train_small
 
 import repertory
@@ -101,3 +102,25 @@ def test_a_warm_start_reads_observations_as_its_source_did(tmp_path, normalized)
     settings["algorithm.normalize_observations"] = not normalized
     with pytest.raises(InputError, match="would misread"):
         repertory.train(out=tmp_path / "c", settings=settings, **options)
+
+
+def test_a_warm_start_on_a_dict_in_another_order_is_refused(tmp_path):
+    source = train(tmp_path / "a", env=Lamps)
+    with pytest.raises(InputError, match="trained on observation/east, observation/west"):
+        train(tmp_path / "b", {"env.kwargs.order": ["west", "east"]}, env=Lamps, init_from=source)
+
+
+class Wide(Cue):
+    def __init__(self, bound):
+        super().__init__()
+        self.action_space = Box(-bound, bound, (1,))
+
+
+def test_self_play_refuses_an_edited_action_range(tmp_path, monkeypatch):
+    monkeypatch.setattr("cues.Wide", Wide, raising=False)
+    settings = TINY | {"env.kwargs": {"task": "Wide", "bound": 1.0}}
+    run = repertory.train(env="cues:Pair", out=tmp_path, serial=True, settings=settings)
+    with pytest.raises(InputError, match="low = -10"):
+        repertory.evaluate(run, 2, settings={"env.kwargs.bound": 10.0})
+    with pytest.raises(InputError, match="low = -10"):
+        repertory.resume(run, serial=True, settings={"env.kwargs.bound": 10.0, "stop.updates": 2})
