@@ -7,6 +7,7 @@ import argparse
 import io
 import math
 import multiprocessing
+import re
 import subprocess
 import sys
 import tempfile
@@ -35,7 +36,7 @@ from repertory._launch.config import read_settings
 
 ROOT = Path(__file__).parents[1]
 LIMIT_SECONDS, TEST_SECONDS = 470, 150
-GPU_TESTS = ["tests/learner", "tests/repertory", "-k", "on_a_gpu or on_the_gpu"]
+GPU_TESTS = "on_a_gpu or on_the_gpu"  # these skip without one
 PROFILED_UPDATES = 20
 ENDLESS = {"stop": {"minutes": 0, "steps": 0, "updates": 0, "score": math.inf}, "evaluation.episodes": 0}
 SHORT = {"actors.environments": 8, "learner.batch_size": 16, "replay.min_size": 64, "learner.publish_every": 5}
@@ -52,8 +53,11 @@ SMALL_RESNET = {"algorithm.blocks": 1, "algorithm.width": 8, "algorithm.simulati
 LARGE_RESNET = {"algorithm.body": "resnet", "algorithm.blocks": 20, "algorithm.width": 256}
 
 
-def gpu_tests():
-    command = [sys.executable, "-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", *GPU_TESTS]
+def gpu_tests(device):
+    chosen = f"{GPU_TESTS} or on_cuda" if device == "cuda" else GPU_TESTS
+    # Only their own files, as collecting others would import Ray and Minari.
+    files = [path for path in ROOT.glob("tests/**/test_*.py") if re.search("on_(a_gpu|the_gpu|cuda)", path.read_text())]
+    command = [sys.executable, "-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", "-k", chosen, *files]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=TEST_SECONDS)
     if result.returncode:
         raise RuntimeError(result.stdout + result.stderr)
@@ -156,7 +160,7 @@ def stages(device, brief):
         resnet |= {"algorithm.blocks": 2, "algorithm.width": 32}
     size = f"{resnet['algorithm.blocks']} x {resnet['algorithm.width']}"
     return {
-        "tests": gpu_tests,
+        "tests": partial(gpu_tests, device),
         **{preset: partial(short_run, preset, device, 10 if brief else 50) for preset in ALGORITHMS},
         "apex-atari": partial(speed, "apex-atari", {}, {"learner.batch_size": 16} if brief else {}),
         f"alphazero-othello, ResNet {size}": partial(speed, "alphazero-othello", SMALL_RESNET, resnet),
