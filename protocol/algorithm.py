@@ -185,7 +185,7 @@ class Algorithm(ABC, Generic[S]):
     info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`. NaN where missing
     stateless: bool = False  # whether its policy is cheap to build and has no memory, so that ACT can serve it
     # Whether its actors sample the very policy that it optimises. Evaluation then tries that beside the greedy one.
-    samples: ClassVar[bool] = False
+    samples: bool = False
     imitates: ClassVar[bool] = False  # whether it copies the actions in replay, and so needs a data set and no actors
     scored_by: tuple[str, ...] = ()  # settings that affect evaluation scores. Changing one resets checkpoints/best
     in_reward_units: ClassVar[tuple[str, ...]] = ()  # settings that, if given, turn `normalize_rewards` off by default

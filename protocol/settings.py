@@ -427,9 +427,12 @@ class StopSettings(Section, frozen=True):
         pairs = ((seconds / 60, self.minutes), (steps, self.steps), (updates, self.updates))
         return max((used / limit for used, limit in pairs if limit), default=0.0)
 
+    def out_of_time(self, seconds: float, updates: int) -> bool:
+        """Whether `minutes` have passed. A run that has made no update yet gets GRACE_SECONDS more."""
+        return 0 < 60 * self.minutes <= (seconds if updates else seconds - GRACE_SECONDS)
+
     def ends(self, seconds: float, steps: int, updates: int) -> bool:
-        """Whether training is over. A run that has made no update yet may overrun `minutes` by GRACE_SECONDS."""
-        return self.spent(seconds if updates else seconds - GRACE_SECONDS, steps, updates) >= 1
+        return self.out_of_time(seconds, updates) or self.spent(0, steps, updates) >= 1
 
     def progress(self, seconds: float, steps: int, updates: int) -> float:
         """The position of schedules, from 0 to 1: the budget spent, or without a limit, steps of NOMINAL_STEPS."""

@@ -31,6 +31,7 @@ class TaskView(Algorithm[Section]):
         self.max_lag = algorithm.max_lag
         self.info_keys = algorithm.info_keys
         self.stateless = algorithm.stateless
+        self.samples = algorithm.samples
         self.scored_by = algorithm.scored_by
         self.recorded_by = algorithm.recorded_by
 

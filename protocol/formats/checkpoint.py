@@ -34,6 +34,7 @@ class Counters(msgspec.Struct, frozen=True):
     saves: int = 0  # checkpoints saved after step-0
     best_return: float | None = None  # the highest return of a training episode
     score: float | None = None  # the evaluation score of these networks, if they have one
+    sampled: tuple[str, ...] | None = None  # the tasks that they play better by sampling. None: metrics.jsonl says
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,8 @@ def tensors_to_2(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
             buffers = {"count": tensor.double().repeat(len(mean)), "mean": mean.double(), "variance": variance.double()}
             if found.re is _OBSERVATION_MOMENTS:
                 buffers |= {
-                    "extremes": mean.double().repeat(2, 1),
-                    "extreme_counts": mean.double().new_zeros(2, len(mean)),
+                    "extremes": mean.double().repeat(2, 2, 1),
+                    "extreme_counts": mean.double().new_zeros(2, 2, len(mean)),
                     "center": mean.clone(),
                     "scale": (variance + 1e-8 + (1e-6 * mean).square()).sqrt(),
                     "linear_range": mean.new_tensor(10.0),

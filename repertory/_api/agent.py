@@ -29,7 +29,7 @@ from protocol.settings import Section
 from protocol.task import Situation
 from protocol.transport.packing import Array
 from repertory._launch.build import stored_experiment
-from repertory._launch.changes import check_unedited
+from repertory._launch.changes import as_valued, check_unedited
 from repertory._launch.stored_run import open_run
 
 if TYPE_CHECKING:
@@ -59,10 +59,10 @@ def _open(
     names = folder.checkpoint_names()
     if str(which).removeprefix("step-") not in names:
         raise InputError(f"{run} has no checkpoint {which!r}. It has: {', '.join(names) or 'none yet'}")
-    settings = stored.settings(changes)
+    changes = dict(changes or {})
     path = folder.checkpoint(which)
-    if simulations is not None and "evaluation_simulations" in settings.algorithm:
-        settings = stored.settings({**(changes or {}), "algorithm.evaluation_simulations": simulations})
+    if simulations is not None and "evaluation_simulations" in stored.settings().algorithm:
+        changes["algorithm.evaluation_simulations"] = simulations
     elif simulations:
         raise InputError(f"{run} has an agent that does not search, so it takes no simulations")
     try:
@@ -71,7 +71,7 @@ def _open(
         others = ", ".join(name for name in names if folder.checkpoint(name) != path)
         raise InputError(f"{error}. The run's other checkpoints, for --checkpoint: {others or 'none'}") from None
     check_unedited(stored, checkpoint)
-    experiment = stored_experiment(folder, settings)
+    experiment = stored_experiment(folder, stored.settings(as_valued(stored, checkpoint) | changes))
     networks = experiment.networks().eval().requires_grad_(False)
     load_into(networks, checkpoint.networks, path)
     return experiment, networks, checkpoint
@@ -81,6 +81,8 @@ def samples(run: Path, counters: Counters, algorithm: Algorithm[Section], sample
     """Whether an agent samples its actions: as `sample` says, or by default if the run found that to be better."""
     if sample is not None:
         return sample
+    if counters.sampled is not None:
+        return algorithm.task.name in counters.sampled
     return RunFolder.open(run).samples_better(counters.weights.updates, algorithm.task.name)
 
 

@@ -22,6 +22,7 @@ from repertory._api.agent import Which, open_checkpoint, samples
 from repertory.networks.tracing import trace
 
 ACTION_DESCRIPTION = "What `repertory.load` would play, without a search, as the environment takes it."
+NARROW = 1000  # the ratio of a range's middle to its half width from which an action stays float64
 SAMPLED_DESCRIPTION = "Drawn at random from the policy, as the environment takes it."
 
 
@@ -69,8 +70,11 @@ def _converted(part: Choices | Continuous, values: Tensor) -> Tensor:
     values = values.reshape(-1, *part.shape)
     if isinstance(part, Choices):
         return values.long() + torch.tensor(part.start)
-    middle, half_range, low, high = (torch.tensor(array, dtype=torch.float32) for array in part.mapping)
-    return (middle + half_range * values).maximum(low).minimum(high)
+    # A narrow range far from 0 would be rounded to a few values in float32.
+    is_narrow = part.mapping[2].dtype == np.float64 and (np.abs(part.mapping[0]) > NARROW * part.mapping[1]).any()
+    dtype = torch.float64 if is_narrow else torch.float32
+    middle, half_range, low, high = (torch.tensor(array, dtype=dtype) for array in part.mapping)
+    return (middle + half_range * values.to(dtype)).maximum(low).minimum(high)
 
 
 def export(run: Path, checkpoint: Which, out: Path, task: str | None, sample: bool | None = None) -> Iterator[str]:
@@ -79,13 +83,14 @@ def export(run: Path, checkpoint: Which, out: Path, task: str | None, sample: bo
         raise InputError(f"--out takes a name that ends in .onnx, in a folder that exists, not {out}")
     experiment, networks, counters = open_checkpoint(run, checkpoint)
     algorithm = experiment.algorithm(task)
-    sample = samples(run, counters, algorithm, sample)
     if not isinstance(algorithm, MultiAgent):
+        sample = samples(run, counters, algorithm, sample)
         yield from _export_graphs(algorithm, networks, counters.weights.updates, out, sample)
         return
     for name, own in algorithm.policies.items():
         path = out.with_suffix(f".{name}.onnx") if len(algorithm.policies) > 1 else out
-        yield from _export_graphs(own, algorithm.networks_of(name, networks), counters.weights.updates, path, sample)
+        sampled = own.samples if sample is None else sample  # as their loaded agents are
+        yield from _export_graphs(own, algorithm.networks_of(name, networks), counters.weights.updates, path, sampled)
 
 
 def _export_graphs(

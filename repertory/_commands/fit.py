@@ -77,7 +77,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
                 print(line, flush=True)
             status.state = "finished" if status.progress == 1 else "stopped"
             status.reason = f"{epochs} epochs are done" if status.progress == 1 else f"on request ({stop_request()})"
-        except DivergedError as error:
+        except (DivergedError, RunError) as error:
             status.state = "failed"
             status.reason = str(error)
             raise RunError(str(error)) from None
@@ -167,6 +167,8 @@ def _learn(
         for epoch in range(1, epochs + 1):
             means = run_epoch(trainer, replay, epoch - 1, epochs, stop_request)
             stopped = bool(stop_request())
+            if not (context.updates or stopped):
+                raise RunError("the run's replay holds too little for one update, as that of an on-policy run does")
             server.step(0.0)  # lets the server maintain its journal, as a job may have added rows
             context.check_finite(networks.state_dict())
             updates = context.updates

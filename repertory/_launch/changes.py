@@ -22,6 +22,8 @@ FIXED_BY_REPLAY = (
 )
 # With another value of one of these, the same weights would fit the network, and compute something else.
 FIXED_BY_WEIGHTS = ("algorithm.activation", "algorithm.frame_differences", "algorithm.value_rescaling")
+# Learned values are turned back into returns by these. A resume may change them, and earlier checkpoints keep theirs.
+VALUED_BY = ("gamma", "reward_scale")
 # Scores from before a change of one of these cannot be compared with those after it.
 SCORED_BY = (
     "env.kwargs",
@@ -64,6 +66,12 @@ def check_unedited(run: StoredRun, checkpoint: Checkpoint) -> None:
                 f"{run.folder.config}: {key} was edited, and the checkpoint was trained with "
                 f"{_dotted(trained)[key]!r}. Put that back"
             )
+
+
+def as_valued(run: StoredRun, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The checkpoint's own values of the settings in VALUED_BY, by dotted key."""
+    trained = run.trained_under(checkpoint).algorithm
+    return {f"algorithm.{name}": trained[name] for name in VALUED_BY if name in trained}
 
 
 def _replay_mismatch(old: Experiment, new: Experiment) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from protocol.transport.access import Access, Keys
 from repertory._launch.build import build_experiment
 from repertory._launch.changes import FIXED_BY_WEIGHTS, changed_settings, overwritten, rebuild, rescoring
 from repertory._launch.launch import check_runnable, record_launch
+from repertory._launch.plugins import find_algorithm
 from repertory._launch.process import Launch
 from repertory._launch.stored_replay import check_replay, check_shards, mend
 from repertory._launch.stored_run import open_run
@@ -65,7 +66,7 @@ def prepare_resume(
         elif experiment.run.learner.init_from:
             experiment = build_experiment(with_start_file(experiment.run), like=experiment)
             check_warm_start(experiment)
-        counters = saved.counters if saved else Counters(WeightsInfo())
+        counters = replace(saved.counters, sampled=None) if saved else Counters(WeightsInfo())
         # `best` was scored under the config, which may be newer than a kept checkpoint.
         scoring_changes = rescoring(old.run, experiment) or rescoring(stored.settings(), experiment)
         if scoring_changes:
@@ -86,7 +87,7 @@ def prepare_resume(
         # Every check has passed, so the folder may change from here on.
         aside = SetAside(folder, status.launch + 1)
         if saved and status.state == "finished" and checkpoint == "latest":  # a rollback sets it aside anyway
-            lines += aside.keep_finished(saved)
+            lines += aside.keep_finished(saved, old.algorithms)
         if saved and checkpoint != "latest":
             lines += aside.go_back_to(saved)
             status = replace(status, updates=counters.updates)
@@ -154,6 +155,10 @@ def check_restorable(folder: RunFolder, old: Experiment, new: Experiment, saved:
             raise InputError(f"{key} cannot change on resume: the checkpoint's weights were trained for it. {advice}")
     for key, tensors in overwritten(old.run, new, saved.networks).items():
         raise InputError(f"{key} cannot change on resume: the checkpoint holds {tensors[0]}, which it set. {advice}")
+    if new.run.algorithm.get("normalize_rewards"):
+        for name in find_algorithm(new.run.algorithm["name"]).in_reward_units:
+            if f"algorithm.{name}" in changed:
+                raise InputError(f"algorithm.{name} cannot change on resume, as the run normalises rewards. {advice}")
     networks = new.networks()
     wanted = {name: buffer.clone() for name, buffer in settings_buffers(networks).items()}
     jobs = new.jobs(networks)
@@ -231,12 +236,17 @@ class SetAside:
     def path(self) -> Path:
         return self.folder.checkpoints / f"{SET_ASIDE}{self.launch}"
 
-    def keep_finished(self, latest: Checkpoint) -> list[str]:
+    def keep_finished(self, latest: Checkpoint, tasks: Iterable[str]) -> list[str]:
         """Keep the weights with which the run finished, as further training may make them worse."""
         path = self.folder.checkpoint(f"{FINISHED}{latest.counters.updates}")
         if path.exists():  # an earlier run to this many updates was rolled back
             self._move_aside(path)
-        latest.write(path)
+        # The resumed run may evaluate these weights again, under other conditions.
+        sampled = tuple(task for task in tasks if self.folder.samples_better(latest.counters.weights.updates, task))
+        counters = replace(latest.counters, sampled=sampled)
+        Checkpoint(counters, latest.networks, latest.state, latest.settings).write(
+            path
+        )
         return [f"The weights with which the run finished stay as checkpoints/{path.name}"]
 
     def go_back_to(self, kept: Checkpoint) -> list[str]:

@@ -1,6 +1,7 @@
 """`--init-from`: a new run reads the weights that it starts from as their own run did, or is refused."""
 
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Tensors
 from protocol.formats.run_folder import RunFolder
-from protocol.formats.spaces import read_spaces
+from protocol.formats.spaces import Spaces, read_spaces
 from protocol.multi_agent import policies_of
 from protocol.settings import Settings
 from repertory._launch.changes import overwritten
@@ -72,19 +73,30 @@ def _run_around(checkpoint: Path) -> Path | None:
     return next((folder for folder in checkpoint.parents[1:3] if RunFolder(folder).config.is_file()), None)
 
 
-def _check_order(experiment: Experiment, source: Path) -> None:
-    """Refuse a Dict that has the source's keys in another order, as a copied layer knows them only by their places."""
+def _check_inputs(experiment: Experiment, source: Path) -> None:
+    """Refuse an environment that the source's layers would fit, and misread."""
     run = _run_around(source)
-    for trained in ((run and read_spaces(run)) or {}).values():
-        policies = [own for algorithm in experiment.algorithms.values() for own in policies_of(algorithm).values()]
-        for spaces in (own.task.spaces for own in policies if own.task.spaces):
-            for whole in ("observation", "action"):
-                ours, theirs = (
-                    [name_of(whole, keys) for keys, _ in leaves(from_record(getattr(one, whole)))]
-                    for one in (spaces, trained)
-                )
-                if ours != theirs and sorted(ours) == sorted(theirs):
-                    raise InputError(f"{source} was trained on {', '.join(theirs)}. List the Dict's keys in that order")
+    trained_spaces = ((run and read_spaces(run)) or {}).values()
+    tasks = [own.task for algorithm in experiment.algorithms.values() for own in policies_of(algorithm).values()]
+    for task, trained in product(tasks, trained_spaces):
+        if task.spaces is None:
+            continue
+        # A layer knows the keys of a Dict, and the agents that share it, only by their places.
+        for ours, theirs in zip(_places(task.spaces), _places(trained), strict=True):
+            if ours != theirs and sorted(ours) == sorted(theirs):
+                raise InputError(f"{source} was trained on {', '.join(theirs)}. List them in that order")
+        if trained.reading.replaces is None and any("NormalizeObservation" in notice for notice in task.notices):
+            raise InputError(
+                f"{source} was trained behind NormalizeObservation, whose statistics were not saved, and a new run "
+                "leaves that wrapper out. Resume that run, or train without --init-from"
+            )
+
+
+def _places(spaces: Spaces) -> list[list[str]]:
+    """The names of the observation's parts, of the action's parts, and of the agents, each in their order."""
+    wholes = {"observation": spaces.observation, "action": spaces.action}
+    parts = [[name_of(whole, keys) for keys, _ in leaves(from_record(space))] for whole, space in wholes.items()]
+    return [*parts, list(spaces.agents) if spaces.reading.agent_ids else []]
 
 
 def check_warm_start(experiment: Experiment) -> None:
@@ -99,7 +111,7 @@ def check_warm_start(experiment: Experiment) -> None:
             f"{source} was trained {'on' if normalized else 'without'} normalised observations, so its layers would "
             f"misread this run's. Set algorithm.normalize_observations = {str(normalized).lower()}"
         )
-    _check_order(experiment, source)
+    _check_inputs(experiment, source)
     algorithm = _algorithm_of(source)
     if algorithm.get("name") != experiment.run.algorithm["name"]:
         return

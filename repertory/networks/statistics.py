@@ -75,11 +75,11 @@ class Standardizer(RunningMoments):
     """Maps values, [..., size], of `dtype` to float32 values of mean 0 and variance 1 in each dimension.
 
     Far values are compressed and not clipped, so that two rare ones stay apart. A sentinel, such as the 1e30 of a range
-    finder that sees nothing, would make all other readings look alike. So the lowest and the highest value are counted
-    apart from `moments`, and each sets the scale only if it lies near the rest.
+    finder that sees nothing, would make all other readings look alike. So the two lowest and the two highest values are
+    counted apart from `moments`, and each sets the scale only if it lies near the rest.
     """
 
-    extremes: Tensor  # [2, size]: the lowest and the highest value
+    extremes: Tensor  # [2, 2, size]: the lowest and the highest value, and then the next two
     extreme_counts: Tensor
     center: Tensor
     scale: Tensor
@@ -90,7 +90,7 @@ class Standardizer(RunningMoments):
     def __init__(self, size: int, initial_scale: float = 1.0, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(size)
         for name in ("extremes", "extreme_counts"):
-            self.register_buffer(name, torch.zeros(2, size, dtype=torch.float64))
+            self.register_buffer(name, torch.zeros(2, 2, size, dtype=torch.float64))
         self.register_buffer("center", torch.zeros(size, dtype=dtype))
         self.register_buffer("scale", torch.full((size,), initial_scale, dtype=dtype))
         # Buffers, because trained weights act as they should only with the values that they were trained under.
@@ -100,15 +100,17 @@ class Standardizer(RunningMoments):
     def _add(self, values: Tensor, weights: Tensor, context: Context) -> None:
         # The extremes so far rejoin the values, and enter the moments once a new one has passed them.
         learners = context.sum_over_learners(weights.new_ones(()))
-        values = torch.cat([values, self.extremes])
-        weights = torch.cat([weights, self.extreme_counts / learners])
-        signed = torch.stack([-values, values]).where(weights > 0, -FLOAT32.max)
-        minus_lowest, highest = context.max_over_learners(signed.amax(1))
-        at_highest = values == highest
-        at_extreme = torch.stack([(values == -minus_lowest) & ~at_highest, at_highest])
-        self.extremes.copy_(torch.stack([-minus_lowest, highest]))
-        self.extreme_counts.copy_(context.sum_over_learners((weights * at_extreme).sum(1)))
-        super()._add(values, weights * ~at_extreme.any(0), context)
+        values = torch.cat([values, self.extremes.flatten(0, 1)])
+        weights = torch.cat([weights, self.extreme_counts.flatten(0, 1) / learners])
+        for extremes, counts in zip(self.extremes, self.extreme_counts, strict=True):
+            signed = torch.stack([-values, values]).where(weights > 0, -FLOAT32.max)
+            minus_lowest, highest = context.max_over_learners(signed.amax(1))
+            at_highest = values == highest
+            at_extreme = torch.stack([(values == -minus_lowest) & ~at_highest, at_highest])
+            extremes.copy_(torch.stack([-minus_lowest, highest]))
+            counts.copy_(context.sum_over_learners((weights * at_extreme).sum(1)))
+            weights = weights * ~at_extreme.any(0)
+        super()._add(values, weights, context)
 
         total, mean, variance = self._without_sentinels()
         scale = (variance + self._rounding(mean) + self.min_variance).sqrt().clamp(FLOAT32.tiny, FLOAT32.max)
@@ -116,15 +118,20 @@ class Standardizer(RunningMoments):
         self.scale.copy_(scale.where(total > 0, self.scale))
 
     def _without_sentinels(self) -> Moments:
+        """Add the extremes to the moments from the inside out, each unless it lies far from the values inside it."""
         inner = self.moments
-        no_variance = torch.zeros_like(self.extremes)
-        # Each extreme is measured against the inner values, or where those are all equal, against all the others.
-        needs_other = inner.variance <= self._rounding(inner.mean)
-        rest = inner.merged(Moments(self.extreme_counts.flip(0) * needs_other, self.extremes.flip(0), no_variance))
-        is_far = (self.extremes - rest.mean).square() > SENTINEL_DISTANCE**2 * rest.variance
-        is_sentinel = is_far & (rest.variance > self._rounding(rest.mean))
-        for extreme in zip(self.extreme_counts * ~is_sentinel, self.extremes, no_variance, strict=True):
-            inner = inner.merged(Moments(*extreme))
+        no_variance = torch.zeros_like(self.extremes[0])
+        for depth in (1, 0):
+            extremes, counts = self.extremes[depth], self.extreme_counts[depth]
+            # Where the inner values are all equal they give no scale, so the other end's extremes are added to them.
+            needs_others = inner.variance <= self._rounding(inner.mean)
+            rest = inner
+            for others, other_counts in zip(self.extremes[: depth + 1], self.extreme_counts, strict=False):
+                rest = rest.merged(Moments(other_counts.flip(0) * needs_others, others.flip(0), no_variance))
+            is_far = (extremes - rest.mean).square() > SENTINEL_DISTANCE**2 * rest.variance
+            is_sentinel = is_far & (rest.variance > self._rounding(rest.mean))
+            for extreme in zip(counts * ~is_sentinel, extremes, no_variance, strict=True):
+                inner = inner.merged(Moments(*extreme))
         return inner
 
     def _rounding(self, mean: Tensor) -> Tensor:

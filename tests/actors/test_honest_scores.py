@@ -156,3 +156,24 @@ def test_self_play_loads_its_least_exploitable_weights(tmp_path):
     least = min(row["exploitability"] for row in run.metrics("evaluation"))
     assert repertory.evaluate(run, 2)["exploitability"] == least
     assert repertory.evaluate(run, 2, checkpoint="latest")["exploitability"] > least
+
+
+def test_each_task_is_played_in_its_own_better_way_which_a_finished_checkpoint_keeps(tmp_path):
+    settings = SMALL | {"stop.updates": 1, "evaluation.max_steps": 100}
+    run = repertory.train("ppo", env=[Corridor, Endless], out=tmp_path, serial=True, settings=settings)
+    assert [task["sampled"] for task in repertory.evaluate(run, 2)["tasks"].values()] == [1, 0]
+    repertory.resume(run, serial=True, settings={"stop.updates": 2, "evaluation.max_steps": 1})  # no way out now
+    assert [task["sampled"] for task in repertory.evaluate(run, 2)["tasks"].values()] == [0, 0]
+    assert [task["sampled"] for task in repertory.evaluate(run, 2, checkpoint="finished-1")["tasks"].values()] == [1, 0]
+
+
+class Dial(Endless):
+    action_space = spaces.Box(1.7e9, 1.7e9 + 4, (1,), np.float64)
+
+
+def test_the_export_keeps_a_narrow_action_far_from_zero(tmp_path):
+    settings = SMALL | {"stop.updates": 1, "evaluation.episodes": 0}
+    run = repertory.train("ppo", env=Dial, out=tmp_path / "run", serial=True, settings=settings)
+    list(export(run.path, None, tmp_path / "policy.onnx", None))
+    (action,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action"], {"observation": [[1.0]]})
+    assert action[0] - 1.7e9 == pytest.approx(repertory.load(run).act(0) - 1.7e9, abs=1e-4)

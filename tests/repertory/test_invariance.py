@@ -151,7 +151,7 @@ def test_what_follows_a_termination_is_in_no_loss_and_no_statistic(train, name):
     first, second = (train(name, environment(name, final=final), 4, changes) for final in (0.0, 1e6))
     statistics = {key: tensor for key, tensor in weights(second).items() if key.endswith(".extremes")}
     assert statistics
-    assert all(tensor[:, 0].tolist() == [0, 1] for key, tensor in statistics.items() if "pool" not in key)
+    assert all(tensor[0, :, 0].tolist() == [0, 1] for key, tensor in statistics.items() if "pool" not in key)
     assert_equal(weights(first), weights(second))
 
 
@@ -171,7 +171,7 @@ def test_the_action_with_the_higher_mean_is_learned(train, name, pay, better):
 
 
 def exported(run, out):
-    list(export(run.path, None, out, None))
+    list(export(run.path, None, out, None, sample=False))
     session = onnxruntime.InferenceSession(out)
     names = [output.name for output in session.get_outputs()]
     return session, lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))

@@ -168,7 +168,7 @@ def test_a_clone_plays_as_the_expert_and_ppo_starts_with_its_policy_and_normalis
     tuned = repertory.train("ppo", env=Cue, init_from=clone, out=tmp_path / "b", settings=settings, serial=True)
     assert repertory.load(tuned, 0).probabilities([0, 1]) == pytest.approx(repertory.load(clone).probabilities([0, 1]))
     assert (
-        Checkpoint.read(tuned.path / "checkpoints/step-0").networks["network.normalizer.moments.0.extreme_counts"].all()
+        Checkpoint.read(tuned.path / "checkpoints/step-0").networks["network.normalizer.moments.0.extreme_counts"].any()
     )
 
 

@@ -6,13 +6,14 @@ import enum
 
 import numpy as np
 import pytest
-from cues import Cue, Lamps
+from cues import Cue, Lamps, Pair
 from gymnasium.spaces import Box
 from harness import train_small
 
 import repertory
 from protocol.formats.checkpoint import Checkpoint
 from repertory import InputError
+from repertory._commands.fit import fit
 
 TINY = {"stop.updates": 1, "learner.batch_size": 4, "actors.environments": 2, "algorithm.unroll_length": 4}
 TINY |= {"evaluation.episodes": 2}
@@ -124,3 +125,25 @@ def test_self_play_refuses_an_edited_action_range(tmp_path, monkeypatch):
         repertory.evaluate(run, 2, settings={"env.kwargs.bound": 10.0})
     with pytest.raises(InputError, match="low = -10"):
         repertory.resume(run, serial=True, settings={"env.kwargs.bound": 10.0, "stop.updates": 2})
+
+
+def test_a_warm_start_with_the_agents_in_another_order_is_refused(tmp_path, monkeypatch):
+    source = repertory.train(env=Pair, out=tmp_path / "a", serial=True, settings=TINY)
+    monkeypatch.setattr(Pair, "possible_agents", ("second", "first"))
+    with pytest.raises(InputError, match="trained on first, second"):
+        repertory.train(env=Pair, out=tmp_path / "b", serial=True, settings=TINY, init_from=source)
+
+
+def test_the_scale_of_normalised_rewards_stays_with_the_weights(tmp_path):
+    run, seen = train_small(tmp_path, {"algorithm.normalize_rewards": True}), np.zeros(4, np.float32)
+    value = repertory.load(run).value(seen)
+    edit(run, "gamma = 0.997", "gamma = 0.5")
+    assert repertory.load(run).value(seen) == value
+    with pytest.raises(InputError, match="reward_clip cannot change"):
+        repertory.resume(run, serial=True, settings={"algorithm.reward_clip": 1, "stop.updates": 70})
+
+
+def test_a_fit_that_can_make_no_update_fails(tmp_path):
+    run = train(tmp_path / "a", {"algorithm.max_lag": 0, "actors.count": 1}, env="cues:Cue")
+    with pytest.raises(repertory.RunError, match="too little for one update"):
+        fit(run.path, 1, tmp_path / "b", {})

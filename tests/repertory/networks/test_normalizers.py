@@ -39,7 +39,7 @@ def test_standardised_values_are_the_same_in_any_units(unit, offset):
     assert found == pytest.approx([-(2**0.5), 0, 2**0.5], abs=1e-4)
 
 
-@pytest.mark.parametrize("sentinels", [[3.4e38], [9999], [-1e30], [-3.4e38, 3.4e38]])
+@pytest.mark.parametrize("sentinels", [[3.4e38], [9999], [-1e30], [-3.4e38, 3.4e38], [5e29, 1e30], [-999, -9999]])
 @pytest.mark.parametrize("first", [False, True])
 def test_a_sentinel_leaves_the_other_readings_apart(sentinels, first):
     batches = [[1, 2] * 10, sentinels * 20]
