@@ -27,7 +27,7 @@ class RoleSpec:
     device: str = "cpu"  # with `any_host`: this and the hosts' GPUs decide whether `gpus` is requested
     host: str = ""  # one of `Backend.actor_hosts`, if the role must run there
     # Roles of this kind that start together. The first has the run folder, and the others may be on other hosts. If one
-    # is, each `make` gets the keyword `meeting`: a free HOST:PORT on the first one's host.
+    # is, each `make` gets the keyword `meeting`: a `Meeting` on the first one's host.
     group_size: int = 1
 
 

@@ -4,7 +4,8 @@
 #   sbatch --nodes 4 --time 2:00:00 deploy/slurm.sh rainbow-minatar --actors 48 --out runs/a --resume
 #
 # A minute before the time limit the run saves and stops. With --resume, a job that is requeued or submitted again
-# continues it. COMMAND=resume runs `repertory resume` in place of `repertory train`.
+# continues it. COMMAND=resume runs `repertory resume` in place of `repertory train`. TRUSTED_NETWORK=1 lets learners
+# span nodes, although their traffic is neither authenticated nor encrypted.
 #SBATCH --job-name=repertory
 #SBATCH --open-mode=append
 #SBATCH --exclusive
@@ -43,6 +44,7 @@ if [ "${#hosts[@]}" -gt 1 ]; then
   head_ip=${head_ip:-$(address_of "${hosts[0]}" "${on_node[@]}" --nodelist="${hosts[1]}")}
   [ -n "$head_ip" ] || no_address "${hosts[0]}"
   head_flags=(--no-actors)
+  [ "${TRUSTED_NETWORK:-}" != 1 ] || head_flags+=(--trusted-network)
 fi
 head=${head_ip:-127.0.0.1}:${PORT:-16000}
 start_node "${hosts[0]}" "${head_flags[@]}" > "$private/head.log"

@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 
 from learner.meeting_store import MeetingStore
 from protocol.errors import PeerLostError
+from protocol.transport.access import Meeting
 
 # A rank that waits for replay still joins an all-gather many times a second, so only a frozen one takes this long.
 TIMEOUT = timedelta(minutes=5)
@@ -34,11 +35,11 @@ class Group:
     """One rank's process group: Gloo for values on the CPU, and NCCL for tensors on a GPU.
 
     Ranks on one host find each other through the file `meeting`, which no earlier group may have used, and listen on
-    loopback only. For ranks on several hosts, `meeting` is a free HOST:PORT of rank 0, and each listens on the network
+    loopback only. For ranks on several hosts, `meeting` has an address of rank 0, and each listens on the network
     interface by which it reaches that. torch's default group is left alone, so ranks can be threads of one process.
     """
 
-    def __init__(self, meeting: Path | str, rank: int, world: int, device: torch.device) -> None:
+    def __init__(self, meeting: Path | Meeting, rank: int, world: int, device: torch.device) -> None:
         self._world = world
         backends: Any = distributed  # torch's type stubs lack the backends' collectives
         with _failure_as_peer_lost():
@@ -46,7 +47,7 @@ class Group:
                 interface = LOOPBACK_INTERFACE
                 store = backends.FileStore(str(meeting), world)
             else:
-                host, _, port = meeting.rpartition(":")
+                host, _, port = meeting.address.rpartition(":")
                 interface = _interface_towards(host, int(port))
                 store = MeetingStore(meeting, serve=rank == 0, timeout=TIMEOUT)
             self._store = store  # torch does not keep a store that is written in Python alive

@@ -26,6 +26,7 @@ from protocol.messages import Report, WeightsInfo
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
 from protocol.tables import Batch
+from protocol.transport.access import Meeting
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 
@@ -40,7 +41,7 @@ class Learner:
 
     It continues from `checkpoints/latest` if there is one. Only rank 0 uses the run folder: it sends that checkpoint to
     the others, publishes weights, saves and logs. All ranks end together, when the run's budget is spent or one of them
-    closes. They meet through `group`, by default a `Group`, for which ranks on several hosts need a `meeting` address.
+    closes. They meet through `group`, by default a `Group`, for which ranks on several hosts need a `meeting`.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Learner:
         role_context: RoleContext,
         world: int = 1,
         group: Collectives | None = None,
-        meeting: str = "",
+        meeting: Meeting | None = None,
     ) -> None:
         settings = experiment.run.learner
         folder = role_context.folder

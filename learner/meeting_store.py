@@ -11,28 +11,30 @@ from typing import Any
 
 import zmq
 from torch.distributed import Store  # type: ignore[attr-defined]
+from zmq.auth.thread import ThreadAuthenticator
+
+from protocol.transport.access import KeyPair, Meeting
 
 POLL_SECONDS = 0.02
 MAX_MESSAGE_BYTES = 2**16
 
 
 class MeetingStore(Store):
-    """A client of the store at `address`, a HOST:PORT. With `serve`, this process also holds the store.
+    """A client of the store of `meeting`, over CURVE. With `serve`, this process also holds the store.
 
     Like torch's own stores, it raises RuntimeError after `timeout`.
     """
 
-    def __init__(self, address: str, serve: bool, timeout: timedelta) -> None:
+    def __init__(self, meeting: Meeting, serve: bool, timeout: timedelta) -> None:
         super().__init__()
         self._seconds = timeout.total_seconds()
         if serve:
-            server = _socket(zmq.REP)
-            server.bind(f"tcp://{address}")
-            threading.Thread(target=_serve, args=(server,), daemon=True).start()
+            threading.Thread(target=_serve, args=_listen(meeting), daemon=True).start()
         self._lock = threading.Lock()  # NCCL calls from threads of its own
-        self._client = _socket(zmq.REQ)
+        self._client = _socket(zmq.Context.instance(), zmq.REQ, meeting.keys)
+        self._client.curve_serverkey = meeting.keys.public.encode()
         self._client.rcvtimeo = int(1000 * self._seconds)
-        self._client.connect(f"tcp://{address}")
+        self._client.connect(f"tcp://{meeting.address}")
 
     def _call(self, operation: bytes, key: str, value: bytes = b"") -> bytes | None:
         """Return the key's value after the operation, or None if it has none."""
@@ -69,14 +71,38 @@ class MeetingStore(Store):
         return self
 
 
-def _socket(kind: int) -> Any:
-    socket: Any = zmq.Context.instance().socket(kind)
+class _OnlyKey:
+    """Tells ZeroMQ's authenticator which client to admit. Without one, CURVE accepts any client's key."""
+
+    def __init__(self, public: str) -> None:
+        self._public = public.encode()
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self._public
+
+
+def _listen(meeting: Meeting) -> tuple[Any, ThreadAuthenticator]:
+    context = zmq.Context()  # its own, as a context has one authenticator
+    authenticator = ThreadAuthenticator(context)
+    authenticator.start()
+    authenticator.configure_curve_callback(credentials_provider=_OnlyKey(meeting.keys.public))
+    server = _socket(context, zmq.REP, meeting.keys)
+    server.curve_server = True
+    server.bind(f"tcp://{meeting.address}")
+    return server, authenticator
+
+
+def _socket(context: Any, kind: int, keys: KeyPair) -> Any:
+    socket = context.socket(kind)
+    socket.curve_publickey = keys.public.encode()
+    socket.curve_secretkey = keys.secret.encode()
     socket.linger = 0
     socket.maxmsgsize = MAX_MESSAGE_BYTES
     return socket
 
 
-def _serve(server: Any) -> None:
+def _serve(server: Any, authenticator: ThreadAuthenticator) -> None:
+    """Answer for ever. It holds `authenticator`, which would stop if it were collected."""
     values: dict[bytes, bytes] = {}
     while True:
         try:

@@ -126,7 +126,7 @@ class HostAgent:
                 cwd=self._root,
                 start_new_session=True,
             )
-        self._write("node", pid=process.pid, started=_start_time(process.pid), head=head, address=address)
+        self._write("node", pid=process.pid, started=_start_time(process.pid), head=head, address=address, flags=flags)
         deadline = time.monotonic() + START_SECONDS
         while READY not in (printed := log.read_text(errors="replace")):
             if time.monotonic() > deadline:

@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 from deploy.cluster.bundle import make_bundle
 from deploy.cluster.remote import Remote, shell_line
 from deploy.cluster.spec import ClusterSpec
+from deploy.ray.places import UNTRUSTED
 from protocol.errors import InputError
 from protocol.transport.access import LOOPBACK
 
 T = TypeVar("T")
 Survey = dict[str, Any]  # the result of `HostAgent.survey`
 MAX_PARALLEL_HOSTS = 32
+TRUSTED_FLAG = "--trusted-network"
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,9 @@ class Cluster:
         """Install on every host, start the head and then the other nodes, and start `job` unless a run is live."""
         spec = self._spec
         head = self._head
+        for host in self._hosts[1:]:
+            if host.host.learners and not spec.trusted_network:
+                raise InputError(f"{host.name} has learners = true. {UNTRUSTED}, set trusted_network = true")
         bundle = make_bundle([self._path.parent / Path(module).expanduser() for module in spec.modules], spec.extras)
         surveys = self._each(lambda host: host.call("survey"), self._hosts)
         self._raise_if_head_failed()
@@ -124,12 +129,16 @@ class Cluster:
         if survey["node"]:
             if survey["token"] != token:
                 raise InputError(f"{host.name}: its node has another head than this one. Take the cluster down first")
+            if host is self._head and (TRUSTED_FLAG in survey["node"].get("flags", ())) != self._spec.trusted_network:
+                raise InputError(f"{host.name}: trusted_network has changed since it started. Take the cluster down first")
             return [f"already up at {address}"]
         is_head = host is self._head
         actors = host.host.actors
         if actors is None:
             actors = not is_head or len(self._hosts) == 1
         flags = ["--patience", str(self._spec.patience)] if is_head else ["--join-as", address]
+        if is_head and self._spec.trusted_network:
+            flags.append(TRUSTED_FLAG)
         if not actors:
             flags.append("--no-actors")
         if host.host.learners is not None:

@@ -1,22 +1,21 @@
 """`repertory cluster node`: runs one host's Ray node, for as long as this process lives."""
 
-import os
 import time
-from pathlib import Path
 
 from deploy.cluster.agent import READY, WARNING
-from deploy.ray.setup import ACTORS_LABEL, LEARNERS_LABEL, ray_node
+from deploy.ray.setup import ACTORS_LABEL, LEARNERS_LABEL, TRUSTED_LABEL, ray_node
+from deploy.ray.tls import cluster_token
 from deploy.signals import stop_requests
-from protocol.errors import InputError, RunError
+from protocol.errors import RunError
 
 
-def run_node(head: str, own_ip: str | None, actors: bool, learners: bool | None, patience: float) -> None:
+def run_node(head: str, own_ip: str | None, actors: bool, learners: bool | None, patience: float, trusted_network: bool = False) -> None:
     """Be the head, or with `own_ip` join it, until a signal comes.
 
     `actors` and `learners` say whether this host takes such roles. If `learners` is None, its GPUs decide.
+    With `trusted_network`, a run that starts on this host may put learners on others.
     """
-    if not (os.environ.get("RAY_AUTH_TOKEN") or Path(os.environ.get("RAY_AUTH_TOKEN_PATH", "")).is_file()):
-        raise InputError("RAY_AUTH_TOKEN_PATH must name a file that holds the cluster's token")
+    cluster_token()  # refuses a missing one
     from deploy.gpus import survey_gpus  # it imports torch, which would slow the start of every command
 
     # Ray's own count includes GPUs that torch cannot use.
@@ -26,6 +25,8 @@ def run_node(head: str, own_ip: str | None, actors: bool, learners: bool | None,
     labels = {ACTORS_LABEL: "yes" if actors else "no"}
     if learners is not None:
         labels[LEARNERS_LABEL] = "yes" if learners else "no"
+    if trusted_network:
+        labels[TRUSTED_LABEL] = "yes"
     with stop_requests() as requests, ray_node(head, own_ip, labels, patience, gpus) as alive:
         print(f"{READY}, with its head at {head}", flush=True)
         while not requests:

@@ -76,6 +76,13 @@ class ClusterSpec(Section, frozen=True):
     patience: Annotated[
         float, Meta(ge=3, le=86_400, description="Seconds that a host may be silent before Ray treats it as lost.")
     ] = 60
+    trusted_network: Annotated[
+        bool,
+        Meta(
+            description="Whether you trust everyone who can reach the hosts. Learners span hosts only if so, because "
+            "Gloo and NCCL neither authenticate nor encrypt."
+        ),
+    ] = False
     format: Annotated[int, Meta(description="The version of this file's format.")] = FORMAT
 
     def members(self) -> list[Host]:

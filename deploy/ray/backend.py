@@ -29,7 +29,7 @@ from deploy.ray.worker import ProcessEnvironment, Worker, open_relayed_link
 from deploy.role_kinds import RoleId
 from protocol.messages import MAX_ACTORS
 from protocol.role import Role
-from protocol.transport.access import Access
+from protocol.transport.access import Access, KeyPair, Meeting
 from protocol.transport.link import Link
 from protocol.transport.routing import open_link
 
@@ -233,7 +233,7 @@ class RayBackend:
         nodes = {member.node for member in group}
         if "" in nodes:
             return
-        options = {"meeting": self._free_address()} if len(nodes) > 1 else {}
+        options = {"meeting": Meeting(self._free_address(), KeyPair.generate())} if len(nodes) > 1 else {}
         # These need no environment, and unpickling one might import torch.
         given = None if worker.spec.role.kind in ("replay", "relay") else self._given
         for member in group:

@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deploy.backend import RoleSpec
-from deploy.ray.setup import ACTORS_LABEL, LEARNERS_LABEL
+from deploy.ray.setup import ACTORS_LABEL, LEARNERS_LABEL, TRUSTED_LABEL, is_loopback
 from protocol.errors import InputError
 
 NODE_LABEL = "ray.io/node-id"
 ROUNDING = 1e-6  # tolerance for sums of GPU shares
+UNTRUSTED = (
+    "Learners on several hosts talk through Gloo and NCCL, which neither authenticate nor encrypt. "
+    "If you trust everyone who can reach the hosts"
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Node:
     memory: float
     takes_actors: bool
     takes_learners: bool | None = None  # None if it has no label that says so
+    trusts_network: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ def learner_request(spec: RoleSpec, head: Node, others: Sequence[Node]) -> Reque
     """Choose the node of a learner after the first, which is on the head. None while there are too few GPUs.
 
     Nodes that are labelled for learners take turns with the head. Without any, the learners fill the head's GPUs, and
-    then those of the other nodes. Learners that use no GPU then stay on the head.
+    then those of the other nodes. Learners that use no GPU then stay on the head. Unless the head trusts its
+    network, a learner that would need another node is refused.
     """
     if labelled := [node for node in others if node.takes_learners]:
         turns = range(spec.group_size)
@@ -66,6 +72,12 @@ def learner_request(spec: RoleSpec, head: Node, others: Sequence[Node]) -> Reque
         seats = [(node, gpu) for node in allowed for gpu in range(int(node.gpus))]
     else:
         seats = [(head, rank) for rank in range(spec.group_size)]
+    if not head.trusts_network and (spec.role.slot >= len(seats) or seats[spec.role.slot][0] != head):
+        raise InputError(
+            f"{spec.role.name} would run on another host than the first learner. {UNTRUSTED}, set "
+            "trusted_network = true in the cluster file, or start this host's node with `cluster node "
+            f"--trusted-network` or the Ray label {TRUSTED_LABEL}=yes. Otherwise lower learner.count"
+        )
     if spec.role.slot >= len(seats):
         return None
     node, seat = seats[spec.role.slot]
@@ -97,6 +109,7 @@ class Scheduler:
                 node["Resources"].get("memory", 0),
                 node["Labels"].get(ACTORS_LABEL) != "no",
                 {"yes": True, "no": False}.get(node["Labels"].get(LEARNERS_LABEL)),
+                node["Labels"].get(TRUSTED_LABEL) == "yes" or is_loopback(node["NodeManagerAddress"]),
             )
             for node in self._ray.nodes()
             if node["Alive"]

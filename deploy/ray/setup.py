@@ -5,6 +5,7 @@ so nothing may import it earlier.
 """
 
 import contextlib
+import ipaddress
 import logging
 import math
 import os
@@ -21,12 +22,16 @@ from typing import Any
 import psutil
 
 from deploy.ray.reaper import reaper
+from deploy.ray.tls import using_tls
 from protocol.errors import InputError, RunError
 
 # A node that carries this label with the value "no" gets no actors.
 ACTORS_LABEL = "repertory-actors"
 # A node that carries this label with the value "yes" gets learners, and one with "no" never does.
 LEARNERS_LABEL = "repertory-learners"
+# Only a run whose own node carries this label with the value "yes" puts learners on other hosts.
+TRUSTED_LABEL = "repertory-trusted-network"
+TLS_LABEL = "repertory-tls"  # marks a node whose certificates derive from the cluster's token
 PRIVATE_LABEL = "repertory-private"  # marks the Ray that one run has started for itself
 PORTS = 1000  # consecutive ports that a node may use, starting at the head's
 
@@ -109,7 +114,7 @@ def local_ray(gpus: int) -> Iterator[Any]:
     with reaper(scratch) as adopt:
         try:
             # Ray puts the current folder first on its workers' import path.
-            with _home(scratch), contextlib.chdir(scratch), _own_signals(), _prompt_registration(ray):
+            with _home(scratch), _current_folder(scratch), _own_signals(), _prompt_registration(ray):
                 options = {"object_store_memory": _OBJECT_STORE_BYTES, "include_dashboard": False, **_QUIET}
                 ray.init(
                     address="local", num_gpus=gpus, labels={PRIVATE_LABEL: "yes"}, _temp_dir=str(scratch), **options
@@ -123,16 +128,50 @@ def local_ray(gpus: int) -> Iterator[Any]:
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[Any]:
     """Join a cluster of which this machine is a node, with the token in Ray's own variables. Yields `ray`."""
-    ray = _import_ray()
-    try:
-        with contextlib.chdir("/"), _own_signals():
-            ray.init(address=address, **_QUIET)
-    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        raise InputError(f"cannot join the Ray cluster at {address}, from one of its own nodes: {error}") from None
-    try:
+    with contextlib.ExitStack() as stack:
+        if node := _node_with_tls(address):
+            address = node["--gcs-address"]  # as the head's certificate spells it
+            os.environ["RAY_AUTH_MODE"] = "token"
+            # Inside the node's own folder, which goes with the node even if this process is killed.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=node["--temp_dir"]))
+            stack.enter_context(using_tls(node["--node_ip_address"], Path(folder)))
+        ray = _import_ray()
+        try:
+            with _current_folder(Path("/")), _own_signals():
+                ray.init(address=address, **_QUIET)
+        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            raise InputError(f"cannot join the Ray cluster at {address}, from one of its own nodes: {error}") from None
+        stack.callback(ray.shutdown)
         yield ray
-    finally:
-        ray.shutdown()
+
+
+def _cluster_nodes() -> Iterator[dict[str, str]]:
+    """Yield the command-line flags of each Ray node on this machine, but for the private ones of runs."""
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if process.info["name"] == "raylet":
+            flags = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
+            if "--gcs-address" in flags and PRIVATE_LABEL not in flags.get("--labels", ""):
+                yield flags
+
+
+def _node_with_tls(head: str) -> dict[str, str] | None:
+    """The flags of this machine's node in the cluster at `head`, if `ray_node` gave it certificates."""
+    host, port = split_address(head)
+    ip = socket.gethostbyname(host)
+    for flags in _cluster_nodes():
+        its_ip, _, its_port = flags["--gcs-address"].rpartition(":")
+        # A head also answers on its own machine's loopback.
+        same_host = ip == its_ip or (is_loopback(ip) and flags.get("--node_ip_address") == its_ip)
+        if same_host and its_port == str(port) and TLS_LABEL in flags.get("--labels", ""):
+            return flags
+    return None
+
+
+def is_loopback(ip: str) -> bool:
+    try:
+        return ipaddress.ip_address(ip).is_loopback
+    except ValueError:  # a host's name
+        return ip == "localhost"
 
 
 def find_head() -> str:
@@ -143,12 +182,7 @@ def find_head() -> str:
     named = os.environ.get("RAY_ADDRESS", "")
     if ":" in named and "://" not in named:  # it may instead be the URL to which jobs are submitted
         return named
-    heads = set()
-    for process in psutil.process_iter(["name", "cmdline"]):
-        if process.info["name"] == "raylet":
-            flags = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
-            if "--gcs-address" in flags and PRIVATE_LABEL not in flags.get("--labels", ""):
-                heads.add(flags["--gcs-address"])
+    heads = {flags["--gcs-address"] for flags in _cluster_nodes()}
     if not heads:
         raise InputError(
             "--address auto: RAY_ADDRESS names no HOST:PORT, and no Ray cluster has a node on this machine"
@@ -189,14 +223,14 @@ def ray_node(
 ) -> Iterator[Callable[[], bool]]:
     """Run the head, or with `own_ip` a node that joins it. Yields a function that says whether the node is alive.
 
-    The head gives a node up after `patience` seconds of silence.
+    The head gives a node up after `patience` seconds of silence. Unless it is on loopback, the cluster uses TLS.
     """
     head_ip, port = split_address(head)
     os.environ["RAY_AUTH_MODE"] = "token"
     if own_ip:
         check_head(head)
         first_port = port + 1  # only the head listens on `port` itself
-        options: dict[str, Any] = {"gcs_address": head}
+        options: dict[str, Any] = {"gcs_address": f"{socket.gethostbyname(head_ip)}:{port}"}
     else:
         health = {
             "health_check_period_ms": 1000 * _HEALTH_CHECK_SECONDS,
@@ -207,11 +241,16 @@ def ray_node(
         first_port = port
         options = {"gcs_server_port": port, "_system_config": health}
     _check_free(own_ip or head_ip, range(first_port, port + 3))
-    ray = _import_ray()
+    ip = socket.gethostbyname(own_ip or head_ip)
     scratch = _scratch()
-    with reaper(scratch) as adopt:
+    with reaper(scratch) as adopt, contextlib.ExitStack() as stack:
+        has_own_certificates = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+        if not (is_loopback(ip) or has_own_certificates):
+            stack.enter_context(using_tls(ip, scratch))
+            labels = labels | {TLS_LABEL: "yes"}
+        ray = _import_ray()
         parameters = ray._private.parameter.RayParams(
-            node_ip_address=own_ip or head_ip,
+            node_ip_address=ip,
             num_gpus=gpus,
             node_manager_port=port + 1,
             object_manager_port=port + 2,
@@ -249,6 +288,20 @@ def _scratch() -> Path:
     # Without this file in its home, Ray's head asks cloud metadata services which cloud it is in.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     return scratch
+
+
+@contextlib.contextmanager
+def _current_folder(folder: Path) -> Iterator[None]:
+    """Work in `folder` meanwhile. A process can start in a folder that its user may not enter, and so not return to."""
+    previous = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        try:
+            os.chdir(previous)
+        except PermissionError:
+            os.chdir("/")
 
 
 @contextlib.contextmanager

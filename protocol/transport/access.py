@@ -43,6 +43,17 @@ class KeyPair(Struct, frozen=True):
     public: str
     secret: str
 
+    @staticmethod
+    def generate() -> "KeyPair":
+        return KeyPair(*(key.decode() for key in zmq.curve_keypair()))
+
+
+class Meeting(Struct, frozen=True):
+    """Where learners on several hosts find each other, and the key pair that they all hold for this one meeting."""
+
+    address: str  # a free HOST:PORT of the first learner's host
+    keys: KeyPair
+
 
 class Keys(Struct, frozen=True):
     """The key pairs of the servers, of ordinary clients and of controlling clients. They are stored as keys.json."""
@@ -57,7 +68,7 @@ class Keys(Struct, frozen=True):
         """The folder's keys, made on first use and kept, so that clients outlive a restart."""
         path = folder / "keys.json"
         if not path.exists():
-            pairs = [KeyPair(*(key.decode() for key in zmq.curve_keypair())) for _ in range(3)]
+            pairs = [KeyPair.generate() for _ in range(3)]
             write_json(path, Keys(FORMAT, *pairs), mode=0o600)
         return read_json(path, Keys, FORMAT)
 

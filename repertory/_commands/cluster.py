@@ -75,6 +75,10 @@ def node(
     patience: Annotated[
         float, Option(metavar="S", min=3, max=86_400, help="Seconds of silence before the head treats a host as lost.")
     ] = 60,
+    trusted_network: Annotated[
+        bool,
+        Option("--trusted-network", help="Let this host's runs put learners on other hosts, with unprotected traffic."),
+    ] = False,
 ) -> None:
     """Run one Ray node in the foreground until this process is ended, for example in a Slurm job."""
-    run_node(head, join_as, not no_actors, learners, patience)
+    run_node(head, join_as, not no_actors, learners, patience, trusted_network)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from protocol.formats.checkpoint import Checkpoint
 # Without actors or a rate limiter, a resumed run's batches depend only on its stored replay and its seed.
 REPEATABLE = {"actors.count": 0, "replay.samples_per_insert": 0, "evaluation.episodes": 0}
 KEEP_ALL = {"learner.checkpoint_seconds": 1e-9, "learner.keep_every": 1, "learner.keep": 10**6}
+SHOW_CERTIFICATE = "import ssl, sys; print(ssl.get_server_certificate((sys.argv[1], int(sys.argv[2])), timeout=20))"
 
 
 @pytest.mark.slow
@@ -28,12 +30,15 @@ def test_two_learners_on_two_hosts_take_the_steps_of_one_and_survive_the_loss_of
         assert start.counters.updates == 60, "so the second rank needs the optimizer's state as well as the weights"
         repertory.resume(source, settings=REPEATABLE | {"stop.updates": 80}, serial=True)
 
-        lab.start_node("alpha", "--patience", 15)
+        lab.start_node("alpha", "--patience", 15, "--trusted-network")
         lab.start_node("beta", "--learners")
         changes = REPEATABLE | KEEP_ALL | {"stop.updates": 0, "learner.count": 2}
         lab.repertory("resume", "run", "--address", "auto", "--detach", *(f"--set={k}={v}" for k, v in changes.items()))
         status = lab.status_when(lambda status: status["updates"] > 80 and len(status["learners"]) == 2)
         assert [learner["host"] for learner in status["learners"]] == ["alpha", "beta"] and not status["restarts"]
+        for host, port in (("alpha", 16000), ("alpha", 16001), ("beta", 16001)):  # the head, and each node's raylet
+            certificate = lab.run(sys.executable, "-c", SHOW_CERTIFICATE, lab.addresses[host], port)
+            assert "BEGIN CERTIFICATE" in certificate.stdout, certificate.stderr
 
         lab.hosts["beta"].kill()
         one = Checkpoint.read(source / "checkpoints/latest").networks
