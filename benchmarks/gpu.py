@@ -131,7 +131,7 @@ def learner_speed(preset, filling, learning, device, items, seconds):
     with tempfile.TemporaryDirectory() as played, tempfile.TemporaryDirectory() as own:
         train(preset, played, SHORT | unlimited | filling | {"actors.device": device, "stop.updates": 1})
         with served(experiment.tables(), Path(played)) as connect:
-            learner = Learner(experiment, RoleContext(RunFolder(Path(own)), connect, time.time()))
+            learner = Learner(experiment, RoleContext(RunFolder(Path(own)), connect, time.monotonic()))
             with closing(learner):
 
                 def update():

@@ -42,6 +42,7 @@ class Ended:
     how: Literal["raised", "died", "refused", "cannot write"] = "raised"
     host: str = ""
     profile: dict[str, bytes] = field(default_factory=dict)  # file contents by suffix, with `--profile`
+    played: bool = True  # False if it raised before a copy of its environment had made a step
 
     @property
     def died(self) -> bool:

@@ -96,7 +96,7 @@ class Silence:
 class Monitor:
     """Keeps `status` up to date from the replay server's answers, and copies new metrics to TensorBoard.
 
-    `divisible` says whether the run has a table that shards could divide.
+    `origin` is the Unix time of the run's second 0. `divisible` says whether it has a table that shards could divide.
     """
 
     def __init__(

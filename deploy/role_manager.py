@@ -1,5 +1,6 @@
 """Starts and stops a run's roles, restarts those that fail, and decides when to give up."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from deploy.role_kinds import RULES, RoleId
 from deploy.roles import RoleFactory
 from protocol.errors import InputError, RunError
 from protocol.formats.run_folder import RunStatus
+from protocol.lifecycle import outage_seconds
 from protocol.role import RoleContext, seeds
 
 # The run fails when one role raises, or its process dies, this many times in a row. The two are counted apart.
@@ -46,12 +48,15 @@ class RoleManager:
         self._failures_in_a_row: Counter[tuple[RoleId, bool]] = Counter()  # by role, and whether it died
         self._final: set[RoleId] = set()
         self._once_healthy: set[RoleId] = set()
+        self._outage_ends = -math.inf  # until then, environments that cannot make a step are tried again
         self._relay_hosts: dict[RoleId, str] = {}  # lost hosts stay, so that no two relays have one name
 
     def start(self, role: RoleId, final: bool = False) -> None:
         """Start a role. With `final`, the evaluator scores the last checkpoint and finishes, also after a restart."""
         if final:
             self._final.add(role)
+            for died in (False, True):
+                del self._failures_in_a_row[role, died]
         launch, _ = self._role_context.incarnation
         role_context = replace(self._role_context, slot=role.slot, incarnation=(launch, self._incarnations[role]))
         self._incarnations[role] += 1
@@ -189,15 +194,27 @@ class RoleManager:
         """Count a failure against `leader`, the first role of its group. Returns the number in a row."""
         healthy_seconds = HEALTHY_SECONDS_BEFORE_DEATH if ended.died else ended.role.rules.healthy_seconds
         key = (leader, ended.died)
-        if ended.seconds < healthy_seconds:
+        if self._within_outage(ended):
+            return 0
+        # The final evaluation starts from its beginning each time, and no budget would end its restarts.
+        if ended.seconds < healthy_seconds or ended.role in self._final:
             self._failures_in_a_row[key] += 1
         else:
             self._failures_in_a_row[key] = 0
             self._once_healthy.add(ended.role)
         return self._failures_in_a_row[key]
 
+    def _within_outage(self, ended: Ended) -> bool:
+        """Whether the environments worked not long ago, and now cannot make a step, as while a simulator restarts."""
+        if ended.died or not ended.role.rules.holds_environments:
+            return False
+        if ended.played:
+            self._outage_ends = self._clock() + outage_seconds(self._factory.experiment.run.patience)
+            return False
+        return self._clock() < self._outage_ends
+
     def _failure_limit(self, ended: Ended) -> int:
-        limit = MAX_DEATHS if ended.died else MAX_ERRORS
+        limit = MAX_DEATHS if ended.died and ended.role not in self._final else MAX_ERRORS
         if ended.role in self._once_healthy:
             limit *= ended.role.rules.retry_factor_once_healthy
         return limit

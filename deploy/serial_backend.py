@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 import numpy as np
@@ -11,8 +11,9 @@ import torch
 from deploy.backend import Ended, RoleSpec
 from deploy.profiling import Profiled
 from deploy.role_kinds import RoleId
+from deploy.watchdog import Watchdog
 from protocol.global_random import global_states, keeping_global_generators, seed_global_generators, set_global_states
-from protocol.lifecycle import closing_leftovers
+from protocol.lifecycle import building, closing_leftovers, outage_seconds, waiting_out_outages
 from protocol.messages import MAX_ACTORS
 from protocol.role import Role
 from protocol.transport.access import LOOPBACK, Access
@@ -25,11 +26,14 @@ SOCKET_EVERY = 8
 
 
 class SerialBackend:
-    """Nothing is restarted: a role's exception reaches the caller as it is, for a debugger to catch."""
+    """Nothing is restarted: a role's exception reaches the caller as it is, for a debugger to catch.
+
+    `patience` limits a step that hangs, of which `log` is told, and the wait for an environment that is out of reach.
+    """
 
     host = LOOPBACK
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float, log: Callable[[str], None]) -> None:
         self._roles: dict[RoleId, Profiled] = {}
         self._ended: list[Ended] = []
         self._turns = 0
@@ -37,6 +41,8 @@ class SerialBackend:
         self._callers_threads = torch.get_num_threads()
         self._generator_states = global_states()
         self._cleanup = ExitStack()
+        self._watchdog = self._cleanup.enter_context(closing(Watchdog(patience, log)))
+        self._cleanup.enter_context(waiting_out_outages(outage_seconds(patience)))
         self._cleanup.enter_context(closing_leftovers())
 
     @contextmanager
@@ -59,21 +65,22 @@ class SerialBackend:
         return lambda: self._turns
 
     def start(self, spec: RoleSpec, make: Callable[[], Role], seed: np.random.SeedSequence) -> None:
-        with self._roles_generators():
+        with self._roles_generators(), self._watchdog.watching(spec.role.name), building():
             seed_global_generators(seed)
             self._roles[spec.role] = Profiled(make(), spec.profiled)
         self._threads[spec.role] = spec.threads
 
     def stop(self, role: RoleId) -> None:
         if instance := self._roles.pop(role, None):
-            self._ended.append(Ended(role, profile=instance.close()))
+            with self._watchdog.watching(role.name):
+                self._ended.append(Ended(role, profile=instance.close()))
 
     def kill(self, role: RoleId) -> None:
         self._roles.pop(role, None)
 
     def poll(self, seconds: float) -> list[Ended]:
         deadline = time.monotonic() + seconds
-        with self._roles_generators():
+        with self._roles_generators(), self._watchdog.watching(""):
             while not self._ended and time.monotonic() < deadline:
                 self._take_turn()
         ended, self._ended = self._ended, []
@@ -86,6 +93,7 @@ class SerialBackend:
                 continue
             if torch.get_num_threads() != self._threads[role]:
                 torch.set_num_threads(self._threads[role])
+            self._watchdog.watch(role.name)
             if not instance.step(0.0):
                 self.stop(role)
 
@@ -103,6 +111,7 @@ class SerialBackend:
 
     def close(self) -> None:
         # Roles are left only after an exception. Replay must still release its ports and its locks.
+        self._watchdog.watch("an environment that was being closed")
         with self._cleanup:
             for role in list(self._roles):
                 if role.kind == "replay":

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from protocol.tables import TableSpec
 from protocol.transport.access import Access, Keys, free_address
 from replay_server.server import LOCK_SECONDS, ReplayServer
 from replay_server.shards.counts import SharedCounts
+from replay_server.shards.integrity import check_all, mark
 from replay_server.shards.layout import Layout
 from replay_server.shards.server import Shard
 
@@ -33,7 +35,11 @@ def divide(
     replay.mkdir(parents=True, exist_ok=True)
     lock = files.lock(replay / "lock", "another replay server", patience=LOCK_SECONDS)
     try:
-        layout = Layout(shards=shards, tables=tuple(dict.fromkeys([*stored.tables, *divided])))
+        check_all(replay, stored, shards)
+        tables = tuple(dict.fromkeys([*stored.tables, *divided]))
+        layout = Layout(shards=shards, tables=tables, id=stored.id or secrets.token_hex(8))
+        for shard in range(shards):
+            mark(replay, layout, shard)
         layout.store(replay)
         SharedCounts(replay).create(layout)
     finally:

@@ -88,7 +88,9 @@ class Supervisor:
         self._on_status(self._status)
         cluster = self._placement.cluster
         self._backend: Backend = (
-            SerialBackend() if self._serial else RayBackend(folder.logs, gpus, self._run.patience, cluster)
+            SerialBackend(self._run.patience, folder.log)
+            if self._serial
+            else RayBackend(folder.logs, gpus, self._run.patience, cluster)
         )
         stack.callback(self._backend.close)
         host = self._placement.bind or self._backend.host
@@ -117,7 +119,8 @@ class Supervisor:
         self._role_manager = RoleManager(self._backend, factory, role_context, self._status)
         for shard in factory.shards:
             self._role_manager.start(shard)
-        monitor = Monitor(folder, self._status, self._origin, role_context.connect, bool(divisible(tables, undivided)))
+        unix_origin = time.time() - role_context.seconds
+        monitor = Monitor(folder, self._status, unix_origin, role_context.connect, bool(divisible(tables, undivided)))
         self._monitor = stack.enter_context(closing(monitor))
         for learner in factory.learners:
             self._role_manager.start(learner)
@@ -141,7 +144,7 @@ class Supervisor:
                     self._stop_requests.append("on_evaluation")
             requested = bool(self._stop_requests) and not finished
             score_reached = EVALUATOR in finished
-            seconds = time.time() - self._origin
+            seconds = time.monotonic() - self._origin
             self._close_roles()
             untrained = not (score_reached or requested or self._saved_updates())
             if not (score_reached or requested or untrained) and self._run.evaluation.episodes:
@@ -177,7 +180,7 @@ class Supervisor:
         return Checkpoint.read(latest).counters.updates if latest.exists() else self._status.updates
 
     def _overtime(self) -> bool:
-        seconds = time.time() - self._origin - OVERTIME_SECONDS
+        seconds = time.monotonic() - self._origin - OVERTIME_SECONDS
         return self._run.stop.ends(seconds, steps=0, updates=0) or (
             self._status.updates > 0 and 0 < 60 * self._run.stop.minutes < seconds
         )
@@ -246,13 +249,13 @@ class Supervisor:
         status.silent = {}
         if state != "failed":
             status.updates = self._saved_updates()
-        summary = f"{status.env_steps:,} env steps, {status.updates:,} updates, {time.time() - self._origin:.0f} s"
+        summary = f"{status.env_steps:,} env steps, {status.updates:,} updates, {time.monotonic() - self._origin:.0f} s"
         self._folder.log(f"Run {state} after {summary}: {reason}")
         self._publish_status(ended=True)
 
     def _publish_status(self, ended: bool = False) -> None:
         status = self._status
-        status.seconds = time.time() - self._origin
+        status.seconds = time.monotonic() - self._origin
         status.progress = min(1.0, self._run.stop.spent(status.seconds, status.env_steps, status.updates))
         status.pending = {} if ended else self._pending()
         self._folder.write_status(status, durable=ended)

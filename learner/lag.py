@@ -57,7 +57,7 @@ class LagBound:
     def used(self, last_ids: Mapping[str, int]) -> None:
         """Record the id of the newest item in each table's batch, over all ranks.
 
-        A batch can be older than the one before it: a restarted server answers the ranks' requests in any order.
+        A batch can be older than the one before it: a restarted server may give out items a second time.
         """
         self._last_ids = {table: max(last, self._last_ids.get(table, 0)) for table, last in last_ids.items()}
 

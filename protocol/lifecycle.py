@@ -1,12 +1,18 @@
 """What code deep inside a role tells the process that hosts it: that it is making progress, and what it has opened."""
 
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakSet
+
+# Multiplies `patience` while a role is building, which may compile kernels, read a long journal or start a simulator.
+BUILDING_PATIENCE_FACTOR = 10
+DEFAULT_OUTAGE_SECONDS = 120.0
+RETRY_SECONDS = 1.0
 
 
 @dataclass
@@ -33,6 +39,47 @@ def building() -> Iterator[None]:
     finally:
         PROGRESS.count += 1
         PROGRESS.building -= 1
+
+
+def outage_seconds(patience: float) -> float:
+    """How long an environment that has worked may be out of reach. A `patience` of 0 lifts only the limit on hangs."""
+    return patience or DEFAULT_OUTAGE_SECONDS
+
+
+@dataclass
+class _Outages:
+    seconds: float
+    worked: set[str] = field(default_factory=set)  # the names of the environments that have made a step
+
+
+_outages: ContextVar[_Outages | None] = ContextVar("outages", default=None)
+
+
+@contextmanager
+def waiting_out_outages(seconds: float) -> Iterator[set[str]]:
+    """Host roles that wait up to `seconds` for an environment that has worked. Yields the names of those that have."""
+    outages = _Outages(seconds)
+    token = _outages.set(outages)
+    try:
+        yield outages.worked
+    finally:
+        _outages.reset(token)
+
+
+def has_worked(name: str) -> None:
+    """Note that a copy of the environment `name` has made a step, so that a failure to build one may pass."""
+    if outages := _outages.get():
+        outages.worked.add(name)
+
+
+def wait_to_retry(name: str, since: float) -> bool:
+    """Pause and return True if the environment `name`, failing since that monotonic time, is worth another try."""
+    outages = _outages.get()
+    if not outages or name not in outages.worked or time.monotonic() >= since + outages.seconds:
+        return False
+    with building():
+        time.sleep(RETRY_SECONDS)
+    return True
 
 
 class Closable(Protocol):

@@ -36,15 +36,15 @@ class RoleContext:
 
     folder: RunFolder
     connect: Callable[[], Link]  # opens a link to the replay server
-    origin: float  # `time.time()` at which the run would have begun, had it never paused
+    origin: float  # the head's `time.monotonic()` at which the run would have begun, had it never paused
     slot: int = 0  # an actor's index, or a learner's rank
     incarnation: tuple[int, int] = (0, 0)  # how often the run has been resumed, and this role restarted since
     clock: Callable[[], float] = time.monotonic  # a serial run counts turns, to repeat exactly
 
     @property
     def seconds(self) -> float:
-        """How long the run has been going, over all its launches."""
-        return time.time() - self.origin
+        """How long the run has been going, over all its launches. It means nothing on a host other than the head."""
+        return time.monotonic() - self.origin
 
 
 def seeds(seed: int, stream: Stream, *place: int) -> np.random.SeedSequence:

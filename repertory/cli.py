@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from repertory._launch.process import Launch
 
 # The process has only imported modules so far, so its CPU time is close to the time since it started.
-COMMAND_START = time.time() - time.thread_time()
+COMMAND_START = time.monotonic() - time.thread_time()
 
 
 class _Commands(TyperGroup):

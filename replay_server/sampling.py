@@ -16,6 +16,7 @@ from protocol.transport.listener import Call
 from protocol.transport.packing import Column, Packed
 from protocol.transport.peers import Peer
 from protocol.transport.wire import MAX_OUTSTANDING
+from replay_server.draw_order import DrawOrder
 from replay_server.table import Table
 
 MAX_SHARED_DRAWS = 256
@@ -88,6 +89,7 @@ class Sampling:
         self._lines: dict[Hashable, dict[int, _Parked]] = {}
         self._deadlines: list[tuple[float, int, _Parked]] = []  # a heap, which may hold answered requests
         self._shared: dict[DrawKey, _SharedDraw] = {}
+        self._draw_order: DrawOrder[_Parked] = DrawOrder()
         self.backlogged: dict[Peer, None] = {}  # an ordered set of samplers that must read their replies first
 
     @property
@@ -113,7 +115,15 @@ class Sampling:
         deadline = math.inf if request.timeout is None else time.monotonic() + request.timeout
         parked = _Parked(call, request, deadline, next(self._arrivals))
         sampler.parked[parked.arrival] = parked
-        self._attempt(parked)
+        if request.share and request.timeout is None:
+            self._attempt_all(self._draw_order.admit(request.share, parked))
+        else:
+            self._attempt(parked)
+
+    def _attempt_all(self, requests: Iterable[_Parked]) -> None:
+        for parked in requests:
+            if parked.call.peer in self._samplers:  # or it has left while the request was held
+                self._attempt(parked)
 
     def serve(self) -> None:
         """Answer the parked requests that the table can now serve, oldest first."""
@@ -130,6 +140,7 @@ class Sampling:
             del self.backlogged[peer]
             for parked in list(self._samplers[peer].parked.values()):
                 self._attempt(parked)
+        self._attempt_all(self._draw_order.overdue())
         self.serve()  # items may have been given back
         while self._deadlines and self._deadlines[0][0] <= time.monotonic():
             parked = heapq.heappop(self._deadlines)[2]

@@ -1,8 +1,10 @@
 """A Gymnasium vector environment that steps its copies in turn, checks their results, and rebuilds one that raises."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
@@ -19,16 +21,37 @@ from actors.environments.contract import (
     stack_scalars,
 )
 from protocol.errors import InputError
-from protocol.lifecycle import building
+from protocol.lifecycle import building, has_worked, wait_to_retry
 from protocol.transport.packing import Array
 
 AnyEnv = gymnasium.Env[Any, Any]
+T = TypeVar("T")
 
 # A copy's error is passed on if it is this many in a row. Errors further apart than HEALTHY_STEPS are not in a row.
 MAX_ERRORS = 3
 HEALTHY_STEPS = 1000
 
 _log = logging.getLogger(__name__)
+
+
+def build_patiently(name: str, build: Callable[[], T], since: float) -> T:
+    """Call `build` until it works, for as long as this process waits for the environment `name` to come back.
+
+    `since` is the monotonic time from which the wait counts.
+    """
+    reported = False
+    while True:
+        try:
+            with building():
+                return build()
+        except (ContractError, InputError):
+            raise
+        except Exception as error:
+            if not wait_to_retry(name, since):
+                raise
+            if not reported:
+                _log.warning("Environment %r cannot be built, and is tried again for `patience` s: %r", name, error)
+                reported = True
 
 
 class Copies(VectorEnv[Any, Any, Any]):
@@ -48,8 +71,7 @@ class Copies(VectorEnv[Any, Any, Any]):
         self._discarded: set[int] = set()  # the copies that are closed and have not been rebuilt
         try:
             for _ in range(count):
-                with building():
-                    self.envs.append(build())
+                self.envs.append(build_patiently(name, build, time.monotonic()))
             self._declare_spaces()
         except BaseException:
             self.close()
@@ -59,8 +81,10 @@ class Copies(VectorEnv[Any, Any, Any]):
         self._seeds: Sequence[int | None] = [None] * count
         self._ended = [False] * count
         self._steps = 0
+        self._has_worked = False
         self._errors_in_a_row = [0] * count
         self._last_error_step = [0] * count
+        self._failing_since = [0.0] * count  # when each copy last raised after a step that had worked
 
     def _declare_spaces(self) -> None:
         self.single_observation_space = self.envs[0].observation_space
@@ -106,6 +130,9 @@ class Copies(VectorEnv[Any, Any, Any]):
             truncated = stack_scalars(truncations, np.bool_, "truncated")
         except ContractError as error:
             raise InputError(f"environment {self._name!r} {error}") from None
+        if not (self._has_worked or broken.all()):
+            self._has_worked = True
+            has_worked(self._name)
         self._ended = (terminated | truncated).tolist()
         return stacked, reward, terminated, truncated, {"copies": list(infos), "broken": broken}
 
@@ -133,21 +160,29 @@ class Copies(VectorEnv[Any, Any, Any]):
         check_old_api(error)
         if self._steps - self._last_error_step[index] > HEALTHY_STEPS:
             self._errors_in_a_row[index] = 0
+        at_once = self._errors_in_a_row[index] > 0 and self._steps - self._last_error_step[index] <= 1
+        if not at_once:
+            self._failing_since[index] = time.monotonic()
         self._last_error_step[index] = self._steps
-        self._errors_in_a_row[index] += 1
+        # A client that connects only when it is stepped can be rebuilt while its simulator is still down.
+        disconnected = at_once and isinstance(error, ConnectionError)
+        if not (disconnected and wait_to_retry(self._name, self._failing_since[index])):
+            self._errors_in_a_row[index] += 1
         if self._errors_in_a_row[index] >= MAX_ERRORS:
             raise error
-        self._discard(index)
         try:
-            with building():
-                self.envs[index] = self._build()
-                self._discarded.remove(index)
-                result = checked_result(self.envs[index].reset(seed=self._fresh_seed(index)), 2, RESET_FORM)
+            result = build_patiently(self._name, partial(self._rebuild, index), self._failing_since[index])
         except Exception as next_error:
             result = self._recover(index, next_error)
         # Only now: if no rebuild helps, the error that is raised is the whole report.
         _log.warning("Copy %d of environment %r raised, and is rebuilt", index, self._name, exc_info=error)
         return result
+
+    def _rebuild(self, index: int) -> Any:
+        self._discard(index)
+        self.envs[index] = self._build()
+        self._discarded.remove(index)
+        return checked_result(self.envs[index].reset(seed=self._fresh_seed(index)), 2, RESET_FORM)
 
     def _fresh_seed(self, index: int) -> int | None:
         """A seed for a rebuilt copy. Its first seed would replay the episodes that led to the error."""

@@ -130,7 +130,9 @@ class Cluster:
             if survey["token"] != token:
                 raise InputError(f"{host.name}: its node has another head than this one. Take the cluster down first")
             if host is self._head and (TRUSTED_FLAG in survey["node"].get("flags", ())) != self._spec.trusted_network:
-                raise InputError(f"{host.name}: trusted_network has changed since it started. Take the cluster down first")
+                raise InputError(
+                    f"{host.name}: trusted_network has changed since it started. Take the cluster down first"
+                )
             return [f"already up at {address}"]
         is_head = host is self._head
         actors = host.host.actors

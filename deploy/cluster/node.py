@@ -9,7 +9,9 @@ from deploy.signals import stop_requests
 from protocol.errors import RunError
 
 
-def run_node(head: str, own_ip: str | None, actors: bool, learners: bool | None, patience: float, trusted_network: bool = False) -> None:
+def run_node(
+    head: str, own_ip: str | None, actors: bool, learners: bool | None, patience: float, trusted_network: bool = False
+) -> None:
     """Be the head, or with `own_ip` join it, until a signal comes.
 
     `actors` and `learners` say whether this host takes such roles. If `learners` is None, its GPUs decide.

@@ -27,14 +27,13 @@ from deploy.ray.places import NODE_LABEL, Request, Scheduler
 from deploy.ray.setup import joined_ray, local_ray
 from deploy.ray.worker import ProcessEnvironment, Worker, open_relayed_link
 from deploy.role_kinds import RoleId
+from protocol.lifecycle import BUILDING_PATIENCE_FACTOR
 from protocol.messages import MAX_ACTORS
 from protocol.role import Role
 from protocol.transport.access import Access, KeyPair, Meeting
 from protocol.transport.link import Link
 from protocol.transport.routing import open_link
 
-# Multiplies `patience` while a role is building, which may compile kernels, read a long journal or start a simulator.
-BUILDING_PATIENCE_FACTOR = 10
 BOARD_PATIENCE_SECONDS = 60.0
 SURVEY_SECONDS = 2.0  # between two looks at which hosts a cluster has
 

@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from deploy.ray.health import HEALTH_CHECK_SECONDS, HealthReport
 from deploy.role_kinds import RoleId
 from protocol.errors import InputError, PeerLostError, StorageError, exit_as_error
 from protocol.global_random import seed_global_generators
-from protocol.lifecycle import PROGRESS, building, closing_leftovers
+from protocol.lifecycle import PROGRESS, building, closing_leftovers, waiting_out_outages
 from protocol.role import YOUNG_OBJECTS, Role
 from protocol.transport.access import Access
 from protocol.transport.link import Link
@@ -122,11 +122,16 @@ class Worker:
         role_id = self._spec.role
         host = socket.gethostname()
         began = None
+        worked: set[str] = set()
         # Ray's handler raises SystemExit on this thread, which would pass for a `sys.exit` in the user's code.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
             print(f"{time.strftime('%H:%M:%S')} {role_id.name} starts on {host} in process {os.getpid()}", flush=True)
-            with exit_as_error(), closing_leftovers():
+            with (
+                exit_as_error(),
+                closing_leftovers(),
+                waiting_out_outages(0.0) as worked,
+            ):  # it can be restarted instead
                 with building():
                     if given:
                         unpack_given(given)
@@ -146,7 +151,7 @@ class Worker:
             if isinstance(error, PeerLostError):
                 time.sleep(1.0)  # so that the peer's own error, the cause, is the one that the supervisor reports
             seconds = time.monotonic() - began if began else 0.0
-            return failure(role_id, error, seconds, host)
+            return replace(failure(role_id, error, seconds, host), played=bool(worked))
         finally:
             self._ticket = None
             with suppress(OSError):

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +12,9 @@ import msgspec
 from protocol.errors import DamagedFileError, InputError, check_format
 
 T = TypeVar("T")
+
+# The file behind each descriptor that has held a lock. Its owner may have closed it since.
+_locks: dict[int, os.stat_result] = {}
 
 
 class _Versioned(msgspec.Struct):
@@ -73,7 +77,28 @@ def lock(path: Path, holder: str, patience: float = 1.0) -> int:
             os.close(descriptor)
             raise InputError(f"{path.parent} is in use by {holder}")
         time.sleep(0.02)
+    keep_from_children(descriptor)
     return descriptor
+
+
+def keep_from_children(descriptor: int) -> None:
+    """Let no child hold this lock, unless it is passed on by name. One that outlived its parent would keep it."""
+    os.set_inheritable(descriptor, False)
+    _locks[descriptor] = os.fstat(descriptor)
+
+
+def _drop_locks() -> None:
+    """In a forked child: point each lock's descriptor at /dev/null, so that its owner may still close it."""
+    for descriptor, file in _locks.items():
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), file):
+                null = os.open(os.devnull, os.O_RDONLY)
+                os.dup2(null, descriptor, inheritable=False)
+                os.close(null)
+    _locks.clear()
+
+
+os.register_at_fork(after_in_child=_drop_locks)
 
 
 def is_locked(path: Path) -> bool:

@@ -49,7 +49,7 @@ def train(
     `repertory train`, which docs/commands.md describes.
     `on_evaluation` is called with each evaluation's row of `metrics()`, and stops the run by returning True.
     """
-    began = time.time()
+    began = time.monotonic()
     from repertory._launch.launch import prepare_new
     from repertory._launch.own_environments import name_environments, remember
     from repertory._launch.start_or_resume import prepare_start_or_resume
@@ -85,7 +85,7 @@ def resume(
 
     `env` gives the run's own class or function again, where this process has neither trained it nor can import it.
     """
-    began = time.time()
+    began = time.monotonic()
     from repertory._launch.own_environments import environments_of, remember
     from repertory._launch.resume import prepare_resume
 

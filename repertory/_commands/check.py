@@ -50,7 +50,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
         return  # only outside actors can play it, so there is no trial run
     with tempfile.TemporaryDirectory() as folder:
         trial = _smaller(experiment, slow=bool(resized))
-        launch = record_launch(trial, *claim(Path(folder)), RunStatus(STATUS_FORMAT), time.time(), [])
+        launch = record_launch(trial, *claim(Path(folder)), RunStatus(STATUS_FORMAT), time.monotonic(), [])
         with redirect_stdout(io.StringIO()):
             launch.supervise(Placement(serial=True))
         status = launch.folder.status()

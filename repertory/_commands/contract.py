@@ -90,7 +90,7 @@ class _Trial:
         self.folder = folder
         self._serve = serve
         self._lock = threading.RLock()
-        self._origin = time.time()
+        self._origin = time.monotonic()
         self._launches = 0
         self.batches: dict[str, Mapping[str, Batch[Tensor]]] = {}  # by job: those of its latest update
         self.actor = Actor(experiment, self._role_context(0))

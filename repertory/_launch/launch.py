@@ -42,7 +42,7 @@ def prepare_new(
     """Check a config and create its run folder.
 
     `source` is as for `read_settings`, or None to choose a preset. `changes` overrides its settings by dotted key.
-    `began` is the Unix time of the command's start, from which `stop.minutes` counts.
+    `began` is `time.monotonic()` at the command's start, from which `stop.minutes` counts.
     """
     settings, notices = read_new_settings(source, changes)
     name = Path(source).stem if isinstance(source, str | Path) else settings.algorithm["name"]
@@ -129,7 +129,7 @@ def record_launch(
     A run that has a data set and no replay yet also gets that.
     """
     log_start = folder.learner_log.stat().st_size if folder.learner_log.exists() else 0
-    folder.write_status(replace(status, seconds=time.time() - origin), durable=True)
+    folder.write_status(replace(status, seconds=time.monotonic() - origin), durable=True)
     record_spaces(folder, experiment)
     folder.write_config(experiment.run)
     record_provenance(folder)

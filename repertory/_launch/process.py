@@ -27,7 +27,7 @@ class Launch:
     experiment: Experiment
     folder: RunFolder
     lock: int  # file descriptor that holds the folder's lock
-    origin: float  # Unix time from which the run's elapsed time is counted
+    origin: float  # `time.monotonic()` from which the run's elapsed time is counted
     log_start: int  # byte offset of this launch's first line in learner.log
 
     def supervise(self, placement: Placement, should_stop: Callable[[], bool] = lambda: False) -> None:

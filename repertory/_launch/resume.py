@@ -46,7 +46,7 @@ def prepare_resume(
 ) -> Launch:
     """Check that an ended run can continue with `changes`, and only then update its folder.
 
-    `minutes` is further training time, counted from the Unix time `began`. `checkpoint` is "latest", or the update
+    `minutes` is further training time, counted from the monotonic time `began`. `checkpoint` is "latest", or the update
     count of a kept checkpoint to roll back to. With `until_finished`, a run that was killed after it had spent its
     budget is launched, for its final evaluation, and one that has finished raises FinishedError.
     """

@@ -18,6 +18,7 @@ from protocol.transport.packing import Column, unpack
 from replay_server.journal import MAX_RECORD_ARRAYS
 from replay_server.ledger import FORMAT as LEDGER_FORMAT
 from replay_server.records import TornError, encode_record, read_records
+from replay_server.shards.integrity import RESTORE, check_all
 from replay_server.shards.layout import Layout, shard_folder
 from replay_server.snapshot import Snapshot
 
@@ -30,9 +31,10 @@ def check_replay(folder: RunFolder, tables: Iterable[str]) -> list[Path]:
     non_finite = []
     try:
         layout = Layout.stored(folder.replay)
+        check_all(folder.replay, layout, layout.shards)
         for shard in range(layout.shards):
             own = shard_folder(folder.replay, shard)
-            if shard and own.is_dir() and not any(own.iterdir()):  # its launch ended before it opened
+            if shard and own.is_dir() and not any(own.glob("tables/*")):  # its launch ended before it opened
                 continue
             for table in (own / "tables" / name for name in (layout.tables if shard else tables)):
                 if not table.exists():
@@ -40,8 +42,9 @@ def check_replay(folder: RunFolder, tables: Iterable[str]) -> list[Path]:
                 non_finite += [segment.relative_to(folder.replay) for segment in _check_table(table)]
             read_json(own / "server.json", dict, LEDGER_FORMAT)
     except InputError as error:
+        cause = str(error).partition(f". {RESTORE}")[0]
         raise InputError(
-            f"{error}. Restore replay/ from a copy, or start a new run from the weights with --init-from {folder.path}"
+            f"{cause}. Restore replay/ from a copy, or start a new run from the weights with --init-from {folder.path}"
         ) from None
     return non_finite
 

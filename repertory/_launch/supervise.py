@@ -1,6 +1,5 @@
 """Entry point of the supervisor process that `Launch.spawn` starts."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import msgspec
 
 from actors.environments.given import unpack_given
 from deploy.placement import Placement
+from protocol.formats.files import keep_from_children
 from protocol.formats.run_folder import RunFolder
 from repertory._launch.build import stored_experiment
 from repertory._launch.process import Launch
@@ -19,7 +19,7 @@ def main(arguments: str) -> None:
     """`arguments` is the JSON list that `Launch.spawn` encodes."""
     path, lock, origin, log_start, placement, import_path = msgspec.json.decode(arguments)
     print_anything()
-    os.set_inheritable(lock, False)  # or a surviving child would keep the run locked after this process ends
+    keep_from_children(lock)
     sys.path += [entry for entry in import_path if entry not in sys.path]
     folder = RunFolder(Path(path))
     try:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from protocol.formats.files import keep_from_children
+
 CLOSING_SECONDS = 180  # a run that has not ended so long after it was told to stop is killed
 
 
@@ -54,7 +56,7 @@ def _stop_with_the_sweep(pipe: int) -> None:
 
 
 def main() -> None:
-    os.set_inheritable(int(sys.argv.pop(1)), False)
+    keep_from_children(int(sys.argv.pop(1)))
     threading.Thread(target=_stop_with_the_sweep, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a user's code that reads its input must not wait on the pipe
     sys.argv[0] = "repertory"

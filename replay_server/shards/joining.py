@@ -13,6 +13,7 @@ from protocol.transport import wire
 from protocol.transport.packing import unpack
 from replay_server.journal import Journal
 from replay_server.journalled_table import JournalledTable
+from replay_server.shards.integrity import MARKER
 from replay_server.shards.layout import Layout, shard_folder
 
 
@@ -34,6 +35,7 @@ def join_shards(folder: Path, specs: Mapping[str, TableSpec]) -> None:
         shutil.rmtree(shard_folder(folder, shard))
     shutil.rmtree(folder / "shared", ignore_errors=True)
     (folder / "shards.json").unlink()
+    (folder / MARKER).unlink(missing_ok=True)
 
 
 def _messages(folder: Path, spec: TableSpec) -> Iterator[tuple[int, wire.Message, int]]:

@@ -15,6 +15,7 @@ class Layout(Struct, frozen=True):
     format: int = FORMAT
     shards: int = 1
     tables: tuple[str, ...] = ()  # those that are divided
+    id: str = ""  # random, and in each shard's own marker too. Empty if the shards have no markers
 
     @staticmethod
     def stored(folder: Path) -> "Layout":
@@ -23,8 +24,6 @@ class Layout(Struct, frozen=True):
         return files.read_json(path, Layout, FORMAT) if divided else Layout()
 
     def store(self, folder: Path) -> None:
-        for shard in range(self.shards):
-            shard_folder(folder, shard).mkdir(exist_ok=True)
         files.write_json(folder / "shards.json", self)
 
     def check_change(self, folder: Path, shards: int, whole: Collection[str]) -> None:

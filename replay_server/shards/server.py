@@ -18,6 +18,7 @@ from protocol.transport.wire import Frames
 from replay_server.journalled_table import JournalledTable
 from replay_server.server import ReplayServer
 from replay_server.shards.counts import ServerCounts, SharedCounts
+from replay_server.shards.integrity import check_shard, mark
 from replay_server.shards.layout import Layout, shard_folder
 from replay_server.shards.table import ShardTable
 from replay_server.weights import Weights
@@ -47,7 +48,9 @@ class Shard(ReplayServer):
         self._started = False
         self._divided: dict[str, ShardTable] = {}
         own = {name: spec for name, spec in specs.items() if shard == 0 or name in self._layout.tables}
+        check_shard(folder, self._layout, shard, own)
         super().__init__(own, shard_folder(folder, shard), address, keys, seed, weights_address)
+        mark(folder, self._layout, shard)
         self._publish()
 
     def _generator(self, seed: int | None) -> np.random.Generator:

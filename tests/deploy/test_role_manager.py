@@ -286,3 +286,28 @@ def test_each_host_gets_one_relay_which_is_restarted_only_while_its_host_lives(r
     run.manager.scale(2)
     assert run.calls() == ["kill relay-1", "start relay-2"] and run.status.restarts == {"relay-1": 1}
     assert run.backend.arguments[RoleId("relay", 2)][1] == "c"
+
+
+@pytest.mark.parametrize("failed", [raised, died])
+def test_the_third_failure_of_the_final_evaluation_fails_the_run_however_long_each_try_took(run, failed):
+    run.repeat(2, failed(EVALUATOR))  # those during training are not held against it
+    run.manager.start(EVALUATOR, final=True)
+    run.repeat(2, failed(EVALUATOR, seconds=1000))
+    with pytest.raises(RunError, match=r"evaluator.* cannot go on"):
+        run.poll(failed(EVALUATOR, seconds=1000))
+
+
+@pytest.mark.parametrize("role", [ACTOR, EVALUATOR], ids=lambda role: role.name)
+def test_environments_that_have_worked_may_be_out_of_reach_for_patience_seconds(run, role):
+    refused = Ended(role, TRACEBACK, played=False)
+    run.poll(raised(role, seconds=1))
+    for _ in range(20):
+        run.poll(refused, after=5)
+    run.poll(refused, after=21)
+    with pytest.raises(RunError, match="ValueError: broken"):
+        run.poll(refused)
+
+
+def test_environments_that_never_worked_get_three_tries(run):
+    with pytest.raises(RunError, match="ValueError: broken"):
+        run.repeat(3, Ended(ACTOR, TRACEBACK, played=False))

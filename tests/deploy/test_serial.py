@@ -38,7 +38,7 @@ def latest(run):
 
 
 def resume(path, changes=None, minutes=None):
-    prepare_resume(path, changes or {}, minutes, time.time()).supervise(Placement(serial=True))
+    prepare_resume(path, changes or {}, minutes, time.monotonic()).supervise(Placement(serial=True))
 
 
 @pytest.mark.slow
@@ -110,10 +110,10 @@ def test_a_resume_without_its_replay_is_an_error_not_a_fresh_start(finished, tmp
 
 def test_more_minutes_lift_a_limit_that_is_reached(finished, tmp_path):
     seconds = finished.status()["seconds"]
-    launch = prepare_resume(tmp_path, {}, 2, time.time())
+    launch = prepare_resume(tmp_path, {}, 2, time.monotonic())
     os.close(launch.lock)
     assert (launch.experiment.run.stop.updates, launch.experiment.run.stop.minutes) == (0, seconds / 60 + 2)
-    assert time.time() - launch.origin >= seconds
+    assert time.monotonic() - launch.origin >= seconds
 
 
 def test_a_run_ends_when_its_minutes_are_up(tmp_path):

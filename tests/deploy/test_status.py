@@ -91,7 +91,9 @@ def test_a_run_whose_status_was_lost_in_a_power_cut_has_a_status_and_resumes(con
     rebuilt = folder.status()
     assert (rebuilt.updates, rebuilt.score, rebuilt.state) == (60, before.score, "stopped")
     assert 0 < rebuilt.seconds <= before.seconds and 0 < rebuilt.env_steps <= before.env_steps
-    prepare_resume(folder.path, UNEVALUATED | {"stop.updates": 65}, None, time.time()).supervise(Placement(serial=True))
+    prepare_resume(folder.path, UNEVALUATED | {"stop.updates": 65}, None, time.monotonic()).supervise(
+        Placement(serial=True)
+    )
     (folder.path / "status.json").unlink()
     assert (folder.status().updates, folder.status().launch) == (65, 1)
 

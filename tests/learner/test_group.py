@@ -4,20 +4,25 @@ import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import psutil
 import pytest
 import torch
+import zmq
 from boards import tiny_algorithm
 from harness import Served, Stage, experiment_of, small_experiment, turns, wait_for
+from zmq.utils.monitor import recv_monitor_message
 
 from actors.actor import Actor
 from learner.group import Group
 from learner.loop import Learner
+from learner.meeting_store import MeetingStore
 from protocol.errors import PeerLostError
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.run_folder import RunFolder
 from protocol.role import RoleContext
+from protocol.transport.access import KeyPair, Meeting
 
 UPDATES = 6
 USUAL = {
@@ -52,7 +57,7 @@ def train_copy(source, experiment, world):
 
     def rank(slot):
         learner = Learner(
-            experiment, RoleContext(RunFolder(path), lambda: served.link("control"), time.time(), slot), world
+            experiment, RoleContext(RunFolder(path), lambda: served.link("control"), time.monotonic(), slot), world
         )
         while learner.step(0.01):
             pass
@@ -120,7 +125,9 @@ def test_a_rank_with_a_batch_still_gives_a_restarted_server_its_weights_while_it
     staged.server.close()
     staged.folder.logs.mkdir()
     served = Served(tmp_path, experiment.tables())
-    role_contexts = [RoleContext(staged.folder, lambda: served.link("control"), time.time(), slot) for slot in range(2)]
+    role_contexts = [
+        RoleContext(staged.folder, lambda: served.link("control"), time.monotonic(), slot) for slot in range(2)
+    ]
     with ThreadPoolExecutor(2) as pool:
         ranks = list(pool.map(lambda role_context: Learner(experiment, role_context, 2), role_contexts))
 
@@ -147,11 +154,33 @@ def test_ranks_listen_on_loopback_whatever_interface_the_shell_names(tmp_path, m
     assert [address.ip for address in listening() - before] == ["127.0.0.1"] * len(groups)
 
 
-def test_ranks_meet_at_an_address_whichever_comes_first():
+def free_meeting():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+        return Meeting(f"127.0.0.1:{free.getsockname()[1]}", KeyPair.generate())
+
+
+@pytest.mark.parametrize("knows_public_key", [False, True], ids=["no key", "another key"])
+def test_a_client_without_the_meetings_key_is_not_let_in(knows_public_key):
+    meeting = free_meeting()
+    store = MeetingStore(meeting, serve=True, timeout=timedelta(seconds=60))
+    store.set("address", "ours")
+    with zmq.Context() as context, context.socket(zmq.REQ) as other:
+        other.linger = 0
+        if knows_public_key:
+            other.curve_publickey, other.curve_secretkey = zmq.curve_keypair()
+            other.curve_serverkey = meeting.keys.public.encode()
+        refusals = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_DISCONNECTED
+        with other.get_monitor_socket(refusals | zmq.EVENT_HANDSHAKE_SUCCEEDED) as monitor:
+            other.connect(f"tcp://{meeting.address}")
+            assert recv_monitor_message(monitor)["event"] & refusals
+            other.disable_monitor()
+    assert store.get("address") == b"ours"
+
+
+def test_ranks_meet_at_an_address_whichever_comes_first():
+    meeting = free_meeting()
     with ThreadPoolExecutor(3) as pool:
-        groups = list(pool.map(lambda rank: Group(address, rank, 3, torch.device("cpu")), (2, 1, 0)))
+        groups = list(pool.map(lambda rank: Group(meeting, rank, 3, torch.device("cpu")), (2, 1, 0)))
         assert list(pool.map(Group.gather, groups, [[2], [1], [0]])) == [[[0], [1], [2]]] * 3
 
 

@@ -162,7 +162,7 @@ def test_the_bound_holds_on_sockets_through_restarts_of_the_server(tmp_path, wor
     trained = []  # each unroll's update, and the version that played it
 
     def role_context(slot):
-        return RoleContext(folder, lambda: served.link("control"), time.time(), slot)
+        return RoleContext(folder, lambda: served.link("control"), time.monotonic(), slot)
 
     def act(slot):
         actor = Actor(experiment, role_context(slot))

@@ -101,7 +101,7 @@ def test_a_stored_config_takes_nothing_from_todays_defaults(fixture):
 def test_a_run_that_was_killed_halfway_through_its_migration_opens_and_resumes(written, tmp_path):
     fixture = ROOT / "tests/fixtures/sac-format-1"
     whole, half = (shutil.copytree(fixture, tmp_path / name) for name in ("whole", "half"))
-    os.close(prepare_resume(whole, {"stop.updates": 1000}, None, time.time()).lock)
+    os.close(prepare_resume(whole, {"stop.updates": 1000}, None, time.monotonic()).lock)
     for name in written:
         (whole / name).rename(tmp_path / name)
         (half / name).rename(whole / name)
@@ -130,7 +130,7 @@ def test_a_stored_run_loads_and_resumes(fixture, tmp_path):
     changes = {"stop.updates": before["updates"] + 2, "replay.samples_per_insert": 0}
     plays_on = fixture.name in ON_POLICY
     changes["actors.count"] = int(plays_on)
-    prepare_resume(run, changes, None, time.time()).supervise(Placement(serial=True))
+    prepare_resume(run, changes, None, time.monotonic()).supervise(Placement(serial=True))
     after = Run(run).status()
     optimizers = [f"{job}/critic-adam" if job in ("magic", "sac") else f"{job}/adam" for job in jobs]
     steps = sum(optimizer_steps(run / "checkpoints/latest", optimizer) for optimizer in optimizers)

@@ -32,7 +32,7 @@ NORMALIZED = {"algorithm.normalize_observations": True, "algorithm.normalize_rew
 def train(preset, out, updates, changes):
     stop = {"updates": updates, "minutes": 0, "steps": 0, "score": math.inf}
     settings = {"stop": stop, "evaluation.episodes": 0, "actors.environments": 16} | changes
-    prepare_new(preset, settings, out, time.time()).supervise(Placement(serial=True))
+    prepare_new(preset, settings, out, time.monotonic()).supervise(Placement(serial=True))
     return out
 
 
@@ -142,7 +142,7 @@ def test_a_run_without_a_record_of_its_spaces_acts_as_it_did_and_resumes(tmp_pat
     assert actions == json.loads((STORED / "actions.json").read_text())[name]
 
     before = Run(run).status()
-    prepare_resume(run, {"stop.updates": 90}, None, time.time()).supervise(Placement(serial=True))
+    prepare_resume(run, {"stop.updates": 90}, None, time.monotonic()).supervise(Placement(serial=True))
     after = Run(run).status()
     assert after["updates"] == 90
     assert after["env_steps"] > before["env_steps"]

@@ -10,6 +10,7 @@ from harness import ENVIRONMENT, ROOT
 from lab import Lab, obstacle
 
 from deploy.cluster.bundle import PACKAGES
+from deploy.cluster.commands import Cluster
 from deploy.cluster.remote import Remote
 from deploy.cluster.spec import ClusterSpec, Host
 from repertory import InputError
@@ -111,3 +112,34 @@ def test_every_kernel_is_defined_where_numba_can_write_none_of_its_caches(tmp_pa
     source, cache = printed.split()
     assert source.startswith(str(code)) and cache.startswith(str(temporary))
     assert (cache == str(usual)) != taken
+
+
+def test_a_slurm_job_trusts_its_network_only_if_told_to(tmp_path):
+    assert slurm_job(tmp_path, "node1,node2", TRUSTED_NETWORK="1").returncode == 0
+    assert "cluster node 192.0.2.1:16000 --no-actors --trusted-network" in (tmp_path / "calls").read_text()
+    for name in ("calls", "ended"):
+        (tmp_path / name).unlink()
+    assert slurm_job(tmp_path, "node1,node2").returncode == 0
+    assert "--trusted-network" not in (tmp_path / "calls").read_text()
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_cluster_file_invites_learners_to_other_hosts_only_on_a_trusted_network(tmp_path, monkeypatch, trusted):
+    flags = {}
+
+    def call(remote, method, **arguments):
+        if method == "start":
+            flags[remote.name] = arguments["flags"]
+            return []
+        return {"python": "3.11", "node": None, "token": None, "runs": [], "command": "repertory"}
+
+    monkeypatch.setattr(Remote, "call", call)
+    hosts = [Host(ssh="a", address="192.0.2.11"), Host(ssh="b", address="192.0.2.12", learners=True)]
+    lines = Cluster(ClusterSpec(hosts=hosts, trusted_network=trusted), tmp_path / "cluster.toml").up(None)
+    if trusted:
+        list(lines)
+        assert "--trusted-network" in flags["a"] and "--learners" in flags["b"]
+    else:
+        with pytest.raises(InputError, match=r"b has learners = true.*trusted_network = true"):
+            list(lines)
+        assert not flags

@@ -8,10 +8,11 @@ from deploy.backend import RoleSpec
 from deploy.ray.balance import Crowding, moves
 from deploy.ray.places import NODE_LABEL, Node, learner_request
 from deploy.role_kinds import RoleId
+from protocol.errors import InputError
 
 
-def node(name, gpus, takes_learners=None):
-    return Node(name, gpus, 0, True, takes_learners)
+def node(name, gpus, takes_learners=None, trusts_network=True):
+    return Node(name, gpus, 0, True, takes_learners, trusts_network)
 
 
 @pytest.mark.parametrize(
@@ -56,3 +57,15 @@ def test_a_host_is_full_only_once_actors_stop_arriving_and_is_tried_again_later(
     crowding.record_full("a", 9, now=111)
     assert crowding.limit(room, now=700) == {"a": 9, "b": 20}
     assert crowding.limit(room, now=712) == room
+
+
+@pytest.mark.parametrize(
+    ("gpus", "others"),
+    [(0, [node("a", 0, True)]), (1, [node("a", 8)]), (1, [])],
+    ids=["a label", "GPUs", "no host yet"],
+)
+def test_learners_leave_the_head_only_on_a_trusted_network(gpus, others):
+    spec = RoleSpec(RoleId("learner", 1), gpus=gpus, group_size=2)
+    with pytest.raises(InputError, match="trusted_network = true"):
+        learner_request(spec, node("head", 1, trusts_network=False), others)
+    assert learner_request(spec, node("head", 2, trusts_network=False), [node("a", 8)]).labels[NODE_LABEL] == "head"

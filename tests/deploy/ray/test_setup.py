@@ -1,13 +1,16 @@
 """The patches on Ray's private API."""
 
+import os
 import subprocess
 import sys
 from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from deploy.ray.setup import patch_ray
+from deploy.ray.setup import _current_folder, patch_ray
+from deploy.ray.worker import ProcessEnvironment
 from protocol.errors import RunError
 
 HELPERS = ["start_api_server", "start_monitor", "start_log_monitor"]
@@ -38,3 +41,22 @@ def test_the_installed_ray_has_every_target_and_is_refused_without_one():
     result = subprocess.run([sys.executable, "-c", RENAMED_IN_REAL_RAY], capture_output=True, text=True)
     assert result.stdout == "False None\n", result.stderr
     assert "has no ray._private.node.Node.start_monitor" in result.stderr
+
+
+def test_a_process_in_a_folder_that_it_may_not_enter_can_start_ray_and_its_roles(tmp_path, monkeypatch):
+    """As under `docker run --user`. Root may enter any folder, so the refusal is pretended."""
+    closed = tmp_path / "closed"
+    closed.mkdir()
+    monkeypatch.chdir(closed)
+    chdir = os.chdir
+
+    def refusing(path):
+        if Path(path) == closed:
+            raise PermissionError(path)
+        chdir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "chdir", refusing)
+        with _current_folder(tmp_path):
+            assert Path.cwd() == tmp_path
+        assert ProcessEnvironment.capture("node").folder == "/"

@@ -97,7 +97,7 @@ def test_one_actor_teaches_a_distributional_dqn_two_tasks_that_are_logged_and_lo
         with pytest.raises(repertory.InputError, match=cause):
             repertory.load(run, task=task)
 
-    prepare_resume(run, {"stop.updates": 303}, None, time.time()).supervise(Placement(serial=True))
+    prepare_resume(run, {"stop.updates": 303}, None, time.monotonic()).supervise(Placement(serial=True))
     state = Checkpoint.read(run.path / "checkpoints/latest").state
     assert {int(step) for name, step in state.items() if name.endswith("/step")} == {303}
     fit(run.path, 1, tmp_path / "fitted", {})

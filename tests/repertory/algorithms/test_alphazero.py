@@ -247,7 +247,7 @@ def test_a_serial_run_repeats_exactly_and_resumes(tmp_path):
     changes = {"env.id": "openspiel:pig(winscore=10)", "algorithm.rule": "puct"}
     one, other = (Checkpoint.read(train_tiny(tmp_path / name, changes).path / "checkpoints/latest") for name in "ab")
     assert all(one.networks[name].equal(other.networks[name]) for name in one.networks)
-    prepare_resume(tmp_path / "a", {"stop.updates": 50}, None, time.time()).supervise(Placement(serial=True))
+    prepare_resume(tmp_path / "a", {"stop.updates": 50}, None, time.monotonic()).supervise(Placement(serial=True))
     assert optimizer_steps(tmp_path / "a/checkpoints/latest", "network/adam") == 50
 
 
@@ -268,18 +268,18 @@ def test_a_game_is_stored_under_the_weights_of_its_first_move(tmp_path):
 def test_a_sweeping_learner_publishes_once_for_each_pass(tmp_path):
     changes = {"algorithm.sweep": True, "learner.publish_every": 0, "replay.samples_per_insert": 0}
     stage = Stage(tmp_path, experiment_of(tiny_algorithm(changes)))
-    learner, actor = Learner(stage.experiment, stage.role_context()), Actor(stage.experiment, stage.role_context())
+    actor = Actor(stage.experiment, stage.role_context())
+    stage.publish(stage.algorithm.networks())
     turns(60, actor)
+    learner = Learner(stage.experiment, stage.role_context())  # only now, as it begins its first pass at once
     status = stage.status()
     batches = math.ceil(status.tables["positions"].size / 16)
-    published = set()
-    while len(published) < 7:
+    seen = {}
+    while learner._context.updates < 3 * batches + 1:
         learner.step(0.0)
-        published.add(learner._publisher._published)
+        seen[stage.status().weights_version] = learner._publisher._published
     assert batches > 15
-    # Prefetching began the first passes before the table was full. A publication waits for the answer to the last.
-    passes = np.diff(sorted(published))[-3:] / batches
-    assert passes == pytest.approx([1, 1, 1], abs=0.4)
+    assert [updates // batches for updates in seen.values()] == [0, 1, 2, 3]
     stage.server.close()
 
 

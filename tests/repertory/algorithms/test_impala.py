@@ -171,13 +171,13 @@ def test_a_gaussian_policy_learns_a_box_and_its_agent_acts_in_the_environments_u
     assert (action.dtype, action.shape) == (np.float32, (2, 1))
     assert action[:, 0] == pytest.approx([17, 1], abs=0.8)
     assert {"policy_lag", "clipped_ratios", "entropy"} <= metrics(run, "learner")[-1].keys()
-    prepare_resume(run, {"stop.updates": 302, "evaluation.epsilon": 1}, None, time.time()).supervise(
+    prepare_resume(run, {"stop.updates": 302, "evaluation.epsilon": 1}, None, time.monotonic()).supervise(
         Placement(serial=True)
     )
     assert evaluate(tmp_path, "latest", 50, 0)["mean_return"] < -0.8, "random actions"
     for change, cause in (({"unroll_length": 5}, "unrolls of 4 steps, not 5"), ({"replay_share": 0.5}, "other tables")):
         with pytest.raises(repertory.InputError, match=cause):
-            prepare_resume(run, {"algorithm": change}, 1, time.time())
+            prepare_resume(run, {"algorithm": change}, 1, time.monotonic())
 
 
 @pytest.mark.slow

@@ -295,7 +295,7 @@ def test_it_learns_a_masked_gymnasium_task_with_reanalyse_and_resumes(tmp_path):
     assert evaluate(tmp_path, 0, 50, 0)["mean_return"] < 2.6
     assert evaluate(tmp_path, "latest", 50, 0)["mean_return"] > 3.6
     assert repertory.load(run, simulations=0).act([1, 1, 0, 0, 1], [1, 1, 0, 0]) in (0, 1)
-    prepare_resume(run, {"stop.updates": 205}, None, time.time()).supervise(Placement(serial=True))
+    prepare_resume(run, {"stop.updates": 205}, None, time.monotonic()).supervise(Placement(serial=True))
     assert optimizer_steps(tmp_path / "checkpoints/latest", "model/adam") == 205
 
 

@@ -46,7 +46,9 @@ def test_a_dqn_run_is_fitted_with_another_network_and_the_result_loads_and_resum
     assert "q: is another network" in capsys.readouterr().out
     assert repertory.load(tmp_path / "b").act([0, 0, 0, 0]) in (0, 1)
     updates = Run(tmp_path / "b").status()["updates"]
-    prepare_resume(tmp_path / "b", {"stop.updates": updates + 20}, None, time.time()).supervise(Placement(serial=True))
+    prepare_resume(tmp_path / "b", {"stop.updates": updates + 20}, None, time.monotonic()).supervise(
+        Placement(serial=True)
+    )
     assert Run(tmp_path / "b").status()["updates"] == updates + 20
 
 
@@ -71,7 +73,7 @@ def test_settings_that_the_stored_replay_does_not_suit_are_refused(tmp_path):
         with pytest.raises(repertory.InputError, match=cause):
             fit(old.path, 1, tmp_path / "b", changes)
         with pytest.raises(repertory.InputError, match=cause):
-            prepare_resume(old.path, changes, 1, time.time())
+            prepare_resume(old.path, changes, 1, time.monotonic())
     assert not (tmp_path / "b").exists()
     with pytest.raises(repertory.InputError, match="not an empty folder"):
         fit(old.path, 1, old.path, {})

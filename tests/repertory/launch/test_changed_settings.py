@@ -104,7 +104,7 @@ def test_every_setting_changed_on_resume_takes_effect_or_is_refused_by_name(stor
     for key, value in cases:
         stored.config.write_bytes(config)
         try:
-            launch = prepare_resume(stored.path, {key: value}, 1, time.time())
+            launch = prepare_resume(stored.path, {key: value}, 1, time.monotonic())
         except InputError as error:
             assert mentions(error, key, value), (key, value)
             continue
@@ -141,7 +141,7 @@ def test_every_setting_changed_on_a_warm_start_takes_effect_or_is_refused_by_nam
     ):
         changes = {key: value, "learner.init_from": str(stored.path)}
         try:
-            launch = prepare_new(stored.config, changes, tmp_path / str(number), time.time())
+            launch = prepare_new(stored.config, changes, tmp_path / str(number), time.monotonic())
         except InputError as error:
             assert mentions(error, key, value) or "layers fits" in str(error), (key, value)
             continue
@@ -155,7 +155,7 @@ def test_every_setting_changed_on_a_warm_start_takes_effect_or_is_refused_by_nam
 
 
 def resume(path, changes):
-    prepare_resume(path, changes, None, time.time()).supervise(Placement(serial=True))
+    prepare_resume(path, changes, None, time.monotonic()).supervise(Placement(serial=True))
 
 
 def top_of_support(run):

@@ -33,7 +33,7 @@ def run(trained, tmp_path):
 
 
 def resume(path, changes=None, **options):
-    launch = prepare_resume(path, {"stop.updates": 20} | (changes or {}), None, time.time(), **options)
+    launch = prepare_resume(path, {"stop.updates": 20} | (changes or {}), None, time.monotonic(), **options)
     launch.supervise(Placement(serial=True))
 
 

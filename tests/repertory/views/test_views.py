@@ -37,7 +37,7 @@ def run(tmp_path_factory):
         "evaluation.max_steps": 20,
     }
     path = train_small(tmp_path_factory.mktemp("views") / HOSTILE, changes).path
-    launch = prepare_resume(path, {"stop.updates": 80, "evaluation.video_every": 0}, None, time.time())
+    launch = prepare_resume(path, {"stop.updates": 80, "evaluation.video_every": 0}, None, time.monotonic())
     launch.supervise(Placement(serial=True, profile=True))
     return RunFolder(path)
 
