@@ -182,7 +182,7 @@ class Stage:
         return DirectLink(lambda peer, frames: self.server.handle(peer, frames))
 
     def role_context(self, **options):
-        return RoleContext(self.folder, self.connect, time.time(), **options)
+        return RoleContext(self.folder, self.connect, time.monotonic(), **options)
 
     def status(self):
         return self.client.channel.call(Status()).body(ServerStatus)
