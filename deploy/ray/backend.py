@@ -27,14 +27,13 @@ from deploy.ray.places import NODE_LABEL, Request, Scheduler
 from deploy.ray.setup import joined_ray, local_ray
 from deploy.ray.worker import ProcessEnvironment, Worker, open_relayed_link
 from deploy.role_kinds import RoleId
+from protocol.lifecycle import BUILDING_PATIENCE_FACTOR
 from protocol.messages import MAX_ACTORS
 from protocol.role import Role
-from protocol.transport.access import Access
+from protocol.transport.access import Access, KeyPair, Meeting
 from protocol.transport.link import Link
 from protocol.transport.routing import open_link
 
-# Multiplies `patience` while a role is building, which may compile kernels, read a long journal or start a simulator.
-BUILDING_PATIENCE_FACTOR = 10
 BOARD_PATIENCE_SECONDS = 60.0
 SURVEY_SECONDS = 2.0  # between two looks at which hosts a cluster has
 
@@ -233,7 +232,7 @@ class RayBackend:
         nodes = {member.node for member in group}
         if "" in nodes:
             return
-        options = {"meeting": self._free_address()} if len(nodes) > 1 else {}
+        options = {"meeting": Meeting(self._free_address(), KeyPair.generate())} if len(nodes) > 1 else {}
         # These need no environment, and unpickling one might import torch.
         given = None if worker.spec.role.kind in ("replay", "relay") else self._given
         for member in group:
