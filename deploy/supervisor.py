@@ -180,10 +180,7 @@ class Supervisor:
         return Checkpoint.read(latest).counters.updates if latest.exists() else self._status.updates
 
     def _overtime(self) -> bool:
-        seconds = time.monotonic() - self._origin - OVERTIME_SECONDS
-        return self._run.stop.ends(seconds, steps=0, updates=0) or (
-            self._status.updates > 0 and 0 < 60 * self._run.stop.minutes < seconds
-        )
+        return self._run.stop.out_of_time(time.monotonic() - self._origin - OVERTIME_SECONDS, self._status.updates)
 
     def _tick(self) -> set[RoleId]:
         """Poll the roles, answer control requests, and refresh the status. Returns the roles that finished."""

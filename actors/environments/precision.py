@@ -33,8 +33,8 @@ def float64_parts(name: str, space: AnySpace, batches: Sequence[Any]) -> tuple[s
                 f"environment {name!r}: {part} changes by less than a float64 of its size can tell. "
                 "Subtract its offset in the environment"
             )
-        # A part that has shown no change at all says nothing of what is to come.
-        if _rounded_away(exact).any() or (values == values[0]).all():
+        # A part that has shown only zeros says nothing of what is to come.
+        if _rounded_away(exact).any() or not values.any():
             found.append(part)
     return tuple(found)
 
