@@ -75,7 +75,7 @@ class EnvSettings(Section, frozen=True):
         ),
     ] = ()
     policies: Annotated[
-        dict[str, str | Annotated[tuple[str, ...], Meta(min_length=1)]],
+        dict[str, str | int | Annotated[tuple[str | int, ...], Meta(min_length=1)]],
         Meta(
             description="With several agents: each policy's name, and the agents that it plays, where `*` matches any "
             "text. If it is empty, agents with equal spaces share a policy."
@@ -487,15 +487,21 @@ class Settings(Section, frozen=True):
                 f"learner.batch_size ({self.learner.batch_size:,}) cannot be shared equally "
                 f"by {self.learner.count} learners"
             )
+        if self.stop.score < math.inf and not self.evaluation.episodes:
+            raise InputError("stop.score needs an evaluator: raise evaluation.episodes, or set stop.score = inf")
+        if not self.replay.dataset:  # a launch checks this once it has read the data set
+            self.check_gate()
+
+    def check_gate(self, stored: int = 0) -> None:
+        """Refuse a `replay.min_size` that is never reached, although a data set gives `stored` items."""
         if self.replay.min_size > self.replay.capacity:
             raise InputError(
                 f"replay.min_size ({self.replay.min_size:,}) is above replay.capacity "
                 f"({self.replay.capacity:,}), so learning could never start"
             )
-        if 0 < self.stop.steps <= self.replay.min_size:
+        if 0 < self.stop.steps <= self.replay.min_size - stored:
+            with_stored = f", with the data set's {stored:,} items," if stored else ""
             raise InputError(
-                f"stop.steps ({self.stop.steps:,}) is not above replay.min_size "
+                f"stop.steps ({self.stop.steps:,}){with_stored} is not above replay.min_size "
                 f"({self.replay.min_size:,}), so learning could never start"
             )
-        if self.stop.score < math.inf and not self.evaluation.episodes:
-            raise InputError("stop.score needs an evaluator: raise evaluation.episodes, or set stop.score = inf")

@@ -10,8 +10,9 @@ import numpy as np
 from minari import MinariDataset
 
 from actors.chunker import chunker_for, divided
+from actors.environments.gymnasium_task import adapters
 from actors.environments.space_comparison import difference
-from actors.environments.space_record import from_record
+from actors.environments.space_record import from_record, leaves, name_of
 from deploy.shards import open_server
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError
@@ -23,8 +24,10 @@ from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 from protocol.transport.link import DirectLink
 from protocol.transport.packing import Array
+from repertory._datasets.layout import stored_name, stored_space
 from repertory._datasets.rows import EpisodeRows
 from repertory._datasets.storage import open_dataset, reading
+from repertory._launch.defaults import with_values
 
 
 def check_dataset(experiment: Experiment, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -68,7 +71,9 @@ def check_dataset(experiment: Experiment, given: Mapping[str, Any]) -> tuple[dic
         if given.get(key):
             raise InputError(f"{key} = {given[key]:,} does not suit data set {run.replay.dataset}: {reason}")
         lines.append(f"For the data set, this run uses {key} = {value:,}")
-    return {key: value for key, (value, _) in needed.items()}, lines
+    values = {key: value for key, (value, _) in needed.items()}
+    with_values(run, values).check_gate(items)
+    return values, lines
 
 
 def _policy_state(algorithm: Algorithm[Section]) -> dict[str, Field]:
@@ -91,8 +96,14 @@ def _open_matching(algorithm: Algorithm[Section]) -> MinariDataset:
     dataset_id, spaces = algorithm.run.replay.dataset, algorithm.task.spaces
     assert spaces
     dataset = open_dataset(dataset_id)
-    problem = difference("observation", dataset.observation_space, from_record(spaces.observation), bounds=True)
-    problem = problem or difference("action", dataset.action_space, from_record(spaces.action), bounds=True)
+    observation, action = from_record(spaces.observation), from_record(spaces.action)
+    left_out = adapters(algorithm.run.env, spaces)[0].left_out
+    ignored = [
+        stored_name("observation", keys) for keys, _ in leaves(observation) if name_of("observation", keys) in left_out
+    ]
+    wanted = stored_space("observation", observation, left_out=left_out)
+    problem = difference("observation", dataset.observation_space, wanted, bounds=True, ignored=ignored)
+    problem = problem or difference("action", dataset.action_space, stored_space("action", action), bounds=True)
     if problem:
         origin = f". It was recorded in {dataset.env_spec.id}" if dataset.env_spec else ""
         raise InputError(f"data set {dataset_id} has other spaces than {algorithm.task.name}: {problem}{origin}")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from actors.environments.copies import AnyEnv
 from actors.environments.gymnasium_task import adapters
 from actors.environments.masks import METHOD, MaskReader, batch_method, unbatch
 from actors.environments.native import AnyVectorEnv, checked_reset, checked_step
-from actors.environments.observations import MASK_KEY
+from actors.environments.observations import MASK_KEY, Observations
 from actors.environments.registry import copy_builder, find_source, is_atari, native_vector
 from actors.environments.space_comparison import check_spaces
 from actors.environments.space_record import AnySpace, leaves, name_of
@@ -31,7 +32,9 @@ from protocol.role import seeds
 from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
 from repertory._api.agent import Agent, open_agent
-from repertory._datasets.storage import create_dataset, dataset_path
+from repertory._datasets.layout import stored_key, stored_space, to_stored
+from repertory._datasets.storage import dataset_path
+from repertory._datasets.writing import create_dataset
 
 
 def record(
@@ -54,18 +57,26 @@ def record(
     torch.manual_seed(seed)
     returns: list[float] = []
 
-    def play_all(env: AnyEnv) -> Iterator[EpisodeBuffer]:
+    def play_all(env: AnyEnv, observation_space: AnySpace, action_space: AnySpace) -> Iterator[EpisodeBuffer]:
         for index in range(episodes):
             episode = _play(agent, env, seed + index)
             returns.append(sum(episode.rewards))
-            yield episode
+            observations = to_stored(observation_space, episode.observations)
+            yield replace(episode, observations=observations, actions=to_stored(action_space, episode.actions))
 
     description = f"Played in {settings.env.name} by the checkpoint {checkpoint} of the Repertory run {run.name}."
     trained = agent.algorithm.task.spaces
     assert trained
     with closing(_one_environment(settings.env, trained.reading)) as env:
         check_spaces(settings.env, env.observation_space, env.action_space, trained)
-        path = create_dataset(dataset_id, play_all(env), env, settings.algorithm["name"], description)
+        left_out = Observations(env.observation_space, settings.env, trained.reading).left_out
+        example = env.reset(seed=seed)[0] if left_out else None
+        stored = (
+            stored_space("observation", env.observation_space, example, left_out),
+            stored_space("action", env.action_space),
+        )
+        metadata = {"algorithm_name": settings.algorithm["name"], "description": description}
+        path = create_dataset(dataset_id, play_all(env, *stored), *stored, env.spec, metadata)
     return f"Recorded {episodes:,} episodes with a mean return of {np.mean(returns):g} as {dataset_id}, in {path}"
 
 
@@ -118,8 +129,8 @@ def _by_name(masks: Array, actions: Actions) -> Any:
     for keys in parts:
         inner = nested
         for key in keys[:-1]:
-            inner = inner.setdefault(str(key), {})
-        inner[str(keys[-1])] = masks[:, columns[name_of("action", keys)]]
+            inner = inner.setdefault(stored_key(key), {})
+        inner[stored_key(keys[-1])] = masks[:, columns[name_of("action", keys)]]
     return nested
 
 

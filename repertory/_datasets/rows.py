@@ -1,5 +1,6 @@
 """Converts a data set's episode to the rows that an actor would have recorded while it played that episode."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from protocol.errors import InputError
 from protocol.settings import EnvSettings
 from protocol.task import Task
 from protocol.transport.packing import Array
+from repertory._datasets.layout import from_stored, masks_from_stored
 
 
 class EpisodeRows:
@@ -31,6 +33,11 @@ class EpisodeRows:
     def __call__(self, episode: EpisodeData) -> dict[str, Array]:
         """The columns of `Task.row_fields`. An episode that ends without a termination counts as truncated."""
         steps = len(episode.rewards)
+        episode = replace(
+            episode,
+            observations=from_stored(self._observation_space, episode.observations),
+            actions=from_stored(self._action_space, episode.actions),
+        )
         _check_parts("observation", self._observation_space, episode.observations, steps + 1)
         _check_parts("action", self._action_space, episode.actions, steps)
         terminated = np.asarray(episode.terminations, np.bool_).reshape(steps)
@@ -79,7 +86,8 @@ class EpisodeRows:
         source = episode.observations if self._mask_source == "observation" else episode.infos or {}
         if MASK_KEY not in source or _lengths(source[MASK_KEY]) != {steps + 1}:
             raise InputError(f"{self._task.name} has action masks, and it has no {MASK_KEY!r} for each observation")
-        masks = [flat_mask(unbatch(source[MASK_KEY], step), self._actions, MASK_KEY) for step in range(steps + 1)]
+        given = masks_from_stored(self._action_space, source[MASK_KEY])
+        masks = [flat_mask(unbatch(given, step), self._actions, MASK_KEY) for step in range(steps + 1)]
         return self._actions.legal(np.stack(masks))
 
 

@@ -1,16 +1,10 @@
-"""Opens and creates data sets in Minari's local folder. Nothing is downloaded, and no code that one names is run."""
+"""Finds and opens data sets in Minari's local folder. Nothing is downloaded, and no code that one names is run."""
 
-import json
-import shutil
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import gymnasium
 import minari
-from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_dataset import parse_dataset_id
 from minari.dataset.minari_storage import MinariStorage
 from minari.storage import get_dataset_path
@@ -58,39 +52,3 @@ def open_dataset(dataset_id: str) -> minari.MinariDataset:
         if not dataset.total_steps:
             raise InputError("it has no steps")
     return dataset
-
-
-def create_dataset(
-    dataset_id: str, episodes: Iterable[EpisodeBuffer], env: gymnasium.Env[Any, Any], algorithm: str, description: str
-) -> Path:
-    """Store episodes of `env` one by one, as they are played. A data set that is left unfinished is removed."""
-    path = dataset_path(dataset_id)
-    if path.exists():
-        raise InputError(f"data set {dataset_id} exists, in {path}. Choose another name or version")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* is (set to )?None", module="minari")  # optional, such as `author`
-            minari.create_dataset_from_buffers(
-                dataset_id,
-                episodes,
-                env if _has_plain_spec(env) else None,
-                observation_space=env.observation_space,
-                action_space=env.action_space,
-                algorithm_name=algorithm,
-                description=description,
-                jpeg_encoding=False,
-            )
-    except BaseException as error:
-        shutil.rmtree(path, ignore_errors=True)
-        if isinstance(error, NotImplementedError) and "serialization" in str(error):
-            raise InputError(f"Minari cannot store this environment's spaces: {error}") from None
-        raise
-    return path
-
-
-def _has_plain_spec(env: gymnasium.Env[Any, Any]) -> bool:
-    """Whether JSON can say how to build `env` again."""
-    try:
-        return env.spec is not None and bool(json.loads(env.spec.to_json()))
-    except (TypeError, ValueError):
-        return False

@@ -16,6 +16,7 @@ from protocol.experiment import Experiment
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings, settings_by_origin
+from repertory._launch.dataset import sized_for_dataset
 from repertory._launch.defaults import BUDGETS, read_new_settings, sized_for_speed
 from repertory._launch.launch import check_runnable
 from repertory._launch.warm_start import with_start_file
@@ -73,6 +74,21 @@ class Plan:
         algorithm_settings(settings)
         if not (settings.stop.minutes or settings.stop.steps or settings.stop.updates):
             raise InputError(f"each run of a sweep must end: give --minutes, or --set one of {', '.join(BUDGETS)}")
+        return settings
+
+    def trial_settings(self, values: Mapping[str, Any]) -> Settings:
+        """`settings`, fitted to the trial's data set as `train` would fit them.
+
+        A trial's own run cannot do that, since it takes all that is in its config for the user's choice.
+        """
+        settings = self.settings(values)
+        if settings.replay.dataset:
+            try:
+                built = build_experiment(settings)
+            except Exception:  # a user's environment may raise anything, which the trial's run then reports
+                return settings
+            fitted = sized_for_dataset(built, self.source, {**self.changes, **values})[0].run
+            settings = replace(fitted, algorithm=settings.algorithm)
         return settings
 
     def _from_defaults(self, values: Mapping[str, Any]) -> Settings:
@@ -150,12 +166,13 @@ class Plan:
             try:
                 built = build_experiment(with_start_file(self.settings(values)))
                 sized = built if self.stored else sized_for_speed(built, self.source, {**self.changes, **values})[0]
-                check_runnable(sized, out, placement)
+                fitted = sized if self.stored else sized_for_dataset(sized, self.source, {**self.changes, **values})[0]
+                check_runnable(fitted, out, placement)
             except Exception as error:  # a user's environment may raise anything, and that fails only its trial
                 errors.append(error)
                 continue
             before, after = (settings_by_origin(msgspec.to_builtins(one.run), {})[1] for one in (built, sized))
-            return sized, {key: value for key, value in after.items() if value != before[key]}
+            return fitted, {key: value for key, value in after.items() if value != before[key]}
         raise errors[0]
 
     def new_file(self, sizes: Values) -> SweepFile:

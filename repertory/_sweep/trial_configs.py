@@ -20,7 +20,7 @@ def write_configs(plan: Plan, folder: SweepFolder, stored: SweepFile, numbers: I
                 raise InputError(f"{path} was edited, and a trial's settings cannot change. Delete it to carry on")
             continue
         try:
-            text = config_text(plan.settings(trial.values)).encode()
+            text = config_text(plan.trial_settings(trial.values)).encode()
         except InputError as error:  # values from two ranges may contradict each other
             trial.error = str(error)
             continue

@@ -1,6 +1,7 @@
 """`repertory sweep`: one sweep of real runs, and the rest with runs whose scores follow from their settings."""
 
 import csv
+import datetime
 import math
 import os
 import shutil
@@ -459,3 +460,12 @@ def test_as_many_runs_go_at_once_as_have_cores_memory_and_gpus(monkeypatch):
     monkeypatch.setattr(capacity, "count_gpus", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     assert [capacity.gpu_variables(run, slot, LOCAL)["CUDA_VISIBLE_DEVICES"] for slot in range(3)] == ["5", "7", "5"]
+
+
+def test_a_varied_date_stays_a_date_in_the_sweeps_file_and_its_trials_configs(tmp_path):
+    plan = Plan("dqn-cartpole", {}, parse_vary(["env.kwargs.day=[2020-01-01, 2021-02-03]"]), 1, None)
+    folder = SweepFolder(tmp_path)
+    folder.write(plan.new_file({}))
+    plan = plan.carrying_on(folder)
+    runner.write_configs(plan, folder, plan.stored, [1])
+    assert read_settings(folder.config(1)).env.kwargs == {"day": datetime.date(2021, 2, 3)}

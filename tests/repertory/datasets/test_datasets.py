@@ -1,13 +1,17 @@
 """Recording data sets, filling replay from them, and cloning them."""
 
 import json
+import os
+import resource
 import shutil
+import signal
 from contextlib import closing
 
 import gymnasium
 import minari
 import numpy as np
 import pytest
+from gymnasium import spaces
 from harness import ROOT, train_small
 from minari.data_collector import EpisodeBuffer
 from spaces_lab import Cue
@@ -15,13 +19,18 @@ from typer.testing import CliRunner
 
 import repertory
 from actors.environments.factory import make_environments
+from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
 from repertory._api.agent import open_checkpoint
+from repertory._datasets import writing
 from repertory._datasets.record import record
 from repertory._datasets.rows import EpisodeRows
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory._launch.dataset import sized_for_dataset
+from repertory._launch.own_environments import giving, remembered
+from repertory._sweep.base_config import config_tree
+from repertory._sweep.plan import Plan
 from repertory.cli import app
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -222,3 +231,108 @@ def test_a_cut_file_is_refused_and_so_is_metadata_that_would_make_minari_import_
     (data / "metadata.json").write_text(json.dumps(metadata | {"env_spec": gymnasium.spec("CartPole-v1").to_json()}))
     with pytest.raises(repertory.InputError, match="does not give its spaces"):
         train_small(tmp_path / "a", env=Cue, dataset="cue-v0")
+
+
+class Mission(gymnasium.Space):
+    def contains(self, value):
+        return True
+
+
+class Awkward(gymnasium.Env):
+    """One step, in spaces that HDF5 or Minari cannot hold as they are. Its masks leave one legal action."""
+
+    observation_space = spaces.Dict(
+        [
+            ("arm/angle", spaces.Box(0, 9, (1,))),
+            ("arm", spaces.Dict([(7, spaces.Discrete(3)), (".", spaces.Box(0, 9, (1,)))])),
+            ("mission", Mission()),
+            ("pair", spaces.Tuple([Mission(), spaces.Discrete(2)])),
+        ]
+    )
+    action_space = spaces.Dict([("z/dial", spaces.Discrete(2)), ("keys", spaces.Dict({1: spaces.Discrete(3)}))])
+
+    def reset(self, *, seed=None, options=None):
+        seen = {"arm/angle": np.float32([5]), "arm": {7: 2, ".": np.float32([6])}, "mission": "go", "pair": (3.5, 1)}
+        return seen, {"action_mask": {"z/dial": np.int8([0, 1]), "keys": {1: np.int8([0, 0, 1])}}}
+
+    def step(self, action):
+        seen, info = self.reset()
+        return seen, 1.0, True, False, info
+
+
+def test_any_keys_nested_masks_and_parts_that_no_network_takes_are_read_back(tmp_path):
+    settings = QUICK | {"algorithm.hidden": [4], "actors.environments": 1, "learner.batch_size": 1, "stop.updates": 1}
+    run = repertory.train("ppo", env=Awkward, out=tmp_path / "a", settings=settings, serial=True)
+    with giving(remembered(run.path)):
+        record(run.path, "a-v0", 2)
+    episode = minari.load_dataset("a-v0")[0]
+    assert episode.observations["mission"] == ["go", "go"]
+    clone = repertory.train("bc", env=Awkward, dataset="a-v0", out=tmp_path / "b", settings=QUICK, serial=True)
+    algorithm = repertory.load(clone).algorithm
+    rows = EpisodeRows(algorithm.run.env, algorithm.task)(episode)
+    assert rows["observation"].tolist() == [[5, 2, 6, 1]] * 2
+    assert (rows["action"][0].tolist(), rows["legal"][0].tolist()) == ([1, 2], [0, 1, 0, 0, 1])
+
+
+def write_in_child(interfere):
+    """Write three episodes in a process that calls `interfere` after the first. Returns its exit code and error."""
+
+    def episodes():
+        for index in range(3):
+            ends = np.arange(5000) == 4999
+            yield EpisodeBuffer(None, index, None, np.ones((5001, 2), "f4"), 1 * ends, 1.0 * ends, ends, ends)
+            interfere()
+
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        code = 0
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            writing.BATCH_EPISODES = 1
+            writing.create_dataset("cue/a-v0", episodes(), Cue.observation_space, Cue.action_space, None, {})
+        except BaseException as error:
+            os.write(writer, str(error).encode())
+            code = 1
+        finally:
+            os._exit(code)
+    os.close(writer)
+    with os.fdopen(reader) as pipe:
+        return pipe.read(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+@pytest.mark.parametrize(
+    ("interfere", "error", "code"),
+    [
+        (lambda: signal.raise_signal(signal.SIGTERM), "143", 1),
+        (lambda: signal.raise_signal(signal.SIGKILL), "", -signal.SIGKILL),
+        (lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)), "a-v0: File too large", 1),
+    ],
+    ids=["SIGTERM", "SIGKILL", "full disk"],
+)
+def test_an_interrupted_recording_leaves_no_data_set_and_its_id_stays_free(datasets, interfere, error, code):
+    said, ended = write_in_child(interfere)
+    assert said.endswith(error) and ended == code
+    assert not minari.list_local_datasets() and not (datasets / "cue/a-v0").exists()
+    assert any(datasets.rglob("*.hdf5")) == (code < 0)
+    assert write_in_child(lambda: None) == ("", 0)
+    assert minari.load_dataset("cue/a-v0").total_steps == 15_000
+    assert not any(datasets.rglob(".*"))
+
+
+def test_a_data_sets_items_count_towards_the_gate_of_a_short_run(tmp_path):
+    short = {"stop.steps": 20, "stop.updates": 0, "evaluation.episodes": 0, "replay.samples_per_insert": 1}
+    run = train_small(tmp_path / "a", short, env=Cue, dataset=cue_dataset(40))
+    assert run.status()["updates"]
+    with pytest.raises(repertory.InputError, match=r"200 items, is not above replay.min_size \(220\)"):
+        train_small(tmp_path / "b", short | {"replay.min_size": 220}, env=Cue, dataset="cue-v0")
+
+
+def test_a_sweep_fits_each_trial_to_its_own_data_set_so_that_train_takes_the_config(tmp_path):
+    names = [cue_dataset(2, "small-v0"), cue_dataset(4, "large-v0")]
+    plan = Plan("dqn", {"env.id": "spaces_lab:Cue", "actors.count": 0}, {"replay.dataset": names}, 1, None)
+    assert plan.rehearse(plan.check(), tmp_path, Placement(serial=True))[1] == {}
+    for name, items in zip(names, (10, 20), strict=True):
+        settings = plan.trial_settings({"replay.dataset": name})
+        assert (settings.replay.min_size, settings.stop.steps, settings.evaluation.every) == (items, 0, 0)
+        fitted, _ = sized_for_dataset(build_experiment(settings), config_tree(settings), {})
+        assert fitted.run.stop == settings.stop
