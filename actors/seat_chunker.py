@@ -66,6 +66,14 @@ class SeatChunker:
         self._append((index, place), {**final, "reward": 0, "discount": 0, "last": True, "cut_off": True})
         self._open[copies] = False
 
+    def abandon_games(self, copies: Sequence[int]) -> None:
+        """Turn these environments' open rows into `last` rows, since nobody knows what their actions led to."""
+        ending = np.zeros_like(self._open)
+        ending[copies] = self._open[copies]
+        for name, value in (("reward", 0), ("discount", 0), ("last", True)):
+            self._block[name][self._newest(ending)] = value
+        self._open[copies] = False
+
     def _newest(self, marked: Array) -> tuple[Array, ...]:
         return *np.nonzero(marked), self._filled[marked] - 1
 

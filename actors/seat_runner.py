@@ -63,8 +63,11 @@ class SeatRunner(Runner):
         for name in self._seats.views:
             self._act(name)
         consequences = self._seats.step()
+        raised = [index for index, game in consequences.finished.items() if game.error]
         for name, chunker in self._chunkers.items():
             chunker.credit(consequences.rewards)
+            if raised:
+                chunker.abandon_games(raised)
             if final := consequences.truncated.get(name):
                 chunker.truncate(final.copies, final.seats, self._seats.policies[name].stored(final.situation))
             if consequences.finished:
@@ -99,8 +102,16 @@ class SeatRunner(Runner):
             self._chunkers[name].act(views.copies, views.seats, row)
 
     def _report(self, consequences: Consequences) -> None:
-        """Report the games of self-play: the agents' mean return, with several policies each one's, and statistics."""
-        games = [game for index, game in consequences.finished.items() if not self._player_of_seat[index].any()]
+        """Report the games of self-play: the agents' mean return, with several policies each one's, and statistics.
+
+        Any game in which the environment raised is reported as such.
+        """
+        games = []
+        for index, game in consequences.finished.items():
+            if game.error:
+                self._note_error(float(game.returns.mean()), game.length, game.error)
+            elif not self._player_of_seat[index].any():
+                games.append(game)
         if not games:
             return
         returns = np.array([game.returns for game in games])

@@ -81,6 +81,10 @@ class Runner(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def _note_error(self, score: float, length: int, error: str) -> None:
+        """Count an episode that ended because the environment raised."""
+        self._episodes.append(Episode(score, length, error=error.encode("ascii", "replace")[:256].decode()))
+
     def _send(self, played: Chunks | None) -> None:
         """Send these chunks, if any, and the results of the episodes that have ended since the last call."""
         if played is not None:
@@ -142,7 +146,7 @@ class TaskRunner(Runner):
         self._chunker.append(self._environments.step(decision.action) | decision.columns | {"version": version})
         self._episodes += self._environments.episodes()
         for score, length, error in self._environments.raised.values():
-            self._episodes.append(Episode(score, length, error=error.encode("ascii", "replace")[:256].decode()))
+            self._note_error(score, length, error)
         if self.reanalyser:
             self.reanalyser.played(self._environments.count)
         elif self._reanalysis and self._reached_min_size(self._reanalysis.read.table):

@@ -157,6 +157,13 @@ class Copies(VectorEnv[Any, Any, Any]):
         sequence = np.random.SeedSequence([first, self._steps, self._errors_in_a_row[index]])
         return int(sequence.generate_state(1)[0] >> 1)
 
+    def reset_copy(self, index: int) -> Any:
+        """Begin a new episode in one copy, without waiting for the next step. Returns its observation and info."""
+        try:
+            return checked_result(self.envs[index].reset(), 2, RESET_FORM)
+        except Exception as error:
+            return self._recover(index, error)
+
     def render(self) -> tuple[Any, ...]:
         return tuple(env.render() for env in self.envs)
 

@@ -99,15 +99,18 @@ class SeveralAgents:
         for agent, mean in zip(seats.agents, games.returns.mean(0).tolist(), strict=True):
             values[f"return/{agent}"] = mean
         statistics = mean_statistics(games.statistics)
-        totals = [games.returns.sum(1)]
+        values["errors"] = len(games.errors)
+        totals = [games.totals()]
         for kind, opponents in self._opponents(seats, np.random.default_rng(seed), other).items():
             seating = _seating(seats, episodes, len(next(iter(opponents.values()))))
             games = yield from self._play(seats, opponents, seating, seed)
             values |= {f"{kind}/{key}": value for key, value in _results(seats, games.returns, seating == 0).items()}
-            totals.append(games.returns.sum(1))
+            values["errors"] += len(games.errors)
+            totals.append(games.totals())
         values |= self._exact_measures(seats)
         # Self-play's return says nothing where the agents only divide a fixed sum.
-        constant_sum = "random/return" in values and np.ptp(np.concatenate(totals)) < 1e-6
+        sums = np.concatenate(totals)
+        constant_sum = "random/return" in values and len(sums) > 0 and np.ptp(sums) < 1e-6
         values["self_play_score"] = values["random/return" if constant_sum else "mean_return"]
         if "exploitability" in values and (constant_sum or len(seats.agents) == 1):
             values["self_play_score"] = -values["exploitability"]
@@ -201,6 +204,8 @@ def describe(values: Mapping[str, float]) -> str:
             rating = f"{values[f'{kind}/elo']:+.0f} ± {values[f'{kind}/elo_interval']:.0f} Elo"
             won = f"{values[f'{kind}/win_rate']:.0%} won"
             parts.append(f"against {label}: return {format_score(values[f'{kind}/return'])}, {won}, {rating}")
+    if values.get("errors"):
+        parts.append(f"the environment raised in {values['errors']} games, which count as the worst")
     if "exploitability" in values:
         parts.insert(0, f"exploitability {values['exploitability']:.3g}")
     return "; ".join(parts)

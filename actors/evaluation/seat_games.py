@@ -22,6 +22,7 @@ class SeatGames:
         self.lengths = np.zeros(len(seating), np.int64)
         self.statistics: list[dict[str, float]] = []  # of the games that ended
         self.cut_off = 0  # games that reached `max_steps` or `env.max_moves`
+        self.errors: dict[int, str] = {}  # by game: what the environment raised in it
         self._seats = seats
         self._players = players
         self._seating = seating
@@ -43,6 +44,9 @@ class SeatGames:
                         playing.remove(index)
                         self.returns[start + index] = result.returns
                         self.lengths[start + index] = result.length
+                        if result.error:
+                            self.errors[start + index] = result.error
+                            continue
                         self.statistics.append(result.statistics)
                         self.cut_off += int(result.statistics.get(REACHED_MAX_MOVES, 0))
                 if not playing:
@@ -51,6 +55,22 @@ class SeatGames:
                 self.returns[start + index] = seats.returns[index]
                 self.lengths[start + index] = seats.lengths[index]
                 self.cut_off += 1
+        self._score_errors()
+
+    def _score_errors(self) -> None:
+        """A game in which the environment raised counts as player 0's worst, since an error must never pay."""
+        if not self.errors:
+            return
+        ours = self._seating == 0
+        worst = self.returns.mean(1, where=ours).argmin()
+        own = self.returns[worst, ours[worst]].mean()
+        others = own if ours[worst].all() else self.returns[worst, ~ours[worst]].mean()
+        for game in self.errors:
+            self.returns[game] = np.where(ours[game], own, others)
+
+    def totals(self) -> Array:
+        """The sum of the agents' returns in each game that no error ended."""
+        return np.delete(self.returns.sum(1), list(self.errors))
 
     def _choose(self, seating: Array, random: np.random.Generator) -> None:
         # Policies sample from torch's generator, which in a serial run is also the actors' and the learner's.

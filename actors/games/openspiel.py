@@ -1,5 +1,6 @@
 """Loads OpenSpiel's games, and refuses those in which a search of the true state would cheat."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,8 +35,9 @@ def load_any(text: str, kwargs: Mapping[str, Any]) -> Any:
     kinds = {kind.short_name: kind for kind in pyspiel.registered_games()}
     if name not in kinds:
         raise unknown("OpenSpiel game", name, kinds)
+    compact = re.sub(r"\s*([(),=])\s*", r"\1", text.strip())  # spaces inside a value count, as in `blind=1 1`
     try:
-        parameters = {**pyspiel.game_parameters_from_string("".join(text.split())), **kwargs, "name": name}
+        parameters = {**pyspiel.game_parameters_from_string(compact), **kwargs, "name": name}
         for parameter in parameters.keys() - {"name"} - kinds[name].parameter_specification.keys():
             raise unknown(f"parameter of {name}", parameter, kinds[name].parameter_specification)
         game = pyspiel.load_game(parameters.pop("name"), parameters)

@@ -1,15 +1,23 @@
 """Each seat's rows hold what that seat saw and earned, and nothing else."""
 
 import itertools
+import sys
 from contextlib import closing
 
 import numpy as np
 import pyspiel
 import pytest
-from harness import Stage, turns
+from harness import Stage, build_algorithm, turns
+from msgspec.structs import replace
 
 from actors.actor import Actor
+from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.openspiel import OpenSpielEnv
+from actors.environments.multi_agent.seats import RandomPolicy, Seats
+from actors.evaluation.exploitability import Exploitability
+from actors.evaluation.multi_agent import SeveralAgents
+from actors.evaluation.seat_games import SeatGames
+from protocol.messages import Episode
 from protocol.multi_agent import QUEUE
 from protocol.settings import EnvSettings
 from repertory._launch.build import build_experiment
@@ -121,3 +129,70 @@ def test_a_policy_sees_the_same_in_two_states_exactly_if_its_seat_cannot_tell_th
             assert views.setdefault((seat, state.information_state_string()), seen) == seen
             histories.add(state.history_str())
     assert len(set(views.values())) == len(views) < len(histories)
+
+
+def unchecked(env, **kwargs):
+    """The algorithm for `Shifts`, playing `env`, which would not survive the launch's trial."""
+    algorithm = build_algorithm(read_settings("ppo-self-play", SETTINGS | {"env.id": "several_agents:Shifts"}))
+    algorithm.run = replace(algorithm.run, env=EnvSettings(id=env, kwargs=kwargs))
+    return algorithm
+
+
+@pytest.mark.parametrize("in_reset", [False, True])
+def test_a_copy_that_raises_is_rebuilt_and_only_a_game_under_way_is_counted_as_an_error(in_reset):
+    algorithm = unchecked("several_agents:Fragile", in_reset=in_reset)
+    games = []
+    with closing(Seats(algorithm.run.env, algorithm.tasks, 1)) as seats:
+        seats.reset(np.random.SeedSequence(0))
+        for _ in range(11):
+            seats.choose_randomly(np.random.default_rng(0))
+            games += [(game.returns.tolist(), game.length, game.error) for game in seats.step().finished.values()]
+    whole = ([11, 1110], 4, "")
+    assert games == ([whole] * 2 if in_reset else [whole, ([11, 10], 2, "RuntimeError: it blew up"), whole])
+
+
+def test_a_copy_that_keeps_raising_passes_its_error_on():
+    with pytest.raises(RuntimeError, match="it blew up"):
+        build_experiment(read_settings("ppo-self-play", {"env.id": "several_agents:Fragile", "env.kwargs.games": 1}))
+
+
+def test_after_an_error_a_seat_bootstraps_from_the_last_observation_that_it_acted_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("actors.environments.copies.MAX_ERRORS", 100)
+    noted = []
+    monkeypatch.setattr(
+        "actors.task_runner.Episode", lambda *_, error: noted.append(error) or Episode(0, 1, error=error)
+    )
+    rows = stored_rows(tmp_path, "several_agents:Fragile")
+    assert rows["late"][:5] == [(1, 10, 1, 2), (2, 100, 1, 3), (3, 1000, 0, None), (1, 10, 1, 2), (1, 10, 1, 2)]
+    assert set(noted) == {"RuntimeError: it blew up"}
+
+
+def test_an_evaluation_counts_errors_and_scores_them_as_its_worst_game(monkeypatch):
+    monkeypatch.setattr("actors.environments.copies.MAX_ERRORS", 100)
+    algorithm = unchecked("several_agents:Fragile")
+    with closing(Seats(algorithm.run.env, algorithm.tasks, 2)) as seats:
+        seats.envs[1]._env.games = 1  # so it raises in the game that comes next
+        players = {name: [RandomPolicy(own, np.random.default_rng(0))] * 2 for name, own in seats.policies.items()}
+        games = SeatGames(seats, players, np.array([[0, 1], [0, 1]]), 100)
+        list(games.play(np.random.SeedSequence(0)))
+    assert games.errors == {1: "RuntimeError: it blew up"}
+    assert games.returns.tolist() == [[11, 1110], [11, 1110]]  # and not the 10 that its opponent had by then
+    algorithm = unchecked("several_agents:Fragile", games=1)
+    values = SeveralAgents(algorithm, algorithm.networks()).evaluate(1, np.random.SeedSequence(0), None, None)
+    assert (values["errors"], values["mean_length"]) == (1, 2)
+
+
+def test_spaces_inside_an_openspiel_parameter_are_kept_and_those_around_it_are_not():
+    text = (
+        "universal_poker( betting = limit, blind=1 1,raiseSize=2 4,numRounds=2,firstPlayer=1 1,numSuits=2,numRanks=3 )"
+    )
+    env = OpenSpielEnv(EnvSettings(id=f"openspiel:{text}"))
+    assert [env.game.get_parameters()[name] for name in ("betting", "raiseSize")] == ["limit", "2 4"]
+    assert Exploitability.of(env) is None  # its raises outgrow its tensor
+
+
+@pytest.mark.parametrize("name", ["tictactoe_v3", "classic/tictactoe-v3", "pettingzoo.classic.tictactoe_v3"])
+def test_pettingzoos_environments_come_from_its_registry_and_not_from_deprecated_modules(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pettingzoo.classic.tictactoe_v3", None)
+    with closing(make_env(EnvSettings(id=f"pettingzoo:{name}"))) as env:
+        assert env.agents == ("player_1", "player_2")

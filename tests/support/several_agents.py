@@ -181,3 +181,41 @@ class Roles(ParallelEnv):
         rewards = {agent: float(actions[agent] == index) for index, agent in enumerate(self.agents)}
         self.agents = []
         return dict.fromkeys(actions, self.seen), rewards, dict.fromkeys(actions, True), {}, {}
+
+
+class Fragile(Shifts):
+    """A copy raises in step 2 of its second game, or with `in_reset` as that game begins."""
+
+    def __init__(self, in_reset=False, games=0):
+        self.games, self.in_reset = games, in_reset
+
+    def reset(self, seed=None, options=None):
+        self.games += 1
+        if self.in_reset and self.games == 2:
+            raise RuntimeError("no new game")
+        return super().reset(seed, options)
+
+    def step(self, actions):
+        if self.games == 2 and self.time == 2:
+            raise RuntimeError("it blew up")
+        return super().step(actions)
+
+
+class Numbered(ParallelEnv):
+    """One step of two agents whose ids are integers. Agent n has n + 2 actions."""
+
+    possible_agents = (0, 1)
+
+    def observation_space(self, agent):
+        return NUMBER
+
+    def action_space(self, agent):
+        return Discrete(agent + 2)
+
+    def reset(self, seed=None, options=None):
+        self.agents = [0, 1]
+        return dict.fromkeys(self.agents, number(0)), {}
+
+    def step(self, actions):
+        self.agents = []
+        return {}, {0: 1, 1: 1}, {0: True, 1: True}, {}, {}

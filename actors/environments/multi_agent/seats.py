@@ -3,29 +3,29 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
 from actors.environments.contract import ContractError, stack_observations, stack_scalars
+from actors.environments.copies import Copies
 from actors.environments.gymnasium_task import adapters
 from actors.environments.info_columns import InfoColumns
 from actors.environments.masks import flat_mask
 from actors.environments.multi_agent.agent_ids import agent_codes, with_codes
-from actors.environments.multi_agent.making import make_env
+from actors.environments.multi_agent.game_copy import TURN, GameCopy
 from actors.environments.multi_agent.turns import MultiAgentEnv, Turn
 from actors.environments.space_record import from_record
 from protocol.algorithm import Decision, Policy
 from protocol.errors import InputError
 from protocol.finite import check_finite
-from protocol.lifecycle import building, close_with_role
+from protocol.lifecycle import close_with_role
 from protocol.meters import mean_statistics
 from protocol.settings import EnvSettings
 from protocol.task import Situation, Task
 from protocol.transport.packing import Array
-
-MAX_DEALS = 100  # chance alone may end a game, and then another is dealt
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +51,7 @@ class GameResult:
     returns: Array  # [agents]
     length: int  # in steps
     statistics: dict[str, float]  # each is the mean over the agents that gave it
+    error: str = ""  # what the environment raised, if that ended the game
 
 
 @dataclass(slots=True)
@@ -148,22 +149,19 @@ class Seats:
     """`count` environments that step together. `tasks` is keyed by policy.
 
     After `reset`, repeat: `choose` the actions of all `views`, then `step`. A game that ends is followed at once by a
-    new one.
+    new one. So is a game in which the environment raised, once `Copies` has rebuilt it.
     """
 
     views: dict[str, Views]  # by policy: the seats that must act, if it has any
 
     def __init__(self, settings: EnvSettings, tasks: Mapping[str, Task], count: int) -> None:
         self.count = count
-        self.envs: list[MultiAgentEnv] = []
         self.on_game_over: Callable[[MultiAgentEnv], None] | None = None  # called before the next game begins
         self._name = settings.name
         self._info_columns = InfoColumns(settings.name, (), 0)
+        self._copies = Copies(settings.name, partial(GameCopy, settings), count)
         close_with_role(self)
         try:
-            for _ in range(count):
-                with building():
-                    self.envs.append(make_env(settings))
             self.agents = self.envs[0].agents
             if sorted(self.agents) != sorted(agent for task in tasks.values() for agent in task.agents):
                 raise InputError(f"environment {self._name!r} has other agents than the run began with")
@@ -174,22 +172,21 @@ class Seats:
         policy_by_agent = {agent: name for name, task in tasks.items() for agent in task.agents}
         self.policy_of_seat = [policy_by_agent[agent] for agent in self.agents]
 
+    @property
+    def envs(self) -> list[MultiAgentEnv]:
+        return [cast(GameCopy, copy).game for copy in self._copies.envs]
+
     def reset(self, seed: np.random.SeedSequence) -> None:
         self.returns = np.zeros((self.count, len(self.agents)))  # of the current games, so far
         self.lengths = np.zeros(self.count, np.int64)
-        self._actions: list[dict[int, Any]] = [{} for _ in self.envs]
+        self._actions: list[dict[int, Any]] = [{} for _ in range(self.count)]
         seeds = (seed.generate_state(self.count) >> 1).tolist()
-        with refusing_breaches(self._name), building():
-            self._show([self._new_game(index, own_seed) for index, own_seed in enumerate(seeds)])
+        _, info = self._copies.reset(seed=seeds)
+        with refusing_breaches(self._name):
+            self._show([self._begin(index, own[TURN]) for index, own in enumerate(info["copies"])])
 
-    def _new_game(self, index: int, seed: int | None = None) -> Turn:
-        for _ in range(MAX_DEALS):
-            turn = self.envs[index].reset(seed)
-            if turn.views:
-                break
-            seed = None
-        else:
-            raise ContractError("has no agent that acts after `reset`")
+    def _begin(self, index: int, turn: Turn) -> Turn:
+        """Start to count a new game, from its first turn."""
         self.returns[index] = 0
         self.lengths[index] = 0
         for seat, reward in turn.rewards.items():
@@ -222,11 +219,16 @@ class Seats:
     def step(self) -> Consequences:
         """Play the chosen actions."""
         with refusing_breaches(self._name):
-            turns = [env.step(actions) for env, actions in zip(self.envs, self._actions, strict=True)]
-            self._actions = [{} for _ in self.envs]
+            *_, info = self._copies.step(self._actions)
+            turns: list[Turn] = [own[TURN] for own in info["copies"]]
+            rebuilt = {}  # the first turn of each copy that raised
+            for index in np.flatnonzero(info["broken"]).tolist():
+                rebuilt[index] = turns[index]
+                turns[index] = Turn()
+            self._actions = [{} for _ in range(self.count)]
             result = Consequences(self._rewards(turns))
             self.returns += result.rewards
-            self.lengths += 1
+            self.lengths += ~info["broken"]
             result.truncated = self._by_policy(
                 [
                     (index, seat, final, None)
@@ -235,14 +237,18 @@ class Seats:
                 ]
             )
             for index, turn in enumerate(turns):
-                if not turn.views:
+                if index in rebuilt:
+                    error = self._copies.errors[index]
+                    result.finished[index] = GameResult(self.returns[index].copy(), int(self.lengths[index]), {}, error)
+                    turns[index] = self._begin(index, rebuilt[index])
+                elif not turn.views:
                     statistics = self._statistics(turn.infos)
                     result.finished[index] = GameResult(
                         self.returns[index].copy(), int(self.lengths[index]), statistics
                     )
                     if self.on_game_over:
                         self.on_game_over(self.envs[index])
-                    turns[index] = self._new_game(index)
+                    turns[index] = self._begin(index, self._copies.reset_copy(index)[1][TURN])
             self._show(turns)
         return result
 
@@ -276,5 +282,4 @@ class Seats:
         return {name: self.policies[name].encode(own) for name, own in grouped.items()}
 
     def close(self) -> None:
-        while self.envs:
-            self.envs.pop().close()
+        self._copies.close()

@@ -109,14 +109,16 @@ def _groups_of_equal_spaces(spaces: Mapping[str, SpacePair]) -> dict[str, list[s
     return dict(zip(names, by_spaces.values(), strict=True))
 
 
-def _named_groups(policies: Mapping[str, str | Sequence[str]], spaces: Mapping[str, SpacePair]) -> dict[str, list[str]]:
+def _named_groups(
+    policies: Mapping[str, str | int | Sequence[str | int]], spaces: Mapping[str, SpacePair]
+) -> dict[str, list[str]]:
     """The agents that each entry of `env.policies` matches. Every agent must be in exactly one."""
     groups = {}
     for name, given in policies.items():
         if not re.fullmatch(r"[\w-]{1,32}", name, re.ASCII):
             raise InputError(f"env.policies: the name {name!r} must be up to 32 letters, digits, '_' or '-'")
         matched = set()
-        for pattern in [given] if isinstance(given, str) else given:
+        for pattern in map(str, [given] if isinstance(given, str | int) else given):
             found = [agent for agent in spaces if agent == pattern or fnmatchcase(agent, pattern)]
             if not found:
                 raise InputError(f"env.policies.{name}: {pattern!r} matches none of the agents: {', '.join(spaces)}")
