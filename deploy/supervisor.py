@@ -155,6 +155,9 @@ class Supervisor:
                     self._close_server()
             raise
         self._close_server()
+        tables = [table for shard in self._status.replay for table in shard.tables.values()]
+        if untrained and self._experiment.tasks[0].outside and not any(table.inserted for table in tables):
+            return "stopped", "no outside actor sent any experience within its budget"
         if untrained:
             raise RunError(NO_UPDATE)
         if score_reached:

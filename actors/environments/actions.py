@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from actors.environments.space_record import AnySpace, leaves, name_of, summary_of
+from actors.environments.space_record import MAX_WIDTH, AnySpace, leaves, name_of, summary_of
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
 from protocol.task import Situation
@@ -89,6 +89,11 @@ class Actions:
             raise InputError(f"environment {name!r} has an empty action space")
         self.sizes = tuple(size for part in categorical for size in part.sizes)  # of the environment's own heads
         self.mask_size = sum(self.sizes)
+        if (outputs := self.mask_size + width - len(self.sizes)) > MAX_WIDTH:
+            raise InputError(
+                f"environment {name!r} has {outputs:,} actions, and the limit is {MAX_WIDTH:,}. "
+                "Give a large Discrete as a MultiDiscrete"
+            )
         self.continuous = bool(boxes)
         self.count = width - len(self.sizes) if boxes else self.mask_size  # these three are as in `Task`
         self.heads = self.sizes if width > 1 else ()

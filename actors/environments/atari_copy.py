@@ -6,6 +6,8 @@ import numpy as np
 from ale_py import Action
 from ale_py.env import AtariEnv
 
+from protocol.errors import InputError
+
 
 class AtariCopy(AtariEnv):
     """It starts episodes with FIRE and random no-ops, and shows the maximum of the last two screens of a step.
@@ -22,7 +24,13 @@ class AtariCopy(AtariEnv):
         reward_clipping: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        try:
+            super().__init__(**kwargs)
+        except RuntimeError:
+            for name, available in (("mode", "getAvailableModes"), ("difficulty", "getAvailableDifficulties")):
+                if kwargs.get(name) is not None and kwargs[name] not in (choices := getattr(self.ale, available)()):
+                    raise InputError(f"env.kwargs.{name} is {kwargs[name]!r}, and this game has {choices}") from None
+            raise
         self.maxpool = maxpool
         self.noop_max = noop_max
         self.use_fire_reset = use_fire_reset

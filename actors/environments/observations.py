@@ -10,7 +10,16 @@ from gymnasium.vector.utils import batch_space, iterate
 from actors.environments.atari import screens_shape, shrink
 from actors.environments.left_out import ConstantParts
 from actors.environments.precision import wide_parts
-from actors.environments.space_record import AnySpace, Keys, is_flattenable, leaves, name_of, part_at, summary_of
+from actors.environments.space_record import (
+    MAX_WIDTH,
+    AnySpace,
+    Keys,
+    is_flattenable,
+    leaves,
+    name_of,
+    part_at,
+    summary_of,
+)
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings
@@ -182,6 +191,11 @@ class Observations:
         self.encoders: dict[str, Flat | Image] = {}
         self.sources: dict[str, dict[str, AnySpace]] = {}  # the parts that each encoder takes, by name
         self.one_hots: OneHots | None = None
+        if (width := sum(map(spaces.flatdim, vector.values()))) > MAX_WIDTH:
+            raise InputError(
+                f"environment {settings.name!r}: its observation flattens to {width:,} values, and the limit is "
+                f"{MAX_WIDTH:,}. A Discrete(n) counts as n: give a large one as a MultiDiscrete or a Box"
+            )
         if vector:
             dtype: Float = "float64" if precise & vector.keys() else "float32"
             self.encoders["observation"] = flat = Flat(vector, dtype)

@@ -13,6 +13,9 @@ from protocol.transport.packing import Array
 AnySpace = spaces.Space[Any]
 Keys = tuple[str | int, ...]  # lead from a Dict or a Tuple to one of its parts
 
+# The longest vector that an observation may flatten to, and the most actions: a network has weights for each.
+MAX_WIDTH = 2**24
+
 
 class Opaque(spaces.Space[Any]):
     """Stands for a recorded space that has no vector form. Only its class name is known."""

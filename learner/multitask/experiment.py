@@ -1,11 +1,12 @@
 """Any algorithm on several tasks at once. Each task gets its own instance, which is unaware of the others."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from learner.multitask.joint import JointJob
 from learner.multitask.sharing import SharedNetworks
@@ -50,6 +51,12 @@ class TaskView(Algorithm[Section]):
 
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> Policy:
         return self._algorithm.policy(self._task_networks(networks), explore)
+
+    def agent_policy(self, networks: nn.ModuleDict, explore: Explore | None, state: Mapping[str, Tensor]) -> Policy:
+        """Hands on the tensors of this task's jobs, under the names that they have in a run of one task."""
+        own_part = re.compile(re.escape(table_of(self._name, "")) + "(?=/)")
+        own = {own_part.sub("", name, count=1): tensor for name, tensor in state.items() if own_part.search(name)}
+        return self._algorithm.agent_policy(self._task_networks(networks), explore, own)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         return {table_of(self._name, table): rows for table, rows in self._algorithm.record(chunks).items()}

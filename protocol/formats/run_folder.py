@@ -68,6 +68,7 @@ class RunStatus(Struct):
     mean_return: float | None = None  # of recent training episodes
     score: float | None = None  # the newest evaluation's mean return or Elo rating
     bottleneck: Literal["actors", "replay", "learner"] = "actors"
+    paced_by_ratio: bool = False  # `replay.samples_per_insert` decides who waits, as it does not for a queue
     pid: int = 0  # the supervisor's process id
     actors_wanted: int = 0
     actors_auto_max: int = 0  # above 0, the run chooses `actors_wanted` itself, up to this many

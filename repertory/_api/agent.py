@@ -99,7 +99,7 @@ def open_agent(
     simulations: int | None = None,
     task: str | None = None,
     sample: bool | None = None,
-    agent: str | None = None,
+    agent: str | int | None = None,
 ) -> "Agent | BoardAgent | OpenSpielAgent":
     """Load one task's agent. With `sample`, it explores as the run's actors do at its end."""
     experiment, networks, checkpoint = _open(run, which, simulations)
@@ -110,7 +110,7 @@ def open_agent(
         explore = exploring(int(torch.randint(2**62, ())))
     policy = algorithm.agent_policy(networks, explore, checkpoint.state)
     if isinstance(algorithm, MultiAgent):
-        return _one_of_several(algorithm, cast(Lineup, policy), agent)
+        return _one_of_several(algorithm, cast(Lineup, policy), None if agent is None else str(agent))
     if agent is not None:
         raise InputError(f"{run} did not learn several agents, so it takes no `agent`")
     return BoardAgent(algorithm, policy) if algorithm.task.game else Agent(algorithm, policy)
@@ -148,6 +148,18 @@ def _predicted(
     if values is None:
         raise InputError(f"an agent of {name} gives no {what}, as that algorithm learns none")
     return np.asarray(np.asarray(values, np.float64)[0])
+
+
+def _first_part(masks: Any) -> Any:
+    """The first array in nested masks."""
+    while isinstance(masks, Mapping | tuple) and masks:
+        masks = next(iter(masks.values())) if isinstance(masks, Mapping) else masks[0]
+    return masks
+
+
+def _is_batch_of_tuples(masks: Any) -> bool:
+    """Whether `masks` has a batch for each part of the action, and not a mask for each row."""
+    return isinstance(masks, tuple) and isinstance(first := _first_part(masks), np.ndarray) and first.ndim > 1
 
 
 class _Omitted:
@@ -201,8 +213,8 @@ class Agent:
             raise InputError("act_batch needs at least one observation")
         if action_masks is None or action_masks is _OMITTED:
             masks = [action_masks] * len(rows)
-        elif isinstance(action_masks, Mapping):
-            masks = [unbatch(action_masks, row) for row in range(len(rows))]
+        elif isinstance(action_masks, Mapping) or _is_batch_of_tuples(action_masks):
+            masks = [unbatch(action_masks, row) for row in range(len(_first_part(action_masks)))]
         else:
             masks = list(action_masks)
         for name, given in (("action_masks", masks), ("first", first)):

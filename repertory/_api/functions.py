@@ -206,7 +206,7 @@ def load(
     simulations: int | None = None,
     task: str | None = None,
     sample: bool | None = None,
-    agent: str | None = None,
+    agent: str | int | None = None,
 ) -> "Agent | BoardAgent | OpenSpielAgent":
     """Load a run's trained policy as an agent. `checkpoint` is "latest", "best", or N for checkpoints/step-N.
 

@@ -28,7 +28,7 @@ class OpenSpielAgent:
         self._agents: dict[int, Agent] = {}  # by seat
         for seat, player in enumerate(self._env.agents):
             policy = algorithm.policy_name(player)
-            if name in (None, player, policy):
+            if name in (None, player, policy, str(seat)):
                 self._agents[seat] = Agent(algorithm.policies[policy], policies[policy])
         if not self._agents:
             raise unknown("agent", str(name), [*self._env.agents, *algorithm.policies])

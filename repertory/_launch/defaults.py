@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from actors.environments.builtin import outside
 from actors.environments.factory import find_game, make_environments
 from actors.environments.multi_agent.making import needs_self_play
 from actors.environments.multi_agent.seats import Seats
@@ -66,6 +67,9 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
         if not same_environment:
             unset["stop.score"] = math.inf
             notices.append(f"The preset's stop.score is for {preset['env.id']}, so it does not apply to this run")
+    ids = (preset | given).get("env.id")
+    if outside.ID in (ids if isinstance(ids, list) else [ids]):  # only outside actors can play it
+        unset |= {key: 0 for key in ("actors.count", "evaluation.episodes") if key not in given}
     settings = read_settings(source, unset | dict(changes))
     algorithm_name = settings.algorithm["name"]
     foreign = _foreign_settings(find_algorithm(algorithm_name), preset.keys() - given.keys())

@@ -24,7 +24,7 @@ from repertory._launch.build import build_experiment, record_spaces
 from repertory._launch.dataset import fill_once, sized_for_dataset
 from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
 from repertory._launch.limits import check_message_sizes
-from repertory._launch.memory import check_room
+from repertory._launch.memory import check_networks, check_room
 from repertory._launch.process import Launch
 from repertory._launch.provenance import record_provenance
 from repertory._launch.summary import summary
@@ -113,6 +113,7 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
             f"To keep within max_lag, an actor's {sum(groups):,} environments take turns in groups of {groups[0]:,}. "
             f"With a learner.batch_size that is a multiple of {sum(groups):,} they would all step at once"
         )
+    check_networks(experiment)
     return [*summary(experiment), *notices, *check_message_sizes(experiment), check_room(experiment, path)]
 
 
@@ -129,7 +130,9 @@ def record_launch(
     A run that has a data set and no replay yet also gets that.
     """
     log_start = folder.learner_log.stat().st_size if folder.learner_log.exists() else 0
-    folder.write_status(replace(status, seconds=time.time() - origin), durable=True)
+    ratios = [spec.samples_per_insert for spec in experiment.tables().values()]
+    paced = bool(experiment.run.replay.samples_per_insert) and any(ratios)
+    folder.write_status(replace(status, seconds=time.time() - origin, paced_by_ratio=paced), durable=True)
     record_spaces(folder, experiment)
     folder.write_config(experiment.run)
     record_provenance(folder)

@@ -21,6 +21,7 @@ from protocol.transport.access import Access, Keys
 from repertory._launch.build import build_experiment
 from repertory._launch.changes import FIXED_BY_WEIGHTS, changed_settings, overwritten, rebuild, rescoring
 from repertory._launch.launch import check_runnable, record_launch
+from repertory._launch.memory import check_networks
 from repertory._launch.process import Launch
 from repertory._launch.stored_replay import check_replay, check_shards, mend
 from repertory._launch.stored_run import open_run
@@ -58,6 +59,8 @@ def prepare_resume(
         time_limit = {} if minutes is None else {"stop.minutes": status.seconds / 60 + minutes}
         saved = read_trained(folder, status) if checkpoint == "latest" else read_kept(folder, checkpoint)
         old, experiment = rebuild(stored, {**changes, **time_limit}, saved)
+        if changes:
+            check_networks(experiment)  # before anything below builds them
         lines = [f"Resuming {run} at {status.env_steps:,} env steps"]
         if saved:
             saved = stored.restorable(saved, old)

@@ -20,10 +20,11 @@ from repertory._views.hosts import MAX_ACTOR_LINES, HostActors, by_host
 MAX_NAMED = 5  # roles that a line names, before it only counts the rest
 
 _ADVICE = {
-    "actors": "the learner waits for data: add actors, or raise replay.samples_per_insert",
-    "learner": "more actors would not help: use a GPU, more learners, or a lower replay.samples_per_insert",
+    "actors": "the learner waits for data: add actors",
+    "learner": "more actors would not help: use a GPU or more learners",
     "replay": "the server is saturated: send larger batches and chunks",
 }
+_RATIO_ADVICE = {"actors": ", or raise replay.samples_per_insert", "learner": ", or lower replay.samples_per_insert"}
 
 
 def print_anything() -> None:
@@ -87,7 +88,10 @@ def diagnosis(status: RunStatus) -> list[str]:
         return [f"{name} has been silent for {seconds:,.0f} s" for name, seconds in status.silent.items()]
     if status.state == "starting":
         return []
-    lines = [f"bottleneck: {status.bottleneck} ({_ADVICE[status.bottleneck]})"]
+    advice = _ADVICE[status.bottleneck]
+    if status.paced_by_ratio:
+        advice += _RATIO_ADVICE.get(status.bottleneck, "")
+    lines = [f"bottleneck: {status.bottleneck} ({advice})"]
     if status.actors_needed:
         lines.append(f"actors: {len(status.actors)}, and {status.actors_needed} would keep the learner busy")
     if status.actors_auto_max:

@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 from protocol.algorithm import JOB_SETTINGS, Context, Outcome, Read
 from protocol.tables import Batch
 from repertory.networks.bodies import Body, BodySettings
-from repertory.networks.optimizers import optimizers_for
 
 
 class LossJob:
@@ -37,5 +36,4 @@ def _optimizers(network: nn.Module) -> dict[str, Optimizer]:
     if not isinstance(settings, BodySettings):
         settings = BodySettings()
     bodies = [module for module in network.modules() if isinstance(module, Body)]
-    dense = [layer.weight for body in bodies for layer in body if isinstance(layer, nn.Linear)]
-    return optimizers_for(network, dense, settings.muon, settings.muon_decay, settings.adam_epsilon)
+    return settings.optimizers(network, [layer for body in bodies for layer in body])

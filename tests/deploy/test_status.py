@@ -20,6 +20,7 @@ from protocol.formats.metrics import format_score, prefix_collisions
 from protocol.formats.run_folder import RunFolder, RunStatus
 from protocol.messages import Report
 from repertory._commands.eval import evaluate
+from repertory._launch.launch import prepare_new
 from repertory._launch.resume import prepare_resume
 from repertory._views.console import describe_status
 from repertory._views.history import History
@@ -179,3 +180,21 @@ def test_status_names_a_silent_role_and_a_closed_terminal_saves_and_stops_the_ru
     status = json.loads((tmp_path / "status.json").read_text())
     assert (status["state"], status["reason"], status["restarts"]) == ("stopped", "on request (SIGHUP)", {})
     assert Checkpoint.read(tmp_path / "checkpoints/latest").counters.updates >= updates
+
+
+@pytest.mark.parametrize(("preset", "ratio", "advised"), [("dqn", 8, True), ("dqn", 0, False), ("ppo", 8, False)])
+def test_the_replay_ratio_is_advised_only_where_it_has_an_effect(tmp_path, preset, ratio, advised):
+    changes = {"env.id": "CartPole-v1", "replay.samples_per_insert": ratio}
+    launch = prepare_new(preset, changes, tmp_path, time.time(), Placement(serial=True))
+    os.close(launch.lock)
+    status = launch.folder.saved_status()
+    status.state = "training"
+    for status.bottleneck in ("actors", "learner"):
+        assert ("samples_per_insert" in describe_status(status)) == advised
+
+
+def test_an_outside_task_needs_no_flags_and_its_run_says_that_no_actor_came(tmp_path, monkeypatch):
+    monkeypatch.setattr("protocol.settings.GRACE_SECONDS", 0)
+    settings = {"env.kwargs": {"observation": [4], "actions": 2}}
+    run = repertory.train("dqn", env="Repertory/Outside-v0", minutes=1e-6, out=tmp_path, settings=settings, serial=True)
+    assert run.status()["state"] == "stopped" and "no outside actor" in run.status()["reason"]

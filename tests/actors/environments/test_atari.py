@@ -155,3 +155,13 @@ def test_atari_preprocessing_is_not_done_twice_and_is_scored_by_whole_games(monk
 )
 def test_atari_gets_one_stack_of_frames_under_any_preset(preset, changes, history):
     assert read_new_settings(preset, changes)[0].env.history == history
+
+
+def test_a_game_takes_a_time_limit_and_the_arguments_of_its_single_form():
+    settings = EnvSettings(id="ALE/Breakout-v5", kwargs={"max_episode_steps": 2, "mode": 4, "obs_type": "grayscale"})
+    games = Environments(settings, 1, reading=Reading(preprocesses_atari=True))
+    games.reset(np.random.SeedSequence(0))
+    assert [games.step(np.zeros(1, np.int64))["last"][0] for _ in range(3)] == [False, False, True]
+    assert games.situation.observation.shape == (1, 1, 84, 84, 1)
+    with pytest.raises(repertory.InputError, match=r"env.kwargs.mode is 77, and this game has \[0, 4, 8"):
+        Environments(replace(settings, kwargs={"mode": 77}), 1, reading=Reading(preprocesses_atari=True))

@@ -80,3 +80,12 @@ def test_extra_entropy_holds_the_policy_between_the_target_and_uniform(tmp_path)
     assert entropy == pytest.approx(0.25 * -2 + 0.75 * math.log(2), abs=0.2)
     with pytest.raises(repertory.InputError, match="extra_entropy must stay below 1"):
         repertory.train("sac", env=Aim, out=tmp_path / "b", settings={"algorithm.extra_entropy": 1})
+
+
+def test_each_task_of_several_loads_with_its_own_critic(tmp_path):
+    tasks = ["Pendulum-v1", "MountainCarContinuous-v0"]
+    changes = SMALL | {"replay.min_size": 20, "learner.batch_size": 8, "stop.updates": 2}
+    run = repertory.train("sac", env=tasks, out=tmp_path, settings=changes, serial=True)
+    for task, size in zip(tasks, (3, 2), strict=True):
+        first, second = (repertory.load(run, task=task).value(np.zeros(size)) for _ in range(2))
+        assert first == second  # which two newly initialised critics would not be

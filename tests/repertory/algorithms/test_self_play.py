@@ -207,3 +207,8 @@ def test_a_grouping_must_give_each_agent_one_policy(tmp_path, policies, cause):
 def test_simultaneous_moves_and_unequal_spaces_train_and_are_evaluated(tmp_path, env):
     result = repertory.evaluate(train(tmp_path, env, 2), 4)
     assert result["step"] == 2 and 0 <= result["random/win_rate"] <= 1
+
+
+def test_agents_with_integer_ids_are_grouped_and_loaded_by_them(tmp_path):
+    run = train(tmp_path, "several_agents:Numbered", 1, {"env.policies": {"two": 0, "three": [1]}})
+    assert [len(repertory.load(run, agent=agent).probabilities([0])) for agent in (0, 1, "1", "two")] == [2, 3, 3, 2]

@@ -192,3 +192,22 @@ def test_a_released_board_agent_gives_its_searchs_policy_and_without_search_its_
     outputs = exported(run, observation=inputs["observation"][:, None], legal=inputs["legal"])
     assert network.probabilities(winnable) == pytest.approx(np.exp(outputs["logits"][0]), abs=1e-5)
     assert network.value(winnable) == pytest.approx(outputs["value"][0], abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["Dict", "Tuple"])
+def test_act_batch_takes_a_batch_of_masks_that_is_nested_like_the_action(tmp_path, kind):
+    def nested(first, second):
+        return {"a": first, "b": second} if kind == "Dict" else (first, second)
+
+    class Panel(Cue):
+        action_space = getattr(gymnasium.spaces, kind)(nested(*map(gymnasium.spaces.Discrete, (2, 3))))
+
+        def step(self, action):
+            return self.reset()[0], 0.0, True, False, {}
+
+    run = repertory.train("ppo", env=Panel, out=tmp_path, settings=TINY | {"stop.updates": 1}, serial=True)
+    agent = repertory.load(run)
+    actions = agent.act_batch(np.eye(2), nested(np.int8([[0, 1], [1, 0]]), np.int8([[0, 0, 1], [0, 1, 0]])))
+    np.testing.assert_equal(actions, nested([1, 0], [2, 1]))
+    with pytest.raises(repertory.InputError, match="action_masks has 3 entries, and there are 2"):
+        agent.act_batch(np.eye(2), nested(np.ones((3, 2)), np.ones((3, 3))))

@@ -1,8 +1,10 @@
 """Settings near a size limit either work, or are refused at launch with the name of the setting to change."""
 
+import gymnasium
 import numpy as np
 import pytest
 from faulty import TASKS
+from gymnasium.spaces import Discrete
 from harness import SMALL_IMPALA, Stage, train_small, turns
 from hypothesis import given
 from hypothesis import strategies as st
@@ -91,3 +93,31 @@ def test_many_tasks_are_all_reanalysed(tmp_path, never_waits):
         turns(1, learner, actor)
     assert all(runner.reanalyser for runner in actor._runners)
     staged.server.close()
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "hidden", "cause"),
+    [
+        (10**12, 2, [4], "flattens to 1,000,000,000,000 values, and the limit is 16,777,216"),
+        (2, 10**12, [4], "has 1,000,000,000,000 actions, and the limit is 16,777,216"),
+        (2, 2, [4096, 4096], r"at least 26\d.\d MB of memory, and 160.0 MB is free: enough for 10,000,000 parameters"),
+        (10**6, 2, [65_536], "enough for 10,000,000 parameters"),
+        (10**6, 2, [1], "a batch of 64 rows .* 1,000,000 inputs .* would need 256.0 MB"),
+    ],
+)
+def test_what_is_too_large_for_memory_is_refused_with_the_limit(
+    tmp_path, monkeypatch, observations, actions, hidden, cause
+):
+    class Wide(gymnasium.Env):
+        observation_space, action_space = Discrete(observations), Discrete(actions)
+
+        def reset(self, *, seed=None, options=None):
+            return 0, {}
+
+        def step(self, action):
+            return 0, 0.0, False, False, {}
+
+    monkeypatch.setattr("repertory._launch.memory.free_memory", lambda: 160_000_000)
+    with pytest.raises(InputError, match=cause):
+        train_small(tmp_path / "run", {"algorithm.hidden": hidden, "learner.batch_size": 64}, env=Wide)
+    assert not (tmp_path / "run").exists()

@@ -5,7 +5,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from harness import small_algorithm
 
+from protocol.algorithm import JOB_SETTINGS, Read
+from repertory.algorithms.loss_job import LossJob
+from repertory.networks.bodies import BodySettings
 from repertory.networks.optimizers import Adam, Muon, orthogonalize
 
 
@@ -68,3 +72,15 @@ for optimizer in optimizers_for(layer, [layer.weight], muon=1).values():
 print("torch._dynamo" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize(("convolutions", "axes"), [(False, [2]), (True, [2, 4])])
+def test_a_loss_job_gives_muon_the_convolutions_if_the_settings_say_so(convolutions, axes):
+    settings = BodySettings(convolutions=((4, 3, 1), (6, 3, 1)), hidden=(8,), muon=1, muon_convolutions=convolutions)
+    network = torch.nn.Sequential(settings.body_for(small_algorithm({"env.id": "games:Noise-v0"}).task))
+    token = JOB_SETTINGS.set(settings)
+    try:
+        job = LossJob(network, Read("steps", 1), lambda data, context: 0)
+    finally:
+        JOB_SETTINGS.reset(token)
+    assert [weight.ndim for weight in job.state["muon"].param_groups[0]["params"]] == axes
