@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from deploy.role_kinds import FIRST_LEARNER, REPLAY, RoleId
-from deploy.tensorboard_log import tensorboard_writer
+from deploy.tensorboard_log import Scalars, tensorboard_writer
 from protocol.formats.metrics import decode_metrics, evaluation_score
 from protocol.formats.run_folder import SILENT_SECONDS, RunFolder, RunStatus, Tail
 from protocol.messages import UNLIMITED, Report, ServerStatus, Status
@@ -104,7 +104,6 @@ class Monitor:
     ) -> None:
         self._divisible = divisible
         self._status = status
-        self._origin = origin
         self._request: Ticket | None = None  # the newest STATUS request
         self._answered_at: float | None = None
         self._running: set[str] = set()  # by name, as in the roles' reports
@@ -114,6 +113,7 @@ class Monitor:
         self._cleanup = ExitStack()
         self._channel = self._cleanup.enter_context(closing(Channel(connect())))
         self._tensorboard = self._cleanup.enter_context(tensorboard_writer(folder.path / "tensorboard"))
+        self._scalars = Scalars(self._tensorboard, origin)
 
     def update(self, running: Collection[RoleId], wait: float = 0.0) -> None:
         """Take in the server's newest answer. With `wait`, ask again, and wait up to that many seconds for it."""
@@ -171,18 +171,13 @@ class Monitor:
 
     def mirror_metrics(self) -> None:
         """Copy the new rows of metrics.jsonl to TensorBoard, and note the newest evaluation's score."""
-        for values in decode_metrics(self._metrics.lines()):
-            _, kind, step, seconds = (values.pop(key) for key in ("format", "kind", "step", "seconds"))
-            if task := values.pop("task", ""):
-                kind = f"{kind}/{task}"
-            elif kind == "evaluation":
-                self._status.score = evaluation_score(values)
-            for name, value in values.items():
-                if isinstance(value, int | float):
-                    for prefix, position in (("", step), ("by_env_steps/", values.get("env_steps", 0))):
-                        self._tensorboard.add_scalar(f"{prefix}{kind}/{name}", value, position, self._origin + seconds)
+        for row in decode_metrics(self._metrics.lines()):
+            if row["kind"] == "evaluation" and not row.get("task"):
+                self._status.score = evaluation_score(row)
+            self._scalars.add(row)
         self._tensorboard.flush()
 
     def close(self) -> None:
         with self._cleanup:
             self.mirror_metrics()
+            self._scalars.place_matches(self._status.env_steps)

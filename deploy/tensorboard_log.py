@@ -7,6 +7,37 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
+from protocol.formats.metrics import Row
+
+
+class Scalars:
+    """Writes each number of a row twice: over updates, and over environment steps. `origin` is the run's start."""
+
+    def __init__(self, writer: SummaryWriter, origin: float) -> None:
+        self._writer = writer
+        self._origin = origin
+        self._matches: list[Row] = []  # they have no `env_steps`, and wait for those of the evaluation that they are in
+
+    def add(self, row: Row) -> None:
+        if "env_steps" not in row:
+            self._matches.append(row)
+            return
+        if row["kind"] == "evaluation":
+            self.place_matches(row["env_steps"])
+        self._write(row, row["env_steps"])
+
+    def place_matches(self, env_steps: int) -> None:
+        for row in self._matches:
+            self._write(row, env_steps)
+        self._matches.clear()
+
+    def _write(self, row: Row, env_steps: int) -> None:
+        kind = f"{row['kind']}/{row['task']}" if row.get("task") else row["kind"]
+        for name, value in row.items():
+            if isinstance(value, int | float) and name not in ("format", "step", "seconds"):
+                for prefix, position in (("", row["step"]), ("by_env_steps/", env_steps)):
+                    self._writer.add_scalar(f"{prefix}{kind}/{name}", value, position, self._origin + row["seconds"])
+
 
 @contextmanager
 def tensorboard_writer(folder: Path) -> Iterator[SummaryWriter]:

@@ -1,12 +1,22 @@
 """The errors that Repertory reports by their message alone, and helpers that word the common ones."""
 
 import difflib
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from protocol.secrets import redacted_text
 
-class InputError(ValueError):
+
+class _Redacted(Exception):
+    """An error whose message may quote a user's settings, or another error that does."""
+
+    def __str__(self) -> str:
+        return redacted_text(super().__str__())
+
+
+class InputError(_Redacted, ValueError):
     """A setting, file or request was refused. The message names the cause."""
 
 
@@ -14,7 +24,7 @@ class DamagedFileError(InputError):
     """A stored file is missing, or its contents cannot be decoded."""
 
 
-class RunError(RuntimeError):
+class RunError(_Redacted, RuntimeError):
     """A run failed. The message holds the failing role's traceback."""
 
 
@@ -34,6 +44,15 @@ def exit_as_error() -> Iterator[None]:
     except SystemExit as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise RunError(f"{place.filename}, line {place.lineno}, called sys.exit({error.code!r})") from error
+
+
+def redact_tracebacks() -> None:
+    """Mask secrets in the traceback with which this process may end. Only for processes of our own."""
+
+    def show(kind: type[BaseException], error: BaseException, place: object) -> None:
+        print(redacted_text("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+    sys.excepthook = show
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 import time
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,16 +15,18 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 from deploy.placement import Placement
-from protocol.errors import InputError, RunError, exit_as_error
+from protocol.errors import InputError, RunError, exit_as_error, redact_tracebacks
 from protocol.finite import NotFiniteError
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import RunFolder, Tail
 from protocol.role import YOUNG_OBJECTS
+from protocol.secrets import redacted_text
 from repertory._api.functions import check_minutes, flag_changes
 from repertory._api.run import Run, log_lines
 from repertory._commands import cluster
 from repertory._commands.dataset import app as dataset_commands
 from repertory._commands.list_runs import list_runs
+from repertory._commands.options import Trust
 from repertory._commands.sweep import sweep
 from repertory._launch.config import parse_changes, preset_names, preset_path, read_tables
 from repertory._views.console import describe_status, print_anything
@@ -146,6 +149,7 @@ def train(
     address: Address = None,
     bind: Bind = None,
     profile: Profile = False,
+    trust: Trust = False,
 ) -> None:
     """Start a run."""
     from repertory._launch.launch import prepare_new
@@ -153,7 +157,7 @@ def train(
 
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from, dataset, tracker)
-    prepare = prepare_start_or_resume if resume else prepare_new
+    prepare = partial(prepare_start_or_resume, trust=trust) if resume else prepare_new
     if launch := prepare(config, settings, out, COMMAND_START, placement):
         _start(launch, placement, detach)
 
@@ -170,15 +174,18 @@ def resume(
     address: Address = None,
     bind: Bind = None,
     profile: Profile = False,
+    trust: Trust = False,
 ) -> None:
     """Continue a run, with its weights, optimizer, counters and replay."""
     from repertory._launch.own_environments import environments_of, giving
     from repertory._launch.resume import prepare_resume
+    from repertory._launch.trust import trusting
 
     check_minutes(minutes)
     placement = Placement(serial, address, bind, profile).checked()
-    with giving(environments_of(run, env or None)):
-        launch = prepare_resume(run, parse_changes(changes or []), minutes, COMMAND_START, placement, checkpoint)
+    settings = parse_changes(changes or [])
+    with trusting(trust, env, settings), giving(environments_of(run, env or None)):
+        launch = prepare_resume(run, settings, minutes, COMMAND_START, placement, checkpoint)
         _start(launch, placement, detach)
 
 
@@ -273,13 +280,16 @@ def evaluate(
     ] = None,
     video: Annotated[Path | None, Option(metavar="FILE", help="Record an episode: .gif, .webp, .mp4 or .webm.")] = None,
     as_json: Json = False,
+    trust: Trust = False,
 ) -> None:
     """Score a checkpoint."""
     from actors.evaluation.video import check_video, write_video
     from repertory._commands import eval as eval_command
     from repertory._launch.conditions import conditions
+    from repertory._launch.trust import trusting
 
-    with conditions(run, env or None, parse_changes(changes or [])) as settings:
+    given = parse_changes(changes or [])
+    with trusting(trust, env, given), conditions(run, env or None, given) as settings:
         if video:
             check_video(video.expanduser())
             recording = eval_command.record_episode(run, checkpoint, seed, simulations, task, settings, sample)
@@ -328,11 +338,14 @@ def export(
     checkpoint: Which = None,
     sample: Sample = None,
     task: Annotated[str | None, Option(metavar="ID", help="The task to export from a multi-task run.")] = None,
+    trust: Trust = False,
 ) -> None:
     """Write a checkpoint's policy as ONNX, and describe its inputs and outputs."""
     from repertory._commands import export
+    from repertory._launch.trust import trusting
 
-    print(*export.export(run, checkpoint, out.expanduser(), task, sample), sep="\n")
+    with trusting(trust):
+        print(*export.export(run, checkpoint, out.expanduser(), task, sample), sep="\n")
 
 
 @app.command()
@@ -341,19 +354,24 @@ def play(
     checkpoint: Which = None,
     simulations: Simulations = None,
     second: Annotated[bool, Option("--second", help="Let the agent move first.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Play a board game against a checkpoint."""
     from repertory._commands import play
+    from repertory._launch.trust import trusting
 
-    play.play(run, checkpoint, simulations, second)
+    with trusting(trust):
+        play.play(run, checkpoint, simulations, second)
 
 
 @app.command()
-def gtp(run: RunPath, checkpoint: Which = None, simulations: Simulations = None) -> None:
+def gtp(run: RunPath, checkpoint: Which = None, simulations: Simulations = None, trust: Trust = False) -> None:
     """Play Go or Othello as an engine that speaks GTP on standard input and output."""
     from repertory._commands.gtp import serve
+    from repertory._launch.trust import trusting
 
-    serve(run, checkpoint, simulations)
+    with trusting(trust):
+        serve(run, checkpoint, simulations)
 
 
 @app.command()
@@ -362,11 +380,15 @@ def fit(
     epochs: Annotated[int, Option(metavar="N", min=1, help="Number of passes over the stored replay.")],
     out: Annotated[Path, Option(metavar="RUN2", help="A new folder for the resulting run.")],
     changes: Changes = None,
+    trust: Trust = False,
 ) -> None:
     """Train on a run's stored replay, with no actors and a fresh optimizer."""
     from repertory._commands import fit
+    from repertory._launch.trust import trusting
 
-    fit.fit(run, epochs, out, parse_changes(changes or []))
+    settings = parse_changes(changes or [])
+    with trusting(trust, settings):
+        fit.fit(run, epochs, out, settings)
 
 
 @app.command()
@@ -408,8 +430,9 @@ def main() -> None:
     """Run the command. The exit code is 2 for refused input, and 1 for a failed run."""
     gc.set_threshold(YOUNG_OBJECTS)
     print_anything()
+    redact_tracebacks()
     try:
         app()
     except (InputError, RunError, NotFiniteError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redacted_text(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

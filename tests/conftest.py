@@ -50,6 +50,11 @@ def _children_hear_signals():
             signal.signal(number, lambda *_: None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _launches_are_recorded_outside_the_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = ENVIRONMENT["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def spawn():
     """Starts the command. What a failed test leaves of it is ended by process id."""

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from typing import Any
 
 import gymnasium
@@ -15,6 +14,7 @@ from actors.environments.normalizing_wrappers import without_normalizers
 from actors.environments.time_limits import LIMIT, checked_limit
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
+from protocol.variables import with_variables
 
 Creator = Callable[..., Any]
 # A wrapper's class or function, and its keyword arguments.
@@ -58,7 +58,7 @@ def build_copy(
     name: str, source: EnvSpec | Creator, kwargs: dict[str, Any], wrappers: Sequence[WrapperCall], reading: Reading
 ) -> AnyEnv:
     """Build the environment `name`, and wrap it. Constructors get their own arguments, which they may change."""
-    kwargs = deepcopy(kwargs)
+    kwargs = with_variables(kwargs)
     frame_size: dict[str, Any] = {}
     if isinstance(source, EnvSpec) and reading.preprocesses_atari and is_atari_spec(source):
         source, kwargs, frame_size = as_atari_copy(source, kwargs, wrappers)
@@ -75,7 +75,7 @@ def build_copy(
     try:
         env = _as_gymnasium(name, env)
         for wrapper, arguments in wrappers:
-            env = _as_gymnasium(name, wrapper(env, **deepcopy(arguments)))
+            env = _as_gymnasium(name, wrapper(env, **with_variables(arguments)))
         if reading.replaces is not None:
             env = without_normalizers(name, env, reading.replaces)
         if reading.preprocesses_atari:

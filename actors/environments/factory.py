@@ -16,6 +16,7 @@ from protocol.settings import EnvSettings, Settings
 from protocol.task import Task
 from protocol.transport.packing import stored_bytes
 from protocol.users_modules import import_users_module
+from protocol.variables import with_variables
 
 
 def make_environments(
@@ -55,7 +56,7 @@ def find_game(settings: EnvSettings) -> Game | None:
     if source == "openspiel":
         from actors.games import compiled, openspiel
 
-        return compiled.rules_for(openspiel.load(name, settings.kwargs), settings.compiled_rules)
+        return compiled.rules_for(openspiel.load(name, with_variables(settings.kwargs)), settings.compiled_rules)
     if not (source and name):
         return None
     state_class = GIVEN.get(settings.name)
@@ -64,5 +65,5 @@ def find_game(settings: EnvSettings) -> Game | None:
     if isinstance(state_class, type) and issubclass(state_class, GameState):
         from actors.games.own import OwnGame
 
-        return OwnGame(state_class, settings.kwargs)
+        return OwnGame(state_class, with_variables(settings.kwargs))
     return None

@@ -24,6 +24,7 @@ from protocol.formats.spaces import Reading
 from protocol.lifecycle import close_with_role
 from protocol.settings import EnvSettings, Wrapper
 from protocol.users_modules import file_in_place_of_module, import_users_module
+from protocol.variables import with_variables
 
 UNTRIED = Reading()  # flat observations, one action head, and masks from wherever they turn up
 
@@ -152,8 +153,8 @@ def native_vector(settings: EnvSettings, count: int, threads: int, reading: Read
     if wrapped or not source.vector_entry_point or (reading.form == "copies" and source.entry_point):
         return None
     if not atari:
-        return make_native(settings.name, source, settings.kwargs, count, reading)
-    kwargs = {**_ATARI, "num_threads": threads, **without_life_options(settings.kwargs)}
+        return make_native(settings.name, source, with_variables(settings.kwargs), count, reading)
+    kwargs = {**_ATARI, "num_threads": threads, **without_life_options(with_variables(settings.kwargs))}
     render_mode = kwargs.pop("render_mode", None)
     native = make_native(settings.name, source, kwargs, count, reading)
     twin = make_native(settings.name, source, kwargs | FULL_SCREEN, count, reading) if native and render_mode else None

@@ -66,6 +66,11 @@ class Evaluation:
     def done(self) -> bool:
         return len(self.scores) == self._episodes
 
+    @property
+    def plays_first_episode(self) -> bool:
+        """Whether the first environment is still in its first episode."""
+        return self._round_start == 0 and bool(self._playing[0])
+
     def step(self) -> None:
         """Step every environment once, after starting a new round if the previous one is over."""
         environments = self._environments

@@ -1,7 +1,7 @@
 """The evaluator role: it scores the learner's weights during a run, and saves the best as `checkpoints/best`."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +11,8 @@ from msgspec import structs
 
 from actors.evaluation.challenge import challenge
 from actors.evaluation.modes import evaluation_mode
-from actors.evaluation.scorers import AllTasks, Scorer, exploring
-from actors.evaluation.video import record, write_video
+from actors.evaluation.run_videos import RunVideos
+from actors.evaluation.scorers import AllTasks, Scorer
 from actors.weights import WeightsClient
 from protocol.devices import prepare_process
 from protocol.experiment import Experiment
@@ -23,7 +23,6 @@ from protocol.formats.run_folder import config_text
 from protocol.messages import Report
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
-from protocol.task_names import task_key
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 
@@ -57,6 +56,7 @@ class Evaluator:
         self._final = final
         self._evaluations = 0
         self._scorer = self._make_scorer()
+        self._videos = RunVideos(experiment, self._weights.networks, role_context)
         self._queue = EvaluationQueue(role_context.folder)
         self._work: Generator[bool, None, object]
         if final:
@@ -128,11 +128,15 @@ class Evaluator:
         folder = self._role_context.folder
         latest = folder.checkpoint("latest")
         if self._run.evaluation.every:
-            info = Checkpoint.read(latest).counters.weights
+            checkpoint = Checkpoint.read(latest)
+            info = checkpoint.counters.weights
             evaluated = {(row["step"], row["env_steps"]) for row in folder.recorded("evaluation")}
             if (info.updates, info.env_steps) in evaluated:  # the run ended on a mark
+                self._load(checkpoint, latest)
+                self._render_last()
                 return
         yield from self._evaluate_checkpoint(latest)
+        self._render_last()
 
     def _evaluate_queued(self, marks: range) -> Work:
         reached_goal = False
@@ -194,22 +198,21 @@ class Evaluator:
         for task, task_result in result.tasks.items():
             folder.log(f"  {task}: {task_result.text}")
         if settings.video_every and self._evaluations % settings.video_every == 0:
-            yield from self._record_videos(info.updates)
+            self._scorer.close()  # a video takes a copy of its own, which must not exceed `actors.environments`
+            yield from self._videos.record_each_task(info.updates, self._seed)
+        self._videos.note(result.watched, info.updates)
         self._evaluations += 1
+        if reached_goal and not self._final:
+            self._render_last()
         return reached_goal
 
-    def _record_videos(self, updates: int) -> Iterator[bool]:
-        self._scorer.close()  # a video takes a copy of its own, which must not exceed `actors.environments`
-        videos = self._role_context.folder.path / "videos"
-        videos.mkdir(exist_ok=True)
-        for task, algorithm in self._experiment.algorithms.items():
-            samples = self._role_context.folder.samples_better(updates, task)
-            policy = algorithm.policy(self._weights.networks, exploring(updates) if samples else None)
-            recording = yield from record(algorithm, policy, self._seed.spawn(1)[0])
-            name = f"step-{updates}-{task_key(task)}" if self._experiment.multitask else f"step-{updates}"
-            write_video(recording, videos / f"{name}.gif")
+    def _render_last(self) -> None:
+        self._scorer.close()
+        self._videos.draw()
+        self._videos.render_last(self._weights.info.updates)
 
     def close(self) -> None:
         self._replay.channel.close()
         self._work.close()  # it may be recording a video
         self._scorer.close()
+        self._videos.draw()

@@ -12,6 +12,7 @@ from torch import nn
 from actors.environments.batched import BatchedEnvironments
 from actors.environments.factory import make_environments
 from actors.evaluation.episodes import Evaluation, copies_for, remarks
+from actors.evaluation.watched import WatchedEpisode
 from protocol.algorithm import Algorithm, Explore
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score
@@ -39,6 +40,7 @@ class EvalResult:
     text: str  # for the log
     tasks: Mapping[str, "EvalResult"] = field(default_factory=dict)  # each task's result, in a multi-task run
     rematch: Rematch | None = None  # for a noisy score that did not come from playing against `best`
+    watched: WatchedEpisode | None = None  # one of the episodes that gave the score
 
 
 class Scorer(Protocol):
@@ -92,11 +94,12 @@ class MeanReturn:
 
     def assess(self, updates: int, episodes: int, best: Checkpoint | None) -> Work[EvalResult]:
         seed = int(self._random.integers(2**62))
-        greedy = yield from self._play(False, episodes, seed)
+        watched = {samples: WatchedEpisode(self._task) for samples in self._policies}
+        greedy = yield from self._play(False, episodes, seed, watched[False])
         values = greedy.summary()
         sampled = False
         if True in self._policies:
-            other = yield from self._play(True, episodes, seed)
+            other = yield from self._play(True, episodes, seed, watched[True])
             means = {"greedy_return": fmean(greedy.scores), "sampled_return": fmean(other.scores)}
             is_clear = differ(other.in_order(), greedy.in_order(), SAMPLING_ERRORS)
             sampled = is_clear and means["sampled_return"] > means["greedy_return"]
@@ -108,9 +111,9 @@ class MeanReturn:
 
         score = values["mean_return"]
         text = f"{format_score(score)} ± {format_score(values['std_return'])} over {episodes} episodes{remarks(values)}"
-        return EvalResult(score, beats_best(score, best), values, text, rematch=rematch)
+        return EvalResult(score, beats_best(score, best), values, text, rematch=rematch, watched=watched[sampled])
 
-    def _play(self, samples: bool, episodes: int, seed: int) -> Work[Evaluation]:
+    def _play(self, samples: bool, episodes: int, seed: int, watched: WatchedEpisode | None = None) -> Work[Evaluation]:
         count = copies_for(self._run, episodes)
         if self._environments is None or self._environments.count < count:
             self.close()
@@ -121,6 +124,8 @@ class MeanReturn:
         evaluation = Evaluation(self._environments, policy, settings, episodes, seeds, self._training_length)
         while not evaluation.done:
             evaluation.step()
+            if watched:
+                watched.see(evaluation, self._environments)
             self._heartbeat.work += count
             yield False
         return evaluation
@@ -157,7 +162,8 @@ class AllTasks:
             return np.asarray(np.mean(scores, axis=0))
 
         text = f"{format_score(score)} on average over {len(results)} tasks"
-        return EvalResult(score, beats_best(score, best), {"mean_return": score}, text, results, rematch)
+        watched = next(iter(results.values())).watched
+        return EvalResult(score, beats_best(score, best), {"mean_return": score}, text, results, rematch, watched)
 
     def close(self) -> None:
         for scorer in self._scorers.values():

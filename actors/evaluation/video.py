@@ -8,7 +8,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from actors.evaluation import pictures
 from actors.evaluation.episodes import Evaluation
 from actors.evaluation.match import Match, policy_player
 from actors.evaluation.seat_video import rendered_game
+from actors.evaluation.watched import Subsampler, WatchedEpisode, shown_part
 from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError, RunError
 from protocol.formats.files import write_atomically
@@ -28,7 +29,6 @@ from protocol.game import Game, State
 from protocol.multi_agent import Lineup, MultiAgent
 from protocol.settings import Section, Settings
 
-T = TypeVar("T")
 MAX_FRAMES = 500
 FRAMES_PER_SECOND, MOVES_PER_SECOND = 25, 1.5
 PILLOW_FORMATS = {".gif": "GIF", ".webp": "WEBP"}
@@ -42,27 +42,25 @@ class Recording:
     caption: str
 
 
-class _Subsampler(Generic[T]):
-    """Keeps at most `MAX_FRAMES` evenly spaced frames of an episode whose length is not known in advance."""
+def as_seen(watched: WatchedEpisode) -> Recording:
+    """An episode of an evaluation, drawn from the agent's observations."""
+    task = watched.task
+    frames = [pictures.from_frame(one, task.scales[shown_part(task)]) for one in watched.observations.frames]
+    caption = f"{task.name} as the agent saw it, return {watched.score:g} in {watched.length:,} steps"
+    return Recording(frames, _rate(len(frames)), caption)
 
-    def __init__(self) -> None:
-        self.frames: list[T] = []
-        self._offered = -1
-        self._stride = 1
 
-    def wants_next(self) -> bool:
-        """Whether to keep the next frame. When full, it drops every other frame and doubles its stride."""
-        if len(self.frames) >= MAX_FRAMES:
-            self.frames = self.frames[::2]
-            self._stride *= 2
-        self._offered += 1
-        return self._offered % self._stride == 0
+def _rate(frames: int) -> float:
+    return float(np.clip(frames / 5, MOVES_PER_SECOND, FRAMES_PER_SECOND))
 
 
 def record(
-    algorithm: Algorithm[Section], policy: Policy, seed: np.random.SeedSequence
+    algorithm: Algorithm[Section], policy: Policy, seed: np.random.SeedSequence, max_steps: int = 0
 ) -> Generator[bool, None, Recording]:
-    """Play and record one episode, yielding False after each step. In a board game the policy plays both sides."""
+    """Play and record one episode, yielding False after each step. In a board game the policy plays both sides.
+
+    `max_steps` cuts a single agent's episode off sooner than an evaluation would.
+    """
     run, task = algorithm.run, algorithm.task
     if task.game:
         return (yield from _record_game(task.game, policy, run, np.random.default_rng(seed)))
@@ -72,29 +70,30 @@ def record(
         return (yield from _record_self_play(algorithm, cast(Lineup, policy), seed))
     can_render = renders(run.env)
     settings = replace(run.env, kwargs=run.env.kwargs | {"render_mode": "rgb_array"}) if can_render else run.env
-    subsampler = _Subsampler[Image.Image]()
+    subsampler = Subsampler[Image.Image](MAX_FRAMES)
     with closing(gymnasium_environments(settings, task, 1)) as environment:
-        evaluation = Evaluation(environment, policy, run.evaluation, 1, seed)
+        limit = run.evaluation.step_limit(environment.time_limit)
+        shortened = replace(run.evaluation, max_steps=min(limit, max_steps or limit))
+        evaluation = Evaluation(environment, policy, shortened, 1, seed)
         while not evaluation.done:
             evaluation.step()
             if subsampler.wants_next() or evaluation.done:
                 if can_render:
                     frame = pictures.from_pixels(environment.render())
                 else:
-                    shown = next(iter(task.images), "observation")
+                    shown = shown_part(task)
                     frame = pictures.from_frame(environment.situation.frames[shown][0, -1], task.scales[shown])
                 subsampler.frames.append(frame)
             yield False
     (score,) = evaluation.scores
     (length,) = evaluation.lengths
-    rate = float(np.clip(length / 5, MOVES_PER_SECOND, FRAMES_PER_SECOND))
-    return Recording(subsampler.frames, rate, f"{task.name}, return {score:g} in {length:,} steps")
+    return Recording(subsampler.frames, _rate(length), f"{task.name}, return {score:g} in {length:,} steps")
 
 
 def _record_self_play(
     algorithm: MultiAgent, lineup: Lineup, seed: np.random.SeedSequence
 ) -> Generator[bool, None, Recording]:
-    subsampler = _Subsampler[Any]()
+    subsampler = Subsampler[Any](MAX_FRAMES)
 
     def show(env: MultiAgentEnv) -> None:
         if subsampler.wants_next():
@@ -105,14 +104,14 @@ def _record_self_play(
 
     returns = yield from rendered_game(algorithm, lineup, seed, show)
     frames = pictures.from_texts(subsampler.frames) if isinstance(subsampler.frames[0], str) else subsampler.frames
-    rate = float(np.clip(len(frames) / 5, MOVES_PER_SECOND, FRAMES_PER_SECOND))
-    return Recording(frames, rate, f"{algorithm.task.name}, returns {', '.join(f'{one:g}' for one in returns)}")
+    caption = f"{algorithm.task.name}, returns {', '.join(f'{one:g}' for one in returns)}"
+    return Recording(frames, _rate(len(frames)), caption)
 
 
 def _record_game(
     game: Game, policy: Policy, run: Settings, random: np.random.Generator
 ) -> Generator[bool, None, Recording]:
-    subsampler = _Subsampler[str]()
+    subsampler = Subsampler[str](MAX_FRAMES)
     player = policy_player(game, policy)
 
     def recording_player(states: Sequence[State]) -> Sequence[int]:
@@ -141,10 +140,14 @@ def check_video(path: Path) -> None:
 
 
 def save_video(recording: Recording, file: io.BytesIO, suffix: str = ".gif") -> None:
-    """Encode a recording in memory, in one of `PILLOW_FORMATS`."""
-    first, *others = recording.frames
+    """Encode a recording in memory, in one of `PILLOW_FORMATS`. A GIF holds the caption as its comment."""
+    frames = recording.frames
+    if suffix == ".gif":  # Pillow's own choice of a palette takes ten times as long
+        frames = [frame.quantize(method=Image.Quantize.FASTOCTREE) for frame in frames]
+    first, *others = frames
     durations = [round(1000 / recording.rate)] * len(others) + [1500]  # milliseconds. The last frame lingers
-    first.save(file, PILLOW_FORMATS[suffix], save_all=True, append_images=others, duration=durations, loop=0)
+    options = {"duration": durations, "loop": 0, "comment": recording.caption, "optimize": False}
+    first.save(file, PILLOW_FORMATS[suffix], save_all=True, append_images=others, **options)
 
 
 def write_video(recording: Recording, path: Path) -> None:

@@ -25,10 +25,12 @@ from deploy.profiling import Profiled
 from deploy.ray import role_log
 from deploy.ray.health import HEALTH_CHECK_SECONDS, HealthReport
 from deploy.role_kinds import RoleId
+from protocol import variables
 from protocol.errors import InputError, PeerLostError, StorageError, exit_as_error
 from protocol.global_random import seed_global_generators
 from protocol.lifecycle import PROGRESS, building, closing_leftovers
 from protocol.role import YOUNG_OBJECTS, Role
+from protocol.secrets import redacted_text
 from protocol.transport.access import Access
 from protocol.transport.link import Link
 from protocol.transport.routing import open_link
@@ -45,13 +47,15 @@ class ProcessEnvironment:
     folder: str
     home: str | None
     import_path: list[str]
+    variables: dict[str, str]  # those that the run's settings name
 
     @staticmethod
     def capture(node: str) -> "ProcessEnvironment":
         import_path = [str(Path(entry).absolute()) for entry in sys.path]
-        return ProcessEnvironment(node, str(Path.cwd()), os.environ.get("HOME"), import_path)
+        return ProcessEnvironment(node, str(Path.cwd()), os.environ.get("HOME"), import_path, dict(variables.READ))
 
     def restore(self, same_node: bool) -> None:
+        os.environ.update(self.variables)
         if same_node:
             os.chdir(self.folder)
             os.environ.pop("HOME", None)
@@ -142,7 +146,7 @@ class Worker:
                 return Ended(role_id, profile=role.close())
         except Exception as error:
             with suppress(OSError):  # the disk may be full
-                traceback.print_exc()
+                print(redacted_text(traceback.format_exc()), end="", file=sys.stderr)
             if isinstance(error, PeerLostError):
                 time.sleep(1.0)  # so that the peer's own error, the cause, is the one that the supervisor reports
             seconds = time.monotonic() - began if began else 0.0
@@ -177,4 +181,4 @@ def failure(role: RoleId, error: Exception, seconds: float, host: str) -> Ended:
     disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
     if (disk_full and role.rules.beside_run_folder) or isinstance(error, StorageError):
         return Ended(role, str(error), seconds, "cannot write", host)
-    return Ended(role, "".join(traceback.format_exception(error)).rstrip(), seconds, "raised", host)
+    return Ended(role, redacted_text("".join(traceback.format_exception(error)).rstrip()), seconds, "raised", host)

@@ -3,6 +3,7 @@
 import datetime
 import os
 import time
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,10 @@ from msgspec import Struct
 
 from protocol.errors import DamagedFileError, InputError
 from protocol.formats import files
+from protocol.formats.gitignore import keep_out_of_git
 from protocol.formats.metrics import METRICS_FORMAT, decode_metrics, evaluation_score
 from protocol.messages import Report, ServerStatus
-from protocol.secrets import redacted
+from protocol.secrets import has_secrets, redacted, redacted_text
 from protocol.settings import Settings
 
 STATUS_FORMAT = 1
@@ -118,6 +120,14 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def episode(self) -> Path:
+        return self.path / "episode.gif"
+
+    @property
+    def videos(self) -> Path:
+        return self.path / "videos"
+
+    @property
     def learner_log(self) -> Path:
         return self.path / "learner.log"
 
@@ -146,9 +156,13 @@ class RunFolder:
         return files.is_locked(self.path / "lock")
 
     def write_config(self, settings: Settings) -> None:
-        files.write_atomically(self.config, config_text(settings).encode())
+        """Write config.toml, which only its owner may read, and which git ignores if it holds a secret."""
+        text = config_text(settings)
+        keep_out_of_git(self.path, [self.config.name] if has_secrets(tomllib.loads(text)) else [])
+        files.write_atomically(self.config, text.encode(), mode=0o600)
 
     def write_status(self, status: RunStatus, durable: bool = False) -> None:
+        status = msgspec.structs.replace(status, reason=redacted_text(status.reason))
         files.write_json(self.path / "status.json", status, durable=durable)
 
     def saved_status(self) -> RunStatus:
@@ -189,7 +203,7 @@ class RunFolder:
     def log(self, line: str) -> None:
         """Append a timestamped line to learner.log, in one write, so that lines of different processes do not mix."""
         with self.learner_log.open("ab", buffering=0) as file:
-            file.write(f"{time.strftime('%H:%M:%S')} {line}\n".encode())
+            file.write(f"{time.strftime('%H:%M:%S')} {redacted_text(line)}\n".encode())
 
     def record(self, kind: str, values: Mapping[str, float | str | None], task: str = "") -> None:
         """Append a row to metrics.jsonl. In a run of many tasks, `task` says whose values these are."""

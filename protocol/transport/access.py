@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from protocol.errors import InputError
 from protocol.formats.files import read_json, write_json
+from protocol.formats.gitignore import keep_out_of_git
 
 FORMAT = 1
 LOOPBACK = "127.0.0.1"
@@ -56,6 +57,7 @@ class Keys(Struct, frozen=True):
     def of(folder: Path) -> "Keys":
         """The folder's keys, made on first use and kept, so that clients outlive a restart."""
         path = folder / "keys.json"
+        keep_out_of_git(folder)
         if not path.exists():
             pairs = [KeyPair(*(key.decode() for key in zmq.curve_keypair())) for _ in range(3)]
             write_json(path, Keys(FORMAT, *pairs), mode=0o600)

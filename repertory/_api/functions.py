@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,7 @@ def train(
     address: str | None = None,
     bind: str | None = None,
     on_evaluation: OnEvaluation | None = None,
+    trust: bool = False,
 ) -> Run:
     """Train a preset, a TOML file or a dict of settings. Returns once the run has ended, or at once with `detach`.
 
@@ -60,7 +62,7 @@ def train(
     changes = {**(settings or {}), **flag_changes(env_id, actors, seed, minutes, init_from, dataset, tracker)}
     source = os.fspath(config) if isinstance(config, os.PathLike) else config
     with _in_callers_process(creators, to_send=detach or not serial):
-        prepare = prepare_start_or_resume if resume else prepare_new
+        prepare = partial(prepare_start_or_resume, trust=trust) if resume else prepare_new
         launch = prepare(source, changes, None if out is None else Path(out), began, placement)
         run = Run(launch.folder.path if launch else Path(out or "").expanduser().absolute())
         remember(run.path, creators)
@@ -80,21 +82,26 @@ def resume(
     address: str | None = None,
     bind: str | None = None,
     on_evaluation: OnEvaluation | None = None,
+    trust: bool = False,
 ) -> Run:
     """Continue a run, as `repertory resume` does. Returns once the run has ended, or at once with `detach`.
 
     `env` gives the run's own class or function again, where this process has neither trained it nor can import it.
+    `trust` lets the run import what it names, although this user has not launched that on this machine.
     """
     began = time.time()
     from repertory._launch.own_environments import environments_of, remember
     from repertory._launch.resume import prepare_resume
+    from repertory._launch.trust import trusting
 
     check_minutes(minutes)
     placement = Placement(serial, address, bind).checked()
     check_callback(on_evaluation, detach)
-    creators = environments_of(Path(run), env)
+    with trusting(trust, env, settings):
+        creators = environments_of(Path(run), env)
     with _in_callers_process(creators, to_send=detach or not serial):
-        launch = prepare_resume(Path(run), settings or {}, minutes, began, placement, str(checkpoint))
+        with trusting(trust, env, settings):
+            launch = prepare_resume(Path(run), settings or {}, minutes, began, placement, str(checkpoint))
         remember(launch.folder.path, creators)
         return _start(launch, placement, detach, on_evaluation)
 
@@ -112,6 +119,7 @@ def evaluate(
     simulations: int | None = None,
     task: str | None = None,
     settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Score a checkpoint on fresh episodes. Returns the dict that `repertory eval --json` prints.
 
@@ -120,13 +128,14 @@ def evaluate(
     """
     from repertory._commands import eval as eval_command
     from repertory._launch.conditions import conditions
+    from repertory._launch.trust import trusting
 
     for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
         if not isinstance(value, Integral) or value < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
     opponent = None if against is None else os.fspath(against)
     path = Path(run)
-    with _in_callers_process({}), conditions(path, env, settings or {}) as changes:
+    with _in_callers_process({}), trusting(trust, env, settings), conditions(path, env, settings or {}) as changes:
         return eval_command.evaluate(
             path, checkpoint, int(episodes), int(seed), opponent, simulations, task, changes, sample
         )
@@ -207,6 +216,7 @@ def load(
     task: str | None = None,
     sample: bool | None = None,
     agent: str | None = None,
+    trust: bool = False,
 ) -> "Agent | BoardAgent | OpenSpielAgent":
     """Load a run's trained policy as an agent. `checkpoint` is "latest", "best", or N for checkpoints/step-N.
 
@@ -215,9 +225,11 @@ def load(
     `task` is the id of one environment of a multi-task run. With `sample` the agent explores as actors do, and with
     `sample=False` it is greedy. By default it plays in the way that the run found better.
     `agent` is the name of an agent or of a policy, in a run of several agents. Their actions are always sampled.
+    `trust` lets the run import what it names, although this user has not launched that on this machine.
     """
     from repertory._api.agent import open_agent
     from repertory._launch.own_environments import giving, remembered
+    from repertory._launch.trust import trusting
 
-    with giving(remembered(Path(run))):  # a board game's agent needs the rules
+    with trusting(trust), giving(remembered(Path(run))):  # a board game's agent needs the rules
         return open_agent(Path(run), checkpoint, simulations, task, sample, agent)

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from repertory._commands.options import Trust
+
 app = typer.Typer(help="Record data sets in Minari's format.", no_args_is_help=True, rich_markup_mode=None)
 
 
@@ -28,10 +30,12 @@ def record(
         list[str] | None,
         Option("--env", metavar="ENV", help="Where to import the run's own environment from, as module:Name."),
     ] = None,
+    trust: Trust = False,
 ) -> None:
     """Play seeded episodes with a checkpoint, and store them as a data set."""
     from repertory._datasets.record import record
     from repertory._launch.own_environments import environments_of, giving
+    from repertory._launch.trust import trusting
 
-    with giving(environments_of(run, env or None)):
+    with trusting(trust, env), giving(environments_of(run, env or None)):
         print(record(run, dataset_id, episodes, seed, checkpoint, sample, task))

@@ -40,6 +40,7 @@ from repertory._launch.provenance import record_provenance
 from repertory._launch.resume import read_trained
 from repertory._launch.stored_replay import check_replay, mend
 from repertory._launch.stored_run import open_run
+from repertory._launch.trust import record_launched
 from repertory._trackers.launch import tracking
 from repertory._views.history import write_scores
 from replay_server.shards.joining import join_shards
@@ -69,6 +70,7 @@ def fit(run: Path, epochs: int, out: Path, changes: Mapping[str, Any]) -> None:
         record_spaces(folder, experiment)
         folder.write_config(experiment.run)
         record_provenance(folder)
+        record_launched(experiment.run)
         trackers.enter_context(tracking(experiment.run, folder))
         try:
             stop_request = stack.enter_context(fit_control(folder, status))

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from deploy.placement import Placement
 from repertory._api.functions import flag_changes
+from repertory._commands.options import Trust
 from repertory._launch.config import parse_changes
 
 
@@ -44,12 +45,15 @@ def sweep(
     jobs: Annotated[int | None, Option(metavar="N", min=1, help="Runs at once. By default, as many as fit.")] = None,
     serial: Annotated[bool, Option("--serial", help="Give each run one process, without Ray.")] = False,
     address: Annotated[str | None, Option(metavar="RAY", help="HOST:PORT of a Ray cluster to run on.")] = None,
+    trust: Trust = False,
 ) -> None:
     """Train several seeds, a grid of settings, or a search over ranges, and compare them."""
+    from repertory._launch.trust import trusting
     from repertory._sweep.plan import Plan
     from repertory._sweep.runner import run_sweep
     from repertory._sweep.space import parse_vary
 
     placement = Placement(serial, address).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, None, minutes, None)
-    run_sweep(Plan(config, settings, parse_vary(vary or []), seeds, trials), out.expanduser(), placement, jobs)
+    with trusting(trust):
+        run_sweep(Plan(config, settings, parse_vary(vary or []), seeds, trials), out.expanduser(), placement, jobs)

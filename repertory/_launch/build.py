@@ -23,8 +23,10 @@ from protocol.formats.spaces import Normalized, Reading, Spaces, read_spaces, wr
 from protocol.multi_agent import MultiAgent, policies_of
 from protocol.settings import EnvSettings, Section, Settings
 from protocol.task import Task
+from protocol.variables import with_variables, without_values
 from repertory._launch.config import convert
 from repertory._launch.plugins import allow_users_modules, find_algorithm
+from repertory._launch.trust import check_trusted
 from repertory.networks.bodies import is_user_body
 from repertory.networks.encoders import body_takes_parts
 
@@ -61,13 +63,22 @@ def stored_experiment(folder: RunFolder, settings: Settings, try_environments: b
     """Build the experiment of an existing run, which reads its environments as it did at its first launch.
 
     An environment whose spaces the folder records is started only with `try_environments`, to check that it has them.
+    Settings that name untrusted code are refused before it would be imported.
     """
     recorded = read_spaces(folder.path)
+    check_trusted(folder.path, [settings], ["algorithm"])
+
+    def check_environments() -> None:
+        check_trusted(folder.path, [settings], ["env"])
+
+    if try_environments or not recorded:
+        check_environments()
 
     def task_for(env: EnvSettings, reading: Reading) -> Task:
         if recorded is None:
             return describe(env, Reading(**first_reading(_masks_at_reset(env))))
         if env.name not in recorded:  # a board game, or another environment to evaluate in
+            check_environments()
             readings = [replace(spaces.reading, masks="unknown") for spaces in recorded.values()]
             return describe(env, readings[0] if readings else reading)
         spaces = recorded[env.name]
@@ -132,8 +143,10 @@ def _build(
     name = str(given.pop("name"))
     allow_users_modules(*settings.algorithm.values(), settings.env.id, settings.env.wrappers)
     algorithm_class = find_algorithm(name)
-    algorithm_settings = convert(given, algorithm_class.settings_type, "algorithm")
-    resolved = replace(settings, algorithm={"name": name, **msgspec.to_builtins(algorithm_settings)})
+    algorithm_settings = convert(with_variables(given), algorithm_class.settings_type, "algorithm")
+    resolved = replace(
+        settings, algorithm={"name": name, **without_values(msgspec.to_builtins(algorithm_settings), given)}
+    )
     reading = _new_reading(algorithm_class, algorithm_settings, settings)
     if algorithm_class.takes_agents:
         env, *others = settings.env.each()

@@ -14,6 +14,7 @@ from protocol.formats.checkpoint import Checkpoint, Tensors
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment, stored_experiment
 from repertory._launch.stored_run import StoredRun
+from repertory._launch.trust import check_trusted
 
 # Stored replay and checkpoints are only valid for the values that these settings had.
 FIXED_BY_REPLAY = (
@@ -42,6 +43,7 @@ def rebuild(run: StoredRun, changes: Mapping[str, Any], saved: Checkpoint | None
     """
     trained = run.trained_under(saved)
     settings = run.settings(changes)
+    check_trusted(run.folder.path, [settings, replace(trained, trackers=(), env=settings.env)])
     advice = f"Start a new run with --init-from {run.folder.path}"
     for key in FIXED_BY_REPLAY:
         if key in changed_settings(trained, settings):

@@ -20,6 +20,7 @@ from repertory._launch.changes import FIXED_BY_REPLAY, SCORED_BY, changed_settin
 from repertory._launch.own_environments import EnvArgument, environments_of, giving, is_users, listed
 from repertory._launch.plugins import allow_users_modules
 from repertory._launch.stored_run import open_run
+from repertory._launch.trust import check_trusted
 
 # What an evaluation reads, by the start of the key.
 EFFECTIVE = ("env.", "algorithm.", "actors.environments", "actors.threads", *SCORED_BY)
@@ -61,6 +62,7 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
         if names[0].startswith("openspiel:"):
             raise InputError(f"{run} learned {names[0]}, so its --env must be an OpenSpiel game too")
     with giving({name: creator for name, creator in creators.items() if is_users(name)}):
+        check_trusted(run, [after], ["algorithm", "env"])
         trained = stored_experiment(folder, before).tasks
     with giving(creators):
         if trained[0].agents:

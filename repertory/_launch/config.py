@@ -13,8 +13,10 @@ from msgspec import inspect
 from protocol.errors import InputError, check_format, unknown
 from protocol.formats import migration
 from protocol.formats.run_folder import NONE_IN_TOML, TOML_TIMES
+from protocol.secrets import MASK, VARIABLE, masked_key, note_secrets, redacted_command
 from protocol.settings import FORMAT, Schedule, Settings
 from protocol.tables import TableSpec
+from protocol.variables import check_variables
 from repertory._launch.plugins import allow_users_modules, find_algorithm
 
 T = TypeVar("T")
@@ -74,16 +76,33 @@ def read_settings(source: str | Path | Mapping[str, Any], changes: Mapping[str, 
     return settings_of(label, _merge(inherited, own), changes or {})
 
 
+def read_without_defaults(source: Path | Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
+    """Read a complete config. Unlike `read_settings`, this does not import its algorithm."""
+    label, preset, own = _read_source(source)
+    return settings_of(label, _merge(preset, own), changes)
+
+
 def settings_of(label: str, tree: Tree, changes: Mapping[str, Any]) -> Settings:
     """Validate a config's `tree`, with `changes` overriding it by dotted key. Errors start with `label`."""
     try:
         tree = _override(tree, changes)
+        note_secrets(tree)
         _check_storable(tree.get("env"), "env")
         settings = convert(tree, Settings)
         settings.check()
     except InputError as error:
         raise InputError(f"{label}: {error}") from None
     return settings
+
+
+def check_secrets(settings: Settings) -> None:
+    """Refuse a variable that is not set, and a secret that is masked, as in a copy of a config."""
+    tree = msgspec.to_builtins(settings, builtin_types=TOML_TIMES)
+    check_variables(tree)
+    if key := masked_key(tree):
+        raise InputError(
+            f'{key} holds {MASK} in place of a secret. Give it with --set, or as {{ {VARIABLE} = "NAME" }}'
+        )
 
 
 def _check_storable(value: Any, key: str) -> None:
@@ -232,7 +251,7 @@ def _offending_line(text: str, error: tomllib.TOMLDecodeError) -> str:
     if not position:
         return ""
     line = text.split("\n")[int(position[1]) - 1]
-    return f": {line[:100]!a}"
+    return f": {redacted_command([line])[0][:100]!a}"
 
 
 def parse_changes(assignments: Iterable[str]) -> Tree:

@@ -21,6 +21,7 @@ from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, config_text
 from repertory._launch.build import build_experiment, record_spaces
+from repertory._launch.config import check_secrets
 from repertory._launch.dataset import fill_once, sized_for_dataset
 from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
 from repertory._launch.limits import check_message_sizes
@@ -28,6 +29,7 @@ from repertory._launch.memory import check_room
 from repertory._launch.process import Launch
 from repertory._launch.provenance import record_provenance
 from repertory._launch.summary import summary
+from repertory._launch.trust import record_launched
 from repertory._launch.warm_start import check_warm_start, with_start_file
 from repertory._trackers.launch import check_trackers
 
@@ -100,6 +102,7 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
     run = experiment.run
     notices = check_devices(run, placement)
     check_outlasts_job(path)
+    check_secrets(run)
     check_trackers(run)
     check_playable(experiment, run.actors.count or run.actors.auto_max)
     serves_act(experiment)  # refuses actors.serve_act for a policy that cannot be served
@@ -133,6 +136,7 @@ def record_launch(
     record_spaces(folder, experiment)
     folder.write_config(experiment.run)
     record_provenance(folder)
+    record_launched(experiment.run)
     for line in lines:
         folder.log(line)
     fill_once(experiment, folder)

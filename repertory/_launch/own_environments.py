@@ -22,6 +22,7 @@ from protocol.global_random import keeping_global_generators
 from repertory._launch.build import stored_experiment
 from repertory._launch.plugins import allow_users_modules
 from repertory._launch.stored_run import open_run
+from repertory._launch.trust import check_trusted
 
 Creator = Callable[..., Any]
 Creators = dict[str, Creator]  # by the name in `env.id`
@@ -108,6 +109,8 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
     names = [task.name for task in settings.env.each()]
     allow_users_modules(names)
     creators = remembered(folder.path) if env is None else _replacements(run, names, listed(env))
+    with giving(creators):
+        check_trusted(run, [settings], ["algorithm", "env"])
     for name in names:
         if name in creators or not is_users(name):
             continue

@@ -16,7 +16,7 @@ from msgspec import Struct
 from protocol.errors import DamagedFileError
 from protocol.formats.files import read_json, write_json
 from protocol.formats.run_folder import RunFolder
-from protocol.secrets import SECRET_WORD, URL_LOGIN
+from protocol.secrets import redacted_command
 
 FORMAT = 1
 # The packages whose versions can change a result. Those that are not installed are left out.
@@ -24,8 +24,6 @@ PACKAGES = (
     *("repertory", "torch", "numpy", "gymnasium", "ray", "numba", "onnxruntime"),
     *("open-spiel", "pettingzoo", "ale-py", "minatar", "mujoco", "box2d"),
 )
-_SECRET_FLAG = re.compile(rf"--[\w-]*{SECRET_WORD}", re.IGNORECASE)
-_SECRET_VALUE = re.compile(rf"""({SECRET_WORD}["']?\s*=).*""", re.IGNORECASE | re.DOTALL)
 
 
 class Git(Struct):
@@ -82,13 +80,7 @@ def _command() -> list[str]:
     """This process's command line, with `***` for whatever is named like a secret, and for a URL's login."""
     program, *arguments = (os.fsencode(word).decode(errors="replace") for word in sys.argv)
     path = Path(program)
-    words = [path.parent.name if path.name == "__main__.py" else path.name]
-    for word in arguments:
-        if _SECRET_FLAG.fullmatch(words[-1]):
-            words.append("***")
-        else:
-            words.append(URL_LOGIN.sub("***@", _SECRET_VALUE.sub(r"\1***", word)))
-    return words
+    return redacted_command([path.parent.name if path.name == "__main__.py" else path.name, *arguments])
 
 
 def _versions() -> dict[str, str]:

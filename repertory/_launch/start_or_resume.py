@@ -7,7 +7,7 @@ from typing import Any
 
 from deploy.placement import Placement
 from protocol.errors import InputError
-from protocol.formats import spaces
+from protocol.formats import gitignore, spaces
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import Settings
 from repertory._launch.config import settings_by_origin
@@ -16,13 +16,19 @@ from repertory._launch.launch import prepare_new
 from repertory._launch.process import Launch
 from repertory._launch.resume import FinishedError, prepare_resume
 from repertory._launch.stored_run import open_run
+from repertory._launch.trust import trusting
 
 # The starts of the keys that say where and for how long a run trains, and may differ for one that has finished.
 HOW_IT_RUNS = ("actors.count", "actors.auto_max", "actors.device", "learner.device", "patience", "trackers", "stop.")
 
 
 def prepare_start_or_resume(
-    source: Source | None, changes: Mapping[str, Any], out: str | Path | None, began: float, placement: Placement
+    source: Source | None,
+    changes: Mapping[str, Any],
+    out: str | Path | None,
+    began: float,
+    placement: Placement,
+    trust: bool = False,
 ) -> Launch | None:
     """Prepare a new run in `out`, or the next launch of the run that is there. Returns None if that has finished.
 
@@ -45,7 +51,8 @@ def prepare_start_or_resume(
     if stored != wanted:
         raise InputError(f"{out} holds a run of {stored}, and this command trains {wanted}. Choose another --out")
     try:
-        return prepare_resume(out, given, None, began, placement, until_finished=True)
+        with trusting(trust, given):
+            return prepare_resume(out, given, None, began, placement, until_finished=True)
     except FinishedError as finished:
         if changed := [key for key in finished.changed if not key.startswith(HOW_IT_RUNS)]:
             raise InputError(
@@ -68,7 +75,10 @@ def _clear_killed_launch(folder: RunFolder) -> None:
     lock = folder.lock()
     try:
         found = [path for path in folder.path.iterdir() if path.name != "lock"]
-        if all(path.name in ("status.json", spaces.FILE_NAME) or path.match(".*.partial") for path in found):
+        if all(
+            path.name in ("status.json", spaces.FILE_NAME, gitignore.FILE_NAME) or path.match(".*.partial")
+            for path in found
+        ):
             for path in found:
                 path.unlink()
     finally:

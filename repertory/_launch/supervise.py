@@ -8,10 +8,12 @@ import msgspec
 
 from actors.environments.given import unpack_given
 from deploy.placement import Placement
+from protocol.errors import redact_tracebacks
 from protocol.formats.run_folder import RunFolder
 from repertory._launch.build import stored_experiment
 from repertory._launch.process import Launch
 from repertory._launch.stored_run import open_run
+from repertory._launch.trust import trusting
 from repertory._views.console import print_anything
 
 
@@ -19,12 +21,14 @@ def main(arguments: str) -> None:
     """`arguments` is the JSON list that `Launch.spawn` encodes."""
     path, lock, origin, log_start, placement, import_path = msgspec.json.decode(arguments)
     print_anything()
+    redact_tracebacks()
     os.set_inheritable(lock, False)  # or a surviving child would keep the run locked after this process ends
     sys.path += [entry for entry in import_path if entry not in sys.path]
     folder = RunFolder(Path(path))
     try:
         unpack_given(sys.stdin.buffer.read())
-        experiment = stored_experiment(folder, open_run(folder.path).settings(), try_environments=True)
+        with trusting(True):  # the process that launched it has checked, and written the config
+            experiment = stored_experiment(folder, open_run(folder.path).settings(), try_environments=True)
     except Exception as error:  # it worked in the launching script, so it needs something that exists only there
         reason = (
             f"{error}. The run has a process of its own: pass your environment's class or function as `env`, "

@@ -16,6 +16,7 @@ from protocol.formats.spaces import read_spaces
 from protocol.multi_agent import policies_of
 from protocol.settings import Settings
 from repertory._launch.changes import overwritten
+from repertory._launch.named_code import named_by_algorithm
 from repertory._launch.plugins import find_algorithm
 from repertory._launch.stored_run import open_run, settings_in
 
@@ -61,11 +62,15 @@ def _class_defaults(name: str) -> dict[str, Any]:
 
 
 def _algorithm_of(checkpoint: Path) -> dict[str, Any]:
-    """The algorithm's settings under which a checkpoint was trained. Empty if neither it nor a run around it says."""
+    """The algorithm's settings under which a checkpoint was trained. Empty if neither it nor a run around it says.
+
+    A value that names code or a variable is left out, so a warm start runs nothing of its source's.
+    """
     config = settings_in(Checkpoint.read(checkpoint))
     if config is None and (run := _run_around(checkpoint)):
         config = open_run(run).config
-    return dict(config["algorithm"]) if config else {}
+    settings = config["algorithm"] if config else {}
+    return {key: value for key, value in settings.items() if key == "name" or not any(named_by_algorithm({key: value}))}
 
 
 def _run_around(checkpoint: Path) -> Path | None:

@@ -10,16 +10,18 @@ from typing import Any
 import msgspec
 
 from protocol.formats.run_folder import config_text
+from protocol.secrets import redacted
 from protocol.settings import Schedule, Settings
+from protocol.variables import with_variables
 from repertory._launch.config import PRESETS, Tree, config_path, convert, read_config, read_settings, settings_by_origin
 from repertory._launch.defaults import choose_preset
 from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory._sweep.folder import Given, SweepFile
 
 
-def config_tree(settings: Settings) -> Tree:
-    """The settings as the parsed contents of a config.toml."""
-    return tomllib.loads(config_text(settings))
+def config_tree(settings: Settings, masked: bool = False) -> Tree:
+    """The settings as the parsed contents of a config.toml, or `masked`, without their secrets."""
+    return tomllib.loads(config_text(settings, masked))
 
 
 def algorithm_settings(settings: Settings) -> Tree:
@@ -27,7 +29,9 @@ def algorithm_settings(settings: Settings) -> Tree:
     given = dict(settings.algorithm)
     name = str(given.pop("name"))
     allow_users_modules(name)
-    return dict(msgspec.to_builtins(convert(given, find_algorithm(name).settings_type, "algorithm")), name=name)
+    return dict(
+        msgspec.to_builtins(convert(with_variables(given), find_algorithm(name).settings_type, "algorithm")), name=name
+    )
 
 
 def given_by(source: str | None, changes: Mapping[str, Any]) -> Given:
@@ -68,7 +72,7 @@ def difference(stored: SweepFile, source: str | None, changes: Mapping[str, Any]
 def _texts(settings: Settings) -> dict[str, str]:
     """Each validated setting by its dotted key. As text, so that nan equals nan."""
     tree = config_tree(settings) | {"algorithm": algorithm_settings(settings)}
-    return {key: repr(value) for key, value in _leaves(tree)}
+    return {key: repr(value) for key, value in _leaves(redacted(tree))}
 
 
 def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

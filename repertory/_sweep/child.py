@@ -1,5 +1,6 @@
 """One run of a sweep, as a `repertory train` process that saves and ends when the sweep does, however that ends."""
 
+import json
 import os
 import signal
 import subprocess
@@ -59,7 +60,9 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a user's code that reads its input must not wait on the pipe
     sys.argv[0] = "repertory"
     from repertory import cli
+    from repertory._sweep.secrets import ARGUMENTS
 
+    sys.argv += json.loads(os.environ.pop(ARGUMENTS, "[]"))
     cli.main()
 
 

@@ -21,7 +21,9 @@ from repertory._launch.launch import check_runnable
 from repertory._launch.warm_start import with_start_file
 from repertory._sweep.base_config import algorithm_settings, config_tree, difference, given_by, rebased
 from repertory._sweep.folder import FORMAT, MAX_RUNS, SEEDS, SweepFile, SweepFolder, Trial
+from repertory._sweep.secrets import secrets_given
 from repertory._sweep.space import Range, Space, Values, Vary, first_values, grid, grid_size, search_space
+from repertory._sweep.stored_names import check_stored_names
 
 EVALUATIONS = 10  # in a run of `stop.steps`, unless `evaluation.every` is given
 CHOOSE_DEFAULTS = ("algorithm.name", "env.id")  # a trial's other defaults depend on these settings
@@ -62,6 +64,7 @@ class Plan:
         elif plan.seeds < (begun := folder.seeds_begun(stored.first_seed)):
             found = f"{begun} seeds, and --seeds may only grow"
         else:
+            check_stored_names(folder, stored, self.source, self.changes)
             found = difference(stored, self.source, {**self.changes, **first_values(self.vary)})
         if found:
             raise InputError(f"{folder.path} holds a sweep with {found}. Repeat its command, or choose another --out")
@@ -90,7 +93,7 @@ class Plan:
         with suppress(InputError):  # today's defaults may contradict a command that suited those of its day
             before, after = (config_tree(self._from_defaults(one)) for one in (base_values, values))
             tree = rebased(tree, before, after)
-        return read_settings(tree, {**stored.sizes, **values})
+        return read_settings(tree, {**stored.sizes, **secrets_given(self.source, self.changes), **values})
 
     def _base_for(self, stored: SweepFile, values: Mapping[str, Any]) -> tuple[Settings, Values]:
         """The stored config to build a trial from, and the varied values that it has.
@@ -161,6 +164,6 @@ class Plan:
     def new_file(self, sizes: Values) -> SweepFile:
         trials = [] if self.trials else [Trial(values) for values in grid(self.vary)]
         first = first_values(self.vary)
-        base = config_tree(self.settings(first))
+        base = config_tree(self.settings(first), masked=True)
         given = given_by(self.source, {**self.changes, **first})
         return SweepFile(FORMAT, bool(self.trials), self.vary, base, sizes, trials, self.seeds, given)

@@ -15,6 +15,7 @@ from protocol.formats import files
 from protocol.settings import Settings
 from repertory._launch.config import read_settings
 from repertory._launch.memory import replay_bytes
+from repertory._launch.trust import trusts_everything
 from repertory._sweep.capacity import gpu_variables, runs_at_once
 from repertory._sweep.child import CLOSING_SECONDS, Child
 from repertory._sweep.folder import SweepFile, SweepFolder, Trial
@@ -23,6 +24,7 @@ from repertory._sweep.plan import Plan
 from repertory._sweep.progress import SweepProgress
 from repertory._sweep.results import write_best, write_summary
 from repertory._sweep.search import Search
+from repertory._sweep.secrets import as_variables, secrets_given
 from repertory._sweep.trial_configs import write_configs
 from repertory._sweep.verdict import LEADERS, Verdict, choose_leaders, judge
 from repertory._views.report import write_report
@@ -180,12 +182,17 @@ class Sweep:
             f"--out={run.path}",
             "--resume",
         ]
+        if trusts_everything():
+            arguments.append("--trust")
         if self._placement.serial:
             arguments.append("--serial")
         if self._placement.cluster:
             arguments.append(f"--address={self._placement.cluster}")
         slot = next(slot for slot in itertools.count() if slot not in self._slots())
         variables = gpu_variables(trial.settings, slot, self._placement)
+        variables |= as_variables(
+            secrets_given(self._plan.source, {**self._plan.changes, **self._stored.trials[number].values})
+        )
         verb = "Resuming" if run.config.exists() else "Starting"
         self._progress.say(f"{verb} {run.path.name}{describe_values(self._stored.trials[number].values)}")
         trial.children[seed] = (Child(arguments, self._folder.log(number, seed), self._lock, variables), slot)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from protocol.errors import InputError
+from protocol.secrets import VARIABLE, has_secrets, leaves
 
 Values = dict[str, Any]  # one value for each varied setting, by its dotted key
 # For each dotted key, a list, or a table of `choices`, which is a list that is never taken for a range.
@@ -44,6 +45,10 @@ def parse_vary(assignments: Iterable[str]) -> Vary:
             )
         if key == "seed":
             raise InputError("--vary cannot take seed: use --seeds N, and --set seed=S for the first")
+        if any(isinstance(one, str) and has_secrets({name: one}) for name, one in leaves(values, key)):
+            raise InputError(
+                f'--vary {key} lists a secret, which results would show. List {{ {VARIABLE} = "NAME" }} instead'
+            )
         if key in vary:
             raise InputError(f"--vary names {key} twice")
         if len(set(map(repr, values))) < len(values):

@@ -8,6 +8,7 @@ from protocol.formats.files import write_atomically
 from protocol.formats.run_folder import config_text
 from repertory._sweep.folder import SweepFile, SweepFolder
 from repertory._sweep.plan import Plan
+from repertory._sweep.secrets import masked_config
 
 
 def write_configs(plan: Plan, folder: SweepFolder, stored: SweepFile, numbers: Iterable[int]) -> None:
@@ -24,6 +25,7 @@ def write_configs(plan: Plan, folder: SweepFolder, stored: SweepFile, numbers: I
         except InputError as error:  # values from two ranges may contradict each other
             trial.error = str(error)
             continue
+        text = masked_config(text)
         trial.checksum = zlib.crc32(text)
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, text)

@@ -13,6 +13,8 @@ import msgspec
 
 from protocol.formats.metrics import decode_metrics
 from protocol.formats.run_folder import RunFolder, Tail
+from protocol.secrets import redacted, redacted_text
+from protocol.variables import with_variables
 from repertory._api.run import Run
 from repertory._launch.stored_run import open_run
 from repertory._trackers.launch import CLOSE_SECONDS, find_tracker, trackers_of
@@ -38,13 +40,13 @@ def main(arguments: str) -> int:
         nonlocal failures
         failures += 1
         if failures == 1:
-            traceback.print_exc()
+            print(redacted_text(traceback.format_exc()), end="", file=sys.stderr)
             cause = traceback.format_exception_only(sys.exception())[0].splitlines()[0]
             folder.log(f"Warning: tracker {named.name} failed, which does not affect the run: {cause}")
 
     try:
-        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
-        tracker = find_tracker(named)(folder.path, plain, **named.kwargs)
+        plain: dict[str, Any] = redacted(msgspec.json.decode(msgspec.json.encode(settings)))
+        tracker = find_tracker(named)(folder.path, plain, **with_variables(named.kwargs))
         metrics = Tail(folder.metrics, position)
         ended = False
         while not ended:

@@ -17,22 +17,38 @@ QUIET = {
     "x_disable_machine_info": True,
     "x_save_requirements": False,
 }
+# W&B's variable for an option is WANDB_ and the option's name, except for these.
+VARIABLES = {"id": "WANDB_RUN_ID"}
+
+
+def _unless_set(defaults: dict[str, Any]) -> dict[str, Any]:
+    """Our defaults, less those that the user has set by W&B's variables, which an argument would override."""
+    return {
+        name: value
+        for name, value in defaults.items()
+        if not os.environ.get(VARIABLES.get(name, f"WANDB_{name.upper()}"))
+    }
 
 
 class WeightsAndBiases:
     """Logs each value as KIND/NAME, against environment steps. `options` are passed to `wandb.init`."""
 
     def __init__(self, run: Path, settings: dict[str, Any], **options: Any) -> None:
-        os.environ["WANDB_ERROR_REPORTING"] = "false"  # read on import
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # read on import
         import wandb
 
         id_file = run / "wandb-id"  # so that a resumed run continues the same curves
-        if not id_file.exists():
-            id_file.write_text(secrets.token_hex(6))
-        defaults: dict[str, Any] = {"dir": run, "name": run.name, "id": id_file.read_text().strip(), "resume": "allow"}
-        if "WANDB_PROJECT" not in os.environ:
-            defaults["project"] = "repertory"
-        options = defaults | options | {"settings": QUIET | options.get("settings", {})}
+        run_id = options.get("id") or os.environ.get(VARIABLES["id"])
+        if run_id or not id_file.exists():
+            id_file.write_text(run_id or secrets.token_hex(6))
+        defaults = {
+            "dir": run,
+            "name": run.name,
+            "id": id_file.read_text().strip(),
+            "resume": "allow",
+            "project": "repertory",
+        }
+        options = _unless_set(defaults) | options | {"settings": _unless_set(QUIET) | options.get("settings", {})}
         self._run = wandb.init(**options)
         self._run.config.update(settings, allow_val_change=True)
         self._run.define_metric("*", step_metric="env_steps" if self._plays(settings) else "updates")

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from protocol.formats.run_folder import RunFolder, RunStatus
+from protocol.secrets import redacted
 from repertory._launch.stored_run import open_run
 from repertory._views.chart import COLOURS
 from repertory._views.history import History
@@ -26,7 +27,7 @@ class RecordedRun:
 
     @staticmethod
     def read(folder: RunFolder) -> "RecordedRun":
-        config = open_run(folder.path).config
+        config = redacted(open_run(folder.path).config)
         settings = dict(flatten(config))
         if isinstance(tasks := config.get("env", {}).get("id"), list):
             settings["env.id"] = ", ".join(map(str, tasks))

@@ -1,10 +1,11 @@
-"""`repertory report`: one HTML file, with plotly.js inside it, that needs no network."""
+"""`repertory report`: one HTML file, with plotly.js inside it, that needs no network. It runs nothing of a run's."""
 
 import base64
 import hashlib
-import io
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from html import escape
@@ -13,12 +14,13 @@ from statistics import fmean
 from string import Template
 
 import msgspec
+from PIL import Image
 from plotly.offline import get_plotlyjs
 
-from protocol.errors import InputError
 from protocol.formats.files import write_atomically
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import RunFolder
+from protocol.secrets import redacted_command, redacted_text
 from repertory._commands.list_runs import find_runs
 from repertory._launch.provenance import read_provenance
 from repertory._sweep.folder import SweepFolder
@@ -29,8 +31,6 @@ from repertory._views.figures import Figure, events, sections
 from repertory._views.groups import Group, RecordedRun, differing, group_runs
 
 HERE = Path(__file__).parent
-# Rendering an episode is most of a report's time, so a report of several runs shows only this many steps.
-EPISODE_STEPS = 200
 
 
 def write_report(paths: Sequence[Path]) -> Path:
@@ -84,7 +84,7 @@ def _with_stages(runs: list[RecordedRun], sweeps: Sequence[SweepFolder]) -> list
 def _verdict(sweep: SweepFolder) -> str:
     stored = sweep.read()
     verdict = judge([Outcome.read(sweep, stored, number) for number in range(len(stored.trials))], stored.search)
-    lines = "<br>".join(map(escape, verdict.lines()))
+    lines = "<br>".join(escape(redacted_text(line)) for line in verdict.lines())
     return f"<h2>The sweep in {escape(str(sweep.path))}</h2><p>{lines}</p>"
 
 
@@ -156,31 +156,34 @@ def _launches(run: RecordedRun) -> Iterator[list[str]]:
     for launch in read_provenance(run.folder):
         versions = ", ".join(f"{name} {version}" for name, version in launch.versions.items())
         hardware = ", ".join([launch.hardware.cpu, f"{launch.hardware.cores} cores", *launch.hardware.gpus])
-        yield [launch.started, shlex.join(launch.command), launch.commit, versions, hardware]
+        yield [launch.started, shlex.join(redacted_command(launch.command)), launch.commit, versions, hardware]
 
 
 def _episode(groups: Sequence[Group]) -> Iterator[str]:
-    """Yield one episode of the run with the highest last evaluation, as an embedded GIF."""
-    from actors.evaluation.video import save_video
-    from repertory._commands.eval import record_episode
-
+    """Yield the episode that the run with the highest last evaluation recorded, as an embedded GIF."""
     runs = [(group, run) for group in groups for run in group.runs]
-    group, run = max(runs, key=lambda pair: (pair[1].status.score is not None, pair[1].status.score or 0))
-    steps = int(run.settings["evaluation.max_steps"])
-    if len(runs) > 1:
-        steps = min(steps or EPISODE_STEPS, EPISODE_STEPS)
-        yield f"<h2>An episode of the highest-scoring run, up to step {steps}</h2>"
-    else:
-        yield "<h2>An episode of the latest weights</h2>"
-    try:
-        recording = record_episode(run.folder.path, "latest", seed=0, changes={"evaluation.max_steps": steps})
-    except InputError as error:
-        yield f"<p>{_keyed(group, run.name)}: nothing could be recorded: {escape(str(error))}</p>"
-        return
-    file = io.BytesIO()
-    save_video(recording, file)
-    yield f'<figure><img alt="A recorded episode" src="data:image/gif;base64,{_base64(file.getvalue())}">'
-    yield f"<figcaption>{_keyed(group, run.name)}: {escape(recording.caption)}</figcaption></figure>"
+    runs.sort(key=lambda pair: (pair[1].status.score is not None, pair[1].status.score or 0), reverse=True)
+    yield "<h2>An episode</h2>"
+    for group, run in runs:
+        if video := _recorded_episode(run):
+            data, caption = video
+            yield f'<figure><img alt="A recorded episode" src="data:image/gif;base64,{_base64(data)}">'
+            yield f"<figcaption>{_keyed(group, run.name)}: {escape(caption)}</figcaption></figure>"
+            return
+    yield "<p>No episode was recorded during training. <code>repertory eval RUN --video FILE</code> records one.</p>"
+
+
+def _recorded_episode(run: RecordedRun) -> tuple[bytes, str] | None:
+    """A GIF and its caption: a video of the run's last weights, or episode.gif, or else its newest video."""
+    steps = {path: re.match(r"step-(\d+)", path.name) for path in sorted(run.folder.videos.glob("*.gif"))}
+    videos = sorted(((int(step[1]), path) for path, step in steps.items() if step), key=lambda pair: -pair[0])
+    last = [path for step, path in videos if step == run.status.updates]
+    for path in (*last, run.folder.episode, *(path for _, path in videos)):
+        if path.is_symlink() or not path.is_file():  # a link could put one of the reader's own files on the page
+            continue
+        with suppress(OSError, Image.DecompressionBombError), Image.open(path, formats=["GIF"]) as image:
+            return path.read_bytes(), image.info.get("comment", b"").decode(errors="replace") or path.name
+    return None
 
 
 def _settings(groups: Sequence[Group]) -> Iterator[str]:

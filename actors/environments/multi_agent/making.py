@@ -1,7 +1,6 @@
 """Tells which environments have several agents, and builds one copy of such an environment."""
 
 from contextlib import suppress
-from copy import deepcopy
 
 from gymnasium.envs.registration import EnvSpec
 
@@ -11,6 +10,7 @@ from actors.environments.multi_agent.turns import MultiAgentEnv
 from actors.environments.registry import find_source, find_wrapper
 from protocol.errors import InputError
 from protocol.settings import EnvSettings
+from protocol.variables import with_variables
 
 
 def make_env(settings: EnvSettings) -> MultiAgentEnv:
@@ -26,13 +26,13 @@ def make_env(settings: EnvSettings) -> MultiAgentEnv:
     if isinstance(creator, EnvSpec):
         raise InputError(f"environment {name!r} has a single agent, so it cannot play itself. Use the preset `ppo`")
     try:
-        env = creator(**deepcopy(settings.kwargs))
+        env = creator(**with_variables(settings.kwargs))
     except TypeError as error:
         if "argument" not in str(error):
             raise
         raise InputError(f"environment {name!r} does not take these env.kwargs: {error}") from None
     for wrapper, arguments in map(find_wrapper, settings.wrappers):
-        env = wrapper(env, **deepcopy(arguments))
+        env = wrapper(env, **with_variables(arguments))
     return pettingzoo.adapt(name, env)
 
 
@@ -42,7 +42,8 @@ def needs_self_play(settings: EnvSettings) -> bool:
     if name.startswith("openspiel:"):
         from actors.games import openspiel
 
-        return bool(openspiel.why_unsupported(openspiel.load_any(name.removeprefix("openspiel:"), settings.kwargs)))
+        game = openspiel.load_any(name.removeprefix("openspiel:"), with_variables(settings.kwargs))
+        return bool(openspiel.why_unsupported(game))
     if name.startswith(pettingzoo.PREFIX):
         return True
     source = find_source(name)
@@ -52,7 +53,7 @@ def needs_self_play(settings: EnvSettings) -> bool:
         return has_several_agents(source)
     # Only calling a function shows what it builds. If that fails, the launch reports the cause.
     with suppress(Exception):
-        env = source(**deepcopy(settings.kwargs))
+        env = source(**with_variables(settings.kwargs))
         if hasattr(env, "close"):
             env.close()
         return has_several_agents(env)

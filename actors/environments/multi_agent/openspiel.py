@@ -16,6 +16,7 @@ from protocol.errors import InputError
 from protocol.game import REACHED_MAX_MOVES, move_limit
 from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
+from protocol.variables import with_variables
 
 PREFIX = "openspiel:"
 Kind = pyspiel.GameType
@@ -30,7 +31,7 @@ class OpenSpielEnv:
     state: Any  # a pyspiel.State
 
     def __init__(self, settings: EnvSettings) -> None:
-        self.game = game = load_any(settings.name.removeprefix(PREFIX), settings.kwargs)
+        self.game = game = load_any(settings.name.removeprefix(PREFIX), with_variables(settings.kwargs))
         kind = game.get_type()
         if kind.dynamics == Kind.Dynamics.MEAN_FIELD:
             raise InputError(f"OpenSpiel's {kind.short_name} is not supported: it is a mean-field game")
