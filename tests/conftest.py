@@ -5,9 +5,11 @@ import subprocess
 import hypothesis
 import psutil
 import pytest
-from harness import COMMAND, ENVIRONMENT, Served, Stage, alive, small_experiment
+from harness import COMMAND, ENVIRONMENT, ROOT, Served, Stage, alive, small_experiment
 
 from protocol.tables import TableSpec
+from repertory._launch.stored_run import open_run
+from repertory._launch.trust import record_launched
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -53,6 +55,12 @@ def _children_hear_signals():
 @pytest.fixture(autouse=True, scope="session")
 def _launches_are_recorded_outside_the_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = ENVIRONMENT["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _stored_runs_are_the_users_own(_launches_are_recorded_outside_the_home):
+    for config in ROOT.glob("tests/fixtures*/*/config.toml"):
+        record_launched(open_run(config.parent).settings())
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@
 
 import gc
 import os
+import resource
 import select
 import signal
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import NoReturn
 
 import torch
@@ -16,9 +18,12 @@ from protocol.secrets import redacted_text
 _STEP = b"."
 _END = b"!"  # followed by the error, or by a zero byte
 MAX_ERROR_BYTES = 500
+CLOSING_SECONDS = 2.0
 
 
-def forked(work: Callable[[], Iterator[object]], patience: float, limit: float) -> Generator[bool, None, str]:
+def forked(
+    work: Callable[[], Generator[bool, None, None]], patience: float, limit: float
+) -> Generator[bool, None, str]:
     """Yields False after each step of `work`, and returns why it failed, or "".
 
     It is killed if one step takes `patience` seconds, or if all of them are awaited for `limit` seconds.
@@ -51,19 +56,32 @@ def forked(work: Callable[[], Iterator[object]], patience: float, limit: float) 
                 return "its process crashed, as a renderer may that finds no display"
     finally:
         os.close(reader)
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+        _end(child)
 
 
-def _work_and_exit(work: Callable[[], Iterator[object]], reader: int, pipe: int) -> NoReturn:
+def _end(child: int) -> None:
+    """A child that is still at work finds the pipe closed, and has a moment to close its environment."""
+    deadline = time.monotonic() + CLOSING_SECONDS
+    while not os.waitpid(child, os.WNOHANG)[0]:
+        if time.monotonic() > deadline:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+            return
+        time.sleep(0.01)
+
+
+def _work_and_exit(work: Callable[[], Generator[bool, None, None]], reader: int, pipe: int) -> NoReturn:
     try:
         os.close(reader)  # so that the next write fails if the parent has died
         gc.freeze()  # the parent's garbage may hold sockets, or environments, which are not this process's to close
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGABRT, signal.SIGSEGV):
             signal.signal(number, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the parent reports a failure, in one line
         torch.set_num_threads(1)  # the parent's pool of threads is not here
-        for _ in work():
-            os.write(pipe, _STEP)
+        with closing(work()) as steps:
+            for _ in steps:
+                os.write(pipe, _STEP)
         os.write(pipe, _END + b"\0")
     except BaseException as error:
         os.write(

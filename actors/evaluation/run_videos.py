@@ -4,7 +4,7 @@ None can fail the run. An environment's renderer is only ever called in a proces
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -98,7 +98,7 @@ class RunVideos:
         task = algorithm.task.name
         asked_for = limit == math.inf
 
-        def work() -> Iterator[bool]:
+        def work() -> Generator[bool, None, None]:
             samples = self._folder.samples_better(updates, task)
             policy = algorithm.policy(self._networks, exploring(updates) if samples else None)
             recording = yield from record(algorithm, policy, seed, 0 if asked_for else RENDER_STEPS)

@@ -1,6 +1,8 @@
 """Trackers get a run's metrics, and never harm it."""
 
 import json
+import sys
+from unittest.mock import MagicMock
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ import repertory
 from protocol.formats.run_folder import RunFolder
 from repertory._launch.config import read_settings
 from repertory._trackers.launch import tracking
+from repertory._trackers.weights_and_biases import WeightsAndBiases
 
 
 def lines(path):
@@ -79,3 +82,15 @@ def test_tensorboard_has_each_curve_over_environment_steps_too(tmp_path):
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("by_env_steps/evaluation/mean_return")
     expected = [(row["env_steps"], row["mean_return"]) for row in run.metrics("evaluation")]
     assert [(event.step, event.value) for event in events] == expected
+
+
+def test_no_default_of_ours_overrides_a_variable_of_weights_and_biases(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+    for name in ("RUN_ID", "NAME", "DIR", "RESUME", "PROJECT", "CONSOLE", "ERROR_REPORTING"):
+        monkeypatch.setenv(f"WANDB_{name}", "chosen")
+    WeightsAndBiases(tmp_path, {"actors": {"count": 1}})
+    options = wandb.init.call_args.kwargs
+    assert options.keys() == {"settings"} and "console" not in options["settings"]
+    monkeypatch.delenv("WANDB_RUN_ID")
+    WeightsAndBiases(tmp_path, {"actors": {"count": 1}})
+    assert wandb.init.call_args.kwargs["id"] == "chosen"  # a resume continues the same curves
