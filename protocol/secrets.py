@@ -1,6 +1,5 @@
 """Secrets among a run's settings: read from environment variables, and masked in all that leaves config.toml."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -103,15 +102,17 @@ def with_secrets(masked: Any, whole: Any) -> Any:
 def note_secrets(settings: Any) -> None:
     """Have `redacted_text` mask the secrets in these nested tables and lists, wherever they turn up."""
     for key, value in leaves(settings):
-        if is_variable(value):
-            text = os.environ.get(str(value[VARIABLE]), "")
-            _note(text)
-            _from_variables.update(_known & {text})
-        elif any(_is_secret(name, value) for name in key.split(".")):
+        if any(_is_secret(name, value) for name in key.split(".")):
             _note(str(value))
         elif isinstance(value, str):
             _note(*(login.partition(":")[2] or login for login in _URL_LOGIN.findall(value)))
             _note(*(secret for _, secret in _ASSIGNED.findall(value)))
+
+
+def note_variable(text: str) -> None:
+    """Have a variable's text masked, under whatever name it turns up."""
+    _note(text)
+    _from_variables.update(_known & {text})
 
 
 def _note(*secrets: str) -> None:

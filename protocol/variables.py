@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from protocol.errors import InputError
-from protocol.secrets import VARIABLE, is_variable, leaves, note_secrets
+from protocol.secrets import VARIABLE, is_variable, leaves, note_secrets, note_variable
 
 READ: dict[str, str] = {}  # what this process has read, by name. Its roles on other hosts get the same
 
@@ -22,6 +22,7 @@ def _resolved(value: Any) -> Any:
     if is_variable(value):
         name = value[VARIABLE]
         READ[name] = os.environ[name]
+        note_variable(READ[name])
         return READ[name]
     if isinstance(value, dict):
         return {name: _resolved(item) for name, item in value.items()}

@@ -1,11 +1,12 @@
 """Checks what a sweep's folder names before the sweep is carried on, as for a run's folder."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from protocol.errors import InputError
 from protocol.secrets import leaves
-from repertory._launch.config import read_without_defaults, settings_by_origin
+from repertory._launch.config import Tree, read_without_defaults, settings_by_origin
 from repertory._launch.trust import check_trusted, trusting, trusts_everything
 from repertory._sweep.folder import SweepFile, SweepFolder
 from repertory._sweep.secrets import secrets_given
@@ -18,6 +19,7 @@ def check_stored_names(folder: SweepFolder, stored: SweepFile, source: str | Non
         if not (isinstance(value, int | float) or value in varied):
             raise InputError(f"{folder.file} was edited: it has a value of {key} that --vary does not list")
     secrets = secrets_given(source, changes)
-    configs = [path for number in range(len(stored.trials)) if (path := folder.config(number)).exists()]
+    configs: list[Path | Tree] = [stored.base]
+    configs += filter(Path.exists, map(folder.config, range(len(stored.trials))))
     with trusting(trusts_everything(), settings_by_origin(source or {}, changes), stored.vary):
-        check_trusted(folder.path, [read_without_defaults(one, secrets) for one in (stored.base, *configs)])
+        check_trusted(folder.path, [read_without_defaults(one, secrets) for one in configs])

@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from harness import ROOT, train_small
+from PIL import Image
 
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from repertory._launch.config import read_settings
@@ -114,3 +115,14 @@ def test_every_stored_run_is_drawn(tmp_path):
     scored = {trace["meta"]["group"] for title in page.charts for trace in page.traces(title, "line")}
     assert len(scored) == len(list(runs.glob("*/metrics.jsonl")))
     assert page.traces("Elo", "band") and page.traces("Evaluation return", "line")
+
+
+def test_a_report_follows_no_link_of_a_run_to_the_readers_files(tmp_path):
+    run = recorded(tmp_path / "run", [1, 2], {})
+    Image.new("RGB", (1, 1)).save(own := tmp_path / "own.gif")
+    run.episode.symlink_to(own)
+    assert "No episode was recorded" in write_report([run.path]).read_text()
+    (run.path / ".report.html.partial").symlink_to(own)
+    with pytest.raises(OSError, match="symbolic"):
+        write_report([run.path])
+    assert own.read_bytes().startswith(b"GIF")
