@@ -155,7 +155,7 @@ def _read_source(source: str | Path | Mapping[str, Any]) -> tuple[str, Tree, Tre
             raise InputError(f"{path}: holds no settings")
     preset = {"preset": own.pop("preset")} if "preset" in own else {}
     while "preset" in preset:  # a preset may itself name a preset
-        preset = _layered(read_toml(preset_path(str(preset.pop("preset")))), preset)
+        preset = _layered(read_toml(preset_path(str(preset.pop("preset"))), FORMAT), preset)
     return label, preset, own
 
 

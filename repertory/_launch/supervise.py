@@ -21,7 +21,6 @@ def main(arguments: str) -> None:
     """`arguments` is the JSON list that `Launch.spawn` encodes."""
     path, lock, origin, log_start, placement, import_path = msgspec.json.decode(arguments)
     print_anything()
-    redact_tracebacks()
     os.set_inheritable(lock, False)  # or a surviving child would keep the run locked after this process ends
     sys.path += [entry for entry in import_path if entry not in sys.path]
     folder = RunFolder(Path(path))
@@ -40,4 +39,5 @@ def main(arguments: str) -> None:
 
 
 if __name__ == "__main__":
+    redact_tracebacks()
     main(sys.argv[1])
