@@ -247,9 +247,7 @@ class SetAside:
         # The resumed run may evaluate these weights again, under other conditions.
         sampled = tuple(task for task in tasks if self.folder.samples_better(latest.counters.weights.updates, task))
         counters = replace(latest.counters, sampled=sampled)
-        Checkpoint(counters, latest.networks, latest.state, latest.settings).write(
-            path
-        )
+        Checkpoint(counters, latest.networks, latest.state, latest.settings).write(path)
         return [f"The weights with which the run finished stay as checkpoints/{path.name}"]
 
     def go_back_to(self, kept: Checkpoint) -> list[str]:
