@@ -187,7 +187,7 @@ def test_status_names_a_silent_role_and_a_closed_terminal_saves_and_stops_the_ru
 @pytest.mark.parametrize(("preset", "ratio", "advised"), [("dqn", 8, True), ("dqn", 0, False), ("ppo", 8, False)])
 def test_the_replay_ratio_is_advised_only_where_it_has_an_effect(tmp_path, preset, ratio, advised):
     changes = {"env.id": "CartPole-v1", "replay.samples_per_insert": ratio}
-    launch = prepare_new(preset, changes, tmp_path, time.time(), Placement(serial=True))
+    launch = prepare_new(preset, changes, tmp_path, time.monotonic(), Placement(serial=True))
     os.close(launch.lock)
     status = launch.folder.saved_status()
     status.state = "training"

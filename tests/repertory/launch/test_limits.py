@@ -56,7 +56,7 @@ def test_a_divided_block_keeps_its_chunks_whole_and_in_order(lengths, most_items
 
 
 def test_a_block_that_becomes_one_chunk_may_exceed_the_capacity(tmp_path):
-    settings = {"env.id": "games:Aim-v0", "env.kwargs": {}, "algorithm.name": "magic", "actors.environments": 32}
+    settings = {"env.id": "Pendulum-v1", "env.kwargs": {}, "algorithm.name": "magic", "actors.environments": 32}
     settings |= {"replay.capacity": 50, "replay.min_size": 20, "evaluation.episodes": 0, "stop.updates": 2}
     (tmp_path / "run.toml").write_text("seed = 0")
     run = repertory.train(tmp_path / "run.toml", out=tmp_path / "run", settings=settings, serial=True)
