@@ -116,7 +116,7 @@ def test_every_setting_changed_on_resume_takes_effect_or_is_refused_by_name(stor
         torch.testing.assert_close(initial_state(new), untrained, msg=key)
         networks = new.networks()
         jobs = new.jobs(networks)
-        Checkpoints(stored, new.run.learner, networks, jobs).restore(read_latest(stored))
+        Checkpoints(stored, new.run, networks, jobs).restore(read_latest(stored))
         assert_ranges_follow_the_settings(new, networks)
         for optimizer in (
             part for job in jobs.values() for part in job.state.values() if hasattr(part, "param_groups")
