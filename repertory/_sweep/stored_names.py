@@ -20,6 +20,6 @@ def check_stored_names(folder: SweepFolder, stored: SweepFile, source: str | Non
             raise InputError(f"{folder.file} was edited: it has a value of {key} that --vary does not list")
     secrets = secrets_given(source, changes)
     configs: list[Path | Tree] = [stored.base]
-    configs += filter(Path.exists, map(folder.config, range(len(stored.trials))))
+    configs += [path for path in map(folder.config, range(len(stored.trials))) if path.exists()]
     with trusting(trusts_everything(), settings_by_origin(source or {}, changes), stored.vary):
         check_trusted(folder.path, [read_without_defaults(one, secrets) for one in configs])
