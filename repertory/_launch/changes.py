@@ -61,12 +61,12 @@ def rebuild(run: StoredRun, changes: Mapping[str, Any], saved: Checkpoint | None
 
 def check_unedited(run: StoredRun, checkpoint: Checkpoint) -> None:
     """Refuse a config.toml that has been edited so that the checkpoint would no longer act as it was trained to."""
-    trained = run.trained_under(checkpoint)
-    for key in changed_settings(trained, run.settings()):
-        if key in (*FIXED_BY_REPLAY, *FIXED_BY_WEIGHTS):
+    trained, now = _dotted(run.trained_under(checkpoint)), _dotted(run.settings())
+    for key in (*FIXED_BY_REPLAY, *FIXED_BY_WEIGHTS):
+        if trained.get(key) != now.get(key):
             raise InputError(
-                f"{run.folder.config}: {key} was edited, and the checkpoint was trained with "
-                f"{_dotted(trained)[key]!r}. Put that back"
+                f"{run.folder.config}: {key} was edited, and the checkpoint was trained with {trained.get(key)!r}. "
+                "Put that back"
             )
 
 

@@ -48,7 +48,9 @@ def test_other_rewards_start_the_scores_anew(tmp_path, by_edit):
     assert (tmp_path / "checkpoints/before-resume-1/best").exists()
 
 
-@pytest.mark.parametrize(("old", "new"), [('"tanh"', '"relu"'), ('channels = "auto"', 'channels = "last"')])
+@pytest.mark.parametrize(
+    ("old", "new"), [('"tanh"', '"relu"'), ('activation = "tanh"', ""), ('channels = "auto"', 'channels = "last"')]
+)
 def test_an_edit_that_would_misread_the_weights_is_refused(tmp_path, old, new):
     run = train(tmp_path)
     edit(run, old, new)
