@@ -46,11 +46,15 @@ def exit_as_error() -> Iterator[None]:
         raise RunError(f"{place.filename}, line {place.lineno}, called sys.exit({error.code!r})") from error
 
 
+def redacted_traceback(error: BaseException) -> str:
+    return redacted_text("".join(traceback.format_exception(error)).rstrip())
+
+
 def redact_tracebacks() -> None:
     """Mask secrets in the traceback with which this process may end. Only for processes of our own."""
 
     def show(kind: type[BaseException], error: BaseException, place: object) -> None:
-        print(redacted_text("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+        print(redacted_traceback(error), file=sys.stderr)
 
     sys.excepthook = show
 

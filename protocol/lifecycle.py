@@ -1,13 +1,15 @@
 """What code deep inside a role tells the process that hosts it: that it is making progress, and what it has opened."""
 
+import sys
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakSet
+
+from protocol.errors import redacted_traceback
 
 # Multiplies `patience` while a role is building, which may compile kernels, read a long journal or start a simulator.
 BUILDING_PATIENCE_FACTOR = 10
@@ -109,6 +111,6 @@ def closing_leftovers() -> Iterator[None]:
         for resource in list(opened):
             try:
                 resource.close()
-            except Exception:  # it must hide neither the role's own error nor the other resources
+            except Exception as error:  # it must hide neither the role's own error nor the other resources
                 with suppress(OSError):
-                    traceback.print_exc()
+                    print(redacted_traceback(error), file=sys.stderr)

@@ -292,16 +292,17 @@ def evaluate(
     with trusting(trust, env, given), conditions(run, env or None, given) as settings:
         if video:
             check_video(video.expanduser())
+        result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task, settings, sample)
+        if as_json:
+            print(json.dumps(result, indent=2), flush=True)
+        elif "tasks" in result:
+            for name, task_result in result["tasks"].items():
+                print(f"{name}: {_describe_evaluation(result | task_result)}", flush=True)
+        else:
+            print(_describe_evaluation(result), flush=True)
+        if video:  # last, so that a renderer that fails does not cost the score
             recording = eval_command.record_episode(run, checkpoint, seed, simulations, task, settings, sample)
             write_video(recording, video.expanduser())
-        result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task, settings, sample)
-    if as_json:
-        print(json.dumps(result, indent=2))
-    elif "tasks" in result:
-        for name, task_result in result["tasks"].items():
-            print(f"{name}: {_describe_evaluation(result | task_result)}")
-    else:
-        print(_describe_evaluation(result))
 
 
 def _describe_evaluation(result: dict[str, Any]) -> str:
@@ -430,9 +431,10 @@ def main() -> None:
     """Run the command. The exit code is 2 for refused input, and 1 for a failed run."""
     gc.set_threshold(YOUNG_OBJECTS)
     print_anything()
-    redact_tracebacks()
     try:
         app()
     except (InputError, RunError, NotFiniteError, OSError) as error:
         print(f"error: {redacted_text(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        redact_tracebacks()  # only now, as Typer sets a hook of its own when it is called

@@ -20,8 +20,9 @@ from actors.environments.contract import (
     stack_observations,
     stack_scalars,
 )
-from protocol.errors import InputError
+from protocol.errors import InputError, redacted_traceback
 from protocol.lifecycle import building, has_worked, wait_to_retry
+from protocol.secrets import redacted_text
 from protocol.transport.packing import Array
 
 AnyEnv = gymnasium.Env[Any, Any]
@@ -50,7 +51,8 @@ def build_patiently(name: str, build: Callable[[], T], since: float) -> T:
             if not wait_to_retry(name, since):
                 raise
             if not reported:
-                _log.warning("Environment %r cannot be built, and is tried again for `patience` s: %r", name, error)
+                cause = redacted_text(repr(error))
+                _log.warning("Environment %r cannot be built, and is tried again for `patience` s: %s", name, cause)
                 reported = True
 
 
@@ -149,7 +151,8 @@ class Copies(VectorEnv[Any, Any, Any]):
                 index = len(results)
                 observation, info = self._recover(index, error)
                 broken[index] = True
-                self.errors[index] = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+                cause = redacted_text(f"{type(error).__name__}: {error}")
+                self.errors[index] = cause.splitlines()[0].removesuffix(": ")
             results.append((observation, 0.0, False, False, info))
         return results
 
@@ -175,7 +178,8 @@ class Copies(VectorEnv[Any, Any, Any]):
         except Exception as next_error:
             result = self._recover(index, next_error)
         # Only now: if no rebuild helps, the error that is raised is the whole report.
-        _log.warning("Copy %d of environment %r raised, and is rebuilt", index, self._name, exc_info=error)
+        shown = redacted_traceback(error)
+        _log.warning("Copy %d of environment %r raised, and is rebuilt\n%s", index, self._name, shown)
         return result
 
     def _rebuild(self, index: int) -> Any:
@@ -213,5 +217,6 @@ class Copies(VectorEnv[Any, Any, Any]):
         self._discarded.add(index)
         try:
             self.envs[index].close()
-        except Exception:
-            _log.warning("Copy %d of environment %r raised as it was closed", index, self._name, exc_info=True)
+        except Exception as error:
+            shown = redacted_traceback(error)
+            _log.warning("Copy %d of environment %r raised as it was closed\n%s", index, self._name, shown)

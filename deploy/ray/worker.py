@@ -26,7 +26,7 @@ from deploy.ray import role_log
 from deploy.ray.health import HEALTH_CHECK_SECONDS, HealthReport
 from deploy.role_kinds import RoleId
 from protocol import variables
-from protocol.errors import InputError, PeerLostError, StorageError, exit_as_error
+from protocol.errors import InputError, PeerLostError, StorageError, exit_as_error, redacted_traceback
 from protocol.global_random import seed_global_generators
 from protocol.lifecycle import PROGRESS, building, closing_leftovers, waiting_out_outages
 from protocol.role import YOUNG_OBJECTS, Role
@@ -186,4 +186,4 @@ def failure(role: RoleId, error: Exception, seconds: float, host: str) -> Ended:
     disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
     if (disk_full and role.rules.beside_run_folder) or isinstance(error, StorageError):
         return Ended(role, str(error), seconds, "cannot write", host)
-    return Ended(role, redacted_text("".join(traceback.format_exception(error)).rstrip()), seconds, "raised", host)
+    return Ended(role, redacted_traceback(error), seconds, "raised", host)

@@ -37,6 +37,7 @@ from protocol.transport.peers import Peer
 from protocol.transport.wire import Frames
 from repertory._commands.export import export
 from repertory._launch.build import record_spaces
+from repertory._launch.trust import trusting
 
 UPDATES = 2  # in each trial. Two reach a step that a job takes only every second time
 ENVIRONMENTS = 4
@@ -165,7 +166,8 @@ def _export(trial: _Trial) -> str:
         return "It has no `graphs`, so `repertory export` will refuse it"
     trial.folder.write_config(experiment.run)
     record_spaces(trial.folder, experiment)
-    list(export(trial.folder.path, "latest", trial.folder.path / "agent.onnx", task))
+    with trusting(everything=True):  # the folder names only what this trial is running already
+        list(export(trial.folder.path, "latest", trial.folder.path / "agent.onnx", task))
     return "Exported to ONNX"
 
 

@@ -50,6 +50,7 @@ def prepare_new(
     name = Path(source).stem if isinstance(source, str | Path) else settings.algorithm["name"]
     path = _free_name(name) if out is None else Path(out).expanduser()
     check_unused(path)
+    check_secrets(settings)  # before the environment is given a mask in place of its key
     experiment = build_experiment(with_start_file(settings))
     for task in experiment.tasks:
         if task.game:

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from protocol.formats.files import keep_from_children
+from protocol.secrets import redacted_text
 
 CLOSING_SECONDS = 180  # a run that has not ended so long after it was told to stop is killed
 
@@ -46,7 +47,7 @@ class Child:
         if code < 0:
             return f"its process was ended by {signal.Signals(-code).name}"
         lines = self._log.read_text(errors="replace").strip().splitlines() or [f"its exit code was {code}"]
-        return lines[-1].removeprefix("error: ") if code else ""
+        return redacted_text(lines[-1].removeprefix("error: ")) if code else ""
 
 
 def _stop_with_the_sweep(pipe: int) -> None:

@@ -5,13 +5,16 @@ import subprocess
 import sys
 import tomllib
 
+import numpy as np
 import pytest
 from harness import command, flags, train_small
+from strangers import Remote
 
 import repertory
+from actors.environments.copies import Copies
 from deploy.ray.worker import ProcessEnvironment
 from protocol.errors import redact_tracebacks
-from protocol.secrets import redacted
+from protocol.secrets import note_secrets, redacted
 from protocol.variables import with_variables
 from repertory._launch.config import read_settings
 from repertory._sweep.space import parse_vary
@@ -60,6 +63,26 @@ def test_an_error_that_quotes_a_key_is_masked_in_the_log_the_status_and_the_trac
     assert capsys.readouterr().err.endswith("the server refused ***\n")
     assert "refused ***" in (tmp_path / "status.json").read_text()
     assert holders(tmp_path) == ["config.toml"]
+
+
+def test_the_command_masks_a_key_in_the_error_of_an_environment(tmp_path):
+    changes = QUICK | {"env.kwargs.api_key": KEY, "env.kwargs.refuse_after": str(tmp_path / "config.toml")}
+    result = command(
+        "train", "dqn-cartpole", "--env", "strangers:Remote", "--serial", "--out", tmp_path, *flags(changes)
+    )
+    assert result.returncode == 1 and "the server refused ***" in result.stderr
+    assert KEY not in result.stdout + result.stderr
+
+
+def test_the_error_of_a_copy_that_is_rebuilt_quotes_no_key(tmp_path, caplog):
+    refusing = tmp_path / "refusing"
+    note_secrets({"api_key": KEY})
+    copies = Copies("strangers:Remote", lambda: Remote(api_key=KEY, refuse_after=refusing), 1)
+    copies.reset(seed=0)
+    refusing.touch()
+    copies.step(np.zeros(1, int))
+    assert list(copies.errors.values()) == ["PermissionError: the server refused ***"]
+    assert "the server refused ***" in caplog.text and KEY not in caplog.text
 
 
 def test_a_refusal_quotes_no_key(tmp_path):

@@ -81,7 +81,7 @@ class Probe(gymnasium.Env):
 
     After 25 steps it can misbehave: `fail` raises, `chatter` prints that many characters, and `sleep` slows each step.
     A file in the folder `orders` makes it crash once, or hang if the file is named "hang". Each seeded reset appends
-    its seed and $HOME to the file `notes`.
+    its seed, its process id and $HOME to the file `notes`.
     """
 
     observation_space = spaces.Box(0, 1, (1,))
@@ -100,7 +100,7 @@ class Probe(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         if seed is not None and self.notes:
             with Path(self.notes).open("a") as file:
-                file.write(f"{seed} {os.environ.get('HOME')}\n")
+                file.write(f"{seed} {os.getpid()} {os.environ.get('HOME')}\n")
         return np.zeros(1, np.float32), {}
 
     def step(self, action):

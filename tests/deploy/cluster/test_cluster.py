@@ -125,13 +125,14 @@ def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(
     down = lab.run("repertory", "cluster", "down", "cluster.toml")
     assert f"Stopped {run}" in down.stdout and f"{lost}: ssh cannot reach it" in down.stderr
     assert json.loads(lab.ssh("alpha", f"cat {shlex.quote(run)}/status.json").stdout)["state"] == "stopped"
-    for name, processes, home in (("alpha", set(), "runs"), (spared, {"sleep"}, "")):
+    on_the_head = {AWKWARD, "runs", ".local", "state"}  # the last two hold the record of what was launched
+    for name, processes, home in (("alpha", set(), on_the_head), (spared, {"sleep"}, set())):
         init = psutil.Process(lab.hosts[name].pid).children()[0]
         wait_for(
             lambda init=init, processes=processes: names(init.children(recursive=True)) == {"sshd", *processes}, 20
         )
         assert lab.ssh(name, "ls -A /mnt/tmp /dev/shm | grep -v :").stdout.strip() == ""
-        assert lab.ssh(name, "find . -mindepth 1 -maxdepth 2 -printf '%f'").stdout == (home and AWKWARD + home)
+        assert set(lab.ssh(name, r"find . -mindepth 1 -maxdepth 2 -printf '%f\n'").stdout.splitlines()) == home
     assert lab.stray_packets() == 0
     lab.ssh(spared, "echo > /dev/udp/198.51.100.1/9")
     assert lab.stray_packets() == 1

@@ -62,6 +62,7 @@ def test_a_run_scales_survives_the_death_of_each_role_and_stops(spawn, tmp_path)
             status_when(run, lambda status, roles=roles, pid=victim: status[roles] and status[roles][0]["pid"] != pid)
             after = advances(run)
             assert after["learners"][0]["weights_version"] > before["learners"][0]["weights_version"]
+    evaluators = {str(victim), str(after["evaluators"][0]["pid"])}
     assert run.status()["restarts"] == {"actor-0": 1, "learner": 1, "replay": 1, "evaluator": 1}
     newest = run.status()["replay"][0]["weights_version"]
     status_when(run, lambda status: all(actor["weights_version"] > newest for actor in status["actors"]))
@@ -92,9 +93,13 @@ def test_a_run_scales_survives_the_death_of_each_role_and_stops(spawn, tmp_path)
     assert log == (tmp_path / "out").read_text() == (tmp_path / "followed").read_text()
     assert log.count(" | loss ") == len(metrics(path, "learner")) > 10
     assert "restored" in command("logs", path, "--role", "replay").stdout
-    seeds, homes = zip(*(line.split(" ", 1) for line in seed_file.read_text().splitlines()[1:]), strict=True)
-    assert len(set(seeds)) == len(seeds) >= 7 * 4, "no two environments share a seed"
-    assert set(homes) == {str(os.environ.get("HOME"))}
+    resets = [line.split(" ", 2) for line in seed_file.read_text().splitlines()[1:]]
+    seeds = [seed for seed, pid, _ in resets if pid not in evaluators]
+    assert len(seeds) >= 7 * 4
+    evaluated = {(seed, pid) for seed, pid, _ in resets if pid in evaluators}  # both sides of a rematch play each
+    seeds += [seed for seed, _ in evaluated]
+    assert len(set(seeds)) == len(seeds), "no two environments share a seed"
+    assert {home for _, _, home in resets} == {str(os.environ.get("HOME"))}
 
 
 def test_two_learners_keep_step_restart_together_when_one_dies_and_stop(spawn, tmp_path):

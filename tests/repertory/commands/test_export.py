@@ -18,6 +18,7 @@ from protocol.messages import WeightsInfo
 from repertory._commands.export import export
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
+from repertory._launch.trust import record_launched
 from repertory.networks.inference import onnxruntime  # imported there with its telemetry off
 
 
@@ -31,6 +32,7 @@ def store_run(folder, preset, changes=None):
         scale = 2 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1
         parameter.data = torch.randn_like(parameter) * scale
     run.write_config(experiment.run)
+    record_launched(experiment.run)
     run.checkpoints.mkdir()
     Checkpoint(Counters(WeightsInfo()), networks.state_dict()).write(run.checkpoint("latest"))
     return experiment, networks.eval()
