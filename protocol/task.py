@@ -64,6 +64,7 @@ class Task:
     masked: bool  # the environment gives a mask of legal actions
     stored_frame_bytes: int  # one frame's size in replay after compression, measured on a few frames
     game: Game | None = None  # the rules, if it is a board game
+    has_states: bool = False  # it is played on objects with the methods of OpenSpiel's states, which show as text
     continuous: bool = False  # an action is a vector, in which -1 and 1 stand for the Box's bounds
     action_shape: tuple[int, ...] = ()  # the shape of a continuous action before flattening
     layout: Layout = field(default_factory=dict)  # the parts that a Dict of Boxes was flattened from, in order

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from actors.environments import gymnasium_task
 from actors.environments.batched import BatchedEnvironments
 from actors.environments.boards import Boards
-from actors.environments.given import GIVEN
+from actors.environments.ids import GIVEN, Kind, kind_of, without_prefix
 from actors.environments.registry import UNTRIED
 from actors.environments.vector import Environments
 from protocol.errors import InputError
@@ -47,21 +47,33 @@ def describe(settings: EnvSettings, reading: Reading = UNTRIED) -> Task:
     if settings.history != 1:
         raise InputError("env.history must be 1 for a board game, whose observation is the whole position")
     stored = stored_bytes(game.inspect(game.initial(1)).observation)
-    return Task(settings.name, game.frame, 1, 1.0, game.actions, masked=True, stored_frame_bytes=stored, game=game)
+    return Task(
+        settings.name,
+        game.frame,
+        1,
+        1.0,
+        game.actions,
+        masked=True,
+        stored_frame_bytes=stored,
+        game=game,
+        has_states=True,
+    )
 
 
 def find_game(settings: EnvSettings) -> Game | None:
     """The board game that `env.id` names, or None. OpenSpiel is imported only for a run that needs it."""
-    source, _, name = settings.name.partition(":")
-    if source == "openspiel":
-        from actors.games import compiled, openspiel
+    kind, name = kind_of(settings.name), without_prefix(settings.name)
+    if kind is Kind.OPENSPIEL:
+        from actors.games import compiled
 
-        return compiled.rules_for(openspiel.load(name, with_variables(settings.kwargs)), settings.compiled_rules)
-    if not (source and name):
+        kwargs = {"openspiel_planes": not settings.compiled_rules} | with_variables(settings.kwargs)
+        return compiled.board_game(name, kwargs)
+    module = settings.name.partition(":")[0]
+    if not (kind is Kind.OWN and module and name):
         return None
     state_class = GIVEN.get(settings.name)
     if state_class is None:
-        state_class = getattr(import_users_module(source, settings.name, "environment"), name, None)
+        state_class = getattr(import_users_module(module, settings.name, "environment"), name, None)
     if isinstance(state_class, type) and issubclass(state_class, GameState):
         from actors.games.own import OwnGame
 

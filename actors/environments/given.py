@@ -1,41 +1,5 @@
-"""Environments that were given to the Python API as a class or a function, and so may not be importable by name.
+"""The former name of `ids`."""
 
-They reach a run's other processes pickled, through a pipe and through Ray, and are never stored.
-"""
+from actors.environments.ids import GIVEN, pack_given, unpack_given
 
-import pickle
-from collections.abc import Callable
-from typing import Any
-
-import cloudpickle
-
-from protocol.errors import InputError
-
-# It must fit in Ray's object store, which a run keeps small.
-MAX_PICKLED_BYTES = 32 * 2**20
-
-# By the name that stands for each in `env.id`. A lookup of `env.id` tries these first.
-GIVEN: dict[str, Callable[..., Any]] = {}
-
-
-def pack_given() -> bytes:
-    """Pickle the given environments for another process. What a script or a notebook defines is pickled by value."""
-    advice = "Create such things inside the class or function, or train with serial=True"
-    try:
-        packed: bytes = cloudpickle.dumps(GIVEN)
-    except Exception as error:  # an object's own pickling methods may raise anything
-        raise InputError(
-            f"environment {', '.join(GIVEN)} refers to something that cannot be sent to another process ({error}). "
-            f"{advice}"
-        ) from None
-    if len(packed) > MAX_PICKLED_BYTES:
-        raise InputError(
-            f"environment {', '.join(GIVEN)} refers to {len(packed) / 2**20:.0f} MiB of data, and at most "
-            f"{MAX_PICKLED_BYTES // 2**20} MiB can be sent to another process. {advice}"
-        )
-    return packed
-
-
-def unpack_given(packed: bytes) -> None:
-    """Adopt the environments that the process which started this one has packed."""
-    GIVEN.update(pickle.loads(packed))
+__all__ = ["GIVEN", "pack_given", "unpack_given"]

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from actors.environments.actions import Actions
 from actors.environments.builtin import outside
 from actors.environments.copies import Copies
+from actors.environments.ids import Kind, kind_of
 from actors.environments.normalizing_wrappers import DROPPED
 from actors.environments.observations import Observations
 from actors.environments.precision import float64_parts, wide_parts
@@ -35,7 +36,7 @@ def describe(settings: EnvSettings, reading: Reading = UNTRIED) -> Task:
     try:
         return _try_out(settings, reading)
     except (ImportError, FileNotFoundError) as error:  # its package lacks a dependency, or a data file
-        if ":" in settings.name:
+        if kind_of(settings.name).names_module:
             raise  # in the user's own code, where the traceback helps
         raise InputError(f"environment {settings.name!r} cannot be built: {error}") from None
 
@@ -161,6 +162,7 @@ def _task(settings: EnvSettings, spaces: Spaces, notices: Sequence[str]) -> Task
         one_hots=observations.one_hots,
         indexed=observations.indexed,
         actions=actions.count,
+        has_states=kind_of(settings.name) is Kind.OPENSPIEL,
         continuous=actions.continuous,
         action_shape=actions.shape,
         heads=actions.heads,

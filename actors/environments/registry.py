@@ -16,7 +16,7 @@ from actors.environments.atari_preprocessing import is_atari_spec, without_life_
 from actors.environments.building import Creator, WrapperCall, build_copy
 from actors.environments.builtin import outside
 from actors.environments.copies import AnyEnv, Copies
-from actors.environments.given import GIVEN
+from actors.environments.ids import GIVEN, Kind, kind_of
 from actors.environments.multi_agent import pettingzoo
 from actors.environments.native import AnyVectorEnv, make_native
 from protocol.errors import InputError, unknown
@@ -33,6 +33,8 @@ _ATARI = {"stack_num": 1, "reward_clipping": False}
 _EXTRAS = {"MinAtar": ("minatar.gym", "minatar"), "ALE": ("ale_py", "atari")}
 # Packages that register their ids when they are imported. Those that are installed are tried for an unknown id.
 _REGISTERING_PACKAGES = ("minigrid", "highway_env", "ale_py")
+# The packages whose environments are only simulations. Any other could be a real rig, or cost money.
+_SIMULATORS = ("gymnasium.envs.", "ale_py.", "minatar.", "minigrid.")
 
 gymnasium.register("Repertory/Recall-v0", "actors.environments.builtin.recall:Recall")
 gymnasium.register("Repertory/LightDark-v0", "actors.environments.builtin.light_dark.task:LightDark")
@@ -43,7 +45,7 @@ def find_source(env_id: str) -> EnvSpec | Creator:
     """The registered spec, or else the class or function, that `env_id` names."""
     if env_id in GIVEN:
         return GIVEN[env_id]
-    if env_id.startswith(pettingzoo.PREFIX):
+    if kind_of(env_id) is Kind.PETTINGZOO:
         return pettingzoo.find_creator(env_id)
     module_name, _, name = env_id.rpartition(":")
     module = import_users_module(module_name, env_id, "environment") if module_name else None
@@ -128,6 +130,20 @@ def renders(settings: EnvSettings) -> bool:
         return False
     parameters = inspect.signature(creator).parameters.values()
     return any(parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def is_simulator(settings: EnvSettings) -> bool:
+    """Whether the environment is a library's simulation that can render, with no code of the user's around it."""
+    wrappers = [one if isinstance(one, str) else one.name for one in settings.wrappers]
+    if settings.name in GIVEN or any(":" in name for name in wrappers):
+        return False
+    kind = kind_of(settings.name)
+    if kind is Kind.OPENSPIEL:
+        return True
+    source = find_source(settings.name)
+    if isinstance(source, EnvSpec):
+        return str(source.entry_point).startswith(_SIMULATORS) and renders(settings)
+    return kind is Kind.PETTINGZOO and source.__module__.startswith(("pettingzoo.", "mpe2."))
 
 
 def make_vector(settings: EnvSettings, count: int, threads: int, reading: Reading = UNTRIED) -> AnyVectorEnv:

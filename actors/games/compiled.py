@@ -1,18 +1,18 @@
 """Chooses between OpenSpiel's own rules for a game and compiled ones."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from actors.games.go import Go
 from actors.games.in_a_row import InARow
-from actors.games.openspiel import OpenSpielGame
+from actors.games.openspiel import OWN_PLANES, OpenSpielGame, load
 from actors.games.othello import Othello
 
-ALWAYS: dict[str, type[OpenSpielGame]] = {"connect_four": InARow, "tic_tac_toe": InARow}
-# These have other planes than OpenSpiel's, so a run keeps the choice that it began with.
-ON_REQUEST: dict[str, type[OpenSpielGame]] = {"go": Go, "othello": Othello}
+COMPILED: dict[str, type[OpenSpielGame]] = {"connect_four": InARow, "tic_tac_toe": InARow, "go": Go, "othello": Othello}
 
 
-def rules_for(game: Any, compiled_rules: bool) -> OpenSpielGame:
-    """The `Game` for a `pyspiel.Game`, given the setting `env.compiled_rules`."""
-    compiled = ALWAYS | ON_REQUEST if compiled_rules else ALWAYS
-    return compiled.get(game.get_type().short_name, OpenSpielGame)(game)
+def board_game(text: str, kwargs: Mapping[str, Any]) -> OpenSpielGame:
+    """The `Game` that OpenSpiel knows as `text`. Compiled Go and Othello have richer planes than OpenSpiel's."""
+    game = load(text, kwargs)
+    rules = COMPILED.get(game.get_type().short_name, OpenSpielGame)
+    return OpenSpielGame(game) if kwargs.get(OWN_PLANES) and rules is not InARow else rules(game)

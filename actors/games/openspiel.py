@@ -15,6 +15,7 @@ from protocol.transport.packing import Array
 
 Kind = pyspiel.GameType
 SEARCH_MEGABYTES = 1000
+OWN_PLANES = "openspiel_planes"  # in `env.kwargs`: networks read OpenSpiel's planes, and not those of compiled rules
 
 
 def load(text: str, kwargs: Mapping[str, Any]) -> Any:
@@ -38,6 +39,7 @@ def load_any(text: str, kwargs: Mapping[str, Any]) -> Any:
     compact = re.sub(r"\s*([(),=])\s*", r"\1", text.strip())  # spaces inside a value count, as in `blind=1 1`
     try:
         parameters = {**pyspiel.game_parameters_from_string(compact), **kwargs, "name": name}
+        parameters.pop(OWN_PLANES, None)
         for parameter in parameters.keys() - {"name"} - kinds[name].parameter_specification.keys():
             raise unknown(f"parameter of {name}", parameter, kinds[name].parameter_specification)
         game = pyspiel.load_game(parameters.pop("name"), parameters)

@@ -40,6 +40,8 @@ class Reading(Struct, frozen=True):
 
     parts: bool = False  # nested and stacked images stay images, and a Discrete is stored as an index
     heads: bool = False  # each part of an action has its own head, and they are not joined into one
+    flat: bool = False  # text, and an image that is in a Dict, a Tuple or a stack, are flattened into the vector
+    indexed: bool = False  # replay stores a Discrete as its index, and not as the one-hot that networks take
     masks: MaskSource = "unknown"
     ignores_masks: bool = False  # with `masks` "none": one that turns up in an info is passed over, and not refused
     literal_bounds: bool = False  # a Box action is rescaled wherever both bounds are finite, and is never shifted

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from actors.environments.factory import describe, find_game
 from actors.environments.gymnasium_task import change_of_task
+from actors.environments.ids import Kind, kind_of
 from actors.environments.registry import find_source
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
@@ -17,7 +18,7 @@ from protocol.settings import EnvSettings, Settings
 from protocol.task import Task
 from repertory._launch.build import stored_experiment
 from repertory._launch.changes import FIXED_BY_REPLAY, SCORED_BY, changed_settings
-from repertory._launch.own_environments import EnvArgument, environments_of, giving, is_users, listed
+from repertory._launch.own_environments import EnvArgument, environments_of, giving, listed
 from repertory._launch.plugins import allow_users_modules
 from repertory._launch.stored_run import open_run
 from repertory._launch.trust import check_trusted
@@ -54,14 +55,14 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
     creators: dict[str, Any] = {}
     if given == names:
         creators = environments_of(run)
-    elif isinstance(given[0], str) and given[0].startswith("openspiel:") and len(names) == 1:
+    elif isinstance(given[0], str) and kind_of(given[0]) is Kind.OPENSPIEL and len(names) == 1:
         changes["env.id"] = given[0]
     else:  # a task keeps its name, under which the checkpoint may hold its layers
         pairs = zip(names, given, strict=True)
         creators = {name: find_source(one) if isinstance(one, str) else one for name, one in pairs}
-        if names[0].startswith("openspiel:"):
+        if kind_of(names[0]) is Kind.OPENSPIEL:
             raise InputError(f"{run} learned {names[0]}, so its --env must be an OpenSpiel game too")
-    with giving({name: creator for name, creator in creators.items() if is_users(name)}):
+    with giving({name: creator for name, creator in creators.items() if kind_of(name).names_module}):
         check_trusted(run, [after], ["algorithm", "env"])
         trained = stored_experiment(folder, before).tasks
     with giving(creators):

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from msgspec.structs import replace
 
 from actors.environments.atari import emulator_of
+from actors.environments.ids import Kind, kind_of
 from actors.environments.layers import layers
 from actors.environments.registry import copy_builder, find_source, is_atari
 from protocol.formats.spaces import Reading
@@ -31,7 +32,7 @@ def with_frame_stack(settings: Settings, given: Collection[str]) -> Settings:
 def _history_for(env: EnvSettings) -> int | None:
     """None unless the environment is an Atari game, and 1 if its wrappers stack frames."""
     with suppress(Exception):  # the launch reports why an environment cannot be built
-        if env.name.startswith(("openspiel:", "pettingzoo:")) or not (is_atari(env) or _may_wrap_atari(env)):
+        if kind_of(env.name) in (Kind.OPENSPIEL, Kind.PETTINGZOO) or not (is_atari(env) or _may_wrap_atari(env)):
             return None
         with keeping_global_generators(), closing(copy_builder(env, Reading(preprocesses_atari=True))()) as copy:
             if emulator_of(copy) is None:

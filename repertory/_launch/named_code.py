@@ -12,6 +12,7 @@ from typing import Any, Literal
 import gymnasium
 import msgspec
 
+from actors.environments.ids import Kind, kind_of, without_prefix
 from protocol.formats.run_folder import TOML_TIMES
 from protocol.secrets import VARIABLE, is_variable, leaves, redacted
 from protocol.settings import Settings
@@ -71,15 +72,15 @@ def _as_table(entry: Any) -> dict[str, Any]:
 
 
 def _named_by_task(name: str, kwargs: Mapping[str, Any]) -> Iterator[Named]:
-    source, colon, rest = name.partition(":")
-    registered = not colon
-    if source == "pettingzoo" and colon:
+    kind, rest = kind_of(name), without_prefix(name)
+    registered = kind is Kind.REGISTERED
+    if kind is Kind.PETTINGZOO:
         # It is looked for among all modules first, and then in PettingZoo's packages.
         module = rest.strip().replace("/", ".")
         registered = ":" not in rest and (module.startswith(("pettingzoo.", "mpe2.")) or not origin(module))
         if not registered:
             yield Named("env.id", name, module)
-    elif colon and source != "openspiel":
+    elif kind is Kind.OWN:
         yield Named("env.id", name, name.rpartition(":")[0])
     yield from _named_by_arguments("env.kwargs", name, kwargs, references=registered)
 

@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from actors.environments.given import GIVEN
+from actors.environments.ids import GIVEN, kind_of
 from actors.environments.registry import find_source
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
@@ -112,7 +112,7 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
     with giving(creators):
         check_trusted(run, [settings], ["algorithm", "env"])
     for name in names:
-        if name in creators or not is_users(name):
+        if name in creators or not kind_of(name).names_module:
             continue
         try:
             source = find_source(name)
@@ -130,11 +130,6 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
     return creators
 
 
-def is_users(name: str) -> bool:
-    """Whether this `env.id` names something in a user's own module."""
-    return ":" in name and not name.startswith("openspiel:")
-
-
 def _replacements(run: Path, names: list[str], given: list[str | Creator]) -> Creators:
     """Pair the environments that are given again with the run's own names for them, in order."""
     if len(given) != len(names):
@@ -143,7 +138,7 @@ def _replacements(run: Path, names: list[str], given: list[str | Creator]) -> Cr
     for name, one in zip(names, given, strict=True):
         if one == name:
             continue
-        if not is_users(name):
+        if not kind_of(name).names_module:
             raise InputError(
                 f"{run} learned {name}, and only an environment of your own can be given again. "
                 f"For another environment, start a new run with --init-from {run}"

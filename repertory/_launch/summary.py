@@ -35,7 +35,7 @@ def _task_lines(algorithm: Algorithm[Section]) -> list[str]:
     observations, actions = adapters(algorithm.run.env, task.spaces)
     lines += _observation_lines(observations, str(algorithm.run.algorithm.get("body", "")))
     lines.append(f"  Action heads: {_heads(actions)}")
-    if actions.mask_size and not task.name.startswith("openspiel:"):
+    if actions.mask_size and not task.has_states:
         lines.append(f"  Action masks: {SOURCE_NAMES.get(task.spaces.reading.masks, 'none')}")
     return [*lines, *task.notices]
 

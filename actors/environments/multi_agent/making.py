@@ -1,10 +1,12 @@
 """Tells which environments have several agents, and builds one copy of such an environment."""
 
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from gymnasium.envs.registration import EnvSpec
 
 from actors.environments.building import has_several_agents
+from actors.environments.ids import Kind, kind_of, without_prefix
 from actors.environments.multi_agent import pettingzoo
 from actors.environments.multi_agent.turns import MultiAgentEnv
 from actors.environments.registry import find_source, find_wrapper
@@ -12,16 +14,26 @@ from protocol.errors import InputError
 from protocol.settings import EnvSettings
 from protocol.variables import with_variables
 
+if TYPE_CHECKING:
+    from actors.environments.multi_agent.openspiel import OpenSpielEnv
+
+
+def openspiel_env(settings: EnvSettings) -> "OpenSpielEnv | None":
+    """The OpenSpiel game that `env.id` names, or None. OpenSpiel is imported only for a run that needs it."""
+    if kind_of(settings.name) is not Kind.OPENSPIEL:
+        return None
+    from actors.environments.multi_agent.openspiel import OpenSpielEnv
+
+    if settings.wrappers:
+        raise InputError("env.wrappers must be empty for an OpenSpiel game")
+    return OpenSpielEnv(settings)
+
 
 def make_env(settings: EnvSettings) -> MultiAgentEnv:
-    """Build what `env.id` names. OpenSpiel is imported only for a run that needs it."""
+    """Build what `env.id` names."""
+    if game := openspiel_env(settings):
+        return game
     name = settings.name
-    if name.startswith("openspiel:"):
-        from actors.environments.multi_agent.openspiel import OpenSpielEnv
-
-        if settings.wrappers:
-            raise InputError("env.wrappers must be empty for an OpenSpiel game")
-        return OpenSpielEnv(settings)
     creator = find_source(name)
     if isinstance(creator, EnvSpec):
         raise InputError(f"environment {name!r} has a single agent, so it cannot play itself. Use the preset `ppo`")
@@ -39,12 +51,12 @@ def make_env(settings: EnvSettings) -> MultiAgentEnv:
 def needs_self_play(settings: EnvSettings) -> bool:
     """Whether only an algorithm that `takes_agents` can play the environment."""
     name = settings.name
-    if name.startswith("openspiel:"):
+    if kind_of(name) is Kind.OPENSPIEL:
         from actors.games import openspiel
 
-        game = openspiel.load_any(name.removeprefix("openspiel:"), with_variables(settings.kwargs))
+        game = openspiel.load_any(without_prefix(name), with_variables(settings.kwargs))
         return bool(openspiel.why_unsupported(game))
-    if name.startswith(pettingzoo.PREFIX):
+    if kind_of(name) is Kind.PETTINGZOO:
         return True
     source = find_source(name)
     if isinstance(source, EnvSpec):

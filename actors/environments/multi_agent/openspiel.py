@@ -8,6 +8,7 @@ import numpy as np
 import pyspiel
 from gymnasium import spaces
 
+from actors.environments.ids import without_prefix
 from actors.environments.multi_agent.turns import Turn
 from actors.environments.space_record import AnySpace
 from actors.games.openspiel import load_any
@@ -18,7 +19,6 @@ from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
 from protocol.variables import with_variables
 
-PREFIX = "openspiel:"
 Kind = pyspiel.GameType
 
 
@@ -31,7 +31,9 @@ class OpenSpielEnv:
     state: Any  # a pyspiel.State
 
     def __init__(self, settings: EnvSettings) -> None:
-        self.game = game = load_any(settings.name.removeprefix(PREFIX), with_variables(settings.kwargs))
+        kwargs = with_variables(settings.kwargs)
+        kwargs.pop("render_mode", None)  # it always renders text
+        self.game = game = load_any(without_prefix(settings.name), kwargs)
         kind = game.get_type()
         if kind.dynamics == Kind.Dynamics.MEAN_FIELD:
             raise InputError(f"OpenSpiel's {kind.short_name} is not supported: it is a mean-field game")

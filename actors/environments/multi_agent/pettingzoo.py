@@ -11,12 +11,12 @@ from gymnasium import Space
 
 from actors.environments.building import Creator, has_several_agents
 from actors.environments.contract import ContractError
+from actors.environments.ids import without_prefix
 from actors.environments.multi_agent.turns import Turn
 from actors.environments.observations import MASK_KEY
 from actors.environments.space_record import AnySpace
 from protocol.errors import InputError
 
-PREFIX = "pettingzoo:"
 RESULT_KEYS = ("is_success", "statistics")
 
 
@@ -25,7 +25,7 @@ def find_creator(env_id: str) -> Creator:
 
     NAME is a module with `parallel_env` or `env`, or else an id of PettingZoo's registry, whose namespace is optional.
     """
-    name = re.sub(r"-(?=v\d+$)", "_", env_id.removeprefix(PREFIX).strip().replace("/", "."))
+    name = re.sub(r"-(?=v\d+$)", "_", without_prefix(env_id).strip().replace("/", "."))
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"environment {env_id!r}: write pettingzoo:MODULE, such as pettingzoo:connect_four_v3")
     # PettingZoo deprecates its own environments' modules, and NAME-vN is only ever an id.

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from actors.environments.actions import Actions
 from actors.environments.gymnasium_task import recorded_task
+from actors.environments.ids import Kind, kind_of
 from actors.environments.multi_agent.agent_ids import widened
 from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.seats import Seats, refusing_breaches
@@ -32,7 +33,7 @@ def describe_policies(settings: EnvSettings, reading: Reading) -> dict[str, Task
     """Try the environment, and return each policy's task."""
     if settings.history != 1:
         raise InputError("env.history must be 1 with several agents. Stack frames with one of env.wrappers instead")
-    if settings.name.startswith("openspiel:"):  # whose observations already end with the seat
+    if kind_of(settings.name) is Kind.OPENSPIEL:  # whose observations already end with the seat
         reading = replace(reading, agent_ids=False)
     with refusing_breaches(settings.name), closing(make_env(settings)) as env:
         spaces = {}

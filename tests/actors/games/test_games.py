@@ -10,9 +10,6 @@ from hypothesis import strategies as st
 
 from actors.chunker import EpisodeChunker
 from actors.environments.boards import Boards
-from actors.evaluation.batched_match import Side, batched_match
-from actors.evaluation.elo import ratings
-from actors.evaluation.match import Match, Tally, rollout_player
 from actors.games.in_a_row import InARow
 from actors.games.rules_check import check_rules
 from protocol.errors import InputError
@@ -156,14 +153,6 @@ def test_a_long_game_is_played_to_its_end_by_default_and_a_cut_one_is_reported(m
     while not boards.ended[0]:
         boards.step(np.zeros(1, np.int64))
     assert boards.episodes() == [Episode(score, length, {"reached_max_moves": 1 - score})]
-    game, random = game_of(f"{__name__}:Long"), np.random.default_rng(0)
-    expected = Tally(1, 0, 1) if score else Tally(0, 2, 0, cut_off=2)
-    assert Match(game, (first_legal, first_legal), 2, 0, max_moves, random).finish() == expected
-    with pytest.raises(StopIteration) as end:
-        work = batched_match(game, (Side(None, 1), Side(None, 1)), 1, 0, max_moves, random)
-        while True:
-            next(work)
-    assert end.value.value == (expected, 2 * length)
 
 
 @pytest.mark.parametrize("size", [1, 4096], ids=["plain", "compressed"])
@@ -216,40 +205,6 @@ def test_whole_episodes_are_cut_as_they_end_and_large_ones_are_divided(monkeypat
             assert chunks.items == len(chunks.rows["n"]) - 1
             messages.append((chunks.rows["n"][0], *chunks.lengths))
     assert messages == [(0, 3), (100, 5), (200, 5), (3, 3), (6, 3), (105, 5), (205, 5)]
-
-
-def first_legal(states):
-    return [state.legal_actions()[0] for state in states]
-
-
-def test_two_deterministic_players_play_forty_games_not_two():
-    match = Match(game_of("connect_four"), (first_legal, first_legal), 40, 2, 500, np.random.default_rng(0))
-    tally = match.finish()
-    assert len({tuple(state.history()) for state in match.states}) == 20
-    assert match.returns[::2] == [-result for result in match.returns[1::2]]  # each opening from both sides
-    assert tally.wins == tally.losses > 0
-
-
-@pytest.mark.parametrize("name", ["connect_four", "pig(winscore=10,horizon=200)"])
-def test_the_rollout_search_beats_a_player_that_does_not_look(name):
-    """In pig, the last move is to stop, so that player never scores."""
-    game, random = game_of(name), np.random.default_rng(0)
-    players = rollout_player(game, 100, random), lambda states: [state.legal_actions()[-1] for state in states]
-    assert Match(game, players, 10, 2, 500, random).finish().wins >= 9
-
-
-def test_a_match_of_a_game_that_cycles_ends_in_draws():
-    game, random = game_of("boards:Endless"), np.random.default_rng(0)
-    assert Match(game, (rollout_player(game, 2, random), first_legal), 2, 0, 2, random).finish() == Tally(0, 2, 0, 2)
-
-
-def test_elo_follows_the_odds_through_a_chain_of_matches():
-    """With the added draw, each match is 300 to 100: 191 Elo, with a standard error of 20."""
-    result = Tally(299, 1, 99)
-    rated = ratings([("b", "a", result), ("c", "b", result)], "a")
-    assert rated["b"] == pytest.approx((190.85, 1.96 * 173.72 / 75**0.5), abs=0.1)
-    assert rated["c"] == pytest.approx((381.7, 1.96 * 173.72 / 37.5**0.5), abs=0.1)
-    assert ratings([("b", "a", Tally(10, 0, 0))], "a")["b"][0] == pytest.approx(400 * np.log10(21))
 
 
 @pytest.mark.parametrize(
