@@ -6,15 +6,13 @@ import numpy as np
 import torch
 
 from actors.reservation import Reservation, group_sizes
-from actors.seat_runner import SeatRunner
-from actors.task_runner import Runner, TaskRunner, exploration_ranks
+from actors.runner import Runner, exploration_ranks
 from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm
 from protocol.devices import choose_device, prepare_process
 from protocol.experiment import Experiment
 from protocol.messages import Report
 from protocol.meters import Heartbeat
-from protocol.multi_agent import MultiAgent
 from protocol.role import RoleContext, seeds
 from protocol.settings import Section
 from protocol.transport.channel import Channel
@@ -49,11 +47,7 @@ class Actor:
         queue = algorithm.bounded_queue()
         reservation = Reservation(queue, slot, self._replay, self._weights) if queue else None
         for ranks in np.split(exploration_ranks(slot, sum(sizes)), np.cumsum(sizes)[:-1]):
-            arguments = self._weights, self._replay, reservation, ranks, seed.spawn(2)
-            if isinstance(algorithm, MultiAgent):
-                self._runners.append(SeatRunner(algorithm, *arguments))
-            else:
-                self._runners.append(TaskRunner(algorithm, multitask, *arguments))
+            self._runners.append(Runner(algorithm, multitask, self._weights, self._replay, reservation, ranks, seed))
         if reservation:
             reservation.renew()  # only now that the environments are ready, as other actors may wait for this one
 

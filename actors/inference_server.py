@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from actors.task_runner import exploration_ranks
+from actors.runner import exploration_ranks
 from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm, Explore
 from protocol.devices import choose_device, prepare_process

@@ -201,6 +201,11 @@ class Algorithm(ABC, Generic[S]):
             )
 
     @property
+    def members(self) -> "Mapping[str, Algorithm[S]]":
+        """The algorithm of each policy in this environment, by name. Each takes the same `networks` as this one."""
+        return {self.task.name: self}
+
+    @property
     @abstractmethod
     def cut(self) -> Cut:
         """How actors divide their environments' steps into chunks."""

@@ -1,4 +1,4 @@
-"""How a multi-task run names each task's tables, layers and metrics."""
+"""How a run of several tasks or policies names the tables, columns, layers and metrics of each."""
 
 import re
 
@@ -11,6 +11,11 @@ def task_key(task: str) -> str:
 def table_of(task: str, table: str) -> str:
     """The name of a task's own copy of a table."""
     return f"{table}-{task_key(task)}"
+
+
+def column_of(field: str, policy: str) -> str:
+    """The name of a policy's own copy of a column, in the queue that several policies share."""
+    return f"{field}/{policy}"
 
 
 def of_task(task: str, name: str) -> str:

@@ -22,13 +22,12 @@ from deploy.shards import open_server
 from learner.context import TrainingContext
 from learner.job_modules import jobs_on_device
 from learner.loop import Learner
-from learner.multitask.experiment import MultitaskExperiment
+from learner.members.tasks import MultitaskExperiment
 from learner.thread_group import Meeting, ThreadGroup
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Tensors, on_host
 from protocol.formats.run_folder import RunFolder
-from protocol.multi_agent import policies_of
 from protocol.role import RoleContext
 from protocol.settings import Settings
 from protocol.tables import Batch
@@ -161,8 +160,8 @@ def _compare(expected: Tensors, found: Tensors, when: str) -> None:
 def _export(trial: _Trial) -> str:
     experiment = trial.experiment
     task, algorithm = next(iter(experiment.algorithms.items()))
-    policy = next(iter(policies_of(algorithm).values()))
-    if not policy.graphs(experiment.networks() if policy is algorithm else policy.networks()):
+    member = next(iter(algorithm.members.values()))
+    if not member.graphs(experiment.networks()):
         return "It has no `graphs`, so `repertory export` will refuse it"
     trial.folder.write_config(experiment.run)
     record_spaces(trial.folder, experiment)

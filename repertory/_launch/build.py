@@ -13,14 +13,15 @@ from actors.environments.factory import describe, find_game
 from actors.environments.gymnasium_task import describe_again, recorded_task
 from actors.environments.multi_agent.tasks import describe_policies, policy_tasks
 from actors.environments.vector import Environments
-from learner.multitask.experiment import MultitaskExperiment
+from learner.members.tasks import MultitaskExperiment
+from learner.members.team import Team
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.migration import first_reading
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Normalized, Reading, Spaces, read_spaces, write_spaces
-from protocol.multi_agent import MultiAgent, policies_of
+from protocol.members import member_tasks
 from protocol.settings import EnvSettings, Section, Settings
 from protocol.task import Task
 from protocol.variables import with_variables, without_values
@@ -50,11 +51,12 @@ def build_experiment(settings: Settings, like: Experiment | None = None) -> Expe
 
     def policies_for(env: EnvSettings, reading: Reading) -> dict[str, Task]:
         known = like.algorithm() if like else None
-        if not isinstance(known, MultiAgent):
+        if not (known and known.task.agents):
             return describe_policies(env, reading)
+        tasks = member_tasks(known)
         if known.run.env == env:
-            return known.tasks
-        return policy_tasks(env, {name: task.spaces for name, task in known.tasks.items() if task.spaces}, check=True)
+            return tasks
+        return policy_tasks(env, {name: task.spaces for name, task in tasks.items() if task.spaces}, check=True)
 
     return _build(settings, task_for, policies_for)
 
@@ -102,7 +104,7 @@ def record_spaces(folder: RunFolder, experiment: Experiment) -> None:
     """Write what `stored_experiment` reads. Call it before the config is written, which makes the folder a run."""
     spaces: dict[str, Spaces] = {}
     for algorithm in experiment.algorithms.values():
-        spaces |= {name: own.task.spaces for name, own in policies_of(algorithm).items() if own.task.spaces}
+        spaces |= {name: own.task.spaces for name, own in algorithm.members.items() if own.task.spaces}
     write_spaces(folder.path, spaces)
 
 
@@ -156,7 +158,7 @@ def _build(
         policies = {
             key: algorithm_class(algorithm_settings, run, task) for key, task in policies_for(env, reading).items()
         }
-        return Experiment(resolved, {env.name: MultiAgent(policies)})
+        return Experiment(resolved, {env.name: Team(policies)})
     if settings.env.policies:
         raise InputError(f"env.policies is for several agents, and {name} takes one. Use the preset `ppo-self-play`")
     algorithms = {}

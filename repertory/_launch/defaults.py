@@ -22,7 +22,7 @@ from actors.environments.multi_agent.seats import Seats
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.experiment import Experiment
-from protocol.multi_agent import MultiAgent
+from protocol.members import member_tasks
 from protocol.settings import Section, Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import preset_path, read_settings, settings_by_origin
@@ -146,8 +146,8 @@ def _step_seconds(experiment: Experiment) -> float:
 def _random_play(algorithm: Algorithm[Section]) -> Generator[None, None, None]:
     """Start one copy of the environment, and then take a random step each time that this is resumed."""
     seed, random = np.random.SeedSequence(0), np.random.default_rng(0)
-    if isinstance(algorithm, MultiAgent):
-        with closing(Seats(algorithm.run.env, algorithm.tasks, 1)) as seats:
+    if algorithm.task.agents:
+        with closing(Seats(algorithm.run.env, member_tasks(algorithm), 1)) as seats:
             seats.reset(seed)
             while True:
                 yield

@@ -13,7 +13,6 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.experiment import Experiment
-from protocol.multi_agent import policies_of
 from protocol.settings import Section
 from protocol.tables import ITEM_OVERHEAD, Field
 from protocol.task import Task
@@ -91,7 +90,7 @@ def check_networks(experiment: Experiment) -> None:
                 raise
             raise refusal("more memory than can be allocated") from None
     for algorithm in experiment.algorithms.values():
-        for own in policies_of(algorithm).values():
+        for own in algorithm.members.values():
             _check_batch(own, memory)
 
 

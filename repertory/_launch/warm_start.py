@@ -14,7 +14,6 @@ from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Tensors
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Spaces, read_spaces
-from protocol.multi_agent import policies_of
 from protocol.settings import Settings
 from repertory._launch.changes import overwritten
 from repertory._launch.named_code import named_by_algorithm
@@ -82,7 +81,7 @@ def _check_inputs(experiment: Experiment, source: Path) -> None:
     """Refuse an environment that the source's layers would fit, and misread."""
     run = _run_around(source)
     trained_spaces = ((run and read_spaces(run)) or {}).values()
-    tasks = [own.task for algorithm in experiment.algorithms.values() for own in policies_of(algorithm).values()]
+    tasks = [own.task for algorithm in experiment.algorithms.values() for own in algorithm.members.values()]
     for task, trained in product(tasks, trained_spaces):
         if task.spaces is None:
             continue

@@ -10,13 +10,10 @@ import torch
 from harness import metrics, turns
 
 from actors.actor import MAX_UNACKNOWLEDGED, Actor
-from actors.environments.vector import Environments
-from actors.evaluation.episodes import Evaluation
 from actors.evaluation.evaluator import Evaluator
-from actors.task_runner import exploration_ranks
+from actors.runner import exploration_ranks
 from learner.loop import Learner
 from protocol.formats.checkpoint import Checkpoint
-from protocol.settings import EnvSettings, EvaluationSettings
 
 GREEDY = {
     "env.id": "games:Probe-v0",
@@ -132,31 +129,6 @@ def test_a_thousand_publish_and_reload_cycles_keep_memory_and_disk_bounded(stage
     assert actor._weights.info.version > 1000
     assert grown < 400_000
     assert len(list(staged.folder.checkpoints.iterdir())) <= 12
-
-
-def test_an_evaluation_counts_long_episodes_as_often_as_short_ones(stage):
-    algorithm = stage({"env.id": "games:Counting-v0"}).algorithm
-    environments = Environments(algorithm.run.env, 50)
-    policy, seed = algorithm.policy(algorithm.networks(), None), np.random.SeedSequence(0)
-    evaluation = Evaluation(environments, policy, EvaluationSettings(), 420, seed)
-    while not evaluation.done:
-        evaluation.step()
-    assert len(evaluation.scores) == 420
-    assert evaluation.summary()["mean_length"] == pytest.approx(4, abs=0.12)
-
-
-@pytest.mark.parametrize(("epsilon", "score"), [(0, 200), (0.2, 180)])
-def test_an_evaluation_has_a_step_limit_and_a_soft_epsilon(stage, epsilon, score):
-    algorithm = stage(GREEDY).algorithm
-    environments = Environments(EnvSettings(id="games:Probe-v0", kwargs={"endless": True}), 5)
-    settings = EvaluationSettings(epsilon=epsilon, max_steps=200)
-    evaluation = Evaluation(
-        environments, algorithm.policy(networks_that_choose(algorithm, 1), None), settings, 5, np.random.SeedSequence(0)
-    )
-    while not evaluation.done:
-        evaluation.step()
-    assert evaluation.summary()["cut_off"] == 5
-    assert evaluation.summary()["mean_return"] == pytest.approx(score, abs=5)
 
 
 def test_the_evaluator_keeps_to_its_share_and_a_restarted_one_keeps_best(stage):

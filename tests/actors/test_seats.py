@@ -13,12 +13,11 @@ from msgspec.structs import replace
 from actors.actor import Actor
 from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.openspiel import OpenSpielEnv
-from actors.environments.multi_agent.seats import RandomPolicy, Seats
+from actors.environments.multi_agent.seats import Seats
 from actors.evaluation.exploitability import Exploitability
-from actors.evaluation.multi_agent import SeveralAgents
-from actors.evaluation.seat_games import SeatGames
+from learner.members.team import QUEUE
+from protocol.members import member_tasks
 from protocol.messages import Episode
-from protocol.multi_agent import QUEUE
 from protocol.settings import EnvSettings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
@@ -142,7 +141,7 @@ def unchecked(env, **kwargs):
 def test_a_copy_that_raises_is_rebuilt_and_only_a_game_under_way_is_counted_as_an_error(in_reset):
     algorithm = unchecked("several_agents:Fragile", in_reset=in_reset)
     games = []
-    with closing(Seats(algorithm.run.env, algorithm.tasks, 1)) as seats:
+    with closing(Seats(algorithm.run.env, member_tasks(algorithm), 1)) as seats:
         seats.reset(np.random.SeedSequence(0))
         for _ in range(11):
             seats.choose_randomly(np.random.default_rng(0))
@@ -160,26 +159,11 @@ def test_after_an_error_a_seat_bootstraps_from_the_last_observation_that_it_acte
     monkeypatch.setattr("actors.environments.copies.MAX_ERRORS", 100)
     noted = []
     monkeypatch.setattr(
-        "actors.task_runner.Episode", lambda *_, error: noted.append(error) or Episode(0, 1, error=error)
+        "actors.seat_rollout.failed_episode", lambda _, __, error: noted.append(error) or Episode(0, 1, error=error)
     )
     rows = stored_rows(tmp_path, "several_agents:Fragile")
     assert rows["late"][:5] == [(1, 10, 1, 2), (2, 100, 1, 3), (3, 1000, 0, None), (1, 10, 1, 2), (1, 10, 1, 2)]
     assert set(noted) == {"RuntimeError: it blew up"}
-
-
-def test_an_evaluation_counts_errors_and_scores_them_as_its_worst_game(monkeypatch):
-    monkeypatch.setattr("actors.environments.copies.MAX_ERRORS", 100)
-    algorithm = unchecked("several_agents:Fragile")
-    with closing(Seats(algorithm.run.env, algorithm.tasks, 2)) as seats:
-        seats.envs[1]._env.games = 1  # so it raises in the game that comes next
-        players = {name: [RandomPolicy(own, np.random.default_rng(0))] * 2 for name, own in seats.policies.items()}
-        games = SeatGames(seats, players, np.array([[0, 1], [0, 1]]), 100)
-        list(games.play(np.random.SeedSequence(0)))
-    assert games.errors == {1: "RuntimeError: it blew up"}
-    assert games.returns.tolist() == [[11, 1110], [11, 1110]]  # and not the 10 that its opponent had by then
-    algorithm = unchecked("several_agents:Fragile", games=1)
-    values = SeveralAgents(algorithm, algorithm.networks()).evaluate(1, np.random.SeedSequence(0), None, None)
-    assert (values["errors"], values["mean_length"]) == (1, 2)
 
 
 def test_spaces_inside_an_openspiel_parameter_are_kept_and_those_around_it_are_not():

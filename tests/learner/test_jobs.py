@@ -10,7 +10,7 @@ from user_algorithms import config_of
 import repertory
 from learner.checkpoints import JOB_STEPS, TRAINED_SECONDS, Checkpoints
 from learner.context import TrainingContext
-from learner.multitask.joint import JointJob
+from learner.members.joint import JointJob
 from learner.schedule import ScheduleClock
 from protocol.algorithm import Outcome, Read
 from protocol.formats.checkpoint import Checkpoint

@@ -15,7 +15,6 @@ import pyspiel
 import torch
 
 import repertory
-from protocol.multi_agent import MultiAgent
 from repertory._api.agent import open_checkpoint
 
 CHECKPOINTS = ("latest", "best", "0")
@@ -67,13 +66,13 @@ def actions(agent, task):
 
 def sampling_outputs(agent, algorithm, networks):
     """For an OpenSpiel game of several agents with one policy. Its agent samples, so this has its probabilities."""
-    ((name, policy),) = algorithm.policies.items()
+    (member,) = algorithm.members.values()
     state, probabilities = pyspiel.load_game(algorithm.task.name.removeprefix("openspiel:")).new_initial_state(), []
     while not state.is_terminal():
         if not state.is_chance_node():
             probabilities += agent.probabilities(state).tolist()
         state.apply_action(state.legal_actions()[0])
-    return network_outputs(policy, algorithm.networks_of(name, networks)) | {"probabilities": probabilities}
+    return network_outputs(member, networks) | {"probabilities": probabilities}
 
 
 def agent_outputs(run):
@@ -82,7 +81,7 @@ def agent_outputs(run):
         experiment, networks, _ = open_checkpoint(run, checkpoint)
         for part in experiment.algorithms.values():
             agent = repertory.load(run, checkpoint, task=part.task.name)
-            if isinstance(part, MultiAgent):
+            if part.task.agents:
                 own = sampling_outputs(agent, part, networks)
             else:
                 own = network_outputs(part, networks) | {"act": actions(agent, part.task)}

@@ -322,5 +322,5 @@ def test_it_searches_reanalyses_and_learns_on_a_gpu(stage):
     learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     turns(100, actor, learner)
     learner.close()
-    assert actor._runners[0]._policy._model.hidden.is_cuda
+    assert actor._runners[0]._rollout._policy._model.hidden.is_cuda
     assert np.isfinite(metrics(staged.folder.path, "learner")[-1]["value_loss"])

@@ -97,10 +97,11 @@ def test_pruning_drops_each_heads_unlikely_actions_and_keeps_the_odds_of_the_oth
 
 def test_only_a_final_observations_value_is_shrunk_towards_the_mean_return():
     settings = read_new_settings(None, {"env.id": "openspiel:kuhn_poker", "algorithm.cut_off_trust": 0.25})[0]
-    (policy,) = build_algorithm(settings).policies.values()
-    networks = policy.networks()
-    networks["network"].value.mean.fill_(2)
-    job = policy.jobs(networks)["network"]
+    team = build_algorithm(settings)
+    (member,) = team.members.values()
+    networks = team.networks()
+    member.own_networks(networks)["network"].value.mean.fill_(2)
+    job = member.jobs(networks)["network"]
     trusted = job.trusted_values(torch.tensor([[10.0, 10]]), {"cut_off": torch.tensor([[False, True]])})
     assert trusted.tolist() == [[10, 4]]
 

@@ -88,10 +88,10 @@ def test_many_tasks_are_all_reanalysed(tmp_path, never_waits):
     staged = Stage(tmp_path, build_experiment(read_settings("muzero-cartpole", settings | {"replay.min_size": 2})))
     learner, actor = Learner(staged.experiment, staged.role_context()), Actor(staged.experiment, staged.role_context())
     for _ in range(100):
-        if all(runner.reanalyser for runner in actor._runners):
+        if all(runner.reanalyser._request for runner in actor._runners):
             break
         turns(1, learner, actor)
-    assert all(runner.reanalyser for runner in actor._runners)
+    assert all(runner.reanalyser._request for runner in actor._runners)
     staged.server.close()
 
 

@@ -1,22 +1,22 @@
 """An actor's work on one task: it steps the environments with the policy, and sends their rows to replay."""
 
 import math
-from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
+from torch import nn
 
 from actors.chunker import chunker_for, divided
 from actors.environments.factory import make_environments
 from actors.reanalyse import Reanalyser
 from actors.reservation import Reservation
+from actors.seat_rollout import SeatRollout, failed_episode
 from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm, Explore
 from protocol.finite import FINITE_FIELDS, check_finite
-from protocol.messages import Episode, ServerStatus
+from protocol.messages import Episode, WeightsInfo
 from protocol.settings import Section
 from protocol.tables import Chunks
-from protocol.transport.channel import Ticket
 from protocol.transport.client import ReplayClient
 from protocol.transport.packing import Array
 
@@ -40,50 +40,85 @@ def first_items(chunks: Chunks) -> Array:
     return np.asarray(items[items.searchsorted(chunks.lengths.cumsum() - chunks.lengths)])
 
 
-class Runner(ABC):
-    """Plays a group of environments, and sends their rows to replay.
+class Rollout:
+    """Steps a batch of environments of one agent with its policy, and collects their rows in `chunker`.
 
-    `task` is as ADD_TRAJECTORY_RESULT names it. `ranks` has each environment's `exploration_ranks`.
+    It is the fast path beside `SeatRollout`: one seat acts at every step, so whole columns pass through unsorted.
     """
 
-    reanalyser: Reanalyser | None = None
+    def __init__(
+        self, algorithm: Algorithm[Section], networks: nn.ModuleDict, explore: Explore, seed: np.random.SeedSequence
+    ) -> None:
+        run = algorithm.run
+        self.environments = make_environments(
+            run, algorithm.task, len(explore.rank), run.actors.opening_moves, algorithm.info_keys
+        )
+        self.environments.reset(seed)
+        self.chunker = chunker_for(algorithm.cut)
+        self._policy = algorithm.policy(networks, explore)
+
+    def step(self, weights: WeightsInfo) -> list[Episode]:
+        """Step every environment once, and return the results of the episodes that this ends."""
+        environments = self.environments
+        with torch.inference_mode():
+            decision = self._policy.act(environments.situation, weights.progress)
+        version = np.full(environments.count, weights.version)
+        self.chunker.append(environments.step(decision.action) | decision.columns | {"version": version})
+        return environments.episodes() + [failed_episode(*raised) for raised in environments.raised.values()]
+
+
+class Runner:
+    """Plays a group of environments, and sends their rows and results to replay.
+
+    `multitask` says whether the run has other tasks too. `ranks` has each environment's `exploration_ranks`.
+    """
 
     def __init__(
         self,
         algorithm: Algorithm[Section],
-        task: str,
+        multitask: bool,
         weights: WeightsClient,
         replay: ReplayClient,
         reservation: Reservation | None,
         ranks: Array,
+        seed: np.random.SeedSequence,
     ) -> None:
         self.count = len(ranks)
         # The tables that this runner inserts into. A table that only the learner fills must not block it.
         self.tables: set[str] = set()
         self._algorithm = algorithm
-        self._task = task
+        self._task = algorithm.task.name if multitask else ""  # as ADD_TRAJECTORY_RESULT names it
         self._weights = weights
         self._replay = replay
         self._episodes: list[Episode] = []
         self._steps = 0
         self._reservation = reservation
         self._group = reservation.join(self.count) if reservation else 0
+        environment_seed, exploration_seed = seed.spawn(2)
+        explore = Explore(np.random.default_rng(exploration_seed), ranks)
+        rollout = SeatRollout if algorithm.task.agents else Rollout
+        self._rollout = rollout(algorithm, weights.networks, explore, environment_seed)
+        reanalysis = algorithm.reanalysis(weights.networks, explore)
+        self.reanalyser = Reanalyser(reanalysis, replay, defer=multitask) if reanalysis else None
 
     @property
     def awaits_room(self) -> bool:
         """Whether `max_lag` keeps it from starting its next unrolls."""
         return self._reservation is not None and not self._reservation.granted(self._group)
 
-    @abstractmethod
     def play(self) -> None:
         """Step every environment once, and send any chunks that this completes."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def _note_error(self, score: float, length: int, error: str) -> None:
-        """Count an episode that ended because the environment raised."""
-        self._episodes.append(Episode(score, length, error=error.encode("ascii", "replace")[:256].decode()))
+        self._episodes += self._rollout.step(self._weights.info)
+        if self.reanalyser:
+            self.reanalyser.played(self.count)
+        self._steps += 1
+        chunker = self._rollout.chunker
+        if not chunker.full and self._steps % self._algorithm.run.actors.reload_every == 0:
+            self._replay.refresh()
+        while chunker.full:
+            self._send(chunker.take())
+            if self._reservation:
+                self._reservation.renew()
 
     def _send(self, played: Chunks | None) -> None:
         """Send these chunks, if any, and the results of the episodes that have ended since the last call."""
@@ -111,68 +146,6 @@ class Runner(ABC):
             self._replay.add(table, chunks, steps)
             steps = 0  # count the environment steps once, however many tables store them
 
-
-class TaskRunner(Runner):
-    """Plays one task's environments. `multitask` says whether the run has other tasks too."""
-
-    def __init__(
-        self,
-        algorithm: Algorithm[Section],
-        multitask: bool,
-        weights: WeightsClient,
-        replay: ReplayClient,
-        reservation: Reservation | None,
-        ranks: Array,
-        seeds: list[np.random.SeedSequence],
-    ) -> None:
-        run = algorithm.run
-        environment_seed, exploration_seed = seeds
-        super().__init__(algorithm, algorithm.task.name if multitask else "", weights, replay, reservation, ranks)
-        self._environments = make_environments(
-            run, algorithm.task, self.count, run.actors.opening_moves, algorithm.info_keys
-        )
-        self._environments.reset(environment_seed)
-        explore = Explore(np.random.default_rng(exploration_seed), ranks)
-        self._policy = algorithm.policy(weights.networks, explore)
-        self._reanalysis = algorithm.reanalysis(weights.networks, explore)
-        self.reanalyser = Reanalyser(self._reanalysis, replay) if self._reanalysis and not multitask else None
-        self._status_request: Ticket | None = None
-        self._chunker = chunker_for(algorithm.cut)
-
-    def play(self) -> None:
-        with torch.inference_mode():
-            decision = self._policy.act(self._environments.situation, self._weights.info.progress)
-        version = np.full(self._environments.count, self._weights.info.version)
-        self._chunker.append(self._environments.step(decision.action) | decision.columns | {"version": version})
-        self._episodes += self._environments.episodes()
-        for score, length, error in self._environments.raised.values():
-            self._note_error(score, length, error)
-        if self.reanalyser:
-            self.reanalyser.played(self._environments.count)
-        elif self._reanalysis and self._reached_min_size(self._reanalysis.read.table):
-            self.reanalyser = Reanalyser(self._reanalysis, self._replay)
-        self._steps += 1
-        if not self._chunker.full and self._steps % self._algorithm.run.actors.reload_every == 0:
-            self._replay.refresh()
-        while self._chunker.full:
-            self._send(self._chunker.take())
-            if self._reservation:
-                self._reservation.renew()
-
-    def _reached_min_size(self, table: str) -> bool:
-        """Poll, without blocking, whether the table holds enough items to be sampled.
-
-        A multi-task run starts reanalysing only then: one waiting sample request per task would fill the channel.
-        """
-        if self._status_request is None:
-            self._status_request = self._replay.refresh()
-            return False
-        if not self._status_request.answered():
-            return False
-        request, self._status_request = self._status_request, None
-        status = request.result().body(ServerStatus).tables[table]
-        return status.inserted >= status.min_size
-
     def close(self) -> None:
-        self._send(self._chunker.drain())
-        self._environments.close()
+        self._send(self._rollout.chunker.drain())
+        self._rollout.environments.close()

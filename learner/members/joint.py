@@ -23,7 +23,7 @@ class _Optimize:
     optimizers: tuple[Optimizer, ...]
 
 
-class _TaskContext:
+class _TaskContext(Context):
     """The `Context` of one task's job. Its `optimize` pauses the job until the step has been taken for all tasks."""
 
     def __init__(self, context: Context) -> None:

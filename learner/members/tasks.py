@@ -1,9 +1,40 @@
-"""Parameter sharing between the networks of several tasks."""
+"""Any algorithm on several tasks at once, with shared layers and one update for all of them."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+
+from learner.members.joint import JointJob
+from learner.members.member import Member
+from protocol.algorithm import Algorithm, Job
+from protocol.errors import InputError
+from protocol.experiment import Experiment
+from protocol.settings import Section, Settings
+from protocol.task_names import task_key
+
+
+class MultitaskExperiment(Experiment):
+    """A run with a member for each task, whose networks share every layer that has the same shape in them."""
+
+    def __init__(self, run: Settings, algorithms: Mapping[str, Algorithm[Section]]) -> None:
+        for name, algorithm in algorithms.items():
+            if algorithm.task.game:
+                raise InputError(f"env.id lists the board game {name!r}, and only Gymnasium tasks can share a run")
+        super().__init__(run, {name: Member(name, task_key(name), own) for name, own in algorithms.items()})
+        self.mixed_precision = all(algorithm.mixed_precision for algorithm in algorithms.values())
+
+    def networks(self) -> nn.ModuleDict:
+        return SharedNetworks({task_key(name): member.networks() for name, member in self.algorithms.items()})
+
+    def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
+        """Join the tasks' jobs of the same name, so that one update trains on all tasks."""
+        by_name: dict[str, dict[str, Job]] = defaultdict(dict)
+        for task, member in self.algorithms.items():
+            for name, job in member.jobs(networks).items():
+                by_name[name][task] = job
+        return {name: JointJob(jobs) for name, jobs in by_name.items()}
 
 
 class SharedNetworks(nn.ModuleDict):

@@ -1,1 +1,0 @@
-"""Training one set of networks on several tasks."""
