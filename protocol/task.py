@@ -44,6 +44,11 @@ class OneHots:
         return np.ascontiguousarray(np.where(self.category >= 0, values == self.category, values), self._dtype)
 
 
+def compacted(frames: dict[str, Array], indexed: OneHots | None) -> dict[str, Array]:
+    """Frames under the names of `Task.frames`, as the columns of `Task.observation_fields`."""
+    return frames | {"observation": indexed.compact(frames["observation"])} if indexed else frames
+
+
 @dataclass(frozen=True)
 class ImagePart:
     """An image that an observation holds beside its main frame."""
@@ -159,6 +164,11 @@ class Situation:
     def frames(self) -> dict[str, Array]:
         """The observation's arrays, under the names of `Task.frames`."""
         return {"observation": self.observation, **self.images}
+
+    @property
+    def newest(self) -> dict[str, Array]:
+        """`frames` without their history: [environments, *frame]."""
+        return {name: stack[:, -1] for name, stack in self.frames.items()}
 
     def random_actions(self, random: np.random.Generator, actions: int) -> Array:
         """[environments]: an action drawn uniformly from each environment's legal ones."""

@@ -1,28 +1,29 @@
-"""Atari's screens: shrinking one as ale-py's vector environment does, and showing that environment's games in full."""
+"""Gives an Atari game that is played as copies the frames of ale-py's vector environment, and renders that one."""
 
-import sys
+import dataclasses
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.wrappers import AtariPreprocessing
 
-from actors.environments.layers import layers
+from actors.environments.contract import AnyEnv
+from actors.environments.wrapper_stack import emulator_of, layers
 from protocol.transport.packing import Array
 
 SCREEN_HEIGHT, SCREEN_WIDTH = 210, 160  # a few games have a taller screen
 FULL_SCREEN = {"img_height": SCREEN_HEIGHT, "img_width": SCREEN_WIDTH, "grayscale": False}
 GREY_WEIGHTS = (0.2989, 0.587, 0.114)  # of red, green and blue in the emulator's palette
-
-
-def emulator_of(env: Any) -> Any:
-    """The single environment of ale-py that `env` is or wraps, or None."""
-    module = sys.modules.get("ale_py.env")
-    innermost = layers(env)[-1]
-    return innermost if module and isinstance(innermost, module.AtariEnv) else None
+LIFE_OPTIONS = ("episodic_life", "life_loss_info")  # with either, ale-py would end an episode at a lost life
+ENDS_AT_LOST_LIFE = "repertory.episodic_life"  # the key in `metadata` that says that a wrapper would have done so
+_SIZE_OPTIONS = ("img_height", "img_width", "grayscale")
+_VECTOR_OPTIONS = ("stack_num", "num_threads", "thread_affinity_offset", "autoreset_mode")
 
 
 def screens_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -107,3 +108,41 @@ class RenderedAtari(VectorWrapper):
     def close(self, **kwargs: Any) -> None:
         self._twin.close()
         super().close(**kwargs)
+
+
+def is_atari_spec(spec: EnvSpec) -> bool:
+    return spec.entry_point in ("ale_py.env:AtariEnv", "ale_py:AtariEnv")
+
+
+def without_life_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Episodes are whole games, and so are scores. `Environments` gives a lost life the discount of a termination."""
+    return {name: value for name, value in kwargs.items() if name not in LIFE_OPTIONS}
+
+
+def as_atari_copy(
+    spec: EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[tuple[Any, dict[str, Any]]]
+) -> tuple[EnvSpec, dict[str, Any], dict[str, Any]]:
+    """The spec and arguments that build the game as an `AtariCopy`, and the arguments of `ShrunkScreens`."""
+    given = without_life_options(spec.kwargs | kwargs)
+    size = {name: given.pop(name) for name in _SIZE_OPTIONS if name in given}
+    skips = any(wrapper is AtariPreprocessing and own.get("frame_skip") != 1 for wrapper, own in wrappers)
+    if skips and "frameskip" not in kwargs:
+        given["frameskip"] = 1
+    spec = dataclasses.replace(spec, entry_point="actors.environments.atari_copy:AtariCopy", kwargs={})
+    return spec, {name: value for name, value in given.items() if name not in _VECTOR_OPTIONS}, size
+
+
+def preprocessed(env: AnyEnv, size: dict[str, Any]) -> AnyEnv:
+    """Shrink the screens of an Atari game, unless its wrappers make frames of their own. Any other `env` is kept."""
+    emulator = emulator_of(env)
+    if emulator is None:
+        return env
+    for layer in layers(env):
+        if isinstance(layer, AtariPreprocessing):
+            emulator.maxpool = emulator.use_fire_reset = False
+            emulator.noop_max = 0
+            env.metadata = {**env.metadata, ENDS_AT_LOST_LIFE: layer.terminal_on_life_loss}
+            layer.terminal_on_life_loss = False
+            return env
+    space = env.observation_space
+    return ShrunkScreens(env, **size) if isinstance(space, spaces.Box) and screens_shape(space.shape) else env

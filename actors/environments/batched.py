@@ -1,15 +1,18 @@
 """The interface through which actors and evaluations step a batch of environments.
 
-`vector.Environments` implements it for Gymnasium, and `boards.Boards` for board games. `factory.make_environments`
-chooses between them.
+`vector.Environments` implements it for Gymnasium, and `boards.Boards` for board games.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
+from actors.environments.boards import Boards
+from actors.environments.vector import Environments
 from protocol.messages import Episode
-from protocol.task import Situation
+from protocol.settings import EnvSettings, Settings
+from protocol.task import Situation, Task
 from protocol.transport.packing import Array
 
 
@@ -42,3 +45,23 @@ class BatchedEnvironments(Protocol):
         """The results of the episodes that the last step ended, in the environments' order."""
 
     def close(self) -> None: ...
+
+
+def make_environments(
+    run: Settings, task: Task, count: int, opening_moves: int = 0, info_keys: Sequence[str] = ()
+) -> BatchedEnvironments:
+    """Make `count` environments of the task.
+
+    `opening_moves` applies only to a board game, and `info_keys` only to a Gymnasium environment.
+    """
+    if task.game:
+        return Boards(task.game, count, run.env.max_moves, opening_moves)
+    return gymnasium_environments(run.env, task, count, run.actors.threads, info_keys)
+
+
+def gymnasium_environments(
+    settings: EnvSettings, task: Task, count: int, threads: int = 1, info_keys: Sequence[str] = ()
+) -> Environments:
+    """Make `count` environments, and refuse them if their spaces are not the task's."""
+    assert task.spaces
+    return Environments(settings, count, threads, info_keys, task.spaces.reading, task.spaces)

@@ -4,14 +4,19 @@ Each refusal is a `ContractError`, whose message reads on from the environment's
 """
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from actors.environments.spaces.records import AnySpace, Keys, nested, part_at
+from protocol.errors import InputError
 from protocol.transport.packing import Array
+
+AnyEnv = gymnasium.Env[Any, Any]
 
 RESET_FORM = "`reset(self, *, seed=None, options=None)` must return (observation, info), where info is a dict"
 STEP_FORM = "`step` must return (observation, reward, terminated, truncated, info), where info is a dict"
@@ -21,6 +26,26 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 class ContractError(Exception):
     """An environment does not keep to Gymnasium's API or to its own spaces. Trying again would not help."""
+
+
+@contextmanager
+def refusing_breaches(name: str) -> Iterator[None]:
+    """Turn a breach of the API by the environment `name` into an InputError."""
+    try:
+        yield
+    except ContractError as error:
+        raise InputError(f"environment {name!r} {error}") from None
+
+
+@contextmanager
+def refusing_kwargs(name: str) -> Iterator[None]:
+    """Turn the TypeError of a constructor that does not take its arguments into an InputError."""
+    try:
+        yield
+    except TypeError as error:
+        if "argument" not in str(error):
+            raise
+        raise InputError(f"environment {name!r} does not take these env.kwargs: {error}") from None
 
 
 def checked_result(result: Any, length: int, form: str) -> Any:
@@ -70,27 +95,21 @@ def stack_scalars(values: Sequence[Any], dtype: type, name: str) -> Array:
     return stacked
 
 
-def stack_observations(space: spaces.Space[Any], values: Sequence[Any], name: str = "observation") -> Any:
+def stack_observations(space: AnySpace, values: Sequence[Any]) -> Any:
     """Stack each copy's observation, in the structure of `space`, into new arrays of [copies, ...].
 
-    A part that is no array, such as Text, becomes a tuple of the copies' values. `name` is the part's, for errors.
+    A part that is no array, such as Text, becomes a tuple of the copies' values.
     """
-    if isinstance(space, _ARRAY_SPACES):
-        return _stack_arrays(space, values, name)
-    if isinstance(space, spaces.Dict):
-        return {key: _stack_part(part, values, key, name) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_stack_part(part, values, index, name) for index, part in enumerate(space.spaces))
-    return tuple(values)
+    return nested(space, lambda keys, part: _stack_part(part, _parts(values, keys), _name(keys)))
 
 
-def checked_batch(space: spaces.Space[Any], batch: Any, count: int, name: str = "observation") -> Any:
+def checked_batch(space: AnySpace, batch: Any, count: int) -> Any:
     """Check a vector environment's batch of `count` observations, and return it as `stack_observations` would."""
-    if isinstance(space, spaces.Dict):
-        return {key: _checked_part(part, batch, count, key, name) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_checked_part(part, batch, count, index, name) for index, part in enumerate(space.spaces))
-    return stack_observations(space, one_for_each(batch, count, name), name)
+
+    def checked(keys: Keys, part: AnySpace) -> Any:
+        return _stack_part(part, one_for_each(_parts([batch], keys)[0], count, _name(keys)), _name(keys))
+
+    return nested(space, checked)
 
 
 def one_for_each(batch: Any, count: int, name: str) -> Any:
@@ -105,24 +124,20 @@ def one_for_each(batch: Any, count: int, name: str) -> Any:
     )
 
 
-def _checked_part(space: spaces.Space[Any], whole: Any, count: int, key: str | int, name: str) -> Any:
-    part_name = f"{name}[{key!r}]"
-    return checked_batch(space, _parts([whole], key, part_name)[0], count, part_name)
+def _name(keys: Keys) -> str:
+    return "observation" + "".join([f"[{key!r}]" for key in keys])
 
 
-def _stack_part(space: spaces.Space[Any], wholes: Sequence[Any], key: str | int, name: str) -> Any:
-    part_name = f"{name}[{key!r}]"
-    return stack_observations(space, _parts(wholes, key, part_name), part_name)
-
-
-def _parts(wholes: Sequence[Any], key: str | int, name: str) -> list[Any]:
+def _parts(wholes: Sequence[Any], keys: Keys) -> Sequence[Any]:
     try:
-        return [whole[key] for whole in wholes]
+        return [part_at(whole, keys) for whole in wholes] if keys else wholes
     except (LookupError, TypeError):
-        raise ContractError(f"gave no {name}. Return every part that its observation_space declares") from None
+        raise ContractError(f"gave no {_name(keys)}. Return every part that its observation_space declares") from None
 
 
-def _stack_arrays(space: spaces.Space[Any], values: Sequence[Any], name: str) -> Array:
+def _stack_part(space: AnySpace, values: Sequence[Any], name: str) -> Any:
+    if not isinstance(space, _ARRAY_SPACES):
+        return tuple(values)
     try:
         stacked = np.array(values)
     except ValueError:  # the copies' shapes differ
@@ -142,7 +157,7 @@ def _stack_arrays(space: spaces.Space[Any], values: Sequence[Any], name: str) ->
     return converted
 
 
-def _refuse_any(outside: Array, stacked: Array, space: spaces.Space[Any], name: str) -> None:
+def _refuse_any(outside: Array, stacked: Array, space: AnySpace, name: str) -> None:
     if outside.any():
         raise ContractError(
             f"gave {stacked[outside][0]} in its {name}, which {_brief(space)} cannot hold. "
@@ -150,7 +165,7 @@ def _refuse_any(outside: Array, stacked: Array, space: spaces.Space[Any], name: 
         )
 
 
-def _wrong_form(space: spaces.Space[Any], values: Sequence[Any], name: str) -> ContractError:
+def _wrong_form(space: AnySpace, values: Sequence[Any], name: str) -> ContractError:
     """The error for the first of `values` that is not an array of numbers with the shape of `space`."""
     given = "that is not an array of numbers"
     for value in values:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
@@ -14,9 +13,11 @@ from gymnasium.vector.utils import batch_space, iterate
 from actors.environments.contract import (
     RESET_FORM,
     STEP_FORM,
+    AnyEnv,
     ContractError,
     check_old_api,
     checked_result,
+    refusing_breaches,
     stack_observations,
     stack_scalars,
 )
@@ -25,7 +26,6 @@ from protocol.lifecycle import building, has_worked, wait_to_retry
 from protocol.secrets import redacted_text
 from protocol.transport.packing import Array
 
-AnyEnv = gymnasium.Env[Any, Any]
 T = TypeVar("T")
 
 # A copy's error is passed on if it is this many in a row. Errors further apart than HEALTHY_STEPS are not in a row.
@@ -105,7 +105,7 @@ class Copies(VectorEnv[Any, Any, Any]):
         self._seeds = [None] * self.num_envs if seed is None else list(seed)
         self._ended = [False] * self.num_envs
         results = []
-        try:
+        with refusing_breaches(self._name):
             for index, own_seed in zip(range(self.num_envs), self._seeds, strict=True):
                 try:
                     with building():
@@ -114,8 +114,6 @@ class Copies(VectorEnv[Any, Any, Any]):
                     results.append(self._recover(index, error))
             observations, infos = zip(*results, strict=True)
             stacked = stack_observations(self.single_observation_space, observations)
-        except ContractError as error:
-            raise InputError(f"environment {self._name!r} {error}") from None
         return stacked, {"copies": list(infos), "broken": np.zeros(self.num_envs, np.bool_)}
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
@@ -124,14 +122,12 @@ class Copies(VectorEnv[Any, Any, Any]):
             actions = iterate(self.action_space, actions)
         self._steps += 1
         broken = np.zeros(self.num_envs, np.bool_)
-        try:
+        with refusing_breaches(self._name):
             observations, rewards, terminations, truncations, infos = zip(*self._play(actions, broken), strict=True)
             stacked = stack_observations(self.single_observation_space, observations)
             reward = stack_scalars(rewards, np.float64, "reward")
             terminated = stack_scalars(terminations, np.bool_, "terminated")
             truncated = stack_scalars(truncations, np.bool_, "truncated")
-        except ContractError as error:
-            raise InputError(f"environment {self._name!r} {error}") from None
         if not (self._has_worked or broken.all()):
             self._has_worked = True
             has_worked(self._name)

@@ -1,4 +1,4 @@
-"""The former name of `ids`."""
+"""Forwards to `ids`."""
 
 from actors.environments.ids import GIVEN, pack_given, unpack_given
 

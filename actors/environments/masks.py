@@ -8,11 +8,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from actors.environments.actions import Actions
-from actors.environments.copies import AnyEnv, Copies
-from actors.environments.layers import layers
-from actors.environments.observations import MASK_KEY
-from actors.environments.space_record import AnySpace, leaves
+from actors.environments.contract import AnyEnv
+from actors.environments.copies import Copies
+from actors.environments.spaces.actions import Actions
+from actors.environments.spaces.observations import MASK_KEY
+from actors.environments.spaces.records import AnySpace, leaves, parts_of
+from actors.environments.wrapper_stack import layers
 from protocol.errors import InputError
 from protocol.formats.spaces import MaskSource, Reading
 from protocol.transport.packing import Array
@@ -21,17 +22,61 @@ METHOD = "action_masks"
 SOURCE_NAMES = {"info": f"info[{MASK_KEY!r}]", "observation": f"observation[{MASK_KEY!r}]", "method": f"{METHOD}()"}
 
 
+class MaskReader:
+    """Lays out the masks of the environment `name` for `actions`."""
+
+    def __init__(self, name: str, actions: Actions) -> None:
+        self._name = name
+        self._actions = self._own = actions
+        self._order: Array | None = None
+
+    def follow(self, observation: AnySpace, action: AnySpace, reading: Reading) -> None:
+        """Read the masks of an environment with these spaces, whose Dicts may be in another order than `actions`."""
+        self._own = Actions(action, self._name, reading)
+        columns, wanted = self._own.mask_columns, list(self._actions.mask_columns)
+        if list(columns) == wanted:
+            return
+        if (MASK_KEY,) in dict(leaves(observation)):
+            raise InputError(
+                f"environment {self._name!r} lists the parts of its action in another order than the run began with, "
+                f"and the network reads {SOURCE_NAMES['observation']} in that order: {', '.join(wanted)}"
+            )
+        self._order = np.concatenate([columns[part] for part in wanted])
+
+    def flat(self, masks: Sequence[Any], source: str) -> Array:
+        """bool [masks, mask_size]. Every action is legal where a mask is None, as many are at an episode's end."""
+        rows = np.ones((len(masks), self._actions.mask_size), np.bool_)
+        for row, mask in enumerate(masks):
+            if isinstance(mask, np.ndarray) and mask.shape == rows.shape[1:] and mask.dtype.kind in "biu":
+                rows[row] = mask  # the common case, which needs no check
+            elif mask is not None:
+                rows[row] = flat_mask(mask, self._own, f"environment {self._name!r}: {source}")
+        return rows if self._order is None else rows.take(self._order, axis=1)
+
+    def legal(self, masks: Sequence[Any], source: str) -> Array:
+        """The policy's mask, [masks, actions]. `source` says in an error where the masks came from."""
+        return self._actions.legal(self.flat(masks, source))
+
+    def too_late(self, source: str) -> InputError:
+        """The refusal of a mask in a run whose trial saw none."""
+        return InputError(
+            f"environment {self._name!r} gave {source}, but none in its first steps, so this run stores no "
+            "masks. Start a new run with env.masked = true"
+        )
+
+
 class Masks:
     """The masks of a vector environment. While their `source` is unknown, every step is searched for one."""
 
     def __init__(self, name: str, vector: VectorEnv[Any, Any, Any], actions: Actions, reading: Reading) -> None:
         self.source: MaskSource = reading.masks if actions.mask_size else "none"
-        self.given = np.zeros(vector.num_envs, np.bool_)  # where the last `read` found a mask
+        self.given: list[Any] = [None] * vector.num_envs  # each copy's mask in the last `read`, or None
         self._name = name
         self._vector = vector
         self._actions = actions
         self._ignores_masks = reading.ignores_masks
-        self._reader = MaskReader(name, vector.single_observation_space, vector.single_action_space, actions, reading)
+        self._reader = MaskReader(name, actions)
+        self._reader.follow(vector.single_observation_space, vector.single_action_space, reading)
         self._method = batch_method(vector)
         if self.source == "method" and not self._method:
             raise InputError(f"environment {name!r} no longer has the {METHOD}() that the run began with")
@@ -40,26 +85,15 @@ class Masks:
             raise InputError(f"environment {name!r} now has {METHOD}(), and this run stores no masks. Start a new run")
 
     def read(self, observations: Any, info: dict[str, Any], terminated: Array) -> Array | None:
-        """The policy's mask, [environments, actions], or None if the environment has none.
-
-        Where a copy gives no mask, as many do at an episode's end, every action is legal.
-        """
+        """The policy's mask, [environments, actions], or None if the environment has none."""
         if self.source == "unknown":
             self.source = self._find_source(info)
         if self.source in ("none", "unknown"):
             if self._actions.mask_size and not self._ignores_masks and _has_mask(info):
-                raise InputError(
-                    f"environment {self._name!r} gave {SOURCE_NAMES['info']}, but none in its first steps, so this "
-                    "run stores no masks. Start a new run with env.masked = true"
-                )
+                raise self._reader.too_late(SOURCE_NAMES["info"])
             return None
-        masks = np.ones((self._vector.num_envs, self._actions.mask_size), np.bool_)
-        what = f"environment {self._name!r}: {SOURCE_NAMES[self.source]}"
-        for index, given in enumerate(self._given(observations, info, terminated)):
-            self.given[index] = given is not None
-            if given is not None:
-                masks[index] = self._reader.flat(given, what)
-        return self._actions.legal(masks)
+        self.given = self._given(observations, info, terminated)
+        return self._reader.legal(self.given, SOURCE_NAMES[self.source])
 
     def _find_source(self, info: dict[str, Any]) -> MaskSource:
         if _has_mask(info):
@@ -108,23 +142,6 @@ def _rows(batch: Any, count: int) -> list[Any]:
     return [unbatch(batch, index) for index in range(count)] if isinstance(batch, Mapping) else list(batch)
 
 
-class MaskReader:
-    """Lays out the masks of an environment with these spaces for `actions`, whose Dicts may be in another order."""
-
-    def __init__(self, name: str, observation: AnySpace, action: AnySpace, actions: Actions, reading: Reading) -> None:
-        self._own = Actions(action, name, reading)
-        columns = self._own.mask_columns
-        self._order = np.concatenate([np.zeros(0, int), *(columns[part] for part in actions.mask_columns)])
-        if list(columns) != list(actions.mask_columns) and (MASK_KEY,) in dict(leaves(observation)):
-            raise InputError(
-                f"environment {name!r} lists the parts of its action in another order than the run began with, and "
-                f"the network reads {SOURCE_NAMES['observation']} in that order: {', '.join(actions.mask_columns)}"
-            )
-
-    def flat(self, given: Any, what: str) -> Array:
-        return np.asarray(flat_mask(given, self._own, what)[self._order])
-
-
 def flat_mask(given: Any, actions: Actions, what: str) -> Array:
     """One environment's mask as bool [mask_size]. `what` names it in an error.
 
@@ -146,19 +163,13 @@ def _concatenated(given: Any, space: AnySpace | None) -> Array:
     parts: list[tuple[Any, AnySpace | None]]
     if isinstance(given, Mapping):
         by_name = {str(key): value for key, value in given.items()}
-        parts = [(by_name.get(str(key)), part) for key, part in _parts_of(space).items()]
+        parts = [(by_name.get(str(key)), part) for key, part in parts_of(space).items()]
     elif isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
-        known = list(_parts_of(space).values())
+        known = list(parts_of(space).values())
         parts = list(zip(given, known if len(known) == len(given) else [None] * len(given), strict=True))
     else:
         return np.asarray(given)
     return np.concatenate([np.zeros(0), *(_concatenated(*part).ravel() for part in parts if part[0] is not None)])
-
-
-def _parts_of(space: AnySpace | None) -> dict[Any, AnySpace]:
-    if isinstance(space, spaces.Dict):
-        return dict(space.spaces)
-    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
 
 
 def _has_mask(info: dict[str, Any]) -> bool:

@@ -9,28 +9,55 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from actors.environments.atari import FULL_SCREEN, RenderedAtari, is_atari_spec, without_life_options
 from actors.environments.contract import (
     RESET_FORM,
     STEP_FORM,
-    ContractError,
     checked_batch,
     checked_result,
     one_for_each,
+    refusing_breaches,
     stack_scalars,
 )
-from actors.environments.layers import layers
 from actors.environments.normalizing_wrappers import without_normalizers
-from actors.environments.time_limits import LIMIT, NO_LIMIT, spec_limit
+from actors.environments.registry import find_source
+from actors.environments.wrapper_stack import LIMIT, NO_LIMIT, layers, spec_limit
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
+from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
+from protocol.variables import with_variables
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
 _OPTIONS_OF_MAKE_VEC = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
+# The runtime stacks frames, so that replay stores each once, and scores are reported unclipped.
+_ATARI = {"stack_num": 1, "reward_clipping": False}
 
 
-def make_native(name: str, spec: EnvSpec, kwargs: dict[str, Any], count: int, reading: Reading) -> AnyVectorEnv | None:
+def native_vector(settings: EnvSettings, count: int, threads: int, reading: Reading) -> AnyVectorEnv | None:
+    """The id's own vector form, or None if it has none that suits the settings."""
+    source = find_source(settings.name)
+    if not isinstance(source, EnvSpec):
+        return None
+    atari = is_atari_spec(source)
+    if atari and settings.kwargs.get("stack_num", 1) != 1:
+        raise InputError("env.kwargs.stack_num: stack frames with env.history instead")
+    wrapped = source.additional_wrappers or settings.wrappers
+    if wrapped and not source.entry_point:
+        raise InputError(f"environment {settings.name!r} has only a vector form, which takes no wrappers")
+    if wrapped or not source.vector_entry_point or (reading.form == "copies" and source.entry_point):
+        return None
+    if not atari:
+        return _make_native(settings.name, source, with_variables(settings.kwargs), count, reading)
+    kwargs = {**_ATARI, "num_threads": threads, **without_life_options(with_variables(settings.kwargs))}
+    render_mode = kwargs.pop("render_mode", None)
+    native = _make_native(settings.name, source, kwargs, count, reading)
+    twin = _make_native(settings.name, source, kwargs | FULL_SCREEN, count, reading) if native and render_mode else None
+    return RenderedAtari(native, twin) if native and twin else native
+
+
+def _make_native(name: str, spec: EnvSpec, kwargs: dict[str, Any], count: int, reading: Reading) -> AnyVectorEnv | None:
     """`count` environments in the vector form, or None if copies must be played instead."""
     entry_point: Any = spec.vector_entry_point
     signature = inspect.signature(load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point)
@@ -58,17 +85,15 @@ def make_native(name: str, spec: EnvSpec, kwargs: dict[str, Any], count: int, re
 
 def checked_reset(name: str, native: AnyVectorEnv, seed: Any) -> tuple[Any, dict[str, Any]]:
     """Reset the vector form of the environment `name`, and check its results as `Copies` checks a copy's."""
-    try:
+    with refusing_breaches(name):
         observations, info = checked_result(native.reset(seed=seed), 2, RESET_FORM)
         return checked_batch(native.single_observation_space, observations, native.num_envs), info
-    except ContractError as error:
-        raise InputError(f"environment {name!r} {error}") from None
 
 
 def checked_step(name: str, native: AnyVectorEnv, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
     """As `checked_reset`, for a step."""
     count = native.num_envs
-    try:
+    with refusing_breaches(name):
         observations, reward, terminated, truncated, info = checked_result(native.step(actions), 5, STEP_FORM)
         return (
             checked_batch(native.single_observation_space, observations, count),
@@ -77,8 +102,6 @@ def checked_step(name: str, native: AnyVectorEnv, actions: Any) -> tuple[Any, Ar
             stack_scalars(one_for_each(truncated, count, "truncated"), np.bool_, "truncated"),
             info,
         )
-    except ContractError as error:
-        raise InputError(f"environment {name!r} {error}") from None
 
 
 def _takes(signature: inspect.Signature, spec: EnvSpec, kwargs: dict[str, Any], limit: int | None) -> bool:

@@ -16,8 +16,8 @@ import gymnasium
 import numpy as np
 from gymnasium import vector, wrappers
 
-from actors.environments.equality import same_value
-from actors.environments.layers import layers, link_of
+from actors.environments.spaces.records import same_value
+from actors.environments.wrapper_stack import layers, link_of
 from protocol.errors import InputError
 from protocol.formats.spaces import Normalized
 

@@ -1,35 +1,31 @@
-"""Finds the environment and the wrappers that settings name, and makes a Gymnasium vector environment of them."""
+"""Finds the environment, the board game and the wrappers that settings name."""
 
 import importlib
 import importlib.util
 import inspect
+import re
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from actors.environments.atari import FULL_SCREEN, RenderedAtari
-from actors.environments.atari_preprocessing import is_atari_spec, without_life_options
-from actors.environments.building import Creator, WrapperCall, build_copy
+from actors.environments.atari import is_atari_spec
 from actors.environments.builtin import outside
-from actors.environments.copies import AnyEnv, Copies
-from actors.environments.ids import GIVEN, Kind, kind_of
-from actors.environments.multi_agent import pettingzoo
-from actors.environments.native import AnyVectorEnv, make_native
+from actors.environments.ids import GIVEN, Kind, kind_of, without_prefix
 from protocol.errors import InputError, unknown
-from protocol.formats.spaces import Reading
-from protocol.lifecycle import close_with_role
+from protocol.game import Game
+from protocol.game_state import GameState
 from protocol.settings import EnvSettings, Wrapper
 from protocol.users_modules import file_in_place_of_module, import_users_module
 from protocol.variables import with_variables
 
-UNTRIED = Reading()  # flat observations, one action head, and masks from wherever they turn up
+Creator = Callable[..., Any]
+# A wrapper's class or function, and its keyword arguments.
+WrapperCall = tuple[Creator, dict[str, Any]]
 
-# The runtime stacks frames, so that replay stores each once, and scores are reported unclipped.
-_ATARI = {"stack_num": 1, "reward_clipping": False}
 _EXTRAS = {"MinAtar": ("minatar.gym", "minatar"), "ALE": ("ale_py", "atari")}
 # Packages that register their ids when they are imported. Those that are installed are tried for an unknown id.
 _REGISTERING_PACKAGES = ("minigrid", "highway_env", "ale_py")
@@ -46,7 +42,7 @@ def find_source(env_id: str) -> EnvSpec | Creator:
     if env_id in GIVEN:
         return GIVEN[env_id]
     if kind_of(env_id) is Kind.PETTINGZOO:
-        return pettingzoo.find_creator(env_id)
+        return _find_pettingzoo(env_id)
     module_name, _, name = env_id.rpartition(":")
     module = import_users_module(module_name, env_id, "environment") if module_name else None
     namespace = name.partition("/")[0]
@@ -96,6 +92,89 @@ def _register(namespace: str) -> None:
         module.register_envs()
 
 
+def _find_pettingzoo(env_id: str) -> Creator:
+    """What builds `pettingzoo:NAME`, in its parallel form if it has one.
+
+    NAME is a module with `parallel_env` or `env`, or else an id of PettingZoo's registry, whose namespace is optional.
+    """
+    name = re.sub(r"-(?=v\d+$)", "_", without_prefix(env_id).strip().replace("/", "."))
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"environment {env_id!r}: write pettingzoo:MODULE, such as pettingzoo:connect_four_v3")
+    # PettingZoo deprecates its own environments' modules, and NAME-vN is only ever an id.
+    is_theirs = name.startswith(("pettingzoo.", "mpe2."))
+    creator = None if is_theirs or "-" in env_id else _of_module(env_id, name)
+    creator = creator or _registered(env_id, name) or _of_module(env_id, name if is_theirs else f"pettingzoo.{name}")
+    if creator is None:
+        raise InputError(
+            f"environment {env_id!r}: there is no module {name!r} in PettingZoo, in mpe2, installed or in the current "
+            "folder. Check its version, and that the extra is there: pip install '.[pettingzoo]'"
+        )
+    return creator
+
+
+def _of_module(env_id: str, name: str) -> Creator | None:
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            return None
+        raise _missing(env_id, error) from None
+    creator: Creator | None = getattr(module, "parallel_env", None) or getattr(module, "env", None)
+    if not callable(creator):
+        raise InputError(f"environment {env_id!r}: {module.__name__} has neither `parallel_env` nor `env`")
+    return creator
+
+
+def _registered(env_id: str, name: str) -> Creator | None:
+    try:
+        from pettingzoo import aec_registry, parallel_registry
+    except ImportError:
+        return None
+    wanted = re.sub(r"_(?=v\d+$)", "-", name.removeprefix("pettingzoo.").replace("mpe2.", "mpe.")).replace(".", "/")
+
+    def matching() -> list[Any]:
+        specs = [*parallel_registry.values(), *aec_registry.values()]
+        return [spec for spec in specs if wanted in (spec.id, spec.id.rpartition("/")[2])]
+
+    if not matching() and importlib.util.find_spec("mpe2"):
+        importlib.import_module("mpe2")  # which registers its environments
+    if not (specs := matching()):
+        return None
+
+    def create(**kwargs: Any) -> Any:
+        try:
+            return specs[0].make(**kwargs)
+        except ModuleNotFoundError as error:
+            raise _missing(env_id, error) from None
+
+    return create
+
+
+def _missing(env_id: str, error: ModuleNotFoundError) -> InputError:
+    return InputError(f"environment {env_id!r} needs the module {error.name!r}. Install it")
+
+
+def find_game(settings: EnvSettings) -> Game | None:
+    """The board game that `env.id` names, or None. OpenSpiel is imported only for a run that needs it."""
+    kind, name = kind_of(settings.name), without_prefix(settings.name)
+    if kind is Kind.OPENSPIEL:
+        from actors.games import compiled
+
+        kwargs = {"openspiel_planes": not settings.compiled_rules} | with_variables(settings.kwargs)
+        return compiled.board_game(name, kwargs)
+    module = settings.name.partition(":")[0]
+    if not (kind is Kind.OWN and module and name):
+        return None
+    state_class = GIVEN.get(settings.name)
+    if state_class is None:
+        state_class = getattr(import_users_module(module, settings.name, "environment"), name, None)
+    if isinstance(state_class, type) and issubclass(state_class, GameState):
+        from actors.games.own import OwnGame
+
+        return OwnGame(state_class, with_variables(settings.kwargs))
+    return None
+
+
 def find_wrapper(wrapper: str | Wrapper) -> WrapperCall:
     """The class or function of an entry of `env.wrappers`, and its arguments, which are checked against it."""
     if isinstance(wrapper, str):
@@ -112,6 +191,14 @@ def find_wrapper(wrapper: str | Wrapper) -> WrapperCall:
     return creator, wrapper.kwargs
 
 
+def creator_of(source: EnvSpec | Creator) -> Any:
+    """The class or function behind a source, in its single form if it has one."""
+    if not isinstance(source, EnvSpec):
+        return source
+    entry_point = source.entry_point or source.vector_entry_point
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
 def is_atari(settings: EnvSettings) -> bool:
     """Whether the id is one of ale-py's games."""
     source = find_source(settings.name)
@@ -120,11 +207,7 @@ def is_atari(settings: EnvSettings) -> bool:
 
 def renders(settings: EnvSettings) -> bool:
     """Whether the environment can render RGB arrays."""
-    source = find_source(settings.name)
-    creator: Any = source
-    if isinstance(source, EnvSpec):
-        entry_point = source.entry_point or source.vector_entry_point
-        creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    creator = creator_of(find_source(settings.name))
     metadata = getattr(creator, "metadata", None)
     if not isinstance(metadata, Mapping) or "rgb_array" not in metadata.get("render_modes", ()):
         return False
@@ -144,40 +227,3 @@ def is_simulator(settings: EnvSettings) -> bool:
     if isinstance(source, EnvSpec):
         return str(source.entry_point).startswith(_SIMULATORS) and renders(settings)
     return kind is Kind.PETTINGZOO and source.__module__.startswith(("pettingzoo.", "mpe2."))
-
-
-def make_vector(settings: EnvSettings, count: int, threads: int, reading: Reading = UNTRIED) -> AnyVectorEnv:
-    """Make `count` environments with next-step autoreset: natively vectorised if possible, and otherwise `Copies`."""
-    vector = native_vector(settings, count, threads, reading)
-    if vector is None:
-        vector = Copies(settings.name, copy_builder(settings, reading), count)
-    close_with_role(vector)
-    return vector
-
-
-def native_vector(settings: EnvSettings, count: int, threads: int, reading: Reading) -> AnyVectorEnv | None:
-    """The id's own vector form, or None if it has none that suits the settings."""
-    source = find_source(settings.name)
-    if not isinstance(source, EnvSpec):
-        return None
-    atari = is_atari_spec(source)
-    if atari and settings.kwargs.get("stack_num", 1) != 1:
-        raise InputError("env.kwargs.stack_num: stack frames with env.history instead")
-    wrapped = source.additional_wrappers or settings.wrappers
-    if wrapped and not source.entry_point:
-        raise InputError(f"environment {settings.name!r} has only a vector form, which takes no wrappers")
-    if wrapped or not source.vector_entry_point or (reading.form == "copies" and source.entry_point):
-        return None
-    if not atari:
-        return make_native(settings.name, source, with_variables(settings.kwargs), count, reading)
-    kwargs = {**_ATARI, "num_threads": threads, **without_life_options(with_variables(settings.kwargs))}
-    render_mode = kwargs.pop("render_mode", None)
-    native = make_native(settings.name, source, kwargs, count, reading)
-    twin = make_native(settings.name, source, kwargs | FULL_SCREEN, count, reading) if native and render_mode else None
-    return RenderedAtari(native, twin) if native and twin else native
-
-
-def copy_builder(settings: EnvSettings, reading: Reading) -> Callable[[], AnyEnv]:
-    """A function that builds one copy, with its wrappers."""
-    wrappers = [find_wrapper(wrapper) for wrapper in settings.wrappers]
-    return partial(build_copy, settings.name, find_source(settings.name), settings.kwargs, wrappers, reading)

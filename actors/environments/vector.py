@@ -9,24 +9,38 @@ from typing import Any
 
 import numpy as np
 
-from actors.environments.actions import Actions
-from actors.environments.atari import ShrunkScreens, emulator_of
-from actors.environments.atari_preprocessing import ENDS_AT_LOST_LIFE, LIFE_OPTIONS
+from actors.environments.atari import (
+    ENDS_AT_LOST_LIFE,
+    LIFE_OPTIONS,
+    ShrunkScreens,
+)
 from actors.environments.copies import Copies
 from actors.environments.info_columns import InfoColumns
 from actors.environments.masks import Masks
-from actors.environments.native import checked_reset, checked_step
-from actors.environments.observations import FrameStack, Observations
-from actors.environments.registry import UNTRIED, is_atari, make_vector
-from actors.environments.space_comparison import check_spaces
-from actors.environments.space_record import from_record
-from actors.environments.time_limits import limit_of
+from actors.environments.native import AnyVectorEnv, checked_reset, checked_step, native_vector
+from actors.environments.one_copy import copy_builder
+from actors.environments.registry import is_atari
+from actors.environments.spaces.actions import Actions
+from actors.environments.spaces.comparison import check_spaces
+from actors.environments.spaces.observations import FrameStack, Observations
+from actors.environments.spaces.records import from_record
+from actors.environments.wrapper_stack import emulator_of, limit_of
 from protocol.finite import check_finite
-from protocol.formats.spaces import Reading, Spaces
+from protocol.formats.spaces import UNTRIED, Reading, Spaces
+from protocol.lifecycle import close_with_role
 from protocol.messages import Episode
 from protocol.settings import EnvSettings
-from protocol.task import Situation
+from protocol.task import Situation, compacted
 from protocol.transport.packing import Array
+
+
+def make_vector(settings: EnvSettings, count: int, threads: int, reading: Reading = UNTRIED) -> AnyVectorEnv:
+    """Make `count` environments with next-step autoreset: natively vectorised if possible, and otherwise `Copies`."""
+    vector = native_vector(settings, count, threads, reading)
+    if vector is None:
+        vector = Copies(settings.name, copy_builder(settings, reading), count)
+    close_with_role(vector)
+    return vector
 
 
 class Environments:
@@ -119,7 +133,7 @@ class Environments:
             continues &= lives >= self._lives
             self._lives = lives
         row = {
-            **self.observations.stored(before),
+            **compacted(before.newest, self.observations.indexed),
             "action": (actions.T * playing).T.astype(self._action_dtype),
             "reward": stored_reward,
             "discount": continues.astype(np.float32),
@@ -136,10 +150,8 @@ class Environments:
     def episodes(self) -> list[Episode]:
         """The results of the episodes that the last step ended."""
         ended = np.flatnonzero(self.ended)
-        return list(map(Episode, self.scores[ended].tolist(), self.lengths[ended].tolist(), self.statistics(ended)))
-
-    def statistics(self, which: Array) -> list[dict[str, float]]:
-        return self._info_columns.statistics(which, self.lengths)
+        statistics = self._info_columns.statistics(ended, self.lengths)
+        return list(map(Episode, self.scores[ended].tolist(), self.lengths[ended].tolist(), statistics))
 
     def _lives_left(self, info: dict[str, Any]) -> Array:
         if self._copies:
@@ -148,9 +160,7 @@ class Environments:
 
     def _observe(self, observations: Any, info: dict[str, Any], first: Array, terminated: Array) -> None:
         self.given = observations
-        frames = self.observations.many(observations)
-        for name, frame in frames.items():
-            check_finite(self._name, f"an {name}", frame)
+        frames = self.observations.finite(observations)
         self.situation = self._stack.push(frames, self.masks.read(observations, info, terminated), first)
 
     def render(self) -> Array:

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 from actors.games.openspiel import OpenSpielGame
-from actors.games.squares import square_symmetries
+from actors.games.symmetries import square_symmetries
 from protocol.game import OVER, Positions, State
 from protocol.tables import Field
 from protocol.transport.packing import Array

@@ -1,14 +1,18 @@
-"""Loads OpenSpiel's games, and refuses those in which a search of the true state would cheat."""
+"""Loads OpenSpiel's games, and refuses those in which a search of the true state would cheat.
+
+A game's parameters hold both its rules and the seed of any chances that it draws itself.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from random import Random
 from typing import Any
 
 import pyspiel
 from open_spiel.python.observation import make_observation
 
 from actors.games.objects import UCT_EXPLORATION, ObjectGame, as_array
-from actors.games.openspiel_parameters import rules_of
 from protocol.errors import InputError, unknown
 from protocol.game import State
 from protocol.transport.packing import Array
@@ -16,6 +20,7 @@ from protocol.transport.packing import Array
 Kind = pyspiel.GameType
 SEARCH_MEGABYTES = 1000
 OWN_PLANES = "openspiel_planes"  # in `env.kwargs`: networks read OpenSpiel's planes, and not those of compiled rules
+SEED_BITS = 30  # a seed is a 32-bit int in OpenSpiel, to which some games add
 
 
 def load(text: str, kwargs: Mapping[str, Any]) -> Any:
@@ -106,3 +111,50 @@ class OpenSpielGame(ObjectGame):
         rollouts = pyspiel.RandomRolloutEvaluator(1, seed)
         bot = pyspiel.MCTSBot(self._game, rollouts, UCT_EXPLORATION, simulations, SEARCH_MEGABYTES, True, seed, False)
         return lambda state: int(bot.step(state))
+
+
+def rules_of(game: Any) -> dict[str, Any]:
+    """A game's name and its parameters but for the seed. They are equal for games that are played alike."""
+    return _rules(_parameters(game))
+
+
+def draws_own_chances(game: Any) -> bool:
+    """Whether the game, or one that it wraps, has a generator of its own."""
+    return _seeded(_parameters(game), 0) != _seeded(_parameters(game), 1)
+
+
+def reseeded(game: Any, random: Random) -> Any:
+    """A new copy of the game, whose seed is its old one mixed with a draw from `random`."""
+    parameters = _seeded(_parameters(game), random.getrandbits(SEED_BITS))
+    return pyspiel.load_game(parameters.pop("name"), parameters)
+
+
+def _parameters(game: Any) -> dict[str, Any]:
+    """With its name, as a game stands in the parameters of one that wraps it."""
+    return {**game.get_parameters(), "name": game.get_type().short_name}
+
+
+def _seed_key(name: str) -> str:
+    """Outside Hanabi, which may draw its first player, a parameter `seed` chooses a variant of the rules."""
+    return "seed" if name == "hanabi" else "rng_seed"
+
+
+def _rules(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    name = parameters.get("name", "")
+    filled = _defaults().get(name, {}) | dict(parameters)  # a game lists a default only once it has read it
+    filled.pop(_seed_key(name), None)
+    return {key: _rules(value) if isinstance(value, dict) else value for key, value in filled.items()}
+
+
+def _seeded(parameters: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    name = parameters.get("name", "")
+    seeded = {key: _seeded(value, seed) if isinstance(value, dict) else value for key, value in parameters.items()}
+    if (key := _seed_key(name)) in _defaults().get(name, {}):
+        seeded[key] = (parameters.get(key, 0) ^ seed) % 2**SEED_BITS
+    return seeded
+
+
+@cache
+def _defaults() -> dict[str, dict[str, Any]]:
+    """Each game's parameters, by its name."""
+    return {kind.short_name: kind.parameter_specification for kind in pyspiel.registered_games()}

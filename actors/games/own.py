@@ -12,7 +12,7 @@ import pyspiel
 from open_spiel.python.algorithms import mcts
 
 from actors.games.objects import UCT_EXPLORATION, ObjectGame, as_array
-from actors.games.own_symmetries import declared_symmetries, tested_symmetries
+from actors.games.symmetries import declared_symmetries, tested_symmetries
 from protocol.errors import InputError
 from protocol.game import UNDECLARED_MOVES, State, Symmetries
 from protocol.game_state import GameState

@@ -57,6 +57,9 @@ class Reading(Struct, frozen=True):
     replaces: tuple[Normalized, ...] | None = None
 
 
+UNTRIED = Reading()  # one action head, and masks from wherever they turn up
+
+
 class Spaces(Struct, frozen=True):
     """All that is needed to act in one environment."""
 

@@ -10,9 +10,9 @@ import numpy as np
 from minari import MinariDataset
 
 from actors.chunker import chunker_for, divided
-from actors.environments.gymnasium_task import adapters
-from actors.environments.space_comparison import difference
-from actors.environments.space_record import from_record, leaves, name_of
+from actors.environments.spaces.comparison import difference
+from actors.environments.spaces.records import from_record, leaves, name_of
+from actors.environments.trial import adapters
 from deploy.shards import open_server
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError

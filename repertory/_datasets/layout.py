@@ -9,7 +9,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from actors.environments.space_record import AnySpace, Keys, name_of, summary_of
+from actors.environments.spaces.records import AnySpace, Keys, name_of, parts_of, summary_of
 from protocol.errors import InputError
 
 STORABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
@@ -80,11 +80,7 @@ def masks_from_stored(action: AnySpace | None, stored: Any) -> Any:
     """An episode's masks as its infos hold them, under the keys of the `action` that they are nested like."""
     if not isinstance(stored, Mapping):
         return stored
-    parts: dict[Any, AnySpace] = {}
-    if isinstance(action, spaces.Dict):
-        parts = dict(action.spaces)
-    elif isinstance(action, spaces.Tuple):
-        parts = dict(enumerate(action.spaces))
+    parts = parts_of(action)
     if "_index_0" in stored:  # Minari's form of a tuple in an info
         return tuple(masks_from_stored(parts.get(index), stored[f"_index_{index}"]) for index in range(len(stored)))
     own_keys = {stored_key(key): key for key in parts}

@@ -10,20 +10,20 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import iterate
 from minari.data_collector import EpisodeBuffer
 
-from actors.environments.actions import Actions
-from actors.environments.copies import AnyEnv
-from actors.environments.gymnasium_task import adapters
+from actors.environments.contract import AnyEnv
 from actors.environments.masks import METHOD, MaskReader, batch_method, unbatch
-from actors.environments.native import AnyVectorEnv, checked_reset, checked_step
-from actors.environments.observations import MASK_KEY, Observations
-from actors.environments.registry import copy_builder, find_source, is_atari, native_vector
-from actors.environments.space_comparison import check_spaces
-from actors.environments.space_record import AnySpace, leaves, name_of
+from actors.environments.native import AnyVectorEnv, checked_reset, checked_step, native_vector
+from actors.environments.one_copy import copy_builder
+from actors.environments.registry import find_source, is_atari
+from actors.environments.spaces.actions import Actions
+from actors.environments.spaces.comparison import check_spaces
+from actors.environments.spaces.observations import MASK_KEY, Observations
+from actors.environments.spaces.records import AnySpace, Keys, leaves, name_of, nested, part_at
+from actors.environments.trial import adapters
 from protocol.devices import prepare_process
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
@@ -86,7 +86,8 @@ def _play(agent: Agent, env: AnyEnv, seed: int) -> EpisodeBuffer:
     assert task.spaces
     source = task.spaces.reading.masks
     _, action_adapter = adapters(run.env, task.spaces)
-    reader = MaskReader(task.name, env.observation_space, env.action_space, action_adapter, task.spaces.reading)
+    reader = MaskReader(task.name, action_adapter)
+    reader.follow(env.observation_space, env.action_space, task.spaces.reading)
     observations, masks, actions, rewards, terminations, truncations = [], [], [], [], [], []
     observation, info = env.reset(seed=seed)
     terminated = truncated = False
@@ -96,7 +97,7 @@ def _play(agent: Agent, env: AnyEnv, seed: int) -> EpisodeBuffer:
         mask = info.get(MASK_KEY) if source == "info" else None
         if source == "method" and not terminated:
             mask = env.get_wrapper_attr(METHOD)()
-        masks.append(np.ones(action_adapter.mask_size) if mask is None else reader.flat(mask, MASK_KEY))
+        masks.append(reader.flat([mask], MASK_KEY)[0])
         if terminated or truncated:
             break
         action = agent.act(observation, masks[-1] if source in ("info", "method") else None)
@@ -125,22 +126,23 @@ def _by_name(masks: Array, actions: Actions) -> Any:
     parts = [keys for keys, _ in leaves(actions.space) if name_of("action", keys) in columns]
     if len(parts) == 1 or not any(isinstance(key, str) for keys in parts for key in keys):
         return masks
-    nested: dict[str, Any] = {}
+    by_key: dict[str, Any] = {}
     for keys in parts:
-        inner = nested
+        inner = by_key
         for key in keys[:-1]:
             inner = inner.setdefault(stored_key(key), {})
         inner[stored_key(keys[-1])] = masks[:, columns[name_of("action", keys)]]
-    return nested
+    return by_key
 
 
 def _stacked(space: AnySpace, values: list[Any]) -> Any:
     """An episode's values as Minari takes them: in the space's structure, with an axis of time in each part."""
-    if isinstance(space, spaces.Dict):
-        return {key: _stacked(part, [value[key] for value in values]) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_stacked(part, [value[index] for value in values]) for index, part in enumerate(space.spaces))
-    return values if space.shape is None else np.array(values, space.dtype).reshape(-1, *space.shape)
+
+    def column(keys: Keys, part: AnySpace) -> Any:
+        own = [part_at(value, keys) for value in values]
+        return own if part.shape is None else np.array(own, part.dtype).reshape(-1, *part.shape)
+
+    return nested(space, column)
 
 
 def _one_environment(settings: EnvSettings, reading: Reading) -> AnyEnv:

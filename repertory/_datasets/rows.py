@@ -7,14 +7,14 @@ import numpy as np
 from gymnasium import spaces
 from minari import EpisodeData
 
-from actors.environments.actions import Actions, Choices
-from actors.environments.gymnasium_task import adapters
-from actors.environments.masks import flat_mask, unbatch
-from actors.environments.observations import MASK_KEY
-from actors.environments.space_record import from_record, leaves, name_of, part_at
+from actors.environments.masks import MaskReader, unbatch
+from actors.environments.spaces.actions import Actions, Choices
+from actors.environments.spaces.observations import MASK_KEY
+from actors.environments.spaces.records import from_record, leaves, name_of, part_at
+from actors.environments.trial import adapters
 from protocol.errors import InputError
 from protocol.settings import EnvSettings
-from protocol.task import Task
+from protocol.task import Task, compacted
 from protocol.transport.packing import Array
 from repertory._datasets.layout import from_stored, masks_from_stored
 
@@ -29,6 +29,7 @@ class EpisodeRows:
         self._observation_space = from_record(task.spaces.observation)
         self._action_space = from_record(task.spaces.action)
         self._observations, self._actions = adapters(settings, task.spaces)
+        self._masks = MaskReader(task.name, self._actions)
 
     def __call__(self, episode: EpisodeData) -> dict[str, Array]:
         """The columns of `Task.row_fields`. An episode that ends without a termination counts as truncated."""
@@ -44,14 +45,12 @@ class EpisodeRows:
         if (terminated | np.asarray(episode.truncations, np.bool_).reshape(steps))[:-1].any():
             raise InputError("it goes on after a termination or a truncation")
         with np.errstate(over="ignore"):
-            rows = self._observations.many(episode.observations)
+            rows = compacted(self._observations.many(episode.observations), self._task.indexed)
             played = {
                 "action": self._policy_actions(episode.actions),
                 "reward": np.asarray(episode.rewards, np.float32).reshape(steps),
                 "discount": (~terminated).astype(np.float32),
             }
-        if self._observations.indexed:
-            rows["observation"] = self._observations.indexed.compact(rows["observation"])
         rows |= {name: np.concatenate([column, np.zeros_like(column[:1])]) for name, column in played.items()}
         rows["last"] = np.arange(steps + 1) == steps
         for name, column in rows.items():
@@ -87,8 +86,7 @@ class EpisodeRows:
         if MASK_KEY not in source or _lengths(source[MASK_KEY]) != {steps + 1}:
             raise InputError(f"{self._task.name} has action masks, and it has no {MASK_KEY!r} for each observation")
         given = masks_from_stored(self._action_space, source[MASK_KEY])
-        masks = [flat_mask(unbatch(given, step), self._actions, MASK_KEY) for step in range(steps + 1)]
-        return self._actions.legal(np.stack(masks))
+        return self._masks.legal([unbatch(given, step) for step in range(steps + 1)], MASK_KEY)
 
 
 def _lengths(masks: Any) -> set[int]:

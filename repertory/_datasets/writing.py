@@ -21,7 +21,7 @@ from minari.dataset.minari_dataset import parse_dataset_id
 from minari.dataset.minari_storage import MinariStorage
 from minari.namespace import create_namespace, list_local_namespaces
 
-from actors.environments.space_record import AnySpace
+from actors.environments.spaces.records import AnySpace
 from protocol.errors import InputError
 from protocol.formats import files
 from protocol.secrets import redacted

@@ -7,10 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from actors.environments.factory import describe, find_game
-from actors.environments.gymnasium_task import change_of_task
 from actors.environments.ids import Kind, kind_of
-from actors.environments.registry import find_source
+from actors.environments.registry import find_game, find_source
+from actors.environments.trial import change_of_task, describe
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Reading
@@ -18,7 +17,7 @@ from protocol.settings import EnvSettings, Settings
 from protocol.task import Task
 from repertory._launch.build import stored_experiment
 from repertory._launch.changes import FIXED_BY_REPLAY, SCORED_BY, changed_settings
-from repertory._launch.own_environments import EnvArgument, environments_of, giving, listed
+from repertory._launch.own_environments import EnvArgument, environments_of, giving, listed_for
 from repertory._launch.plugins import allow_users_modules
 from repertory._launch.stored_run import open_run
 from repertory._launch.trust import check_trusted
@@ -48,9 +47,7 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
         return
 
     names = [task.name for task in before.env.each()]
-    given = names if env is None else listed(env)
-    if len(given) != len(names):
-        raise InputError(f"{run} learned {', '.join(names)}. Give one environment for each, not {len(given)} in all")
+    given = listed_for(run, names, names if env is None else env)
     allow_users_modules(names, given, after.env.wrappers)
     creators: dict[str, Any] = {}
     if given == names:

@@ -2,16 +2,14 @@
 
 from collections.abc import Collection
 from contextlib import closing, suppress
-from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
 from msgspec.structs import replace
 
-from actors.environments.atari import emulator_of
 from actors.environments.ids import Kind, kind_of
-from actors.environments.layers import layers
-from actors.environments.registry import copy_builder, find_source, is_atari
+from actors.environments.one_copy import copy_builder
+from actors.environments.registry import creator_of, find_source, is_atari
+from actors.environments.wrapper_stack import emulator_of, layers
 from protocol.formats.spaces import Reading
 from protocol.global_random import keeping_global_generators
 from protocol.settings import EnvSettings, Settings
@@ -43,9 +41,7 @@ def _history_for(env: EnvSettings) -> int | None:
 
 def _may_wrap_atari(env: EnvSettings) -> bool:
     """Only building it shows what a function or a wrapper class holds."""
-    creator: Any = find_source(env.name)
-    if isinstance(creator, EnvSpec):
-        creator = load_env_creator(creator.entry_point) if isinstance(creator.entry_point, str) else creator.entry_point
+    creator = creator_of(find_source(env.name))
     if not isinstance(creator, type):
         return creator is not None
     return any(base is gymnasium.Wrapper or base.__module__.startswith("ale_py") for base in creator.__mro__)

@@ -4,7 +4,7 @@ A run folder holds only the name, as `env.id`. The callable itself is in `GIVEN`
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter
@@ -15,7 +15,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from actors.environments.ids import GIVEN, kind_of
-from actors.environments.registry import find_source
+from actors.environments.registry import Creator, find_source
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.global_random import keeping_global_generators
@@ -24,7 +24,6 @@ from repertory._launch.plugins import allow_users_modules
 from repertory._launch.stored_run import open_run
 from repertory._launch.trust import check_trusted
 
-Creator = Callable[..., Any]
 Creators = dict[str, Creator]  # by the name in `env.id`
 EnvArgument = str | Creator | Sequence[str | Creator] | None
 
@@ -82,6 +81,14 @@ def listed(env: EnvArgument) -> list[str | Creator]:
     return entries
 
 
+def listed_for(run: Path, names: list[str], env: EnvArgument) -> list[str | Creator]:
+    """`env` as a list, which must have an entry for each of the run's tasks."""
+    given = listed(env)
+    if len(given) != len(names):
+        raise InputError(f"{run} learned {', '.join(names)}. Give one environment for each, not {len(given)} in all")
+    return given
+
+
 def _name_of(creator: Creator) -> str:
     """`module:QualName`. Unless importing that gives `creator` itself, a part in <brackets> keeps it from importing.
 
@@ -108,7 +115,7 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
     settings = open_run(folder.path).settings()
     names = [task.name for task in settings.env.each()]
     allow_users_modules(names)
-    creators = remembered(folder.path) if env is None else _replacements(run, names, listed(env))
+    creators = remembered(folder.path) if env is None else _replacements(run, names, listed_for(run, names, env))
     with giving(creators):
         check_trusted(run, [settings], ["algorithm", "env"])
     for name in names:
@@ -132,8 +139,6 @@ def environments_of(run: Path, env: EnvArgument = None) -> Creators:
 
 def _replacements(run: Path, names: list[str], given: list[str | Creator]) -> Creators:
     """Pair the environments that are given again with the run's own names for them, in order."""
-    if len(given) != len(names):
-        raise InputError(f"{run} learned {', '.join(names)}. Give one environment for each, not {len(given)} in all")
     creators = {}
     for name, one in zip(names, given, strict=True):
         if one == name:

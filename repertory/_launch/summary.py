@@ -2,11 +2,11 @@
 
 import math
 
-from actors.environments.actions import Actions, Choices
-from actors.environments.gymnasium_task import adapters
 from actors.environments.masks import SOURCE_NAMES
-from actors.environments.observations import Observations
-from actors.environments.space_record import summary_of
+from actors.environments.spaces.actions import Actions, Choices
+from actors.environments.spaces.observations import Observations
+from actors.environments.spaces.records import summary_of
+from actors.environments.trial import adapters
 from protocol.algorithm import Algorithm
 from protocol.experiment import Experiment
 from protocol.multi_agent import policies_of

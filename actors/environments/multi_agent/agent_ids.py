@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.environments.gymnasium_task import recorded_task
+from actors.environments.trial import recorded_task
 from protocol.algorithm import Decision, Policy, Prediction
 from protocol.graphs import Graph, Port, seen_ports
 from protocol.settings import EnvSettings

@@ -9,10 +9,9 @@ import pyspiel
 from gymnasium import spaces
 
 from actors.environments.ids import without_prefix
-from actors.environments.multi_agent.turns import Turn
-from actors.environments.space_record import AnySpace
-from actors.games.openspiel import load_any
-from actors.games.openspiel_parameters import draws_own_chances, reseeded
+from actors.environments.multi_agent.interface import Turn
+from actors.environments.spaces.records import AnySpace
+from actors.games.openspiel import draws_own_chances, load_any, reseeded
 from protocol.errors import InputError
 from protocol.game import REACHED_MAX_MOVES, move_limit
 from protocol.settings import EnvSettings

@@ -1,85 +1,19 @@
-"""PettingZoo's parallel and turn-based (AEC) APIs as a `MultiAgentEnv`. PettingZoo is imported only for an id."""
+"""PettingZoo's parallel and turn-based (AEC) APIs as a `MultiAgentEnv`. PettingZoo itself is not imported."""
 
-import importlib
-import importlib.util
-import re
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
 from gymnasium import Space
 
-from actors.environments.building import Creator, has_several_agents
 from actors.environments.contract import ContractError
-from actors.environments.ids import without_prefix
-from actors.environments.multi_agent.turns import Turn
-from actors.environments.observations import MASK_KEY
-from actors.environments.space_record import AnySpace
+from actors.environments.multi_agent.interface import Turn
+from actors.environments.one_copy import has_several_agents
+from actors.environments.spaces.observations import MASK_KEY
+from actors.environments.spaces.records import AnySpace
 from protocol.errors import InputError
 
 RESULT_KEYS = ("is_success", "statistics")
-
-
-def find_creator(env_id: str) -> Creator:
-    """What builds `pettingzoo:NAME`, in its parallel form if it has one.
-
-    NAME is a module with `parallel_env` or `env`, or else an id of PettingZoo's registry, whose namespace is optional.
-    """
-    name = re.sub(r"-(?=v\d+$)", "_", without_prefix(env_id).strip().replace("/", "."))
-    if not all(part.isidentifier() for part in name.split(".")):
-        raise InputError(f"environment {env_id!r}: write pettingzoo:MODULE, such as pettingzoo:connect_four_v3")
-    # PettingZoo deprecates its own environments' modules, and NAME-vN is only ever an id.
-    is_theirs = name.startswith(("pettingzoo.", "mpe2."))
-    creator = None if is_theirs or "-" in env_id else _of_module(env_id, name)
-    creator = creator or _registered(env_id, name) or _of_module(env_id, name if is_theirs else f"pettingzoo.{name}")
-    if creator is None:
-        raise InputError(
-            f"environment {env_id!r}: there is no module {name!r} in PettingZoo, in mpe2, installed or in the current "
-            "folder. Check its version, and that the extra is there: pip install '.[pettingzoo]'"
-        )
-    return creator
-
-
-def _of_module(env_id: str, name: str) -> Creator | None:
-    try:
-        module = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if f"{name}.".startswith(f"{error.name}."):
-            return None
-        raise _missing(env_id, error) from None
-    creator: Creator | None = getattr(module, "parallel_env", None) or getattr(module, "env", None)
-    if not callable(creator):
-        raise InputError(f"environment {env_id!r}: {module.__name__} has neither `parallel_env` nor `env`")
-    return creator
-
-
-def _registered(env_id: str, name: str) -> Creator | None:
-    try:
-        from pettingzoo import aec_registry, parallel_registry
-    except ImportError:
-        return None
-    wanted = re.sub(r"_(?=v\d+$)", "-", name.removeprefix("pettingzoo.").replace("mpe2.", "mpe.")).replace(".", "/")
-
-    def matching() -> list[Any]:
-        specs = [*parallel_registry.values(), *aec_registry.values()]
-        return [spec for spec in specs if wanted in (spec.id, spec.id.rpartition("/")[2])]
-
-    if not matching() and importlib.util.find_spec("mpe2"):
-        importlib.import_module("mpe2")  # which registers its environments
-    if not (specs := matching()):
-        return None
-
-    def create(**kwargs: Any) -> Any:
-        try:
-            return specs[0].make(**kwargs)
-        except ModuleNotFoundError as error:
-            raise _missing(env_id, error) from None
-
-    return create
-
-
-def _missing(env_id: str, error: ModuleNotFoundError) -> InputError:
-    return InputError(f"environment {env_id!r} needs the module {error.name!r}. Install it")
 
 
 def adapt(name: str, env: Any) -> "Parallel | TurnBased":

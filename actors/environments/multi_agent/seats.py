@@ -1,7 +1,6 @@
 """A batch of environments with several agents, whose acting seats are gathered into one input for each policy."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -9,22 +8,23 @@ from typing import Any, cast
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from actors.environments.contract import ContractError, stack_observations, stack_scalars
+from actors.environments.contract import refusing_breaches, stack_observations, stack_scalars
 from actors.environments.copies import Copies
-from actors.environments.gymnasium_task import adapters
 from actors.environments.info_columns import InfoColumns
-from actors.environments.masks import flat_mask
+from actors.environments.masks import MaskReader
 from actors.environments.multi_agent.agent_ids import agent_codes, with_codes
-from actors.environments.multi_agent.game_copy import TURN, GameCopy
-from actors.environments.multi_agent.turns import MultiAgentEnv, Turn
-from actors.environments.space_record import from_record
+from actors.environments.multi_agent.interface import MultiAgentEnv, Turn
+from actors.environments.multi_agent.one_game import TURN, GameCopy
+from actors.environments.spaces.observations import FrameStack
+from actors.environments.spaces.records import from_record
+from actors.environments.trial import adapters
 from protocol.algorithm import Decision, Policy
 from protocol.errors import InputError
 from protocol.finite import check_finite
 from protocol.lifecycle import close_with_role
 from protocol.meters import mean_statistics
 from protocol.settings import EnvSettings
-from protocol.task import Situation, Task
+from protocol.task import Situation, Task, compacted
 from protocol.transport.packing import Array
 
 
@@ -71,7 +71,7 @@ class PolicySeats:
         self.seats = np.array([agents.index(agent) for agent in task.agents])
         self.observations, self.actions = adapters(settings, task.spaces)
         self.saw_mask = False
-        self._name = settings.name
+        self._masks = MaskReader(settings.name, self.actions)
         self._masked = task.masked
         self._indexed = task.indexed
         self._codes = agent_codes(task)
@@ -82,41 +82,23 @@ class PolicySeats:
     def encode(self, views: Sequence[tuple[int, int, Any, Any]]) -> Views:
         """Each view is an environment's index, a seat, its observation, and its mask or None."""
         copies, seats, observations, masks = zip(*views, strict=True)
-        frames = self.observations.many(stack_observations(self._observation_space, observations))
-        for name, frame in frames.items():
-            check_finite(self._name, f"an {name}", frame)
-        stacks = {name: frame[:, None] for name, frame in frames.items()}
-        situation = Situation(
-            stacks.pop("observation"), self._legal(masks), np.ones(len(views), np.bool_), images=stacks
-        )
+        frames = self.observations.finite(stack_observations(self._observation_space, observations))
+        situation = FrameStack(1).push(frames, self._legal(masks), np.ones(len(views), np.bool_))
         if self._codes is not None:
             situation = with_codes(situation, self._codes[[self._place[seat] for seat in seats]])
         return Views(np.array(copies), np.array(seats), situation)
 
     def stored(self, situation: Situation) -> dict[str, Array]:
         """The situation's observations, with the agents' ids, as the columns of `Task.observation_fields`."""
-        columns = {name: stack[:, -1] for name, stack in situation.frames.items()}
-        if self._indexed:
-            columns["observation"] = self._indexed.compact(columns["observation"])
-        return columns
+        return compacted(situation.newest, self._indexed)
 
     def _legal(self, masks: Sequence[Any]) -> Array | None:
-        """The policy's mask. Every action is legal for a seat that was given none."""
         self.saw_mask = self.saw_mask or any(mask is not None for mask in masks)
-        if not self._masked:
-            if self.saw_mask and self.actions.mask_size:
-                raise ContractError(
-                    "gave an action mask, but none in its first steps, so this run stores no masks. "
-                    "Start a new run with env.masked = true"
-                )
-            return None
-        legal = np.ones((len(masks), self.actions.mask_size), np.bool_)
-        for row, mask in enumerate(masks):
-            if isinstance(mask, np.ndarray) and mask.shape == legal.shape[1:]:
-                legal[row] = mask
-            elif mask is not None:
-                legal[row] = flat_mask(mask, self.actions, f"environment {self._name!r}: the action mask")
-        return self.actions.legal(legal)
+        if self._masked:
+            return self._masks.legal(masks, "the action mask")
+        if self.saw_mask and self.actions.mask_size:
+            raise self._masks.too_late("an action mask")
+        return None
 
     def convert(self, actions: Array) -> list[Any]:
         """Each of a policy's actions, as the environment takes it."""
@@ -134,15 +116,6 @@ class RandomPolicy:
 
     def act(self, situation: Situation, progress: float) -> Decision:
         return Decision(self._actions.random(situation, self._random))
-
-
-@contextmanager
-def refusing_breaches(name: str) -> Iterator[None]:
-    """Turn a breach of the API by the environment `name` into an InputError."""
-    try:
-        yield
-    except ContractError as error:
-        raise InputError(f"environment {name!r} {error}") from None
 
 
 class Seats:

@@ -6,9 +6,9 @@ import pytest
 from gymnasium import spaces
 
 from actors.environments.copies import Copies
-from actors.environments.given import GIVEN
+from actors.environments.ids import GIVEN
 from actors.environments.info_columns import InfoColumns
-from actors.environments.registry import make_vector
+from actors.environments.vector import make_vector
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import EnvSettings
 from repertory import InputError

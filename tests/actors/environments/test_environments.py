@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from actors.environments.gymnasium_task import describe
-from actors.environments.observations import Observations
+from actors.environments.spaces.observations import Observations
+from actors.environments.trial import describe
 from actors.environments.vector import Environments
 from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings

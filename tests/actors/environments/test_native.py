@@ -10,8 +10,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers import TimeLimit
 
-from actors.environments.factory import gymnasium_environments
-from actors.environments.gymnasium_task import describe
+from actors.environments.batched import gymnasium_environments
+from actors.environments.trial import describe
 from actors.environments.vector import Environments
 from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings, Wrapper

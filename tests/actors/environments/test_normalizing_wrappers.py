@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from actors.environments.given import GIVEN
+from actors.environments.ids import GIVEN
 from actors.environments.vector import Environments
 from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings

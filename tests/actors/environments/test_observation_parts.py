@@ -8,10 +8,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actors.environments.factory import gymnasium_environments
-from actors.environments.given import GIVEN
-from actors.environments.gymnasium_task import describe
-from actors.environments.precision import float64_parts
+from actors.environments.batched import gymnasium_environments
+from actors.environments.ids import GIVEN
+from actors.environments.spaces.precision import float64_parts
+from actors.environments.trial import describe
 from actors.inference_server import _read_observations
 from protocol.formats.spaces import Reading
 from protocol.graphs import seen_ports

@@ -4,11 +4,11 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actors.environments.actions import Actions
-from actors.environments.gymnasium_task import describe
 from actors.environments.masks import flat_mask
-from actors.environments.observations import Observations
-from actors.environments.space_record import from_record, to_record
+from actors.environments.spaces.actions import Actions
+from actors.environments.spaces.observations import Observations
+from actors.environments.spaces.records import from_record, to_record
+from actors.environments.trial import describe
 from actors.environments.vector import Environments
 from protocol.formats.spaces import Reading, Space
 from protocol.settings import EnvSettings

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from actors.chunker import EpisodeChunker
 from actors.environments.boards import Boards
+from actors.games.checks import check_rules
 from actors.games.in_a_row import InARow
-from actors.games.rules_check import check_rules
 from protocol.errors import InputError
 from protocol.game import OVER
 from protocol.messages import Episode

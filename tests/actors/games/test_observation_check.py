@@ -2,7 +2,7 @@ import pytest
 from boards import Corners, Endless, game_of, train_tiny
 
 import repertory
-from actors.games.observation_check import check_observation
+from actors.games.checks import check_observation
 from actors.games.own import OwnGame
 from repertory._commands.check import rehearse
 

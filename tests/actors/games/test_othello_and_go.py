@@ -5,7 +5,7 @@ import pyspiel
 import pytest
 from boards import after
 
-from actors.environments.factory import find_game
+from actors.environments.registry import find_game
 from actors.games import go, othello
 from actors.games.openspiel import OpenSpielGame
 from protocol.game import OVER

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from boards import Corners, after, game_of
 
+from actors.games.checks import check_rules
 from actors.games.own import OwnGame
-from actors.games.rules_check import check_rules
 from protocol.errors import InputError
 
 

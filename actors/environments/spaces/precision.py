@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from actors.environments.space_record import AnySpace, Keys, leaves, name_of, part_at
+from actors.environments.spaces.records import AnySpace, Keys, leaves, name_of, part_at
 from protocol.errors import InputError
 from protocol.transport.packing import Array
 

@@ -1,10 +1,10 @@
-"""The symmetries that a user's game declares: turns them into permutations, and tests them on random games."""
+"""Symmetries as permutations: those of a square board, and those that a user's game declares, which are tested."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from actors.environments.boards import play_random
+from actors.games.random_play import play_random
 from protocol.errors import InputError
 from protocol.game import OVER, Game, Positions, Symmetries
 from protocol.game_state import GameState
@@ -13,6 +13,15 @@ from protocol.transport.packing import Array
 GAMES = 5  # for each symmetry
 MOVES = 100  # the most that each of them lasts
 CHANCE_TRIES = 50  # draws of chance, among which the image of a game's own draw is looked for
+
+
+def square_symmetries(size: int, planes: int) -> Symmetries:
+    """The eight of a board of [size, size, planes] whose moves are its cells and then a pass. The identity is first."""
+    cells = np.arange(size * size).reshape(size, size)
+    turned = [np.rot90(cells, turns) for turns in range(4)]
+    images = np.reshape(turned + [np.fliplr(image) for image in turned], (8, -1))
+    features = (images[..., None] * planes + np.arange(planes)).reshape(8, -1)
+    return Symmetries(features, np.column_stack([images, np.full(8, cells.size)]))
 
 
 def declared_symmetries(first: GameState, to_frames: Callable[[Array, Array], Array]) -> Symmetries | None:

@@ -2,23 +2,27 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from actors.environments.atari_preprocessing import as_atari_copy, is_atari_spec, preprocessed
-from actors.environments.copies import AnyEnv
+from actors.environments.atari import (
+    as_atari_copy,
+    is_atari_spec,
+    preprocessed,
+)
+from actors.environments.contract import AnyEnv
 from actors.environments.normalizing_wrappers import without_normalizers
-from actors.environments.time_limits import LIMIT, checked_limit
+from actors.environments.registry import Creator, WrapperCall, find_source, find_wrapper
+from actors.environments.wrapper_stack import LIMIT, checked_limit
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
+from protocol.settings import EnvSettings
 from protocol.variables import with_variables
 
-Creator = Callable[..., Any]
-# A wrapper's class or function, and its keyword arguments.
-WrapperCall = tuple[Creator, dict[str, Any]]
 USE_SELF_PLAY = "Use the preset `ppo-self-play`"
 
 
@@ -54,7 +58,13 @@ class Adapter(gymnasium.Env[Any, Any]):
             self._inner.close()
 
 
-def build_copy(
+def copy_builder(settings: EnvSettings, reading: Reading) -> Callable[[], AnyEnv]:
+    """A function that builds one copy, with its wrappers."""
+    wrappers = [find_wrapper(wrapper) for wrapper in settings.wrappers]
+    return partial(_build_copy, settings.name, find_source(settings.name), settings.kwargs, wrappers, reading)
+
+
+def _build_copy(
     name: str, source: EnvSpec | Creator, kwargs: dict[str, Any], wrappers: Sequence[WrapperCall], reading: Reading
 ) -> AnyEnv:
     """Build the environment `name`, and wrap it. Constructors get their own arguments, which they may change."""

@@ -1,19 +1,40 @@
-"""The most steps that an environment's episodes can have, as far as it declares that."""
+"""Looks through an environment's wrappers, single or vector: for Atari's emulator, and for a declared time limit."""
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import AtariPreprocessing, TimeLimit
 
-from actors.environments.atari import emulator_of
-from actors.environments.layers import layers
 from protocol.errors import InputError
 
 LIMIT = "max_episode_steps"
 FRAME_LIMIT = "max_num_frames_per_episode"  # ale-py's
 NO_LIMIT = 2**31 - 1  # for a vector form that must be given a number
+_LINKS = ("env", "_env", "_inner")  # Gymnasium's name for what a wrapper holds, and those of plain objects
+
+
+def link_of(layer: Any) -> str | None:
+    """The name of the attribute in which `layer` holds the environment that it wraps, if it wraps one."""
+    own = getattr(layer, "__dict__", {})
+    return next((name for name in _LINKS if hasattr(own.get(name), "step")), None)
+
+
+def layers(env: Any) -> list[Any]:
+    """`env` and all that it wraps, outermost first."""
+    found = [env]
+    while (link := link_of(found[-1])) and not any(getattr(found[-1], link) is layer for layer in found):
+        found.append(getattr(found[-1], link))
+    return found
+
+
+def emulator_of(env: Any) -> Any:
+    """The single environment of ale-py that `env` is or wraps, or None."""
+    module = sys.modules.get("ale_py.env")
+    innermost = layers(env)[-1]
+    return innermost if module and isinstance(innermost, module.AtariEnv) else None
 
 
 def checked_limit(name: str, given: Any) -> int | None:

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 from gymnasium import spaces
 
-from actors.environments.actions import HUGE_BOUND
-from actors.environments.observations import Observations
-from actors.environments.space_record import AnySpace, from_record, leaves, name_of, summary_of
+from actors.environments.spaces.actions import HUGE_BOUND
+from actors.environments.spaces.observations import Observations
+from actors.environments.spaces.records import AnySpace, from_record, leaves, name_of, summary_of
 from protocol.errors import InputError
 from protocol.formats.spaces import Spaces
 from protocol.settings import EnvSettings

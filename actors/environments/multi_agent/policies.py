@@ -1,0 +1,137 @@
+"""Groups an environment's agents into policies, and describes what each policy plays as a `Task`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from fnmatch import fnmatchcase
+
+import numpy as np
+from msgspec.structs import replace
+
+from actors.environments.contract import refusing_breaches
+from actors.environments.ids import Kind, kind_of
+from actors.environments.multi_agent.agent_ids import widened
+from actors.environments.multi_agent.one_game import make_env
+from actors.environments.multi_agent.seats import Seats
+from actors.environments.spaces.actions import Actions
+from actors.environments.spaces.comparison import change_of_spaces
+from actors.environments.spaces.observations import MASK_KEY, Observations
+from actors.environments.spaces.records import from_record, to_record
+from actors.environments.trial import recorded_task
+from protocol.errors import InputError
+from protocol.finite import NotFiniteError
+from protocol.formats.spaces import MaskSource, Reading, Space, Spaces
+from protocol.settings import EnvSettings
+from protocol.task import Task
+
+SHARED = "shared"  # the name of the one policy of agents that all have the same spaces
+MAX_POLICIES = 32  # each adds its own columns to the replay table's messages
+TRIAL_STEPS = 20
+SpacePair = tuple[Space, Space]  # of observations and of actions
+
+
+def describe_policies(settings: EnvSettings, reading: Reading) -> dict[str, Task]:
+    """Try the environment, and return each policy's task."""
+    if settings.history != 1:
+        raise InputError("env.history must be 1 with several agents. Stack frames with one of env.wrappers instead")
+    if kind_of(settings.name) is Kind.OPENSPIEL:  # whose observations already end with the seat
+        reading = replace(reading, agent_ids=False)
+    with refusing_breaches(settings.name), closing(make_env(settings)) as env:
+        spaces = {}
+        for seat, agent in enumerate(env.agents):
+            observation_space, action_space = env.spaces(seat)
+            spaces[agent] = to_record(observation_space), to_record(action_space)
+    groups = _named_groups(settings.policies, spaces) if settings.policies else _groups_of_equal_spaces(spaces)
+    if len(groups) > MAX_POLICIES:
+        raise InputError(f"environment {settings.name!r} would have {len(groups)} policies, of at most {MAX_POLICIES}")
+    records = {name: _record(settings, reading, agents, *spaces[agents[0]]) for name, agents in groups.items()}
+    if not settings.masked:
+        for name in _policies_without_masks(settings, policy_tasks(settings, records)):
+            records[name] = replace(records[name], reading=replace(reading, masks="none"))
+    return policy_tasks(settings, records)
+
+
+def policy_tasks(settings: EnvSettings, records: Mapping[str, Spaces], check: bool = False) -> dict[str, Task]:
+    """The tasks that `describe_policies` gave when it found these spaces. Only `check` starts the environment."""
+    tasks = {name: widened(recorded_task(settings, record)) for name, record in records.items()}
+    if check:
+        _check_unchanged(settings, records)
+    return tasks
+
+
+def _check_unchanged(settings: EnvSettings, records: Mapping[str, Spaces]) -> None:
+    """Refuse an environment that the policies which learned in these spaces would misread."""
+    tried = describe_policies(settings, next(iter(records.values())).reading)
+    refusal = f"environment {settings.name!r} has other agents or spaces than the run began with"
+    if {name: task.agents for name, task in tried.items()} != {name: one.agents for name, one in records.items()}:
+        raise InputError(refusal)
+    for name, task in tried.items():
+        assert task.spaces
+        observation, action = from_record(task.spaces.observation), from_record(task.spaces.action)
+        if problem := change_of_spaces(settings, observation, action, records[name]):
+            raise InputError(f"{refusal}: {problem}")
+
+
+def _record(settings: EnvSettings, reading: Reading, agents: list[str], observation: Space, action: Space) -> Spaces:
+    """A policy's spaces. Discrete actions are taken to have masks."""
+    masks: MaskSource = "observation" if MASK_KEY in observation.keys else "info"
+    if not Actions(from_record(action), settings.name, reading).mask_size:
+        masks = "none"
+    encoders = Observations(from_record(observation), settings, reading).encoders
+    sizes = {name: encoder.frame.nbytes for name, encoder in encoders.items()}
+    return Spaces(observation, action, replace(reading, masks=masks), False, sizes, tuple(agents))
+
+
+def _policies_without_masks(settings: EnvSettings, tasks: Mapping[str, Task]) -> list[str]:
+    """Play randomly, which also tests the environment, and return the policies that acted and were given no mask."""
+    random = np.random.default_rng(0)
+    acted: set[str] = set()
+    try:
+        with closing(Seats(settings, tasks, 1)) as seats:
+            seats.reset(np.random.SeedSequence(0))
+            for _ in range(TRIAL_STEPS):
+                acted.update(seats.views)
+                seats.choose_randomly(random)
+                seats.step()
+    except NotFiniteError as error:
+        raise InputError(str(error)) from None
+    return [name for name in acted if not seats.policies[name].saw_mask]
+
+
+def _groups_of_equal_spaces(spaces: Mapping[str, SpacePair]) -> dict[str, list[str]]:
+    """One policy for each pair of spaces, named after its first agent: `adversary` for `adversary_0`."""
+    by_spaces: dict[SpacePair, list[str]] = {}
+    for agent, pair in spaces.items():
+        by_spaces.setdefault(pair, []).append(agent)
+    if len(by_spaces) == 1:
+        return {SHARED: list(spaces)}
+    names = [re.sub(r"\W", "_", agents[0], flags=re.ASCII)[:32].rstrip("0123456789_") for agents in by_spaces.values()]
+    if len(set(names)) < len(names) or not all(names):
+        names = [f"policy_{index}" for index in range(len(names))]
+    return dict(zip(names, by_spaces.values(), strict=True))
+
+
+def _named_groups(
+    policies: Mapping[str, str | int | Sequence[str | int]], spaces: Mapping[str, SpacePair]
+) -> dict[str, list[str]]:
+    """The agents that each entry of `env.policies` matches. Every agent must be in exactly one."""
+    groups = {}
+    for name, given in policies.items():
+        if not re.fullmatch(r"[\w-]{1,32}", name, re.ASCII):
+            raise InputError(f"env.policies: the name {name!r} must be up to 32 letters, digits, '_' or '-'")
+        matched = set()
+        for pattern in map(str, [given] if isinstance(given, str | int) else given):
+            found = [agent for agent in spaces if agent == pattern or fnmatchcase(agent, pattern)]
+            if not found:
+                raise InputError(f"env.policies.{name}: {pattern!r} matches none of the agents: {', '.join(spaces)}")
+            matched.update(found)
+        groups[name] = [agent for agent in spaces if agent in matched]
+        if unlike := [agent for agent in groups[name] if spaces[agent] != spaces[groups[name][0]]]:
+            raise InputError(f"env.policies.{name}: {groups[name][0]} and {unlike[0]} have different spaces")
+    for agent in spaces:
+        owners = [name for name, agents in groups.items() if agent in agents]
+        if len(owners) != 1:
+            raise InputError(
+                f"env.policies must give {agent} one policy, and gives it {' and '.join(owners) or 'none'}"
+            )
+    return groups
