@@ -69,7 +69,6 @@ class Sample(Request, omit_defaults=True):
     passive: bool = False  # bypass samples_per_insert, and leave a sweep's pass alone
     share: Share | None = None
     sequences: Sequences | None = None  # `count` is then a budget of rows
-    lend: bool = False  # a queue's items return to it unless the client keeps them with `Settle`
     part: Part | None = None  # of a batch that the first shard has admitted and divided
 
     @property
@@ -93,7 +92,7 @@ class Sampled(Struct, omit_defaults=True):
 
 
 class Settle(Request, omit_defaults=True):
-    """Closes loans of queue items. It names earlier SAMPLE requests of this connection by their ids."""
+    """Closes the loans on which a queue gives its items. It names this connection's SAMPLE requests by their ids."""
 
     instruction = "SETTLE"
     keep: Annotated[list[int], Meta(max_length=4096)] = []  # their replies were read, so the items leave the queue
@@ -142,12 +141,12 @@ class PutWeights(Request, omit_defaults=True):
 class GetWeights(Request, omit_defaults=True):
     instruction = "GET_WEIGHTS"
     newer_than: Count = 0
-    part: Count | None = None  # None asks for the whole file, and 0 for the first part of the newest
+    part: Count = 0  # 0 is the first part of the newest weights
     version: Count = 0  # whose later part is wanted
 
 
 class WeightsPart(Struct):
-    """The reply to a GET_WEIGHTS that asks for a part."""
+    """The reply to GET_WEIGHTS."""
 
     info: WeightsInfo
     part: int = 0

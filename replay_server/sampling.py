@@ -254,16 +254,12 @@ class Sampling:
 
     def _send(self, parked: _Parked, piece: _Slice) -> bool:
         self._remove(parked)
-        return parked.call.reply(piece.body, piece.arrays, lent=parked.request.lend and piece.loan is not None)
+        return parked.call.reply(piece.body, piece.arrays, lent=piece.loan is not None)
 
     def _hand_over(self, parked: _Parked, piece: _Slice) -> None:
-        """Record a sent slice of a queue as on loan if its sampler asked for that, and otherwise as read."""
-        if piece.loan is None:
-            return
-        if parked.request.lend:
+        """Record a sent slice of a queue as on loan."""
+        if piece.loan is not None:
             self._samplers[parked.call.peer].loans.append((parked.call.message.header.id, piece.loan))
-        else:
-            self._table.keep(piece.loan)
 
     def _refuse(self, parked: _Parked, failure: Failure) -> None:
         self._remove(parked)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from protocol.errors import InputError
 from protocol.messages import GetWeights, PutWeights, WeightsInfo, WeightsPart
-from protocol.transport import wire
 from protocol.transport.listener import Call
 from protocol.transport.packing import Array
 from protocol.transport.peers import Peer
@@ -47,9 +46,6 @@ class WeightsStore:
         return []
 
     def get(self, call: Call, request: GetWeights) -> None:
-        if request.part is None:
-            self._get_whole(call, request.newer_than)
-            return
         peer = call.peer
         weights = self._downloads.get(peer, self.newest) if request.part else self.newest
         wanted = weights.info.version == request.version if request.part else self.version > request.newer_than
@@ -63,17 +59,6 @@ class WeightsStore:
             peer.on_leave[self._forget] = None
         body = WeightsPart(weights.info, request.part, len(weights.parts))
         call.reply(body, {"weights": weights.parts[request.part].data})
-
-    def _get_whole(self, call: Call, newer_than: int) -> None:
-        info, parts = self.newest
-        if info.version <= newer_than:
-            call.reply(WeightsInfo(info.version))
-            return
-        size = sum(map(len, parts))
-        if size > wire.MAX_MESSAGE_BYTES:
-            raise InputError(f"the weights have {size:,} bytes, too many for one message. Ask for them by `part`")
-        data = parts[0].data if len(parts) == 1 else memoryview(b"".join(part.data for part in parts))
-        call.reply(info, {"weights": data})
 
     def _forget(self, peer: Peer) -> None:
         self._downloads.pop(peer, None)

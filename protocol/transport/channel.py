@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from protocol.errors import InputError, StorageError
 from protocol.messages import Failure, Request, Sample, Settle, Status
 from protocol.transport import wire
@@ -76,16 +74,13 @@ class Channel:
         """Send without waiting for the reply. With `on_reply`, that is called with it, and `check` raises a refusal."""
         if len(self._outstanding) >= wire.MAX_OUTSTANDING:
             self.wait(lambda: len(self._outstanding) < wire.MAX_OUTSTANDING)
-        lends = isinstance(request, Sample) and on_reply is None
-        if lends:
-            request = replace(request, lend=True)
         self._number += 1
         frames = wire.encode(
             Header(wire.VERSION, self._number, request.instruction, self._client), request, arrays or {}
         )
         wire.check_size(sum(map(len, frames)))
         wire.decode_header(frames)  # fail here: the server cannot say which request had an unreadable header
-        ticket = self._outstanding[self._number] = Ticket(self._number, frames, on_reply, lends)
+        ticket = self._outstanding[self._number] = Ticket(self._number, frames, on_reply, isinstance(request, Sample))
         self.link.send(frames)
         return ticket
 

@@ -37,7 +37,7 @@ class Download:
         self._on_weights = on_weights
         self._parts: dict[int, Array] = {}
         self._asked = 1
-        channel.send(GetWeights(newer_than, part=0), on_reply=self._on_part)
+        channel.send(GetWeights(newer_than), on_reply=self._on_part)
 
     def _on_part(self, reply: Message) -> None:
         if self.done or "weights" not in reply.arrays:  # none are newer, or a restart has lost the rest of these

@@ -193,8 +193,6 @@ class ShardTable(JournalledTable):
             raise InputError(f"shard {self._shard} cannot give this part of a batch of {request.total:,}")
         if self._shard and not (part or request.sequences):
             raise InputError("only the first shard divides a batch")
-        if self._queue is not None and not request.lend:
-            raise InputError(f"queue {self.name!r} is divided among shards, so it gives its items only on loan")
         super().check(replace(request, part=None) if part else request)
 
     def wait_reason(self, request: Sample) -> str | None:

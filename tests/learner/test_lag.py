@@ -16,7 +16,7 @@ from learner.lag import LagBound
 from learner.loop import Learner
 from protocol.algorithm import Read
 from protocol.formats.run_folder import RunFolder
-from protocol.messages import GetWeights, WeightsInfo
+from protocol.messages import GetWeights, WeightsPart
 from protocol.role import RoleContext
 from repertory import InputError
 from repertory._launch.build import build_experiment
@@ -52,7 +52,7 @@ class Run(Stage):
         random = np.random.default_rng(0)
         target = self.learner.updates + updates
         for _ in range(5000):
-            info = self.client.channel.call(GetWeights()).body(WeightsInfo)
+            info = self.client.channel.call(GetWeights()).body(WeightsPart).info
             self.updates_of_version[info.version] = info.updates
             if self.learner.updates == target:
                 return

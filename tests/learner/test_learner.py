@@ -14,7 +14,7 @@ from actors.actor import Actor
 from learner.context import DivergedError, TrainingContext
 from learner.loop import Learner
 from protocol.formats.checkpoint import Checkpoint
-from protocol.messages import GetWeights, WeightsInfo
+from protocol.messages import GetWeights, WeightsPart
 from protocol.settings import LearnerSettings, Schedule, StopSettings
 from repertory import InputError
 
@@ -61,7 +61,7 @@ def test_a_restarted_learner_never_publishes_untrained_weights(stage):
     trained(staged, 25)  # and dies without closing
     before = staged.status().weights_version
     Learner(staged.experiment, staged.role_context())
-    info = staged.client.channel.call(GetWeights()).body(WeightsInfo)
+    info = staged.client.channel.call(GetWeights()).body(WeightsPart).info
     assert (info.updates, info.version) == (10, before + 1)
 
 

@@ -123,15 +123,21 @@ def test_a_killed_client_gives_back_the_batches_that_it_had_not_read(serve, tmp_
     assert drain(served, 6) == list(range(6))
 
 
-def test_a_client_that_asks_for_no_loan_takes_its_items_with_the_reply(serve):
+def test_a_client_takes_its_items_only_by_settling_their_loan(serve):
     served = serve(order="queue")
     with served.connect() as replay:
         replay.add("t", numbered(0, 4))
     link = served.link()
-    reply = exchange(link, wire.encode(wire.Header(1, 1, "SAMPLE"), {"table": "t", "count": 2}, {}))
+    kept, unsettled = (
+        exchange(link, wire.encode(wire.Header(1, number, "SAMPLE"), {"table": "t", "count": 2}, {}))
+        for number in (1, 2)
+    )
+    exchange(link, wire.encode(wire.Header(1, 3, "SETTLE"), {"keep": [1]}, {}))
     link.close()
     served.restart()
-    assert (reply.arrays["data/n"].tolist(), drain(served, 2)) == ([0, 1], [2, 3])
+    assert kept.header.lent
+    assert (kept.arrays["data/n"].tolist(), unsettled.arrays["data/n"].tolist()) == ([0, 1], [2, 3])
+    assert drain(served, 2) == [2, 3]
 
 
 def test_a_sampler_that_never_settles_a_loan_cannot_hold_later_items_in_memory(serve, monkeypatch):

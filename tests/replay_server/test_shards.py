@@ -217,7 +217,7 @@ def test_a_part_that_is_fetched_at_once_leaves_the_queue_only_once(shards):
 
     def ask(shard, on_reply, **options):
         header = wire.Header(wire.VERSION, 1, Sample.instruction, shards=4)
-        frames = wire.encode(header, Sample("t", 40, 0, lend=True, **options), {})
+        frames = wire.encode(header, Sample("t", 40, 0, **options), {})
         table.servers[shard].handle(Peer(shard, True, on_reply), frames)
 
     def fetch_parts(frames):  # before the first shard has finished with the request

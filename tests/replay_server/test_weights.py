@@ -8,8 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from deploy.shards import open_server, prepare_replay
-from protocol.errors import InputError
-from protocol.messages import GetWeights, WeightsInfo
+from protocol.messages import WeightsInfo
 from protocol.tables import TableSpec
 from protocol.transport import wire
 from protocol.transport.access import LOOPBACK
@@ -71,15 +70,12 @@ def test_weights_larger_than_a_message_arrive_whole(head, monkeypatch):
     version = head.publish(data)
     assert fetch(head.connect()) == [(version, data)]
     assert fetch(head.connect(), version) == []
-    with pytest.raises(InputError, match="by `part`"):
-        head.connect().call(GetWeights())
 
 
-def test_a_client_that_knows_no_parts_gets_the_whole_file(head):
+def test_a_client_that_knows_only_the_replay_address_gets_the_weights_there(head):
     data = np.random.default_rng(0).bytes(700_000)
-    head.publish(data)
-    reply = head.connect(replace(head.access, weights="")).call(GetWeights())
-    assert np.asarray(reply.arrays["weights"]).tobytes() == data
+    version = head.publish(data)
+    assert fetch(head.connect(replace(head.access, weights=""))) == [(version, data)]
 
 
 def test_a_relay_fetches_each_publication_once_for_all_its_actors(head):
