@@ -3,32 +3,41 @@
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import fmean
 
-from protocol.algorithm import Job
+from torch import Tensor
+
+from learner.context import MetricMeans
+from learner.group import Collectives
+from protocol.algorithm import Job, Read
+from protocol.errors import InputError
 from protocol.lag import BoundLag
+from protocol.tables import Batch
 from protocol.transport.channel import Channel
 from protocol.transport.client import ignore
-from protocol.transport.packing import Array
 
 # After a restart of the server, how long several ranks wait for a batch before they suspect that a slice was lost.
 LOST_SLICE_SECONDS = 2.0
 
 
 class LagBound:
-    """Tells the server how far the queues are used, and finds batches that are too old. Only rank 0 has one.
+    """Tells the server how far the queues are used, and finds batches that are too old. Only rank 0's sends anything.
 
     Lag is counted in steps of the job `job_name`, which reads the queues. `max_lags` is keyed by table.
     """
 
-    def __init__(self, job_name: str, job: Job, max_lags: Mapping[str, int], channel: Channel, world: int) -> None:
+    def __init__(
+        self, job_name: str, job: Job, max_lags: Mapping[str, int], channel: Channel, world: int, rank: int = 0
+    ) -> None:
         self.job_name = job_name
+        self._queue_reads = {name: read for name, read in job.reads.items() if read.table in max_lags}
+        # What the learner reads for the job, which may not have asked for the unrolls' versions.
+        self.reads = {**job.reads, **{name: _with_version(read) for name, read in self._queue_reads.items()}}
+        self._rank = rank
         self._max_lag = min(max_lags.values())
         self._channel = channel
         self._world = world
-        self._batch_sizes = {
-            read.table: math.ceil(read.count / world) * world for read in job.reads.values() if read.table in max_lags
-        }
         self._last_ids: dict[str, int] = {}  # by table: the newest item that was trained on or skipped
         self._steps_of_version: dict[int, int] = {}  # the job's step count at each recent publication, oldest first
         self._sent_at = time.monotonic()
@@ -39,7 +48,37 @@ class LagBound:
         """Record the version that the server gave to the weights after `steps` steps."""
         self._steps_of_version[version] = steps
 
-    def oldest_version(self, steps: int) -> float:
+    def admits(
+        self, batches: Mapping[str, Batch[Tensor]], steps: int, group: Collectives | None, metrics: MetricMeans
+    ) -> bool:
+        """Whether the job's batches keep the bound on all ranks after `steps` steps. After a restart they may not.
+
+        It also logs their lag, and notes how far the queues have been used.
+        """
+        versions: list[int] = []
+        last_ids: list[int] = []
+        for name, read in self._queue_reads.items():
+            if "weights_version" not in batches[name].data:
+                raise InputError(
+                    f"table {read.table!r} has no field weights_version, which max_lag needs. Use `unroll_queue`"
+                )
+            versions += batches[name].data["weights_version"].tolist()
+            last_ids += divmod(int(batches[name].ids.max()), 2**32)  # in halves, as the all-gather carries float64
+        own = [self._oldest_version(steps), min(versions), *last_ids]
+        by_rank = group.gather(own) if group else [own]
+        admitted = min(row[1] for row in by_rank) >= by_rank[0][0]
+        newest = {}
+        for place, read in enumerate(self._queue_reads.values(), start=1):
+            newest[read.table] = max(int(row[2 * place]) * 2**32 + int(row[2 * place + 1]) for row in by_rank)
+        self.used(newest)
+        metrics.add({"skipped_batches": float(not admitted)})
+        if admitted:
+            metrics.add({"unroll_lag": fmean(steps - self._steps_of_version.get(each, steps) for each in versions)})
+        else:
+            self.send()
+        return admitted
+
+    def _oldest_version(self, steps: int) -> float:
         """The oldest version of weights whose unrolls may be used after `steps` steps.
 
         Versions from before this learner started are too old: a checkpoint does not say how they relate to it.
@@ -50,10 +89,6 @@ class LagBound:
             del self._steps_of_version[version]
         return math.inf
 
-    def measure(self, versions: Array, steps: int) -> float:
-        """The mean lag, after `steps` steps, of unrolls that were played by these versions of the weights."""
-        return fmean(steps - self._steps_of_version.get(version, steps) for version in versions.tolist())
-
     def used(self, last_ids: Mapping[str, int]) -> None:
         """Record the id of the newest item in each table's batch, over all ranks.
 
@@ -63,8 +98,11 @@ class LagBound:
 
     def send(self) -> None:
         """Let the actors play on. The weights of the newest step must have been sent before."""
-        for table, batch_size in self._batch_sizes.items():
-            request = BoundLag(table, batch_size, self._max_lag, self._last_ids.get(table))
+        if self._rank:
+            return
+        for read in self._queue_reads.values():
+            batch_size = math.ceil(read.count / self._world) * self._world
+            request = BoundLag(read.table, batch_size, self._max_lag, self._last_ids.get(read.table))
             self._channel.send(request, on_reply=ignore)
         self._sent_at = time.monotonic()
 
@@ -81,3 +119,9 @@ class LagBound:
         if self._slices_in_doubt and time.monotonic() > self._sent_at + LOST_SLICE_SECONDS:
             self._last_ids = {}
             self.send()
+
+
+def _with_version(read: Read) -> Read:
+    if read.fields is None or "weights_version" in read.fields:
+        return read
+    return replace(read, fields=[*read.fields, "weights_version"])

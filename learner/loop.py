@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +14,7 @@ from learner.evaluation_marks import EvaluationMarks
 from learner.group import Collectives, Group
 from learner.job_modules import job_modules, jobs_on_device
 from learner.lag import LagBound
-from learner.prefetcher import JobBatches
+from learner.prefetcher import Prefetcher, prefetch_depth
 from learner.publisher import Publisher
 from learner.schedule import ScheduleClock
 from protocol.devices import choose_device, prepare_process
@@ -92,17 +91,16 @@ class Learner:
         self._trainer = Trainer(self._jobs, context, self._replay)
         report = Report("learner", self._rank, device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(channel, report, brief=self._rank != 0)
-        self._max_lags = experiment.max_lags()
-        self._bounded_job = experiment.lag_bound_job(self._jobs)
+        reads = {name: job.reads for name, job in self._jobs.items()}
         self._lag_bound = None
+        if bounded := experiment.lag_bound_job(self._jobs):
+            self._lag_bound = LagBound(bounded, self._jobs[bounded], experiment.max_lags(), channel, world, self._rank)
+            reads[bounded] = self._lag_bound.reads
         self._publisher = None
         self._marks = None
         if self._rank == 0 and self._run.evaluation.every and self._run.evaluation.episodes:
             self._marks = EvaluationMarks(self._run.evaluation.every, role_context, self._networks, context)
         if self._rank == 0:
-            if self._bounded_job:
-                job = self._jobs[self._bounded_job]
-                self._lag_bound = LagBound(self._bounded_job, job, self._max_lags, channel, world)
             if latest:
                 folder.log(f"Restored update {context.updates:,} from checkpoints/latest: weights, optimizer, counters")
             else:
@@ -113,7 +111,8 @@ class Learner:
             self._publisher = Publisher(
                 settings, role_context, self._networks, checkpoints, self._trainer, channel, saved, self._lag_bound
             )
-        self._batches = JobBatches(self._jobs, settings.prefetch, context, channel, role_context, world, self._max_lags)
+        depth = prefetch_depth(experiment.tables(), lag_is_bounded=bool(bounded))
+        self._batches = Prefetcher(reads, depth, context, channel, role_context, world)
 
     def _build_jobs(self, experiment: Experiment, device: torch.device, updates: int, resuming: bool) -> None:
         """Build the networks and jobs, with rank 0's weights on all ranks. A new run applies `learner.init_from`."""
@@ -160,7 +159,7 @@ class Learner:
         self._idle = not ready
         for job_name, rows_by_rank in ready.items():
             self._update(job_name, rows_by_rank)
-        if self._lag_bound and self._bounded_job not in ready:
+        if self._lag_bound and self._lag_bound.job_name not in ready:
             self._lag_bound.recover_lost_slices()
         if self._publisher:
             self._publisher.poll()
@@ -203,8 +202,12 @@ class Learner:
 
     def _update(self, job_name: str, rows_by_rank: tuple[float, ...]) -> None:
         context = self._context
-        too_old = job_name == self._bounded_job and self._next_batch_is_too_old(job_name)
         batches = self._batches.pop(job_name)
+        too_old = False
+        if self._lag_bound and job_name == self._lag_bound.job_name:
+            too_old = not self._lag_bound.admits(
+                batches, context.job_steps[job_name], self._group, self._trainer.metrics
+            )
         env_steps = max(context.env_steps, self._batches.env_steps(job_name))
         if self._marks:
             self._marks.advance(env_steps)
@@ -225,31 +228,6 @@ class Learner:
             self._trainer.metrics.clear()  # only rank 0 logs
             if context.updates % CHECK_EVERY == 0:
                 context.check_finite({})
-
-    def _next_batch_is_too_old(self, job_name: str) -> bool:
-        """Whether the job's next batch breaks `max_lag` on any rank, as one from before a restart can.
-
-        Rank 0 also logs the batch's lag, and notes how far the queues have been used.
-        """
-        steps = self._context.job_steps[job_name]
-        ids, versions_by_table = zip(*(self._batches.peek(job_name, table) for table in self._max_lags), strict=True)
-        versions = np.concatenate(versions_by_table)
-        oldest_allowed = self._lag_bound.oldest_version(steps) if self._lag_bound else 0
-        # The all-gather carries float64, so ids travel as two halves.
-        last_ids = [half for table_ids in ids for half in divmod(int(table_ids.max()), 2**32)]
-        own = [oldest_allowed, int(versions.min()), *last_ids]
-        by_rank = self._group.gather(own) if self._group else [own]
-        too_old = min(row[1] for row in by_rank) < by_rank[0][0]
-        if self._lag_bound:
-            halves = np.array([row[2:] for row in by_rank], np.int64).reshape(len(by_rank), -1, 2)
-            newest = (halves[..., 0] * 2**32 + halves[..., 1]).max(axis=0)
-            self._lag_bound.used(dict(zip(self._max_lags, newest.tolist(), strict=True)))
-            self._trainer.metrics.add({"skipped_batches": float(too_old)})
-            if too_old:
-                self._lag_bound.send()
-            else:
-                self._trainer.metrics.add({"unroll_lag": self._lag_bound.measure(versions, steps)})
-        return too_old
 
     def close(self) -> None:
         """Tell the other ranks to end, save a checkpoint, and send the last writes to replay."""

@@ -1,5 +1,6 @@
 """The body of each instruction and of its reply. docs/protocol.md describes them."""
 
+import math
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
@@ -75,6 +76,11 @@ class Sample(Request, omit_defaults=True):
     def total(self) -> int:
         """The number of items in the whole draw, over all ranks."""
         return self.count * (self.share.world if self.share else 1)
+
+    @property
+    def parked_seconds(self) -> float:
+        """How long the server may hold this request before it answers."""
+        return math.inf if self.timeout is None else self.timeout
 
 
 class Sampled(Struct, omit_defaults=True):

@@ -1,7 +1,7 @@
 """The runtime's settings. docs/settings.md is generated from these declarations."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -283,15 +283,7 @@ class LearnerSettings(Section, frozen=True):
     threads: Annotated[
         int, Meta(ge=1, le=1024, description="Number of CPU threads that each learner uses for torch.")
     ] = 1
-    prefetch: Annotated[
-        int,
-        Meta(
-            ge=1,
-            le=16,
-            description="Number of batches that the learner prefetches from replay. Up to twice this many are "
-            "buffered or in flight.",
-        ),
-    ] = 6
+    prefetch: ClassVar[int] = 6  # the most batches that one read asks for ahead. As many again may be in hand
     publish_every: Annotated[
         int,
         Meta(

@@ -112,7 +112,7 @@ class Sampling:
         sampler = self._samplers[peer]
         if len(sampler.parked) >= MAX_OUTSTANDING:
             raise InputError(f"a client may have at most {MAX_OUTSTANDING} requests waiting")
-        deadline = math.inf if request.timeout is None else time.monotonic() + request.timeout
+        deadline = time.monotonic() + request.parked_seconds
         parked = _Parked(call, request, deadline, next(self._arrivals))
         sampler.parked[parked.arrival] = parked
         if request.share and request.timeout is None:

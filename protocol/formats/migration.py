@@ -15,19 +15,42 @@ if TYPE_CHECKING:  # reading a config imports no torch
 
 Tree = dict[str, Any]
 
+# The settings that were removed, each with what happens instead. A stored config loses them, and any other is refused.
+REMOVED_SETTINGS = {
+    "learner.prefetch": "the learner asks ahead for 6 batches, for 2 from a queue, and for 1 under a max_lag",
+}
+
+_GO_OR_OTHELLO = re.compile(r"openspiel:\s*(go|othello)\s*(\(|$)")
 _OBSERVATION_MOMENTS = re.compile(r"(.*\bmoments\.\d+|.*\bnormalizer\.(?:context|particles))\.count")
 _REWARD_MOMENTS = re.compile(r"(.*\bmoments)\.count")
 
 
 def config_to_2(tree: Tree) -> Tree:
-    """Give each setting that a config of format 1 leaves out the value that it had then."""
+    """Give each setting that a config of format 1 leaves out the value that it had then, and drop those removed."""
     if "preset" in tree:  # a file that a person wrote, and not a stored config
         return tree | {"format": 2}
     frozen = tomllib.loads(Path(__file__).with_name("format_1.toml").read_text(encoding="utf-8"))
     algorithms = frozen.pop("algorithms")
     name = tree["algorithm"].get("name", "dqn") if isinstance(tree.get("algorithm"), dict) else "dqn"
     frozen["algorithm"] = {"name": name} | algorithms.get(str(name), {})
-    return _filled(tree, frozen) | {"format": 2}
+    filled = _filled(tree, frozen)
+    if isinstance(filled["env"], dict):
+        filled["env"] = _with_planes(filled["env"])
+    for key in REMOVED_SETTINGS:
+        section, setting = key.split(".")
+        # Going by the frozen table spares a user's own algorithm, which may declare a setting of the same name.
+        if setting in frozen[section] and isinstance(filled[section], dict):
+            filled[section] = {name: value for name, value in filled[section].items() if name != setting}
+    return filled | {"format": 2}
+
+
+def _with_planes(env: Tree) -> Tree:
+    """Without `compiled_rules`, a run of Go or Othello saw OpenSpiel's own planes."""
+    ids = env["id"] if isinstance(env["id"], list) else [env["id"]]
+    has_two_forms = any(_GO_OR_OTHELLO.match(str(name)) for name in ids)
+    if has_two_forms and not env["compiled_rules"] and isinstance(env["kwargs"], dict):
+        return env | {"kwargs": env["kwargs"] | {"openspiel_planes": True}}
+    return env
 
 
 def _filled(given: Tree, frozen: Tree) -> Tree:
@@ -40,6 +63,8 @@ def spaces_to_2(tree: Tree) -> Tree:
     tasks = {}
     for name, spaces in tree["tasks"].items():
         reading = dict(spaces["reading"])
+        parts = reading.pop("parts", False)
+        reading |= {"flat": not parts, "indexed": parts}
         if reading.pop("unrecorded", False):
             reading |= first_reading(masks_at_reset=reading["masks"] == "info")
         tasks[name] = spaces | {"reading": reading}
@@ -49,7 +74,7 @@ def spaces_to_2(tree: Tree) -> Tree:
 def first_reading(masks_at_reset: bool) -> Tree:
     """The `Reading` of a run that has no spaces.json, given whether its environment's `reset` gives a mask."""
     masks = "info" if masks_at_reset else "none"
-    return {"parts": False, "heads": False, "masks": masks, "ignores_masks": not masks_at_reset, "literal_bounds": True}
+    return {"flat": True, "heads": False, "masks": masks, "ignores_masks": not masks_at_reset, "literal_bounds": True}
 
 
 def tensors_to_2(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:

@@ -36,10 +36,10 @@ from protocol.transport.client import ReplayClient, read_batch, update_arrays
 from protocol.transport.link import SocketLink
 from protocol.transport.packing import Array, unpack
 from protocol.transport.routing import open_link
+from protocol.transport.stream import Stream
 from protocol.transport.wire import MAX_OUTSTANDING
 from repertory._api.guard import Guard
-from repertory._api.replay_requests import items_among, parked_seconds, per_item, sample_request, update_columns
-from repertory._api.stream import Stream
+from repertory._api.replay_requests import items_among, per_item, sample_request, update_columns
 from repertory._api.writer import UnrollWriter, Writer, cut_for
 
 P = ParamSpec("P")
@@ -234,16 +234,21 @@ class Replay:
         return self._stream(sample_request(table, count, timeout, windows, fields), prefetch)
 
     def _stream(self, request: Sample, prefetch: int) -> Iterator[Batch[Array]]:
-        stream = Stream(self._channel, request, prefetch)
+        bundle = prefetch // 2  # so that the server draws one bundle while the client reads another
+        stream = Stream(self._channel, request, bundle)
 
         @_guarded
         def next_batch(replay: Replay) -> Batch[Array]:
             nonlocal stream
             if stream.channel is not replay._channel:  # a fork has left these requests with the parent
-                stream = Stream(replay._channel, request, prefetch)
+                stream = Stream(replay._channel, request, bundle)
             if not stream.tickets:
                 replay._keep_order()
-            return stream.take(always_poll=bool(replay._access.shards))
+            stream.ask_ahead(prefetch)
+            # A batch's parts are asked of the shards in a poll, and a loan is void if its connection has broken since.
+            if replay._access.shards or (stream.tickets and stream.tickets[0].keep):
+                stream.channel.poll()
+            return stream.take()
 
         try:
             while True:
@@ -283,7 +288,7 @@ class Replay:
     def _sample(self, request: Sample) -> Batch[Array]:
         self._client.poll()
         self._keep_order()
-        return read_batch(self._channel.call(request, parked=parked_seconds(request)))
+        return read_batch(self._channel.call(request, parked=request.parked_seconds))
 
     def _keep_order(self) -> None:
         """Let earlier requests take effect first. One server sees to that itself, but shards do not."""

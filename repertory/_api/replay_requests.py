@@ -1,6 +1,5 @@
 """Turns the arguments of `Replay`'s methods, which may be lists, ranges or NumPy numbers, into what the wire takes."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -29,11 +28,6 @@ def sample_request(
         windows={name: _plain(window) for name, window in (windows or {}).items()},
         sequences=sequences,
     )
-
-
-def parked_seconds(request: Sample) -> float:
-    """How long the server may hold this request before it answers."""
-    return math.inf if request.timeout is None else request.timeout
 
 
 def update_columns(

@@ -312,8 +312,11 @@ def _normalize(value: Any, kind: inspect.Type, key: str, depth: int) -> Any:
             if isinstance(field.default, Schedule) and isinstance(value.get(field.name), Mapping):
                 value[field.name] = msgspec.to_builtins(field.default) | value[field.name]
         for name in value:
-            if name not in kinds:
-                raise unknown("setting", dotted[name], _keys(kind, key))
+            if name in kinds:
+                continue
+            if instead := migration.REMOVED_SETTINGS.get(dotted[name]):
+                raise InputError(f"{dotted[name]} is no longer a setting: {instead}. Delete the line that sets it")
+            raise unknown("setting", dotted[name], _keys(kind, key))
     else:
         kinds = dict.fromkeys(value, kind.value_type if isinstance(kind, inspect.DictType) else inspect.AnyType())
     return {name: _normalize(item, kinds[name], dotted[name], depth + 1) for name, item in value.items()}

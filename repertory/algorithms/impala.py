@@ -113,7 +113,6 @@ class Impala(Algorithm[ImpalaSettings]):
         "learner.batch_size": 16,
         "learner.learning_rate": {"start": 2e-3, "end": 0},
         "learner.precision": "float32",  # for so small a network, casting to bfloat16 costs more time than it saves
-        "learner.prefetch": 2,
         "learner.publish_every": 2,
         "evaluation.share": 0.05,
         "stop.steps": 2_000_000,

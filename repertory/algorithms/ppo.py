@@ -230,7 +230,6 @@ class PPO(Algorithm[PPOSettings]):
         "learner.batch_size": 32,
         "learner.learning_rate": {"start": 1.5e-3, "end": 0},
         "learner.max_grad_norm": 1,
-        "learner.prefetch": 1,
         "evaluation.share": 0.05,
         "stop.steps": 1_000_000,
     }

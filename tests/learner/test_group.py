@@ -22,13 +22,13 @@ from protocol.errors import PeerLostError
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.run_folder import RunFolder
 from protocol.role import RoleContext
+from protocol.settings import LearnerSettings
 from protocol.transport.access import KeyPair, Meeting
 
-UPDATES = 6
+UPDATES = LearnerSettings.prefetch  # so that all batches are drawn before an update changes a priority
 USUAL = {
     "stop.updates": UPDATES,
     "replay.samples_per_insert": 0,
-    "learner.prefetch": UPDATES,
     "learner.precision": "float32",
 }
 # A large epsilon makes Adam's step proportional to the gradient, so that one which is wrong by a factor shows.

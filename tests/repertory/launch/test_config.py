@@ -2,8 +2,10 @@
 
 import pytest
 
+from protocol.formats.migration import REMOVED_SETTINGS
 from protocol.settings import Schedule
 from repertory import InputError
+from repertory._launch.build import build_experiment
 from repertory._launch.config import parse_changes, read_settings, read_tables
 
 CLEAN = 'preset = "dqn-cartpole"\n\n[replay]\ncapacity = 1000000\n\n[env.kwargs]\nname = "é"\n'
@@ -101,3 +103,17 @@ def test_an_invisible_character_is_shown_in_the_error(tmp_path):
     (tmp_path / "run.toml").write_text('seed = 1\npreset =\u00a0"dqn-cartpole"', encoding="utf-8")
     with pytest.raises(InputError, match=r"line 2.*preset =\\xa0"):
         read_settings(tmp_path / "run.toml")
+
+
+@pytest.mark.parametrize("key", REMOVED_SETTINGS)
+def test_a_removed_setting_is_refused_with_what_happens_instead(tmp_path, key):
+    users_file = written(tmp_path, f'format = 1\npreset = "dqn-cartpole"\n{key} = 1')
+    for source, changes in ((users_file, {}), ("dqn-cartpole", {key: 1})):
+        with pytest.raises(InputError, match=f"{key} is no longer a setting: .*Delete the line") as raised:
+            build_experiment(read_settings(source, changes))
+        assert REMOVED_SETTINGS[key] in str(raised.value)
+
+
+def test_a_stored_config_loses_a_removed_setting_and_keeps_the_others(tmp_path):
+    stored = written(tmp_path, "format = 1\n[learner]\nprefetch = 3\nkeep = 4")
+    assert read_settings(stored).learner.keep == 4

@@ -74,8 +74,8 @@ def test_a_users_budget_replaces_any_presets(preset, changes, budget):
 
 
 def test_an_algorithms_defaults_lie_beneath_the_users_settings():
-    learner = read_new_settings({"algorithm": {"name": "ppo"}}, {"learner.prefetch": 3})[0].learner
-    assert (learner.batch_size, learner.prefetch) == (32, 3)
+    learner = read_new_settings({"algorithm": {"name": "ppo"}}, {"learner.keep": 3})[0].learner
+    assert (learner.batch_size, learner.keep) == (32, 3)
 
 
 @pytest.mark.parametrize(
