@@ -1,6 +1,6 @@
 """Which roles a run has, how each is built, and which GPUs they ask for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,6 +18,7 @@ from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.role import Role, RoleContext
 from protocol.settings import Settings
+from protocol.tables import TableSpec
 from protocol.transport.access import Access
 from protocol.transport.link import Link
 from replay_server.relay import Relay
@@ -37,6 +38,7 @@ class RoleFactory:
     """Gives each role of one run its resources, and the function that builds it."""
 
     experiment: Experiment
+    tables: Mapping[str, TableSpec]
     access: Access  # the run's addresses and keys
     gpus: int  # usable GPUs on this machine
     serial: bool
@@ -66,7 +68,7 @@ class RoleFactory:
         match role.kind:
             case "replay":
                 # It gets table specs and not the experiment, so that its process never imports torch.
-                arguments = (experiment.tables(), role_context.folder, self.access, run.seed, role.slot)
+                arguments = (self.tables, role_context.folder, self.access, run.seed, role.slot)
                 return RoleSpec(role), partial(open_run_shard, *arguments)
             case "relay":
                 return RoleSpec(role, host=host), partial(Relay, self.access, host)

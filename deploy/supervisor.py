@@ -12,7 +12,6 @@ from deploy.backend import Backend
 from deploy.monitor import Monitor
 from deploy.placement import Placement
 from deploy.ray.backend import RayBackend
-from deploy.reserve import reserve
 from deploy.role_kinds import EVALUATOR, INFERENCE_SERVER, RoleId
 from deploy.role_manager import RoleManager
 from deploy.roles import RoleFactory, check_playable, count_gpus, rate_limited, serves_act
@@ -34,6 +33,8 @@ TICK_SECONDS = 0.1
 STATUS_SECONDS = 0.5
 # The learner ends the run at `stop.minutes`. If no learner is up to do so, the supervisor does, this much later.
 OVERTIME_SECONDS = 2.0
+# Disk space that a run frees as it ends, so that it can still say why it ended once the disk is full.
+RESERVE_BYTES = 2**18
 
 
 class Supervisor:
@@ -84,7 +85,9 @@ class Supervisor:
         keys = Keys.of(folder.path)
         gpus = count_gpus()
         folder.logs.mkdir(exist_ok=True)
-        stack.enter_context(reserve(folder.logs))
+        reserve = folder.logs / ".reserve"
+        stack.callback(reserve.unlink, missing_ok=True)
+        reserve.write_bytes(os.urandom(RESERVE_BYTES))  # random, so that no file system can compress it
         self._on_status(self._status)
         cluster = self._placement.cluster
         self._backend: Backend = (
@@ -95,17 +98,8 @@ class Supervisor:
         stack.callback(self._backend.close)
         host = self._placement.bind or self._backend.host
         self._listener = stack.enter_context(closing(Listener(f"tcp://{host}:*", keys)))
-        tables = self._experiment.tables()
-        undivided = self._experiment.max_lags()
-        access = prepare_replay(
-            folder.path,
-            tables,
-            self._run.replay.shards,
-            host,
-            undivided=undivided,
-            supervisor=self._listener.address,
-            act=serves_act(self._experiment),
-        )
+        factory = self._role_factory(host, gpus)
+        access = factory.access
         folder.write_status(self._status)
         role_context = RoleContext(
             folder,
@@ -114,13 +108,12 @@ class Supervisor:
             incarnation=(self._status.launch, 0),
             clock=self._backend.clock(),
         )
-        connect_actor = self._backend.connector(access, for_actors=True)
-        factory = RoleFactory(self._experiment, access, gpus, self._serial, self._placement.profile, connect_actor)
         self._role_manager = RoleManager(self._backend, factory, role_context, self._status)
         for shard in factory.shards:
             self._role_manager.start(shard)
         unix_origin = time.time() - role_context.seconds
-        monitor = Monitor(folder, self._status, unix_origin, role_context.connect, bool(divisible(tables, undivided)))
+        divided = divisible(factory.tables, self._experiment.max_lags())
+        monitor = Monitor(folder, self._status, unix_origin, role_context.connect, bool(divided))
         self._monitor = stack.enter_context(closing(monitor))
         for learner in factory.learners:
             self._role_manager.start(learner)
@@ -131,6 +124,22 @@ class Supervisor:
             self._role_manager.start(EVALUATOR)
         if access.act:
             self._role_manager.start(INFERENCE_SERVER)
+
+    def _role_factory(self, host: str, gpus: int) -> RoleFactory:
+        """Lay out replay, choose the run's addresses on `host`, and return what builds the roles."""
+        experiment = self._experiment
+        tables = experiment.tables()
+        access = prepare_replay(
+            self._folder.path,
+            tables,
+            self._run.replay.shards,
+            host,
+            undivided=experiment.max_lags(),
+            supervisor=self._listener.address,
+            act=serves_act(experiment),
+        )
+        connect_actor = self._backend.connector(access, for_actors=True)
+        return RoleFactory(experiment, tables, access, gpus, self._serial, self._placement.profile, connect_actor)
 
     def _train(self) -> tuple[State, str]:
         """Supervise the roles until training ends, then close them. Returns the run's final state and the reason."""
@@ -167,16 +176,22 @@ class Supervisor:
             return "finished", self._promote_best()
         if requested:
             return "stopped", f"on request ({self._stop_requests[0]})"
-        return "finished", f"its budget is spent: it reached {self._limit_reached(seconds)}"
+        return "finished", self._why_finished(seconds)
 
-    def _limit_reached(self, seconds: float) -> str:
+    def _why_finished(self, seconds: float) -> str:
         """Name the limit that ended training. `stop.steps` is the last resort, as closing actors may overshoot it."""
         stop = self._run.stop
         if 0 < stop.updates <= self._saved_updates():
-            return f"stop.updates = {stop.updates:,}"
-        if 0 < 60 * stop.minutes <= seconds:
-            return f"stop.minutes = {stop.minutes:.4g}"
-        return f"stop.steps = {stop.steps:,}"
+            limit = f"stop.updates = {stop.updates:,}"
+        elif 0 < 60 * stop.minutes <= seconds:
+            limit = f"stop.minutes = {stop.minutes:.4g}"
+        else:
+            limit = f"stop.steps = {stop.steps:,}"
+        return f"its budget is spent: it reached {limit}"
+
+    def _progress(self) -> float:
+        status = self._status
+        return min(1.0, self._run.stop.spent(status.seconds, status.env_steps, status.updates))
 
     def _saved_updates(self) -> int:
         latest = self._folder.checkpoint("latest")
@@ -256,7 +271,7 @@ class Supervisor:
     def _publish_status(self, ended: bool = False) -> None:
         status = self._status
         status.seconds = time.monotonic() - self._origin
-        status.progress = min(1.0, self._run.stop.spent(status.seconds, status.env_steps, status.updates))
+        status.progress = self._progress()
         status.pending = {} if ended else self._pending()
         self._folder.write_status(status, durable=ended)
         self._on_status(status)

@@ -10,6 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from protocol.finite import not_finite
+from protocol.transport.packing import Array, Column
+
 if TYPE_CHECKING:  # reading a config imports no torch
     from torch import Tensor
 
@@ -101,6 +106,17 @@ def tensors_to_2(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
             result[f"{head}.variance"] = tensors[f"{head}.variance"].double() + 1e-8
             result[f"{head}.advantage_variance"] = tensor.double().new_zeros(())
     return result
+
+
+def rows_to_2(arrays: Mapping[str, Column]) -> dict[str, tuple[Array, int]]:
+    """The journal's columns that hold NaN or infinity, with those values set to 0, each with their count.
+
+    The items are not removed, because that would change the ids of later ones.
+    """
+    return {
+        name: (np.nan_to_num(values, nan=0, posinf=0, neginf=0), int(np.count_nonzero(~np.isfinite(values))))
+        for name, values in not_finite(arrays).items()
+    }
 
 
 def job_state_to_2(

@@ -30,12 +30,17 @@ class Launch:
     origin: float  # `time.monotonic()` from which the run's elapsed time is counted
     log_start: int  # byte offset of this launch's first line in learner.log
 
-    def supervise(self, placement: Placement, should_stop: Callable[[], bool] = lambda: False) -> None:
+    def supervise(
+        self,
+        placement: Placement,
+        should_stop: Callable[[], bool] = lambda: False,
+        supervisor: Callable[..., Supervisor] = Supervisor,
+    ) -> None:
         """Run the supervisor in this process until the run ends, then release the lock."""
         with tracking(self.experiment.run, self.folder):  # outermost, so that no tracker keeps the run locked
             try:
                 with RunConsole(self.folder, self.log_start) as console:
-                    Supervisor(self.experiment, self.folder, self.origin, placement, console.show, should_stop).run()
+                    supervisor(self.experiment, self.folder, self.origin, placement, console.show, should_stop).run()
                 write_scores(self.folder)
             finally:
                 os.close(self.lock)

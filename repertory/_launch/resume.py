@@ -24,7 +24,7 @@ from repertory._launch.launch import check_runnable, record_launch
 from repertory._launch.memory import check_networks
 from repertory._launch.plugins import find_algorithm
 from repertory._launch.process import Launch
-from repertory._launch.stored_replay import check_replay, check_shards, mend
+from repertory._launch.stored_replay import check_replay, check_shards, migrate_replay
 from repertory._launch.stored_run import open_run
 from repertory._launch.warm_start import check_warm_start, with_start_file
 
@@ -83,8 +83,8 @@ def prepare_resume(
             raise FinishedError(changed_settings(old.run, experiment.run))
         lines += check_runnable(experiment, folder.path, placement)
         check_access_files(folder)
-        has_replay = status.env_steps or (experiment.run.replay.dataset and folder.replay.exists())
-        non_finite_segments = check_replay(folder, experiment.tables()) if has_replay else []
+        if status.env_steps or (experiment.run.replay.dataset and folder.replay.exists()):
+            check_replay(folder, experiment.tables())
         check_shards(folder, experiment)
 
         # Every check has passed, so the folder may change from here on.
@@ -99,7 +99,7 @@ def prepare_resume(
         if saved:
             config = config_text(experiment.run, masked=True)
             Checkpoint(counters, saved.networks, saved.state, config).write(folder.checkpoint("latest"))
-        lines += mend(folder, non_finite_segments)
+        lines += migrate_replay(folder, folder.replay)
         details = {"scores_reset": 1} if scoring_changes else {}
         folder.record_event("resume", status, **details)
         return record_launch(experiment, folder, lock, _starting_status(status), began - status.seconds, lines)

@@ -1,4 +1,4 @@
-"""Checks a run's replay journal before `resume` or `fit` relies on it, and clears it of NaN and infinity."""
+"""Checks a run's replay journal before `resume` or `fit` relies on it, and migrates one of an older format."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,12 +9,14 @@ import numpy as np
 
 from protocol.errors import InputError
 from protocol.experiment import Experiment
-from protocol.finite import not_finite
+from protocol.formats import migration
 from protocol.formats.files import read_json, write_atomically
 from protocol.formats.run_folder import RunFolder
+from protocol.settings import FORMAT
 from protocol.shards import divisible
 from protocol.transport import wire
 from protocol.transport.packing import Column, unpack
+from repertory._launch.config import read_toml
 from replay_server.journal import MAX_RECORD_ARRAYS
 from replay_server.ledger import FORMAT as LEDGER_FORMAT
 from replay_server.records import TornError, encode_record, read_records
@@ -23,12 +25,8 @@ from replay_server.shards.layout import Layout, shard_folder
 from replay_server.snapshot import Snapshot
 
 
-def check_replay(folder: RunFolder, tables: Iterable[str]) -> list[Path]:
-    """Refuse a journal with a missing or damaged file.
-
-    Returns the segments that hold NaN or infinity, relative to `replay/`, for `mend`.
-    """
-    non_finite = []
+def check_replay(folder: RunFolder, tables: Iterable[str]) -> None:
+    """Refuse a journal with a missing or damaged file."""
     try:
         layout = Layout.stored(folder.replay)
         check_all(folder.replay, layout, layout.shards)
@@ -39,14 +37,13 @@ def check_replay(folder: RunFolder, tables: Iterable[str]) -> list[Path]:
             for table in (own / "tables" / name for name in (layout.tables if shard else tables)):
                 if not table.exists():
                     raise InputError(f"{table} is missing")
-                non_finite += [segment.relative_to(folder.replay) for segment in _check_table(table)]
+                _check_table(table)
             read_json(own / "server.json", dict, LEDGER_FORMAT)
     except InputError as error:
         cause = str(error).partition(f". {RESTORE}")[0]
         raise InputError(
             f"{cause}. Restore replay/ from a copy, or start a new run from the weights with --init-from {folder.path}"
         ) from None
-    return non_finite
 
 
 def check_shards(folder: RunFolder, experiment: Experiment) -> None:
@@ -56,44 +53,42 @@ def check_shards(folder: RunFolder, experiment: Experiment) -> None:
     Layout.stored(folder.replay).check_change(folder.replay, experiment.run.replay.shards, whole)
 
 
-def _check_table(table: Path) -> list[Path]:
-    """Check that a table's segments hold all the items in its snapshot. Returns those with NaN or infinity."""
+def _check_table(table: Path) -> None:
+    """Check that a table's segments hold all the items in its snapshot."""
     state = Snapshot.read(table / "snapshot").state
-    non_finite = set()
     items = 0
     torn = False
     for segment in table.glob("*.segment"):
         try:
             for frames in read_records(segment):
-                arrays = _arrays(frames)
-                items += int(np.count_nonzero(unpack(arrays["item"])))
-                if not_finite(arrays):
-                    non_finite.add(segment)
+                items += int(np.count_nonzero(unpack(_arrays(frames)["item"])))
         except TornError:  # a half-written last record: the server drops it if a crash explains it
             torn = True
     if items < state.stop.item - state.first.item and not torn:
         raise InputError(f"{table / 'snapshot'}: lists items that no segment holds: a segment is missing or cut short")
-    return sorted(non_finite)
 
 
-def mend(folder: RunFolder, segments: Iterable[Path]) -> list[str]:
-    """Set each NaN and infinity in these segments to 0. Returns lines for the log.
+def migrate_replay(run: RunFolder, replay: Path) -> list[str]:
+    """Bring `replay`, which is the run's own or a copy of it, to today's format. Returns lines for the log.
 
-    The items are not removed, because that would change the ids of later ones.
+    Call it before the run's config is written back, as that says which format the run has.
     """
+    if read_toml(run.config, FORMAT).get("format", 1) == FORMAT:
+        return []
     counts: Counter[str] = Counter()
-    for path in (folder.replay / segment for segment in segments):
+    for segment in sorted(replay.glob("**/tables/*/*.segment")):
         records = []
         with suppress(TornError):
-            for frames in read_records(path):
+            for frames in read_records(segment):
                 arrays = _arrays(frames)
-                mended = list(frames)  # the header, then one frame for each array
-                for name, values in not_finite(arrays).items():
-                    counts[name.partition("/")[2]] += int(np.count_nonzero(~np.isfinite(values)))
-                    mended[1 + list(arrays).index(name)] = np.nan_to_num(values, nan=0, posinf=0, neginf=0).tobytes()
-                records.append(encode_record(mended))
+                migrated = list(frames)  # the header, then one frame for each array
+                for name, (values, count) in migration.rows_to_2(arrays).items():
+                    counts[name.partition("/")[2]] += count
+                    migrated[1 + list(arrays).index(name)] = values.tobytes()
+                records.append(encode_record(migrated))
         whole = b"".join(records)
-        write_atomically(path, whole + path.read_bytes()[len(whole) :])  # a torn tail is the server's to report
+        if not (stored := segment.read_bytes()).startswith(whole):
+            write_atomically(segment, whole + stored[len(whole) :])  # a torn tail is the server's to report
     return [
         f"Warning: replay held NaN or infinity in {field!r}, which no update survives. Values set to 0: {count:,}"
         for field, count in counts.items()

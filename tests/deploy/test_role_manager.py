@@ -62,7 +62,9 @@ class FakeRun:
         self.backend = FakeBackend()
         self.folder = RunFolder(path)
         self.status = RunStatus(format=1)
-        factory = RoleFactory(experiment, Access(1, "", "", "", ""), gpus=0, serial=False, profiled=False)
+        factory = RoleFactory(
+            experiment, experiment.tables(), Access(1, "", "", "", ""), gpus=0, serial=False, profiled=False
+        )
         context = RoleContext(self.folder, connect=None, origin=0.0, incarnation=(1, 0))
         self.manager = RoleManager(self.backend, factory, context, self.status, clock=lambda: self.now)
         for role in (*EACH_KIND, SECOND_LEARNER, SECOND_ACTOR):

@@ -31,6 +31,7 @@ def test_roles_ask_ray_for_the_gpus_that_they_use(learner, actors, gpus, request
     ],
 )
 def test_actors_take_a_lower_priority_only_beside_a_learner_that_waits_for_them(preset, changes, low_priority):
-    factory = RoleFactory(build_experiment(read_settings(preset, changes)), None, gpus=0, serial=False, profiled=False)
+    experiment = build_experiment(read_settings(preset, changes))
+    factory = RoleFactory(experiment, experiment.tables(), None, gpus=0, serial=False, profiled=False)
     spec, _ = factory.role(RoleId("actor"), role_context=None)
     assert spec.low_priority == low_priority

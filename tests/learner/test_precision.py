@@ -9,7 +9,7 @@ from harness import Stage, small_algorithm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from learner.context import Trainer, TrainingContext, WriteBack
-from learner.fit import run_epoch
+from learner.fit import train_epoch
 from protocol.algorithm import Add, Outcome, Read, Write
 from protocol.messages import Sample
 from protocol.settings import LearnerSettings
@@ -79,14 +79,14 @@ def test_fit_sends_the_writes_that_are_still_being_copied_when_a_pass_ends(repla
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(record_event=lambda: SlowCopy(events)))
     trainer = Trainer({"count": Counting()}, TrainingContext(LearnerSettings(), CPU), replay)
     trainer.write_back = WriteBack(replay, torch.device("cuda"))
-    run_epoch(trainer, replay, 0, 1)
+    list(train_epoch(trainer, replay, 0, 1))
     assert read_table(replay).data["n"].tolist() == [1, 1, 1, 1]
 
 
 @needs_gpu
 def test_fit_sends_every_write_on_a_gpu(replay):
     context = TrainingContext(LearnerSettings(), torch.device("cuda"))
-    run_epoch(Trainer({"count": Counting()}, context, replay), replay, 0, 1)
+    list(train_epoch(Trainer({"count": Counting()}, context, replay), replay, 0, 1))
     assert read_table(replay).data["n"].tolist() == [1, 1, 1, 1]
 
 

@@ -120,7 +120,7 @@ def test_a_damaged_journal_is_refused_at_launch_with_advice(run, pattern, spoil)
     assert Run(run).status()["state"] == "finished"
 
 
-def test_a_run_whose_replay_holds_nan_goes_on_with_all_its_items(run, tmp_path):
+def test_a_run_of_format_1_whose_replay_holds_nan_goes_on_with_all_its_items(run, tmp_path):
     experiment = small_experiment()
     # Without declared fields, the table takes whatever an earlier release stored.
     tables = {"steps": TableSpec(experiment.run.replay.capacity)}
@@ -134,6 +134,7 @@ def test_a_run_whose_replay_holds_nan_goes_on_with_all_its_items(run, tmp_path):
     stage.client.flush()
     inserted = stage.status().tables["steps"].inserted
     stage.server.close()
+    (run / "config.toml").write_text((run / "config.toml").read_text().replace("format = 2", "format = 1"))
 
     fit(run, 1, tmp_path / "fit", {})
     resume(run, {"actors.count": 0, "replay.samples_per_insert": 0})
