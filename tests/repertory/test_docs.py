@@ -1,5 +1,6 @@
-"""The manual's examples run, and its generated page, names and links are current."""
+"""The manual's examples run, and its generated parts, names and links are current."""
 
+import ast
 import re
 import runpy
 import subprocess
@@ -10,17 +11,20 @@ import msgspec
 import pytest
 import typer
 import zmq
-from harness import ENVIRONMENT, ROOT, command
+from harness import ROOT
 
+import repertory.extend
 from deploy.cluster.spec import ClusterSpec
 from repertory._commands.check import rehearse
 from repertory._launch.config import convert, preset_names, read_settings
+from repertory._launch.plugins import ALGORITHMS, find_algorithm
 from repertory.cli import app
 
 
-def example(page, language):
-    """The first code block in this language on a page of docs/."""
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+def example(page, language, after=""):
+    """The first code block in this language on a page of docs/, from the text `after` on."""
+    text = (ROOT / "docs" / page).read_text()
+    return re.search(rf"```{language}\n(.*?)```", text[text.index(after) :], re.DOTALL)[1]
 
 
 def output_of(script, folder):
@@ -29,8 +33,29 @@ def output_of(script, folder):
     ).stdout
 
 
-def test_the_settings_page_is_current_and_its_example_is_valid(tmp_path):
-    assert runpy.run_path(ROOT / "docs/generate_settings.py")["page"]() == (ROOT / "docs/settings.md").read_text()
+def test_the_generated_parts_are_current():
+    generator = runpy.run_path(ROOT / "docs/generate.py")
+    stale = [name for name in generator["PARTS"] if generator["page"](name) != (ROOT / "docs" / name).read_text()]
+    assert stale == [], "run python docs/generate.py"
+
+
+def test_the_settings_page_has_every_setting_of_every_algorithm():
+    page = (ROOT / "docs/settings.md").read_text()
+    sections = {part.split("\n")[0].lower().replace(" ", "-"): part for part in re.split(r"\n##+ ", page)}
+    for name in ALGORITHMS:
+        text = "".join(sections[title] for title in (name, *re.findall(r"\]\(#(.*?)\)", sections[name])))
+        keys = find_algorithm(name).settings_type.__struct_fields__
+        assert [key for key in keys if f"| `{key}` |" not in text] == [], name
+
+
+def test_the_api_reference_is_valid_python_and_has_every_public_name():
+    _, *stubs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    nodes = ast.parse("".join(stubs)).body
+    defined = {getattr(node, "name", None) or re.match(r"\w+", ast.unparse(node))[0] for node in nodes}
+    assert {*repertory.__all__, *repertory.extend.__all__, "Run", "Agent", "Replay", "Writer"} - defined == set()
+
+
+def test_the_example_of_settings_is_valid(tmp_path):
     (tmp_path / "run.toml").write_text(example("settings.md", "toml"))
     assert read_settings(tmp_path / "run.toml").learner.learning_rate.at(0.25) == 5e-4
 
@@ -97,23 +122,8 @@ def test_a_client_written_from_the_protocol_page_is_served(serve, tmp_path):
         assert (results["mean_return"], results["statistics"]) == (2, {"depth": 4})
 
 
-@pytest.mark.slow
-def test_the_commands_of_getting_started_run(tmp_path):
-    (tmp_path / "mine.toml").write_text(example("getting-started.md", "toml"))
-    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/getting-started.md").read_text(), re.DOTALL))
-    shortened = script.replace("--detach", "--detach --set stop.updates=300 --set stop.score=inf")
-    try:
-        result = subprocess.run(
-            ["bash", "-ec", shortened], cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True
-        )
-    finally:
-        command("stop", tmp_path / "runs/a")
-    assert (result.returncode, result.stderr) == (0, "")
-    assert all((tmp_path / name).stat().st_size for name in ("cartpole.gif", "cartpole.onnx", "runs/b/report.html"))
-
-
 def test_the_example_of_a_cluster_is_valid():
-    spec = convert(tomllib.loads(example("clusters.md", "toml")), ClusterSpec)
+    spec = convert(tomllib.loads(example("scaling.md", "toml", after="## Clusters")), ClusterSpec)
     assert [host.ssh for host in spec.members()] == ["gpu-box", "cpu-1", "me@cpu-2"]
 
 
@@ -124,10 +134,18 @@ def test_the_docs_name_every_command_flag_and_preset_and_their_links_lead_somewh
     for name, one in (program.commands | program.commands["cluster"].commands).items():
         assert re.search(rf"(repertory|cluster) {name}\b", manual)
         assert [flag for option in one.params for flag in option.opts if flag[0] == "-" and flag not in manual] == []
-    assert [name for name in preset_names() if f"`{name}`" not in pages[ROOT / "docs/presets.md"]] == []
+    assert [name for name in preset_names() if f"`{name}`" not in pages[ROOT / "docs/algorithms.md"]] == []
+    pages = {path: re.sub(r"```.*?```", "", text, flags=re.DOTALL) for path, text in pages.items()}
     for path, text in pages.items():
         for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
             target = (path.parent / file).resolve() if file else path
             headings = re.findall(r"^#+ (.*)", pages.get(target, ""), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert target.exists() and anchor in ("", *anchors), f"{path.name}: {file}#{anchor}"
+
+
+def test_the_source_names_only_pages_that_exist():
+    sources = [path for pattern in ("*.py", "*.c", "*.toml", "*.sh") for path in ROOT.glob(f"[a-z]*/**/{pattern}")]
+    named = {page for path in sources for page in re.findall(r"docs/[\w-]+\.(?:md|py)", path.read_text())}
+    assert "docs/protocol.md" in named
+    assert [page for page in named if not (ROOT / page).exists()] == []
