@@ -33,6 +33,19 @@ def exploration_ranks(slot: int, environments: int) -> Array:
     return (np.arange(environments) + slot * GOLDEN_RATIO_STEP % 1) / environments
 
 
+def steps_between_checks(algorithm: Algorithm[Section]) -> int:
+    """How often an actor asks whether there are newer weights. The reply to each of its inserts tells it too."""
+    if algorithm.task.game:  # a move costs a search, beside which the question is free
+        return 1
+    tables = algorithm.tables().values()
+    on_policy = any(spec.order in ("queue", "sweep") for spec in tables)
+    paced = any(spec.samples_per_insert for spec in tables)
+    # Lag matters where each row is learned from while it is new, and grows fast where the learner never waits.
+    if algorithm.max_lag is None and (on_policy or not paced):
+        return 4
+    return 25
+
+
 def first_items(chunks: Chunks) -> Array:
     """[chunks]: the index of the row that holds each chunk's first item."""
     assert chunks.lengths is not None and chunks.item is not None
@@ -92,6 +105,7 @@ class Runner:
         self._replay = replay
         self._episodes: list[Episode] = []
         self._steps = 0
+        self._check_every = steps_between_checks(algorithm)
         self._reservation = reservation
         self._group = reservation.join(self.count) if reservation else 0
         environment_seed, exploration_seed = seed.spawn(2)
@@ -113,7 +127,7 @@ class Runner:
             self.reanalyser.played(self.count)
         self._steps += 1
         chunker = self._rollout.chunker
-        if not chunker.full and self._steps % self._algorithm.run.actors.reload_every == 0:
+        if not chunker.full and self._steps % self._check_every == 0:
             self._replay.refresh()
         while chunker.full:
             self._send(chunker.take())

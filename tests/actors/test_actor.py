@@ -11,9 +11,11 @@ from harness import metrics, turns
 
 from actors.actor import MAX_UNACKNOWLEDGED, Actor
 from actors.evaluation.evaluator import Evaluator
-from actors.runner import exploration_ranks
+from actors.runner import exploration_ranks, steps_between_checks
 from learner.loop import Learner
 from protocol.formats.checkpoint import Checkpoint
+from repertory._launch.build import build_experiment
+from repertory._launch.config import read_settings
 
 GREEDY = {
     "env.id": "games:Probe-v0",
@@ -80,6 +82,20 @@ def test_a_closing_actor_sends_its_finished_steps(stage):
     assert (staged.status().env_steps, staged.status().results.episodes) == (40, 8)
 
 
+@pytest.mark.parametrize(
+    ("preset", "changes", "steps"),
+    [
+        ("alphazero-tic-tac-toe", {}, 1),
+        ("impala-cartpole", {}, 4),
+        ("dqn-cartpole", {"replay.samples_per_insert": 0}, 4),
+        ("dqn-cartpole", {}, 25),
+        ("ppo", {"env.id": "CartPole-v1"}, 25),
+    ],
+)
+def test_an_actor_asks_for_weights_more_often_in_a_search_or_where_nothing_bounds_the_lag(preset, changes, steps):
+    assert steps_between_checks(build_experiment(read_settings(preset, changes)).algorithm()) == steps
+
+
 def test_no_two_environments_share_an_exploration_rank():
     places = np.concatenate([exploration_ranks(slot, 16) for slot in range(100)])
     assert len(set(places)) == 1600
@@ -114,8 +130,7 @@ def test_acting_changes_no_batch_norm_buffer_and_publishing_and_target_sync_copy
 def test_a_thousand_publish_and_reload_cycles_keep_memory_and_disk_bounded(stage):
     changes = {
         "learner.publish_every": 1,
-        "learner.prefetch": 1,
-        "actors.reload_every": 1,
+        "algorithm.chunk_length": 1,
         "replay.samples_per_insert": 0,
     }
     staged = stage(changes | {"replay.capacity": 200, "learner.log_seconds": 0.1, "learner.checkpoint_seconds": 0.05})
