@@ -9,7 +9,7 @@ from harness import ENVIRONMENT, ROOT, command, wait_for
 
 from repertory._api.run import Run
 
-BLOCK = re.compile(r"(?:ave this as `([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(?:this\s+as\s+`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 INTERPRETERS = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}
 
 
