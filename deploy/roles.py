@@ -21,7 +21,7 @@ from protocol.settings import Settings
 from protocol.tables import TableSpec
 from protocol.transport.access import Access
 from protocol.transport.link import Link
-from replay_server.relay import Relay
+from replay_server.weights import Relay
 
 # Memory reserved for an actor: about what a process with torch takes. Actors that do not fit stay pending.
 ACTOR_BYTES = 400 * 10**6

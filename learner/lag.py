@@ -12,7 +12,7 @@ from learner.context import MetricMeans
 from learner.group import Collectives
 from protocol.algorithm import Job, Read
 from protocol.errors import InputError
-from protocol.lag import BoundLag
+from protocol.messages import BoundLag
 from protocol.tables import Batch
 from protocol.transport.channel import Channel
 from protocol.transport.client import ignore

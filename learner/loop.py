@@ -10,13 +10,11 @@ from torch import Tensor, nn
 
 from learner.checkpoints import Checkpoints, broadcast_checkpoint, read_latest, warm_start, warm_start_jobs
 from learner.context import Trainer, TrainingContext
-from learner.evaluation_marks import EvaluationMarks
 from learner.group import Collectives, Group
 from learner.job_modules import job_modules, jobs_on_device
 from learner.lag import LagBound
 from learner.prefetcher import Prefetcher, prefetch_depth
-from learner.publisher import Publisher
-from learner.schedule import ScheduleClock
+from learner.publisher import EvaluationMarks, Publisher
 from protocol.devices import choose_device, prepare_process
 from protocol.errors import PeerLostError
 from protocol.experiment import Experiment
@@ -24,6 +22,7 @@ from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, prefixed
 from protocol.messages import Report, WeightsInfo
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
+from protocol.settings import StopSettings
 from protocol.tables import Batch
 from protocol.transport.access import Meeting
 from protocol.transport.channel import Channel
@@ -243,3 +242,35 @@ class Learner:
             self._replay.flush(patience=1.0)
         self._replay.channel.close()
         self._batches.close()
+
+
+class ScheduleClock:
+    """Gives the schedules' progress. Under `stop.minutes`, the time before each launch's first update does not count.
+
+    `trained_seconds` is the time that has counted in earlier launches.
+    """
+
+    def __init__(self, stop: StopSettings, trained_seconds: float) -> None:
+        self._stop = stop
+        self._earlier_seconds = trained_seconds
+        self._first_update_at: float | None = None
+
+    def start(self, seconds: float) -> None:
+        """Note an update at `seconds` on the run's clock. Only the first call has an effect."""
+        if self._first_update_at is None:
+            self._first_update_at = seconds
+
+    def trained_seconds(self, seconds: float) -> float:
+        """The time that has counted, when the run's clock shows `seconds`."""
+        if self._first_update_at is None:
+            return self._earlier_seconds
+        return self._earlier_seconds + seconds - self._first_update_at
+
+    def progress(self, seconds: float, env_steps: int, updates: int) -> float:
+        """The position from 0 to 1, by the limit that is nearest."""
+        progress = self._stop.progress(0, env_steps, updates)
+        trained = self.trained_seconds(seconds)
+        if self._stop.minutes and trained > 0:
+            remaining = max(0.0, 60 * self._stop.minutes - seconds)
+            progress = max(progress, trained / (trained + remaining))
+        return progress

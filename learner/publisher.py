@@ -1,4 +1,4 @@
-"""The duties of the learner of rank 0: publishing weights for the actors, saving checkpoints and logging."""
+"""The duties of the learner of rank 0: giving weights to the actors and the evaluator, saving and logging."""
 
 import time
 from contextlib import suppress
@@ -8,10 +8,11 @@ import safetensors.torch
 from torch import nn
 
 from learner.checkpoints import Checkpoints
-from learner.context import Trainer
+from learner.context import Trainer, TrainingContext
 from learner.lag import LagBound
 from learner.log import LearnerLog
 from protocol.formats.checkpoint import Counters, on_host
+from protocol.formats.evaluation_queue import EvaluationQueue
 from protocol.messages import ServerStatus, Status, WeightsInfo
 from protocol.role import RoleContext
 from protocol.settings import LearnerSettings
@@ -144,3 +145,32 @@ class Publisher:
         if request.reply:
             server = request.reply.body(ServerStatus)
         self.log.write_if_due(server, last=True)
+
+
+class EvaluationMarks:
+    """Queues weights for `evaluation.every`, as the environment steps pass each multiple, or mark.
+
+    The weights of the mark M are the last that were trained on no more than M environment steps.
+    """
+
+    def __init__(self, every: int, role_context: RoleContext, networks: nn.Module, context: TrainingContext) -> None:
+        self._every = every
+        self._role_context = role_context
+        self._networks = networks
+        self._context = context
+        self._queue = EvaluationQueue(role_context.folder)
+        first_open = max(context.env_steps, self._queue.last_mark() + 1)
+        self._next = -(-first_open // every) * every
+
+    def advance(self, env_steps: int) -> None:
+        """Queue the current weights for every mark below `env_steps`. Call it before training on that many steps."""
+        marks = range(self._next, env_steps, self._every)
+        if marks:
+            weights = self._networks.state_dict()
+            self._context.check_finite(weights)
+            self._queue.add(marks, self._role_context.seconds, self._context.info, weights)
+            self._next = marks[-1] + self._every
+
+    def close(self) -> None:
+        """Queue the final weights, if the run ends exactly on a mark."""
+        self.advance(self._context.env_steps + 1)

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 from protocol.tables import Cut, Field, Window
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
+Positive = Annotated[int, Meta(ge=1, le=2**32)]
 Name = Annotated[str, Meta(max_length=256)]
 Real = Annotated[float, Meta(ge=-1e300, le=1e300)]  # which rules out NaN
 MAX_ACTORS = 10_000
@@ -103,6 +104,32 @@ class Settle(Request, omit_defaults=True):
     instruction = "SETTLE"
     keep: Annotated[list[int], Meta(max_length=4096)] = []  # their replies were read, so the items leave the queue
     cancel: Annotated[list[int], Meta(max_length=4096)] = []  # abandoned, so the items return to the queue
+
+
+class BoundLag(Request):
+    """Lets actors fill `max_lag + 1` batches of a queue, beyond what the newest weights were trained on."""
+
+    instruction = "BOUND_LAG"
+    needs_control = True
+    table: Name
+    batch: Positive  # items that one update takes
+    max_lag: Annotated[int, Meta(ge=0, le=2**20)]
+    last_id: Annotated[int, Meta(ge=0)] | None = None  # the newest item used. None: all that have left the queue
+
+
+class Reserve(Request):
+    """Asks for room for unrolls that the actor is about to play. It replaces that actor's earlier reservation."""
+
+    instruction = "RESERVE"
+    table: Name
+    count: Positive
+    actor: Count  # its slot
+
+
+class Reserved(Struct):
+    """The reply to RESERVE. It holds for weights at least as new as the version in its header."""
+
+    count: int  # from 1 to the count asked for
 
 
 class UpdateExperience(Request):

@@ -11,8 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from protocol.errors import InputError
-from protocol.lag import BoundLag, Reserve, Reserved
-from protocol.messages import MAX_ACTORS
+from protocol.messages import MAX_ACTORS, BoundLag, Reserve, Reserved
 from protocol.transport.listener import Call
 from protocol.transport.peers import Peer
 from replay_server.table import EPOCH_SHIFT, Table

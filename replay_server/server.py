@@ -13,14 +13,15 @@ import numpy as np
 from protocol.errors import InputError, unknown
 from protocol.finite import not_finite
 from protocol.formats import files
-from protocol.lag import BoundLag, Reserve
 from protocol.messages import (
     Added,
     AddExperience,
     AddTrajectoryResult,
+    BoundLag,
     Failure,
     GetWeights,
     PutWeights,
+    Reserve,
     Sample,
     ServerStatus,
     Settle,

@@ -20,10 +20,9 @@ from replay_server.journal import Entry
 from replay_server.queue import QueueSelector
 from replay_server.rate_limiter import RateLimiter
 from replay_server.selectors import Draw, PrioritizedSelector, UniformSelector
-from replay_server.sequences import SequencePasses, count_fitting, own_chunks
 from replay_server.snapshot import Counters
 from replay_server.storage import Position, Storage, column_key
-from replay_server.sweep import SweepSelector
+from replay_server.sweep import SequencePasses, SweepSelector, count_fitting, own_chunks
 from replay_server.validation import (
     ValidChunks,
     check_fits,

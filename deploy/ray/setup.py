@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -330,3 +330,15 @@ def _own_signals() -> Iterator[None]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         signal.signal(signal.SIGTERM, handler)
+
+
+class Offered(NamedTuple):
+    cores: int
+    gpus: int
+
+
+def cluster_offers(address: str) -> Offered:
+    """What a cluster has in all, for deciding how many runs it holds at once."""
+    with joined_ray(address) as ray:
+        resources = ray.cluster_resources()
+    return Offered(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +16,9 @@ T = TypeVar("T")
 
 # The file behind each descriptor that has held a lock. Its owner may have closed it since.
 _locks: dict[int, os.stat_result] = {}
+GITIGNORE = ".gitignore"
+# The logs hold whatever a user's own code has printed.
+KEPT_OUT_OF_GIT = ("keys.json", "connection.json", "control.json", ".*.partial", "logs/", "wandb/")
 
 
 class _Versioned(msgspec.Struct):
@@ -115,3 +119,11 @@ def _try_lock(descriptor: int, kind: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def keep_out_of_git(folder: Path, more: Iterable[str] = ()) -> None:
+    """Have git ignore the files with keys in `folder`, and `more`. Lines that the user has added stay."""
+    path = folder / GITIGNORE
+    lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+    if missing := [name for name in (*KEPT_OUT_OF_GIT, *more) if name not in lines]:
+        write_atomically(path, "".join(f"{line}\n" for line in lines + missing).encode(), durable=False)

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from protocol.errors import DamagedFileError, InputError
 from protocol.formats import files
-from protocol.formats.gitignore import keep_out_of_git
+from protocol.formats.files import keep_out_of_git
 from protocol.formats.metrics import METRICS_FORMAT, decode_metrics, evaluation_score
 from protocol.messages import Report, ServerStatus
 from protocol.secrets import has_secrets, redacted, redacted_text

@@ -10,8 +10,7 @@ import zmq
 from msgspec import Struct
 
 from protocol.errors import InputError
-from protocol.formats.files import read_json, write_json
-from protocol.formats.gitignore import keep_out_of_git
+from protocol.formats.files import keep_out_of_git, read_json, write_json
 
 FORMAT = 1
 LOOPBACK = "127.0.0.1"

@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import zmq
 from msgspec.structs import replace
 
-from protocol.lag import BoundLag
-from protocol.messages import GetWeights, PutWeights
+from protocol.messages import BoundLag, GetWeights, PutWeights
 from protocol.traffic import CHECK_SECONDS
 from protocol.transport import wire
 from protocol.transport.access import Access

@@ -7,7 +7,7 @@ from typing import Any
 
 from deploy.placement import Placement
 from protocol.errors import InputError
-from protocol.formats import gitignore, spaces
+from protocol.formats import files, spaces
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import Settings
 from repertory._launch.config import settings_by_origin
@@ -76,7 +76,7 @@ def _clear_killed_launch(folder: RunFolder) -> None:
     try:
         found = [path for path in folder.path.iterdir() if path.name != "lock"]
         if all(
-            path.name in ("status.json", spaces.FILE_NAME, gitignore.FILE_NAME) or path.match(".*.partial")
+            path.name in ("status.json", spaces.FILE_NAME, files.GITIGNORE) or path.match(".*.partial")
             for path in found
         ):
             for path in found:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import psutil
 
 from deploy.placement import Placement
-from deploy.ray.capacity import Offered, cluster_offers
+from deploy.ray.setup import Offered, cluster_offers
 from deploy.roles import ACTOR_BYTES, ANY_GPU, count_gpus
 from protocol.settings import Settings
 

@@ -15,7 +15,7 @@ from protocol.transport.access import LOOPBACK
 from protocol.transport.channel import Channel
 from protocol.transport.routing import open_link
 from protocol.transport.weights import Download, put_weights
-from replay_server.relay import Relay
+from replay_server.weights import Relay
 
 
 class Head(ExitStack):

@@ -20,8 +20,7 @@ from learner.context import TrainingContext
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, on_host
 from protocol.formats.run_folder import RunFolder
-from protocol.lag import BoundLag
-from protocol.messages import PutWeights, Sample, ServerStatus, Status, WeightsInfo
+from protocol.messages import BoundLag, PutWeights, Sample, ServerStatus, Status, WeightsInfo
 from protocol.role import RoleContext
 from protocol.transport import wire
 from protocol.transport.access import Access, Keys, free_address

@@ -59,8 +59,10 @@ class PretendRun:
 
         from deploy.roles import RoleFactory
 
+        experiment = small_experiment({"learner.device": "auto"} | changes)
         factory = RoleFactory(
-            small_experiment({"learner.device": "auto"} | changes),
+            experiment,
+            experiment.tables(),
             SimpleNamespace(act=""),
             self.head_gpus,
             False,

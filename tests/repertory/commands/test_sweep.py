@@ -14,7 +14,7 @@ from harness import ENVIRONMENT, ROOT, alive, flags, metrics, wait_for
 from typer.testing import CliRunner
 
 from deploy.placement import LOCAL
-from deploy.ray.capacity import Offered
+from deploy.ray.setup import Offered
 from protocol.errors import InputError, RunError
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, config_text
 from repertory._launch import config
