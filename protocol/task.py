@@ -74,10 +74,9 @@ class Task:
     action_shape: tuple[int, ...] = ()  # the shape of a continuous action before flattening
     layout: Layout = field(default_factory=dict)  # the parts that a Dict of Boxes was flattened from, in order
     outside: bool = False  # only its spaces are known: the user's own actor processes play it
-    # The next three are set only for an algorithm that `takes_parts` or `takes_heads`.
     images: Mapping[str, ImagePart] = field(default_factory=dict)  # by column, which is `observation/NAME`
     indexed: OneHots | None = field(default=None, compare=False)  # `one_hots`, if replay stores them as indices
-    heads: tuple[int, ...] = ()  # the size of each categorical head, if an action has several heads
+    heads: tuple[int, ...] = ()  # the size of each categorical head, if there are several and they are not joined
     one_hots: OneHots | None = field(default=None, compare=False)  # those in `frame`, if any
     spaces: Spaces | None = None  # of a Gymnasium environment
     notices: tuple[str, ...] = ()  # lines about the environment, for the log

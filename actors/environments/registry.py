@@ -102,8 +102,9 @@ def _find_pettingzoo(env_id: str) -> Creator:
         raise InputError(f"environment {env_id!r}: write pettingzoo:MODULE, such as pettingzoo:connect_four_v3")
     # PettingZoo deprecates its own environments' modules, and NAME-vN is only ever an id.
     is_theirs = name.startswith(("pettingzoo.", "mpe2."))
-    creator = None if is_theirs or "-" in env_id else _of_module(env_id, name)
-    creator = creator or _registered(env_id, name) or _of_module(env_id, name if is_theirs else f"pettingzoo.{name}")
+    creator = None if is_theirs or "-" in env_id else _pettingzoo_module(env_id, name)
+    creator = creator or _pettingzoo_id(env_id, name)
+    creator = creator or _pettingzoo_module(env_id, name if is_theirs else f"pettingzoo.{name}")
     if creator is None:
         raise InputError(
             f"environment {env_id!r}: there is no module {name!r} in PettingZoo, in mpe2, installed or in the current "
@@ -112,7 +113,7 @@ def _find_pettingzoo(env_id: str) -> Creator:
     return creator
 
 
-def _of_module(env_id: str, name: str) -> Creator | None:
+def _pettingzoo_module(env_id: str, name: str) -> Creator | None:
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -125,7 +126,7 @@ def _of_module(env_id: str, name: str) -> Creator | None:
     return creator
 
 
-def _registered(env_id: str, name: str) -> Creator | None:
+def _pettingzoo_id(env_id: str, name: str) -> Creator | None:
     try:
         from pettingzoo import aec_registry, parallel_registry
     except ImportError:
@@ -160,8 +161,7 @@ def find_game(settings: EnvSettings) -> Game | None:
     if kind is Kind.OPENSPIEL:
         from actors.games import compiled
 
-        kwargs = {"openspiel_planes": not settings.compiled_rules} | with_variables(settings.kwargs)
-        return compiled.board_game(name, kwargs)
+        return compiled.board_game(name, with_variables(settings.kwargs))
     module = settings.name.partition(":")[0]
     if not (kind is Kind.OWN and module and name):
         return None

@@ -38,7 +38,6 @@ class Space(Struct, frozen=True, omit_defaults=True):
 class Reading(Struct, frozen=True):
     """How a run turns an environment's spaces into network inputs and action heads. Its first launch fixes this."""
 
-    parts: bool = False  # nested and stacked images stay images, and a Discrete is stored as an index
     heads: bool = False  # each part of an action has its own head, and they are not joined into one
     flat: bool = False  # text, and an image that is in a Dict, a Tuple or a stack, are flattened into the vector
     indexed: bool = False  # replay stores a Discrete as its index, and not as the one-hot that networks take

@@ -26,10 +26,8 @@ from protocol.settings import EnvSettings, Section, Settings
 from protocol.task import Task
 from protocol.variables import with_variables, without_values
 from repertory._launch.config import convert
-from repertory._launch.plugins import allow_users_modules, find_algorithm
+from repertory._launch.plugins import ALGORITHMS, allow_users_modules, find_algorithm
 from repertory._launch.trust import check_trusted
-from repertory.networks.bodies import is_user_body
-from repertory.networks.encoders import body_takes_parts
 
 
 def build_experiment(settings: Settings, like: Experiment | None = None) -> Experiment:
@@ -110,18 +108,17 @@ def record_spaces(folder: RunFolder, experiment: Experiment) -> None:
 
 def _new_reading(algorithm_class: type[Algorithm[Any]], algorithm_settings: Section, run: Settings) -> Reading:
     """How a new run reads its environments."""
-    body = str(getattr(algorithm_settings, "body", ""))
-    # Outside actors send flat observations, and replay stores rows as they come.
     serves_outside = run.actors.serve_act or not (run.actors.count or run.offline) or run.env.id == outside.ID
-    parts = algorithm_class.takes_parts and not serves_outside and (not is_user_body(body) or body_takes_parts(body))
+    # A user's own actors write rows, and a user's own jobs read them, in the form that networks take.
+    indexed = run.algorithm["name"] in ALGORITHMS and not serves_outside
     normalizes = getattr(algorithm_settings, "normalize_observations", False)
     replaces: list[Normalized] = ["observations"] if normalizes else []
     any_scale = algorithm_class.standardizes_returns or algorithm_class.imitates
     if any_scale or getattr(algorithm_settings, "normalize_rewards", False):
         replaces.append("rewards")
     return Reading(
-        parts,
-        algorithm_class.takes_heads,
+        heads=algorithm_class.takes_heads,
+        indexed=indexed,
         agent_ids=algorithm_class.takes_agents,
         needs_bounds=algorithm_class.squashes_actions,
         refuses_varying=True,

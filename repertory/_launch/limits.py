@@ -1,4 +1,4 @@
-"""Refuses settings under which one message of a run would pass the protocol's size limit."""
+"""Refuses a message of a run that would pass the protocol's size limit, and a batch that would lack a picture."""
 
 import math
 from collections.abc import Mapping
@@ -27,6 +27,7 @@ def check_message_sizes(experiment: Experiment) -> list[str]:
     experiment.lag_bound_job(jobs)  # refuses a `max_lag` that could not be kept
     for job in jobs.values():
         for read in job.reads.values():
+            _check_parts(read, experiment)
             # Learners share one draw of items, but each reads its own sequences.
             count = math.ceil(read.count / run.learner.count) if read.sequences else read.count
             _check_size(
@@ -42,6 +43,16 @@ def check_message_sizes(experiment: Experiment) -> list[str]:
             _check_size(size, "a batch to reanalyse", "Lower actors.environments or env.history, or do not reanalyse")
         notices += _check_chunk(algorithm)
     return notices
+
+
+def _check_parts(read: Read, experiment: Experiment) -> None:
+    """Refuse a read of the observation that leaves out its pictures, as the agent would learn without seeing them."""
+    unread = sorted({name for task in experiment.tasks for name in task.images} - read.windows.keys())
+    if "observation" in read.windows and unread:
+        raise InputError(
+            f"the observation has several parts, and the algorithm does not read {', '.join(unread)}. Use "
+            "`task.observation_windows` and `network_input`, or add FlattenObservation to env.wrappers"
+        )
 
 
 def _check_chunk(algorithm: Algorithm[Section]) -> list[str]:

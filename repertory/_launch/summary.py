@@ -9,7 +9,6 @@ from actors.environments.spaces.records import summary_of
 from actors.environments.trial import adapters
 from protocol.algorithm import Algorithm
 from protocol.experiment import Experiment
-from protocol.multi_agent import policies_of
 from protocol.settings import Section, Settings
 from repertory.networks.bodies import is_user_body
 
@@ -19,7 +18,7 @@ MAX_LISTED = 12  # parts or heads in one line
 def summary(experiment: Experiment) -> list[str]:
     lines = []
     for algorithm in experiment.algorithms.values():
-        for name, own in policies_of(algorithm).items():
+        for name, own in algorithm.members.items():
             if own.task.agents:
                 lines.append(f"The policy `{name}` plays {_listed(list(own.task.agents))}")
             lines += _task_lines(own)
@@ -55,11 +54,6 @@ def _observation_lines(observations: Observations, body: str) -> list[str]:
         lines.append(f"  {parts}: {form}, into {layers}")
     for name, space in observations.left_out.items():
         lines.append(f"  {name} ({summary_of(space)}): left out, as no network can take it")
-    if observations.flattened_images:
-        lines.append(
-            f"Warning: {_listed(observations.flattened_images)} is flattened into the vector, unscaled. It stays an "
-            "image in a new run whose algorithm and body take parts, and that serves no outside actors"
-        )
     return lines
 
 

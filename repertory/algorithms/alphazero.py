@@ -97,7 +97,6 @@ class AlphaZero(Algorithm[A], Generic[A]):
     recorded_by = ("outcome_weight",)
     defaults: ClassVar[Mapping[str, Any]] = {
         "algorithm.value_scale": 1,
-        "env.compiled_rules": True,
         "actors.environments": 128,
         "actors.opening_moves": 4,
         "actors.reload_every": 1,

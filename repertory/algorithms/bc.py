@@ -76,7 +76,6 @@ class BCNetwork(nn.Module):
 class BC(Algorithm[BCSettings]):
     settings_type = BCSettings
     continuous = True
-    takes_parts = True
     takes_heads = True
     stateless = True
     imitates = True

@@ -164,7 +164,6 @@ class DQN(Algorithm[DQNSettings]):
     settings_type = DQNSettings
     mixed_precision = True
     stateless = True
-    takes_parts = True
     in_reward_units = ("value_min", "value_max", "reward_clip")
     defaults: ClassVar[Mapping[str, Any]] = {
         "algorithm.hidden": [128, 128],

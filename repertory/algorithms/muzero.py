@@ -148,14 +148,12 @@ class MuZero(Algorithm[MuZeroSettings]):
 
     settings_type = MuZeroSettings
     mixed_precision = True
-    takes_parts = True
     in_reward_units = ("value_limit",)
     scored_by = ("evaluation_simulations", "evaluation_rule")
     defaults: ClassVar[Mapping[str, Any]] = {
         "algorithm.simulations": 8,
         "algorithm.evaluation_simulations": 16,
         "algorithm.value_scale": 0.1,
-        "env.compiled_rules": True,
         "actors.environments": 64,
         "actors.reload_every": 10,
         "replay.capacity": 50_000,

@@ -148,7 +148,6 @@ class SAC(Algorithm[SACSettings]):
     settings_type = SACSettings
     continuous = True
     squashes_actions = True
-    takes_parts = True
     mixed_precision = True
     stateless = True
     samples = True

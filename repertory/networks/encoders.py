@@ -118,27 +118,30 @@ class PartsEncoder(nn.Module):
         return torch.cat(features, 1)
 
 
-def body_takes_parts(path: str) -> bool:
-    """Whether the user's network `module:Name` asks for an observation's parts by name."""
-    return bool(getattr(find_class(path, nn.Module, "network"), "takes_parts", False))
-
-
 class UserEncoder(nn.Module):
     """The user's `module:Name`, built from the input's shape, (history, *frame), and given frames as scaled floats.
 
-    `shapes` and `scales` have the names of `Task.frames`. A class that sets `takes_parts` is built from the dict of
-    all shapes, and given a dict of tensors.
+    `shapes` and `scales` have the names of `Task.frames`. If there are several, the class is built from the dict of
+    shapes, and given a dict of tensors.
     """
 
     def __init__(self, shapes: Mapping[str, Shape], scales: Mapping[str, float], path: str) -> None:
         super().__init__()
         self._scales = scales
-        self._takes_parts = body_takes_parts(path)
-        self.own = find_class(path, nn.Module, "network")(dict(shapes) if self._takes_parts else shapes["observation"])
-        # A trial call finds the output's size. Evaluation mode keeps it out of any running statistics.
-        self.own.eval()
-        with torch.no_grad():
-            features = self.forward(Parts({name: torch.zeros(2, *shape) for name, shape in shapes.items()}))
+        network = find_class(path, nn.Module, "network")
+        try:
+            self.own = network(dict(shapes) if len(shapes) > 1 else shapes["observation"])
+            # A trial call finds the output's size. Evaluation mode keeps it out of any running statistics.
+            self.own.eval()
+            with torch.no_grad():
+                features = self.forward(Parts({name: torch.zeros(2, *shape) for name, shape in shapes.items()}))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            if len(shapes) == 1:
+                raise
+            raise InputError(
+                f"network {path!r} raised {error!r}. The observation has several parts, so the network is built from "
+                f"{dict(shapes)}, and given a dict of tensors. For one vector, add FlattenObservation to env.wrappers"
+            ) from error
         self.own.train()
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             raise InputError(f"network {path!r} must give one tensor of [batch, features]")
@@ -146,7 +149,7 @@ class UserEncoder(nn.Module):
 
     def forward(self, frames: Input) -> Tensor:
         scaled = {name: self._scales[name] * tensor.float() for name, tensor in tensors_of(frames).items()}
-        features: Tensor = self.own(scaled if self._takes_parts else scaled["observation"])
+        features: Tensor = self.own(scaled if len(scaled) > 1 else scaled["observation"])
         return features
 
 

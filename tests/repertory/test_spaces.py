@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from harness import ROOT
-from spaces_lab import Camera, Mixed
+from spaces_lab import Camera, Cue, Mixed
 from torch import nn
 
 import repertory
@@ -101,8 +101,6 @@ class Plain(nn.Flatten):
 
 
 class ByName(nn.Module):
-    takes_parts = True
-
     def __init__(self, shapes):
         super().__init__()
 
@@ -115,14 +113,50 @@ class ByName(nn.Module):
     [
         ({}, 4, 2 * 256),
         ({"algorithm.body": f"{__name__}:ByName"}, 4, 4 + 3),
-        ({"algorithm.body": f"{__name__}:Plain"}, 196, 196),
-        ({"actors.serve_act": True}, 196, 196),
+        ({"algorithm.body": f"{__name__}:Plain", "env.wrappers": ["FlattenObservation"]}, 196, 196),
+        ({"actors.serve_act": True}, 4, 2 * 256),
     ],
 )
-def test_a_users_body_and_outside_actors_keep_the_flat_view_unless_parts_are_asked_for(changes, size, features):
+def test_a_picture_in_a_dict_stays_a_picture_unless_a_wrapper_flattens_it(changes, size, features):
     experiment = build_experiment(read_settings("dqn-cartpole", CAMERA | changes | {"algorithm.hidden": []}))
     assert experiment.tasks[0].frame.shape == (size,)
     assert experiment.networks()["q"].body.features == features
+
+
+def test_a_body_for_one_tensor_is_told_of_the_observations_parts():
+    experiment = build_experiment(read_settings("dqn-cartpole", CAMERA | {"algorithm.body": f"{__name__}:Plain"}))
+    with pytest.raises(repertory.InputError, match=r"several parts.*'observation/camera': \(1, 8, 8, 3\)"):
+        experiment.networks()
+
+
+class Dials(Cue):
+    observation_space = gymnasium.spaces.Dict(gear=gymnasium.spaces.Discrete(3), gauge=gymnasium.spaces.Box(0, 1, (1,)))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def observe(self):
+        return {"gear": int(self.cue), "gauge": np.zeros(1, np.float32)}
+
+    def pay(self, action):
+        return float(action == self.cue)
+
+
+@pytest.fixture
+def own_algorithm(monkeypatch):
+    """The example's config. Its job and its policy read the column `observation` directly."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return str(ROOT / "examples/own_algorithm.toml")
+
+
+@pytest.mark.parametrize(("env", "size"), [("FrozenLake-v1", 16), (f"{__name__}:Dials", 4)])
+def test_a_users_algorithm_reads_a_discrete_as_its_one_hot(tmp_path, own_algorithm, env, size):
+    run = train(own_algorithm, tmp_path, 2, {"env.id": env, "replay.min_size": 16, "learner.batch_size": 4})
+    assert Run(run).status()["updates"] == 2
+    assert open_checkpoint(run, "latest")[0].tables()["steps"].fields["observation"].shape == (size,)
+
+
+def test_an_algorithm_that_would_not_see_a_picture_is_refused(tmp_path, own_algorithm):
+    with pytest.raises(repertory.InputError, match="does not read observation/camera"):
+        check_runnable(build_experiment(read_settings(own_algorithm, CAMERA)), tmp_path)
 
 
 def test_the_launch_says_what_it_understood(tmp_path):

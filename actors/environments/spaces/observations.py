@@ -160,12 +160,10 @@ class Observations:
 
     def __init__(self, space: AnySpace, settings: EnvSettings, reading: Reading, atari: bool = False) -> None:
         left_out: dict[Keys, AnySpace] = {}
-        self.flattened_images: list[str] = []
         vector: dict[Keys, AnySpace] = {}
         images: list[tuple[Image, dict[str, AnySpace]]] = []
         parts = dict(leaves(space))
         only_text = all(isinstance(part, spaces.Text) for part in parts.values())
-        flat_view = reading.flat or not (reading.parts or reading.indexed)
         chosen = reading.float64_parts
         precise = {keys for keys in parts if name_of("observation", keys) in (chosen or ())}
         if chosen is None:
@@ -175,14 +173,12 @@ class Observations:
             image = _image_at(keys, part, settings.channels, "float64" if keys in precise else "float32")
             if atari and isinstance(part, spaces.Box):
                 images.append((AtariImage(part), {name: part}))
-            elif image and (not flat_view or (not keys and len(part.shape or ()) < 4)):
+            elif image and (not reading.flat or (not keys and len(part.shape or ()) < 4)):
                 images.append((image, {name: part}))
-            elif not is_flattenable(part) or (isinstance(part, spaces.Text) and not flat_view and not only_text):
+            elif not is_flattenable(part) or (isinstance(part, spaces.Text) and not reading.flat and not only_text):
                 left_out[keys] = part
             else:
                 vector[keys] = part
-                if image:
-                    self.flattened_images.append(name)
         if not (vector or images):
             raise InputError(
                 f"environment {settings.name!r}: its observation space, {summary_of(space)}, cannot be flattened to a "
@@ -211,7 +207,7 @@ class Observations:
             column = next(iter(source)) if self.encoders else "observation"
             self.encoders[column] = image
             self.sources[column] = source
-        self.indexed = self.one_hots if reading.parts or reading.indexed else None
+        self.indexed = self.one_hots if reading.indexed else None
         self.layout: Layout = {}
         if isinstance(space, spaces.Dict) and not images:
             boxes = {name: part.shape for name, part in space.spaces.items() if isinstance(part, spaces.Box)}

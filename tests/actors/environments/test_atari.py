@@ -65,7 +65,7 @@ def test_a_run_is_loaded_to_see_the_stacks_of_its_training_and_is_filmed_in_colo
     assert picture.getpixel((0, 100)) == tuple(screen[100, 0])
 
 
-PREPROCESSING = Reading(parts=True, preprocesses_atari=True)
+PREPROCESSING = Reading(preprocesses_atari=True)
 STACK = Wrapper(name="FrameStackObservation", kwargs={"stack_size": 3})
 
 
@@ -106,7 +106,7 @@ def test_a_wrapped_game_starts_after_a_random_number_of_frames():
         ({"name": f"{__name__}:plain_pong"}, (84, 84, 1)),
         ({"name": "ale_py:PongNoFrameskip-v4"}, (84, 84, 1)),
         ({"kwargs": {"obs_type": "ram"}}, (128,)),
-        ({"wrappers": ("OrderEnforcing",), "reading": Reading(parts=True)}, (210, 160, 3)),
+        ({"wrappers": ("OrderEnforcing",), "reading": Reading()}, (210, 160, 3)),
     ],
 )
 def test_screens_shrink_around_any_wrapper_and_an_agent_takes_what_the_wrappers_give(settings, shape):

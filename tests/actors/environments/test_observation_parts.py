@@ -21,7 +21,7 @@ from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory.networks.inputs import network_input
 
-NEW = Reading(parts=True, refuses_varying=True, float64_parts=None)
+NEW = Reading(indexed=True, refuses_varying=True, float64_parts=None)
 SHOWS = EnvSettings(id="script:Shows")
 NOW = 1_800_000_000
 STEPS = np.arange(20)

@@ -17,7 +17,7 @@ from protocol.task import Task
 from repertory import InputError
 from repertory.networks.inputs import network_input
 
-PARTS = Reading(parts=True, heads=True)
+PARTS = Reading(indexed=True, heads=True)
 SEED = np.random.SeedSequence(0)
 LARGEST = np.finfo(np.float32).max
 

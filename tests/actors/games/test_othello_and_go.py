@@ -13,7 +13,7 @@ from protocol.settings import EnvSettings
 
 
 def compiled(name):
-    return find_game(EnvSettings(id=f"openspiel:{name}", compiled_rules=True))
+    return find_game(EnvSettings(id=f"openspiel:{name}"))
 
 
 def random_games(game, count):
@@ -126,6 +126,6 @@ def test_a_position_that_an_sgf_file_set_up_keeps_its_stones():
 
 
 @pytest.mark.parametrize(("name", "planes"), [("othello", 4), ("go(board_size=7)", 5)])
-def test_without_the_setting_a_run_keeps_openspiels_planes(name, planes):
-    game = find_game(EnvSettings(id=f"openspiel:{name}"))
+def test_the_kwargs_can_ask_for_openspiels_planes(name, planes):
+    game = find_game(EnvSettings(id=f"openspiel:{name}", kwargs={"openspiel_planes": True}))
     assert (game.frame.dtype, game.frame.shape[-1], game.symmetries) == ("float32", planes, None)

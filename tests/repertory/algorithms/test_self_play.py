@@ -163,7 +163,7 @@ def test_agents_that_share_a_policy_and_a_view_learn_their_own_roles(tmp_path, v
 
 def test_a_run_whose_record_has_no_agent_ids_loads_without_a_name_and_resumes(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("repertory._launch.build._new_reading", lambda *_: Reading(parts=True, heads=True))
+        patch.setattr("repertory._launch.build._new_reading", lambda *_: Reading(indexed=True, heads=True))
         run = train(tmp_path, "several_agents:Roles", 1)
     record = json.loads((tmp_path / "spaces.json").read_text())
     del record["tasks"]["shared"]["reading"]["agent_ids"]

@@ -70,7 +70,7 @@ def test_the_distribution_that_muzero_learns_has_the_mean_of_its_targets():
 
 
 def test_vectors_are_standardised_by_dimension_and_images_by_channel_but_one_hots_stay():
-    task = describe(EnvSettings(id="spaces_lab:SpacesCamera-v0"), Reading(parts=True))
+    task = describe(EnvSettings(id="spaces_lab:SpacesCamera-v0"), Reading(indexed=True))
     vectors = torch.tensor([[[100.0, 1, 0, 0]], [[300.0, 0, 1, 0]]])
     images = torch.tensor([[0, 2, 7], [10, 0, 7]], dtype=torch.uint8).view(2, 1, 1, 1, 3).expand(2, 1, 8, 8, 3)
     batch = Parts({"observation": vectors, "observation/camera": images})
@@ -82,7 +82,7 @@ def test_vectors_are_standardised_by_dimension_and_images_by_channel_but_one_hot
 
 
 def test_an_observation_of_one_hots_alone_has_no_statistics_to_keep():
-    task = describe(EnvSettings(id="Taxi-v4"), Reading(parts=True))
+    task = describe(EnvSettings(id="Taxi-v4"), Reading(indexed=True))
     batch = network_input(task, {"observation": torch.tensor([[[0]], [[499]]], dtype=torch.int32)})
     normalizer = ObservationNormalizer(task)
     normalizer.update(batch, ALONE)
