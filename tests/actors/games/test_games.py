@@ -21,8 +21,8 @@ COMPILED = ["tic_tac_toe", "connect_four", "connect_four(rows=4,columns=9,x_in_r
 CHOICES = st.lists(st.integers(0, 8), min_size=42, max_size=42)
 
 
-def boards_of(name, count=1, max_moves=500, opening_moves=0):
-    boards = Boards(game_of(name), count, max_moves, opening_moves)
+def boards_of(name, count=1, max_moves=500, opening_moves=0, **kwargs):
+    boards = Boards(game_of(name, **kwargs), count, max_moves, opening_moves)
     boards.reset(np.random.SeedSequence(0))
     return boards
 
@@ -88,7 +88,7 @@ def test_a_symmetry_of_the_moves_gives_that_symmetry_of_the_game(name, count, ch
 
 @pytest.mark.parametrize("name", ["othello", "oware", "backgammon", "2048", "dots_and_boxes"])
 def test_observations_are_openspiels_with_the_mover_added(name):
-    boards, random = boards_of(name, 4), np.random.default_rng(0)
+    boards, random = boards_of(name, 4, openspiel_planes=True), np.random.default_rng(0)
     for _ in range(5):
         boards.step(boards.situation.random_actions(random, boards.actions))
     for state, frame in zip(boards.situation.states, boards.situation.observation[:, 0], strict=True):
