@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from learner.group import Collectives
-from protocol.algorithm import Add, Job, Outcome, Write
+from protocol.clock import Clock
 from protocol.devices import has_bfloat16, subnormals_as_zero
+from protocol.job import Add, Context, Job, Outcome, Write
 from protocol.messages import WeightsInfo
 from protocol.settings import LearnerSettings, Schedule
 from protocol.tables import Batch, Chunks
@@ -50,7 +51,7 @@ class Trainer:
         self.metrics.add(outcome.metrics)
 
 
-class TrainingContext:
+class TrainingContext(Context):
     """The `Context` that every job gets: counters, precision, learning rate, clipping and the gradient all-reduce.
 
     Only `check_finite` synchronises with the device, so on a GPU the host prepares the next batch during an update.
@@ -73,6 +74,7 @@ class TrainingContext:
         self.weights_version = 0
         self.batch_fraction = 1.0  # this rank's rows, divided by the rows of all ranks
         self.device = device
+        self.clock = Clock(device)
         self.mixed = settings.precision == "bfloat16"
         if settings.precision == "auto":
             self.mixed = mixed_precision and has_bfloat16(device)
@@ -92,6 +94,7 @@ class TrainingContext:
 
     def run(self, job: Job, batches: Mapping[str, Batch[Tensor]]) -> Outcome:
         """Call the job's `step` in the run's precision, and count the update."""
+        self.clock.set(self.progress)
         # No cache of cast weights: a job may use a network again after its optimizer has changed it.
         precision = torch.autocast(self._autocast_device, torch.bfloat16, enabled=self.mixed, cache_enabled=False)
         with precision, subnormals_as_zero():
@@ -106,15 +109,16 @@ class TrainingContext:
         parameters = [parameter for param_group in param_groups for parameter in param_group["params"]]
         for parameter in parameters:
             parameter.grad = None
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
         for param_group in param_groups:
             param_group["lr"] = self._learning_rate_of(param_group)
             param_group["mixed"] = self.mixed  # tells Muon whether it may orthogonalise in bfloat16
         with torch.autocast(self._autocast_device, enabled=False):
             if self._group:
-                (loss * self.batch_fraction).backward()
+                (loss * self.batch_fraction).backward(inputs=trained)
                 self._group.all_reduce([parameter.grad for parameter in parameters if parameter.grad is not None])
             else:
-                loss.backward()
+                loss.backward(inputs=trained)
             to_check = loss.detach().float()
             for gradient_norm in self._clip(param_groups):
                 to_check = to_check + gradient_norm  # the sum is finite only if both are

@@ -1,23 +1,32 @@
 """The interface between an algorithm and the runtime. Policies and jobs always work on batches."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from protocol.errors import InputError
 from protocol.graphs import Graph
-from protocol.messages import Sample, Sequences, Share
+from protocol.job import Add as Add
+from protocol.job import Context as Context
+from protocol.job import Job as Job
+from protocol.job import Outcome as Outcome
+from protocol.job import Read as Read
+from protocol.job import Write as Write
+from protocol.policy import Decision as Decision
+from protocol.policy import Explore as Explore
+from protocol.policy import Opponents as Opponents
+from protocol.policy import Policy as Policy
+from protocol.policy import Prediction as Prediction
 from protocol.settings import Section, Settings
-from protocol.tables import Batch, Chunks, Field, TableSpec, Window
-from protocol.task import Cut, Situation, Task
+from protocol.tables import Chunks, Field, TableSpec, Window
+from protocol.task import Cut, Task
+from protocol.tensor_policy import STATE, Acting, TensorPolicy, graph_of
 from protocol.transport.packing import Array
 
 S = TypeVar("S", bound=Section)
@@ -27,70 +36,6 @@ WHOLE_EPISODE_SLACK = 8
 # The most that one chunk of a board game holds. An actor keeps no more of each of its unfinished games.
 MAX_GAME_ROWS = 2048
 MAX_GAME_BYTES = 2**27
-# The settings of the algorithm whose jobs are being built. `LossJob` takes its optimizers' settings from here.
-JOB_SETTINGS: ContextVar[Section | None] = ContextVar("job_settings", default=None)
-
-
-@dataclass(frozen=True)
-class Explore:
-    """One actor's own sources of exploration, which its policy gets."""
-
-    random: np.random.Generator
-    rank: Array  # [environments], in [0, 1): how much each one explores, as for Ape-X's ladder of epsilons
-
-
-@dataclass(frozen=True, slots=True)
-class Decision:
-    """A policy's actions, with any further values to store beside them, such as their log-probabilities."""
-
-    action: Array  # [environments], or [environments, actions] if they are continuous
-    columns: dict[str, Array] = field(default_factory=dict)  # [environments, ...], passed on to `record`
-
-
-class Policy(Protocol):
-    """Acts in a batch of environments. It keeps any recurrent state itself, and resets it where `situation.first`."""
-
-    def act(self, situation: Situation, progress: float) -> Decision: ...
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """What a loaded agent's `probabilities` and `value` give. None stands for one that the policy does not have.
-
-    A policy offers them by a method `predict(situation) -> Prediction`, which must leave its recurrent state unchanged.
-    """
-
-    probabilities: Tensor | Array | None = None  # [environments, actions], 0 for illegal ones. Heads are concatenated
-    value: Tensor | Array | None = None  # [environments], the expected return of whoever acts
-
-
-@dataclass(frozen=True)
-class Opponents:
-    """A pool of past policies, which play some seats in a `share` of the games. Their rows are not recorded."""
-
-    policies: Sequence[Policy]
-    weights: Callable[[], Array]  # [policies]: how often each should be drawn at present, in any unit
-    share: float
-
-
-@dataclass(frozen=True)
-class Read:
-    """Describes a batch that a job samples from a replay table for each update."""
-
-    table: str
-    count: int  # items in the batch, over all learners
-    fields: list[str] | None = None  # None reads all
-    windows: dict[str, Window] = field(default_factory=dict)
-    passive: bool = False  # the rate limiter does not count these samples
-    sequences: bool = False  # sample whole chunks in place of items, as many as fit in `count` rows
-
-    def request(self, share: Share | None = None) -> Sample:
-        """The SAMPLE request for the whole batch, or for one learner's `share` of it."""
-        rank, world = (share.rank, share.world) if share else (0, 1)
-        request = Sample(self.table, math.ceil(self.count / world), None, self.fields, self.windows, self.passive)
-        if self.sequences:
-            return replace(request, sequences=Sequences(rank, world))
-        return replace(request, share=share)
 
 
 @dataclass(frozen=True)
@@ -100,68 +45,6 @@ class Reanalysis:
     read: Read
     share: float  # reanalysed items / (reanalysed items + environment steps played)
     reanalyse: Callable[[Mapping[str, Array], float], dict[str, Array]]  # (batch, progress) -> the items' new columns
-
-
-@dataclass(frozen=True)
-class Write:
-    """New priorities or column values for sampled items. Every array has a first axis of items."""
-
-    table: str
-    ids: Array
-    priority: Tensor | None = None
-    columns: dict[str, Tensor] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Add:
-    """New rows from a job, each an item. They count as no environment steps, and the rate limiter never delays them."""
-
-    table: str
-    rows: dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one update of a job returns: values for the log, and changes to replay."""
-
-    # Tensors stay on the device until they are logged. The log shows the means over its interval.
-    metrics: dict[str, Tensor | float]
-    writes: Sequence[Write | Add] = field(default_factory=list)
-
-
-class Context(Protocol):
-    """What the learner gives a job for an update."""
-
-    updates: int  # made so far, by all jobs together
-    steps: int  # updates made so far by this job alone
-    progress: float  # the position of schedules, from 0 to 1
-    weights_version: int  # of the newest weights published to the actors
-
-    def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
-        """Take one step of these optimizers on the gradient of `loss`, averaged over all learners and tasks.
-
-        A job may call it several times in an update, and every learner must make the same calls. The run's learning
-        rate and clipping apply, unless a parameter group has `learning_rate`, `learning_rate_scale` or `max_grad_norm`.
-        """
-
-    def sum_over_learners(self, tensor: Tensor) -> Tensor:
-        """Sum `tensor` over all learners, without gradient, for statistics that must stay equal on all of them.
-
-        Every learner must make the same calls, with tensors of the same shape and dtype.
-        """
-
-    def max_over_learners(self, tensor: Tensor) -> Tensor:
-        """As `sum_over_learners`, for the largest of each element. With several learners it waits for the device."""
-
-
-class Job(Protocol):
-    """One kind of learner update. It runs whenever all its reads have a batch, even while other jobs wait."""
-
-    reads: dict[str, Read]
-    state: dict[str, nn.Module | Optimizer]  # its optimizers and unpublished modules, for checkpoints
-
-    def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        """Make one update, from a batch under each key of `reads`."""
 
 
 class Algorithm(ABC, Generic[S]):
@@ -183,7 +66,8 @@ class Algorithm(ABC, Generic[S]):
     # The most updates by which the weights that began an unroll may trail those that train on it. 0 is synchronous.
     max_lag: int | None = None
     info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`. NaN where missing
-    stateless: bool = False  # whether its policy is cheap to build and has no memory, so that ACT can serve it
+    # Whether its policy is cheap to build and has no memory. Several agents need that, and so does ACT for a `policy`.
+    stateless: bool = False
     # Whether its actors sample the very policy that it optimises. Evaluation then tries that beside the greedy one.
     samples: bool = False
     imitates: ClassVar[bool] = False  # whether it copies the actions in replay, and so needs a data set and no actors
@@ -200,7 +84,7 @@ class Algorithm(ABC, Generic[S]):
                 f"environment {task.name!r} has Box actions, and {run.algorithm['name']} takes only Discrete ones"
             )
 
-    @property
+    @cached_property
     def members(self) -> "Mapping[str, Algorithm[S]]":
         """The algorithm of each policy in this environment, by name. Each takes the same `networks` as this one."""
         return {self.task.name: self}
@@ -218,31 +102,40 @@ class Algorithm(ABC, Generic[S]):
     def tables(self) -> dict[str, TableSpec]:
         """The replay tables, by name."""
 
-    @abstractmethod
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> Policy:
-        """Build an actor's policy, or with `explore=None` the one to evaluate.
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
+        """Build an actor's policy if `exploring`, and otherwise the one to evaluate and export.
 
         New weights are loaded into `networks` in place while the policy is in use.
         """
+        raise InputError(f"{self.run.algorithm['name']} must have a method `tensor_policy`, or else `policy`")
 
-    @abstractmethod
+    @property
+    def has_tensor_policy(self) -> bool:
+        """Whether it acts by its `tensor_policy`, and not by a `policy` of its own."""
+        return type(self).policy is Algorithm.policy
+
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> Policy:
+        """Build an actor's policy, or with `explore=None` the one to evaluate.
+
+        Override it, in place of `tensor_policy`, for one that is no function of tensors, such as a search.
+        """
+        return Acting(self.tensor_policy(networks, explore is not None), self.task, explore)
+
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         """Turn played rows, which include the policy's columns, into rows for each table.
 
+        By default every table gets them all, and an unroll keeps only the recurrent state that it starts from.
         Every table's chunks must keep the per-chunk column `weights_version`.
         """
+        states = chunks.rows.pop(STATE, None)
+        if states is not None and self.cut.unroll:
+            assert chunks.item is not None
+            chunks.per_chunk[STATE] = states[np.flatnonzero(chunks.item) - self.cut.burn_in]
+        return dict.fromkeys(self.tables(), chunks)
 
     @abstractmethod
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
         """Build the learner's jobs that train `networks`, by name."""
-
-    def build_jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
-        """Call `jobs` as the runtime does, with `JOB_SETTINGS` set."""
-        token = JOB_SETTINGS.set(self.settings)
-        try:
-            return self.jobs(networks)
-        finally:
-            JOB_SETTINGS.reset(token)
 
     def agent_policy(self, networks: nn.ModuleDict, explore: Explore | None, state: Mapping[str, Tensor]) -> Policy:
         """The policy of `repertory.load`, for an algorithm whose `predict` needs a module that a job owns.
@@ -273,7 +166,9 @@ class Algorithm(ABC, Generic[S]):
 
     def graphs(self, networks: nn.ModuleDict) -> Mapping[str, Graph]:
         """The functions that `repertory export` writes as ONNX, by name. The policy's name is the empty string."""
-        return {}
+        if not self.has_tensor_policy:
+            return {}
+        return {"": graph_of(self.tensor_policy(networks, exploring=False), self.task, self.samples)}
 
     def whole_games(self) -> Cut:
         """A `cut` that makes each board game one chunk, for rows whose targets need the game's outcome.

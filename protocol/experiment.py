@@ -47,7 +47,7 @@ class Experiment:
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
         """The learner's jobs, by name."""
-        return self.algorithm().build_jobs(networks)
+        return self.algorithm().jobs(networks)
 
     def max_lags(self) -> dict[str, int]:
         """The bound on lag of each queue that has one."""

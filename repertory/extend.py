@@ -1,35 +1,26 @@
 """The public names for writing your own algorithm. docs/extending.md explains them."""
 
-from protocol.algorithm import (
-    Add,
-    Algorithm,
-    Context,
-    Decision,
-    Explore,
-    Job,
-    Opponents,
-    Outcome,
-    Policy,
-    Prediction,
-    Read,
-    Reanalysis,
-    Write,
-)
+from protocol.algorithm import Algorithm, Reanalysis
+from protocol.clock import Clock
 from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
+from protocol.inputs import Input, legal_input, network_input
+from protocol.job import Add, Columns, Context, Job, Loss, Outcome, Read, Update, Write
+from protocol.policy import Decision, Explore, Opponents, Policy, Prediction
 from protocol.settings import Schedule, Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from protocol.task import Cut, Situation, Task
+from protocol.tensor_policy import Noise, Output, TensorPolicy
 from repertory.algorithms.loss_job import LossJob
 from repertory.estimators.targets import n_step
 from repertory.networks.bodies import BodySettings, NormalizedBodySettings, full_precision
 from repertory.networks.distributions import ActionDistribution
 from repertory.networks.heads import ActionHead
-from repertory.networks.inputs import Input, legal_input, network_input
 from repertory.networks.lstm import unroll_lstm
 from repertory.networks.normalizers import statistics_due
 from repertory.networks.optimizers import Adam, Muon
 from repertory.networks.statistics import Moments
+from repertory.networks.target import follow, frozen_copy
 
 __all__ = [
     "ActionDistribution",
@@ -40,6 +31,8 @@ __all__ = [
     "Batch",
     "BodySettings",
     "Chunks",
+    "Clock",
+    "Columns",
     "Context",
     "Cut",
     "Decision",
@@ -49,12 +42,15 @@ __all__ = [
     "Input",
     "InputError",
     "Job",
+    "Loss",
     "LossJob",
     "Moments",
     "Muon",
+    "Noise",
     "NormalizedBodySettings",
     "Opponents",
     "Outcome",
+    "Output",
     "Policy",
     "Port",
     "Prediction",
@@ -66,8 +62,12 @@ __all__ = [
     "Situation",
     "TableSpec",
     "Task",
+    "TensorPolicy",
+    "Update",
     "Window",
     "Write",
+    "follow",
+    "frozen_copy",
     "full_precision",
     "legal_input",
     "n_step",

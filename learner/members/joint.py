@@ -31,6 +31,7 @@ class _TaskContext(Context):
         self.steps = context.steps
         self.progress = context.progress
         self.weights_version = context.weights_version
+        self.clock = context.clock
         self._context = context
 
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:

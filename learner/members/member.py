@@ -13,6 +13,7 @@ from protocol.settings import Section
 from protocol.tables import Chunks, TableSpec
 from protocol.task import Cut
 from protocol.task_names import table_of
+from protocol.tensor_policy import TensorPolicy
 
 
 class Member(Algorithm[Section]):
@@ -49,6 +50,13 @@ class Member(Algorithm[Section]):
     def tables(self) -> dict[str, TableSpec]:
         return {table_of(self._name, table): spec for table, spec in self._algorithm.tables().items()}
 
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
+        return self._algorithm.tensor_policy(self.own_networks(networks), exploring)
+
+    @property
+    def has_tensor_policy(self) -> bool:
+        return self._algorithm.has_tensor_policy
+
     def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> Policy:
         return self._algorithm.policy(self.own_networks(networks), explore)
 
@@ -72,7 +80,7 @@ class Member(Algorithm[Section]):
         return self._algorithm.opponents(self.own_networks(networks))
 
     def jobs(self, networks: nn.ModuleDict) -> Mapping[str, Job]:
-        return self._algorithm.build_jobs(self.own_networks(networks))
+        return self._algorithm.jobs(self.own_networks(networks))
 
     def graphs(self, networks: nn.ModuleDict) -> Mapping[str, Graph]:
         return self._algorithm.graphs(self.own_networks(networks))

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from protocol.algorithm import Algorithm, Context, Explore, Job, Outcome, Read
+from protocol.clock import Clock
 from protocol.errors import InputError
 from protocol.game import Game
 from protocol.graphs import Graph
+from protocol.job import Columns, Loss, Update
 from protocol.settings import Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
 from protocol.task import Cut, Task
@@ -227,19 +229,22 @@ class AlphaZeroJob:
         self._network = cast(PolicyValue, network)
         self._settings = settings
         self._prefix = prefix
-        self._optimizers = optimizers_for(network, self._network.hidden_weights(), settings.muon)
+        self._update = Update(self.loss, optimizers_for(network, self._network.hidden_weights(), settings.muon))
         self._weights = [parameter for parameter in network.parameters() if parameter.ndim > 1]
         self.reflect = RandomSymmetry(game.symmetries, self._weights[0].device)
         self.reads = {TABLE: read}
-        self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
+        self.state: dict[str, nn.Module | Optimizer] = {**self._update.optimizers}
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        losses = self.losses(self.reflect(batches[TABLE].data))
-        loss = losses["policy_loss"] + self._settings.value_weight * losses["value_loss"] + losses["l2_loss"]
+        metrics = context.apply(self._update, batches[TABLE].data).metrics
+        return Outcome({self._prefix + name: value for name, value in metrics.items()})
+
+    def loss(self, data: Columns, clock: Clock) -> Loss:
+        losses = self.losses(self.reflect(data))
+        total = losses["policy_loss"] + self._settings.value_weight * losses["value_loss"] + losses["l2_loss"]
         if "final_loss" in losses:
-            loss = loss + self._settings.final_weight * losses["final_loss"]
-        context.optimize(loss, *self._optimizers.values())
-        return Outcome({self._prefix + name: value for name, value in losses.items()})
+            total = total + self._settings.final_weight * losses["final_loss"]
+        return Loss(total, losses)
 
     def losses(self, data: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the batch's policy cross-entropy, squared value error, L2 penalty and any final loss, as scalars."""

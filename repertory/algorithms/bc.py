@@ -4,32 +4,33 @@ Its layers have the names of PPO's, so that `--init-from` starts PPO with the cl
 """
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
-import torch
 from msgspec import Meta
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from repertory.extend import (
+    ActionDistribution,
     ActionHead,
     Algorithm,
-    Chunks,
+    Batch,
+    Clock,
+    Columns,
     Context,
     Cut,
-    Decision,
-    Explore,
-    Graph,
-    LossJob,
+    Input,
+    Loss,
+    Noise,
     NormalizedBodySettings,
-    Prediction,
+    Outcome,
+    Output,
     Read,
-    Situation,
     TableSpec,
     Task,
-    legal_input,
+    TensorPolicy,
+    Update,
     network_input,
-    seen_ports,
 )
 
 TABLE = "steps"
@@ -56,21 +57,24 @@ class BCSettings(NormalizedBodySettings, frozen=True):
             raise ValueError("normalize_rewards has no effect, as cloning uses no rewards")
 
 
-class BCNetwork(nn.Module):
+class BCPolicy(TensorPolicy):
+    """The one network. It takes the most likely action, or while exploring samples one."""
+
     def __init__(self, task: Task, settings: BCSettings) -> None:
         super().__init__()
-        self._task = task
         self.normalizer = settings.observation_normalizer(task)
         self.body = settings.body_for(task)
         self.head = ActionHead(task, self.body.features, settings.std)
         if self.head.log_std is not None:
             self.head.log_std.requires_grad_(False)
 
-    def forward(self, source: Situation | Mapping[str, Tensor]) -> Any:
-        """The distribution over actions, for a policy's input, a batch's data or a graph's ports."""
-        device = next(self.parameters()).device
-        legal = legal_input(source, device) if isinstance(source, Situation) else source.get("legal")
-        return self.head(self.body(self.normalizer(network_input(self._task, source, device))), legal)
+    def distribution(self, observation: Input, legal: Tensor | None) -> ActionDistribution:
+        return cast(ActionDistribution, self.head(self.body(self.normalizer(observation)), legal))
+
+    def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
+        distribution = self.distribution(observation, legal)
+        action = distribution.sample() if noise else distribution.mode()
+        return Output(action, estimates={"probabilities": distribution.probabilities})
 
 
 class BC(Algorithm[BCSettings]):
@@ -98,50 +102,37 @@ class BC(Algorithm[BCSettings]):
         return Cut(CHUNK_LENGTH, before=self.task.history - 1)
 
     def networks(self) -> nn.ModuleDict:
-        return nn.ModuleDict({"network": BCNetwork(self.task, self.settings)})
+        return nn.ModuleDict({"network": BCPolicy(self.task, self.settings)})
 
     def tables(self) -> dict[str, TableSpec]:
         return {TABLE: self.table(self.task.row_fields())}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "BCPolicy":
-        return BCPolicy(networks["network"], exploring=explore is not None)
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
+        return cast(BCPolicy, networks["network"])
 
-    def record(self, chunks: Chunks) -> dict[str, Chunks]:
-        return {TABLE: chunks}
-
-    def jobs(self, networks: nn.ModuleDict) -> dict[str, LossJob]:
-        network = cast(BCNetwork, networks["network"])
-
-        def loss(data: dict[str, Tensor], context: Context) -> Tensor:
-            network.normalizer.update(network_input(self.task, data), context)
-            distribution = network(data)
-            objective = (
-                distribution.log_probability(data["action"]) + self.settings.entropy_bonus * distribution.entropy()
-            )
-            return -torch.mean(objective)
-
+    def jobs(self, networks: nn.ModuleDict) -> dict[str, "Cloning"]:
         fields = ["action", "legal"] if self.task.masked else ["action"]
         read = Read(TABLE, self.run.learner.batch_size, fields, self.task.observation_windows())
-        return {"network": LossJob(network, read, loss)}
-
-    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        def act(sample: bool, **ports: Tensor) -> list[Tensor]:
-            distribution = networks["network"](ports)
-            return [distribution.sample() if sample else distribution.mode()]
-
-        return {"": Graph(partial(act, False), seen_ports(self.task), {"action": ""}, sampled=partial(act, True))}
+        return {"network": Cloning(cast(BCPolicy, networks["network"]), self.task, self.settings, read)}
 
 
-class BCPolicy:
-    """Takes the most likely action, or while exploring samples one."""
+class Cloning:
+    """The learner's job: one step on the negative log-likelihood of a batch's actions."""
 
-    def __init__(self, network: nn.Module, exploring: bool) -> None:
-        self._network = network
-        self._exploring = exploring
+    def __init__(self, policy: BCPolicy, task: Task, settings: BCSettings, read: Read) -> None:
+        self._policy = policy
+        self._task = task
+        self._settings = settings
+        self._update = Update(self.loss, settings.optimizers(policy, policy.body))
+        self.reads = {TABLE: read}
+        self.state: dict[str, nn.Module | Optimizer] = {**self._update.optimizers}
 
-    def act(self, situation: Situation, progress: float) -> Decision:
-        distribution = self._network(situation)
-        return Decision((distribution.sample() if self._exploring else distribution.mode()).cpu().numpy())
+    def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
+        data = batches[TABLE].data
+        self._policy.normalizer.update(network_input(self._task, data), context)
+        return Outcome({"loss": context.apply(self._update, data).total})
 
-    def predict(self, situation: Situation) -> Prediction:
-        return Prediction(self._network(situation).probabilities())
+    def loss(self, data: Columns, clock: Clock) -> Loss:
+        distribution = self._policy.distribution(network_input(self._task, data), data.get("legal"))
+        objective = distribution.log_probability(data["action"]) + self._settings.entropy_bonus * distribution.entropy()
+        return Loss(-objective.mean())

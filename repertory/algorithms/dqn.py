@@ -1,6 +1,5 @@
 """DQN (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018) and Ape-X (Horgan et al., 2018)."""
 
-import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,11 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Prediction, Read, Write
-from protocol.graphs import Graph, seen_ports
+from protocol.algorithm import Algorithm, Context, Outcome, Read, Write
+from protocol.clock import Clock
+from protocol.inputs import Input, network_input
+from protocol.job import Columns, Loss, Update
 from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
-from protocol.task import Cut, Situation, Task
+from protocol.task import Cut, Task
+from protocol.tensor_policy import Noise, Output, TensorPolicy
 from protocol.transport.packing import Array
 from repertory.estimators.targets import (
     actor_targets,
@@ -29,11 +31,11 @@ from repertory.estimators.targets import (
     project,
 )
 from repertory.networks.bodies import NormalizedBodySettings
-from repertory.networks.inputs import legal_input, network_input
 from repertory.networks.noisy import NoisyLinear, set_noise
 from repertory.networks.normalizers import statistics_due
 from repertory.networks.q_network import QNetwork
 from repertory.networks.support import squash
+from repertory.networks.target import follow, frozen_copy
 
 TABLE = "steps"
 MAX_GAP = 1.0  # `action_gap` counts no more of a gap than this, as Munchausen DQN does (Vieillard et al., 2020)
@@ -63,19 +65,16 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
     dueling: Annotated[
         bool, Meta(description="Dueling head: separate outputs for the state's value and the advantages.")
     ] = True
-    prioritized: Annotated[bool, Meta(description="Prioritized replay: sample items by their TD error.")] = False
+    prioritized: Annotated[
+        bool, Meta(description="Prioritized replay: sample items by their TD error, which actors first compute.")
+    ] = False
     priority_exponent: Annotated[
         float, Meta(ge=0, le=2, description="Exponent on priorities (alpha of prioritized replay).")
     ] = 0.6
     importance_exponent: Annotated[
         Schedule, Meta(description="Exponent on importance weights (beta of prioritized replay).")
     ] = Schedule(start=0.4, end=1.0)
-    actor_priorities: Annotated[
-        bool,
-        Meta(
-            description="Actors compute initial priorities, as in Ape-X. Otherwise new items get the highest priority."
-        ),
-    ] = False
+    actor_priorities: Annotated[bool, Meta(description="Unused.")] = False
     categorical: Annotated[bool, Meta(description="Learn a categorical distribution of returns (C51).")] = False
     atoms: Annotated[int, Meta(ge=2, le=1024, description="Number of atoms in the distribution of returns.")] = 51
     value_min: Annotated[float, Meta(ge=-1e30, description="Return at the lowest atom.")] = -10.0
@@ -194,8 +193,8 @@ class DQN(Algorithm[DQNSettings]):
             TABLE: self.table(self.task.row_fields(), order=order, priority_exponent=self.settings.priority_exponent)
         }
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "EpsilonGreedy":
-        return EpsilonGreedy(cast(QNetwork, networks["q"]), self.task, self.settings, explore)
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
+        return EpsilonGreedy(cast(QNetwork, networks["q"]), self.settings, exploring)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         rows = chunks.rows
@@ -204,7 +203,7 @@ class DQN(Algorithm[DQNSettings]):
             scale = rows.pop("reward_scale", np.float32(1))  # 0 in the padding before a first unroll
             scaled = replace(chunks, rows=rows | {"reward": rows["reward"] / np.where(scale > 0, scale, 1)})
             chunks.priority = self._priorities(scaled, rows.pop("q_taken"), rows.pop("q_best"))
-        return {TABLE: chunks}
+        return super().record(chunks)
 
     def _priorities(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
         """Return each row's absolute TD error, from the Q-values that the actor acted on (Ape-X, appendix F)."""
@@ -227,58 +226,40 @@ class DQN(Algorithm[DQNSettings]):
         read = Read(TABLE, self.run.learner.batch_size, ["action"], windows)
         return {"q": QLearning(cast(QNetwork, networks["q"]), self.task, self.settings, read)}
 
-    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        network = cast(QNetwork, networks["q"])
-        set_noise(network, False)
 
-        def act(legal: Tensor | None = None, **frames: Tensor) -> tuple[Tensor, Tensor]:
-            values = network.values(network(network_input(self.task, frames)))
-            return best_legal(values, legal), values * network.rewards.scale
-
-        return {"": Graph(act, seen_ports(self.task), {"action": "", "values": "Each action's expected return."})}
-
-
-class EpsilonGreedy:
+class EpsilonGreedy(TensorPolicy):
     """Epsilon-greedy over the legal actions. In evaluation it is greedy, and noisy layers use their mean weights."""
 
-    def __init__(self, network: QNetwork, task: Task, settings: DQNSettings, explore: Explore | None) -> None:
-        self._task = task
-        self._network = network
+    def __init__(self, network: QNetwork, settings: DQNSettings, exploring: bool) -> None:
+        super().__init__()
+        self.network = network
+        self.exported = {"values": "Each action's expected return."}
         self._settings = settings
-        self._explore = explore
-        self._device = next(network.parameters()).device
-        set_noise(network, explore is not None)
+        set_noise(network, exploring)
 
-    def act(self, situation: Situation, progress: float) -> Decision:
-        return self.choose(self._network(network_input(self._task, situation, self._device)), situation, progress)
+    def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
+        return self.choose(self.network(observation), legal, noise)
 
-    def predict(self, situation: Situation) -> Prediction:
-        return self._prediction(self._network(network_input(self._task, situation, self._device)), situation)
-
-    def _prediction(self, outputs: Tensor, situation: Situation) -> Prediction:
-        """The greedy action has probability 1, and its Q-value is the value."""
-        values = self._network.values(outputs) * self._network.rewards.scale
-        greedy = best_legal(values, legal_input(situation, self._device))
-        return Prediction(functional.one_hot(greedy, values.shape[1]), values.gather(1, greedy[:, None])[:, 0])
-
-    def choose(self, outputs: Tensor, situation: Situation, progress: float) -> Decision:
-        """Decide by the network's `outputs` for this situation, [environments, actions, atoms]."""
-        settings, explore = self._settings, self._explore
-        values = self._network.values(outputs).cpu().numpy()
-        legal_values = values if situation.legal is None else np.where(situation.legal, values, -np.inf)
-        greedy = legal_values.argmax(1)
-        if explore is None:
-            return Decision(greedy)
-        epsilon = settings.epsilon.at(progress) ** (1 + settings.epsilon_spread * explore.rank)
-        is_random = explore.random.random(len(greedy)) < epsilon
-        action = np.where(is_random, situation.random_actions(explore.random, values.shape[1]), greedy)
-        if not (settings.prioritized and settings.actor_priorities):
-            return Decision(action)
-        rows = np.arange(len(action))
-        columns = {"q_taken": values[rows, action], "q_best": values[rows, greedy]}
-        if settings.normalize_rewards:
-            columns["reward_scale"] = np.full(len(action), float(self._network.rewards.scale), np.float32)
-        return Decision(action, columns)
+    def choose(self, outputs: Tensor, legal: Tensor | None, noise: Noise | None) -> Output:
+        """Decide by the network's `outputs`, [environments, actions, atoms]."""
+        settings, rewards = self._settings, self.network.rewards
+        values = self.network.values(outputs)
+        action = greedy = best_legal(values, legal)
+        if noise and (settings.epsilon.start or settings.epsilon.end):
+            epsilon = noise.clock.at(settings.epsilon) ** (1 + settings.epsilon_spread * noise.rank)
+            is_random = torch.rand_like(values[:, 0]) < epsilon
+            action = best_legal(torch.rand_like(values), legal).where(is_random, greedy)
+        columns = {}
+        if noise and settings.prioritized:  # from which `record` computes the first priorities
+            columns["q_taken"], columns["q_best"] = values.gather(1, torch.stack([action, greedy], 1)).unbind(1)
+            if settings.normalize_rewards:
+                columns["reward_scale"] = rewards.scale * torch.ones_like(values[:, 0])
+        estimates = {
+            "values": lambda: values * rewards.scale,
+            "value": lambda: values.gather(1, greedy[:, None])[:, 0] * rewards.scale,
+            "probabilities": lambda: functional.one_hot(greedy, values.shape[1]),
+        }
+        return Output(action, columns=columns, estimates=estimates)
 
 
 class QLearning:
@@ -289,12 +270,11 @@ class QLearning:
         self._online = online
         self._settings = settings
         self._target = online
-        self._support_metrics: dict[str, Tensor] = {}  # of the latest batch, if the head is categorical
-        self._optimizers = settings.optimizers(online, online.body)
+        self._update = Update(self.loss, settings.optimizers(online, online.body))
         self.reads = {TABLE: read}
-        self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
+        self.state: dict[str, nn.Module | Optimizer] = {**self._update.optimizers}
         if settings.target_period:
-            self._target = copy.deepcopy(online).requires_grad_(False).eval()
+            self._target = frozen_copy(online)
             self.state["target"] = self._target
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
@@ -303,27 +283,28 @@ class QLearning:
             self._update_normalizer(batch.data, context)
         self._online.rewards.update(batch.data["reward"], batch.data["discount"], batch.data["last"], context)
         if settings.target_period and context.updates % settings.target_period == 0:
-            self._target.load_state_dict(self._online.state_dict())
-        losses, td_errors, values = self.losses(batch.data)
+            follow(self._target, self._online)
+        columns = dict(batch.data)
         if settings.prioritized:
-            losses = losses * importance_weights(batch, settings.importance_exponent.at(context.progress))
-        loss = losses.mean()
-        context.optimize(loss, *self._optimizers.values())
-        metrics: dict[str, Tensor | float] = {
-            "loss": loss,
-            "max_q": values.max(),
-            "epsilon": settings.epsilon.at(context.progress),
-            **self._support_metrics,
-        }
-        writes = [Write(TABLE, batch.ids, td_errors.abs())] if settings.prioritized else []
-        return Outcome(metrics, writes)
+            columns["weight"] = importance_weights(batch, settings.importance_exponent.at(context.progress))
+        loss = context.apply(self._update, columns)
+        writes = [Write(TABLE, batch.ids, loss.columns["td_error"].abs())] if settings.prioritized else []
+        return Outcome({"loss": loss.total, **loss.metrics, "epsilon": settings.epsilon.at(context.progress)}, writes)
+
+    def loss(self, data: Columns, clock: Clock) -> Loss:
+        terms, values = self.terms(data)
+        metrics = {"max_q": values.max()}
+        if "beyond_support" in terms:
+            metrics["beyond_support"] = terms["beyond_support"].float().mean()
+        losses = terms["loss"] * data["weight"] if "weight" in data else terms["loss"]
+        return Loss(losses.mean(), metrics, {"td_error": terms["td_error"]})
 
     def _update_normalizer(self, data: Mapping[str, Tensor], context: Context) -> None:
         """Give it the observations whose Q-values are trained."""
         self._online.normalizer.update(network_input(self._task, data)[:, 0], context)
 
-    def losses(self, data: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each item's loss and TD error, [batch], and its Q-values, [batch, actions].
+    def terms(self, data: Columns) -> tuple[dict[str, Tensor], Tensor]:
+        """Return each item's `_td_terms`, and its Q-values, [batch, actions].
 
         `observation` is [batch, 2, history, *frame]: the item's own, and the one n steps later. `legal` has both too.
         """
@@ -340,8 +321,7 @@ class QLearning:
         outputs = online(frames[:, 0])
         action, values = data["action"].long(), online.values(outputs.detach())
         reward_sum = self._less_gap(reward_sum, values, action, legal)
-        losses, td_errors = self._td_losses(select_action(outputs, action), reward_sum, bootstrap_discount, bootstrap)
-        return losses, td_errors, values
+        return self._td_terms(select_action(outputs, action), reward_sum, bootstrap_discount, bootstrap), values
 
     def _less_gap(self, reward_sum: Tensor, values: Tensor, action: Tensor, legal: Tensor | None) -> Tensor:
         """Take the `gap_penalty` of each `action` off `reward_sum`, both [batch]. values, legal: [batch, actions]."""
@@ -350,10 +330,10 @@ class QLearning:
         taken, best = values.gather(1, torch.stack([action, best_legal(values, legal)], 1)).unbind(1)
         return reward_sum - self._settings.gap_penalty(taken, best)
 
-    def _td_losses(
+    def _td_terms(
         self, taken: Tensor, reward_sum: Tensor, bootstrap_discount: Tensor, bootstrap: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the losses and the TD errors, each [batch], of the outputs `taken`.
+    ) -> dict[str, Tensor]:
+        """The `loss` and `td_error` of the outputs `taken`, and which targets lie `beyond_support`, each [batch].
 
         taken, bootstrap: [batch, atoms], for the action that was played and for the best one n steps later.
         """
@@ -361,15 +341,17 @@ class QLearning:
         target = settings.rescale(reward_sum + bootstrap_discount * online.values(bootstrap))
         if support is None:
             losses = functional.huber_loss(taken.squeeze(1), target, reduction="none", delta=settings.huber_delta)
-            return losses, target - taken.detach().squeeze(1)
-        self._support_metrics["beyond_support"] = ((target < support[0]) | (target > support[-1])).float().mean()
+            return {"loss": losses, "td_error": target - taken.detach().squeeze(1)}
         if settings.histogram_sigma:
             target_distribution = gaussian_histogram(target, support, settings.histogram_sigma)
         else:
             shifted_atoms = reward_sum[:, None] + bootstrap_discount[:, None] * support
             target_distribution = project(bootstrap.softmax(-1), shifted_atoms, support)
-        losses = -(target_distribution * taken.log_softmax(-1)).sum(-1)
-        return losses, target - settings.rescale(online.values(taken.detach()))
+        return {
+            "loss": -(target_distribution * taken.log_softmax(-1)).sum(-1),
+            "td_error": target - settings.rescale(online.values(taken.detach())),
+            "beyond_support": (target < support[0]) | (target > support[-1]),
+        }
 
 
 def select_action(outputs: Tensor, action: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
@@ -11,21 +10,26 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Prediction, Read
+from protocol.algorithm import Algorithm, Context, Outcome, Read
+from protocol.clock import Clock
 from protocol.errors import InputError
-from protocol.graphs import Graph, Port, seen_ports
+from protocol.inputs import Input, network_input
+from protocol.job import Columns, Loss, Update
 from protocol.settings import Schedule, Settings
-from protocol.tables import Batch, Chunks, Field, TableSpec, Window
-from protocol.task import Cut, Situation, Task
+from protocol.tables import Batch, Field, TableSpec, Window
+from protocol.task import Cut, Task
+from protocol.tensor_policy import TensorPolicy
 from protocol.transport.packing import Array
 from repertory.estimators.vtrace import vtrace
-from repertory.networks.actor_critic import ActorCritic
-from repertory.networks.bodies import NormalizedBodySettings
-from repertory.networks.inputs import legal_input, network_input
+from repertory.networks.actor_critic import ActorCritic, ActorCriticPolicy, episode_starts
+from repertory.networks.bodies import NormalizedBodySettings, full_precision
+from repertory.networks.distributions import ActionDistribution
+from repertory.networks.heads import distribution_of, policy_layers
 
 QUEUE = "unrolls"
 REPLAYED = "replayed"
 EPISODES = "episodes"
+QUEUE_BATCHES = 2  # actors pause while the queue holds this many, since more would only add to their lag
 # Actor and learner use different batch sizes, and so round a probability differently. That must not count as clipping.
 RATIO_TOLERANCE = 1e-4
 
@@ -63,10 +67,7 @@ class ImpalaSettings(NormalizedBodySettings, frozen=True):
         float, Meta(ge=0, description="Clip scaled rewards to this magnitude, for learning only. 0: no clipping.")
     ] = 0.0
     lstm: Annotated[int, Meta(ge=0, le=16_384, description="Units of the LSTM core. 0: no LSTM.")] = 0
-    queue_batches: Annotated[
-        int,
-        Meta(ge=1, le=1000, description="Capacity of the queue of unrolls, in batches. Actors pause while it is full."),
-    ] = 2
+    queue_batches: Annotated[int, Meta(ge=1, le=1000, description="Batches in the queue.")] = QUEUE_BATCHES
     replay_share: Annotated[
         float,
         Meta(
@@ -90,6 +91,28 @@ class ImpalaSettings(NormalizedBodySettings, frozen=True):
             description="With `whole_episodes`, the most steps that an episode may have. A longer one is an error.",
         ),
     ] = 1000
+
+
+class ImpalaNetwork(ActorCritic):
+    """A policy and a value on one body."""
+
+    def __init__(self, task: Task, settings: ImpalaSettings) -> None:
+        super().__init__(task, settings, settings.lstm)
+        self.rewards = settings.reward_normalizer(settings.gamma)
+        self._reward_scale = settings.reward_scale
+        self._choices = task.choices
+        self.value = nn.Linear(self.features, 1)
+        # Tasks share layers by name. Two names keep a discrete task and a continuous one from sharing a policy head.
+        self.logits, self.gaussian = policy_layers(task, self.features)
+
+    def distribution(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
+        return distribution_of(features, legal, self._choices, self.logits, self.gaussian)
+
+    def values(self, features: Tensor) -> Tensor:
+        return full_precision(self.value, features).squeeze(-1)
+
+    def expected_return(self, observation: Input, features: Tensor) -> Tensor:
+        return self.values(features) * self.rewards.scale / self._reward_scale
 
 
 class Impala(Algorithm[ImpalaSettings]):
@@ -135,12 +158,7 @@ class Impala(Algorithm[ImpalaSettings]):
         return Cut(self.settings.unroll_length, self.task.history - 1, after=1, unroll=True)
 
     def networks(self) -> nn.ModuleDict:
-        settings, task = self.settings, self.task
-        normalizer = settings.observation_normalizer(task)
-        rewards = settings.reward_normalizer(settings.gamma)
-        return nn.ModuleDict(
-            {"network": ActorCritic(task, settings.body_for(task), settings.lstm, normalizer, rewards)}
-        )
+        return nn.ModuleDict({"network": ImpalaNetwork(self.task, self.settings)})
 
     def tables(self) -> dict[str, TableSpec]:
         settings = self.settings
@@ -158,23 +176,12 @@ class Impala(Algorithm[ImpalaSettings]):
             return {QUEUE: queue, REPLAYED: replayed}
         return {QUEUE: queue}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "ImpalaPolicy":
-        network = cast(ActorCritic, networks["network"])
-        return ImpalaPolicy(network, self.task, self.settings, exploring=explore is not None)
-
-    def record(self, chunks: Chunks) -> dict[str, Chunks]:
-        if "state" in chunks.rows:  # keep only the LSTM state of each unroll's first step
-            chunks.per_chunk["state"] = chunks.rows.pop("state")[chunks.item]
-        return dict.fromkeys(self._table_names(), chunks)
-
-    def _table_names(self) -> list[str]:
-        if self.settings.whole_episodes:
-            return [EPISODES]
-        return [QUEUE, REPLAYED] if self._replayed_per_batch else [QUEUE]
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
+        return ActorCriticPolicy(cast(ImpalaNetwork, networks["network"]))
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "PolicyGradient"]:
         settings = self.settings
-        table = self._table_names()[0]
+        table = EPISODES if settings.whole_episodes else QUEUE
         fields = self.tables()[table].fields
         offsets = None if settings.whole_episodes else tuple(range(settings.unroll_length + 1))
         windows = {name: Window(offsets, mask=False) for name, field in fields.items() if not field.per_chunk}
@@ -183,66 +190,7 @@ class Impala(Algorithm[ImpalaSettings]):
         reads = [read]
         if self._replayed_per_batch:
             reads.append(replace(read, table=REPLAYED, count=self._replayed_per_batch))
-        return {"network": PolicyGradient(cast(ActorCritic, networks["network"]), self.task, settings, reads)}
-
-    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        network = cast(ActorCritic, networks["network"])
-        inputs = seen_ports(self.task)
-        outputs = {"action": "", "value": "The expected return."}
-        if network.lstm_units:
-            inputs["state"] = Port(
-                "float32", (2 * network.lstm_units,), "Zeros at an episode's start, then `next_state`."
-            )
-            outputs["next_state"] = "The LSTM's state, to pass as `state` at the next step."
-
-        def act(
-            sample: bool, legal: Tensor | None = None, state: Tensor | None = None, **frames: Tensor
-        ) -> Sequence[Tensor]:
-            first = torch.zeros(frames["observation"].shape[0], 1).bool()  # the caller resets the state
-            features, next_state = network(network_input(self.task, frames)[:, None], first, state)
-            distribution = network.policy(features[:, 0], legal)
-            action = distribution.sample() if sample else distribution.mode()
-            value = network.values(features[:, 0]) * network.rewards.scale / self.settings.reward_scale
-            return (action, value, next_state) if network.lstm_units else (action, value)
-
-        return {"": Graph(partial(act, False), inputs, outputs, sampled=partial(act, True))}
-
-
-class ImpalaPolicy:
-    """Samples actions while collecting, and takes the most likely one in evaluation. It holds the LSTM's state."""
-
-    def __init__(self, network: ActorCritic, task: Task, settings: ImpalaSettings, exploring: bool) -> None:
-        self._task = task
-        self._network = network
-        self._exploring = exploring
-        self._reward_scale = settings.reward_scale
-        # A whole episode starts from zeros, so only unrolls need their LSTM state stored.
-        self._records_state = settings.lstm > 0 and not settings.whole_episodes
-        self._state = torch.zeros(0, 2 * network.lstm_units, device=network.value.weight.device)
-
-    def act(self, situation: Situation, progress: float) -> Decision:
-        device = self._state.device
-        frames = network_input(self._task, situation, device)
-        first = torch.from_numpy(situation.first).to(device)
-        legal = legal_input(situation, device)
-        if situation.first.all():  # an evaluation may bring another number of environments
-            self._state = self._state.new_zeros(len(first), self._state.shape[1])
-        columns = {"state": self._state * ~first[:, None]} if self._records_state else {}
-        features, self._state = self._network(frames[:, None], first[:, None], self._state)
-        policy = self._network.policy(features[:, 0], legal)
-        if not self._exploring:
-            return Decision(policy.mode().cpu().numpy())
-        action = policy.sample()
-        columns["log_probability"] = policy.log_probability(action)
-        return Decision(action.cpu().numpy(), {name: column.cpu().numpy() for name, column in columns.items()})
-
-    def predict(self, situation: Situation) -> Prediction:
-        network, device = self._network, self._state.device
-        first = torch.from_numpy(situation.first).to(device)[:, None]
-        state = self._state.new_zeros(len(first), self._state.shape[1]) if situation.first.all() else self._state
-        features = network(network_input(self._task, situation, device)[:, None], first, state)[0][:, 0]
-        value = network.values(features) * network.rewards.scale / self._reward_scale
-        return Prediction(network.policy(features, legal_input(situation, device)).probabilities(), value)
+        return {"network": PolicyGradient(cast(ImpalaNetwork, networks["network"]), self.task, settings, reads)}
 
 
 def pack_episodes(lengths: Array) -> Array:
@@ -266,13 +214,13 @@ def pack_episodes(lengths: Array) -> Array:
 class PolicyGradient:
     """The learner's job: one actor-critic step, with V-trace's advantages and value targets."""
 
-    def __init__(self, network: ActorCritic, task: Task, settings: ImpalaSettings, reads: Sequence[Read]) -> None:
+    def __init__(self, network: ImpalaNetwork, task: Task, settings: ImpalaSettings, reads: Sequence[Read]) -> None:
         self._task = task
         self._network = network
         self._settings = settings
-        self._optimizers = settings.optimizers(network, network.body)
+        self._update = Update(self.loss, settings.optimizers(network, network.body))
         self.reads = {read.table: read for read in reads}
-        self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
+        self.state: dict[str, nn.Module | Optimizer] = {**self._update.optimizers}
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings = self._settings
@@ -289,22 +237,23 @@ class PolicyGradient:
             data = {name: column[rows] for name, column in data.items()}
             steps = main_batch.rows
         # `steps` includes `last` rows, so that the means of several learners' parts combine into the whole batch's.
-        means = {name: term.sum() / steps for name, term in self.terms(data).items()}
-        entropy_bonus = settings.entropy_bonus.at(context.progress) * means["entropy"]
-        loss = means["policy_loss"] + settings.value_weight * means["value_loss"] - entropy_bonus
-        context.optimize(loss, *self._optimizers.values())
-        return Outcome({**means, "policy_lag": policy_lag})
+        data["steps"] = data["reward"].new_full((), steps)
+        return Outcome({**context.apply(self._update, data).metrics, "policy_lag": policy_lag})
+
+    def loss(self, data: Columns, clock: Clock) -> Loss:
+        means = {name: term.sum() / data["steps"] for name, term in self.terms(data).items()}
+        entropy_bonus = clock.at(self._settings.entropy_bonus) * means["entropy"]
+        return Loss(means["policy_loss"] + self._settings.value_weight * means["value_loss"] - entropy_bonus, means)
 
     def terms(self, data: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return each step's losses and metrics, [batch, time], from rows of [batch, time + 1]. A `last` row gets 0."""
         network, settings = self._network, self._settings
         last = data["last"]
-        first = torch.cat([torch.zeros_like(last[:, :1]), last[:, :-1]], 1)
         played = ~last[:, :-1]
         state = data["state"] if "state" in data else data["reward"].new_zeros(len(last), 2 * network.lstm_units)
-        features, _ = network(network_input(self._task, data), first, state)
+        features, _ = network(network.normalizer(network_input(self._task, data)), episode_starts(last), state)
         value = network.values(features)
-        policy = network.policy(features, data.get("legal"))
+        policy = network.distribution(features, data.get("legal"))
         log_probability = policy.log_probability(data["action"])[:, :-1]
         with torch.no_grad():
             ratio = (log_probability - data["log_probability"][:, :-1]).exp().where(played, 0)

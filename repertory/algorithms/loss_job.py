@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import JOB_SETTINGS, Context, Outcome, Read
+from protocol.job import Context, Outcome, Read
 from protocol.tables import Batch
 from repertory.networks.bodies import Body, BodySettings
 
@@ -13,7 +13,8 @@ from repertory.networks.bodies import Body, BodySettings
 class LossJob:
     """Minimises `loss(data, context)`. Checkpoints also hold the `kept` modules, such as a target network.
 
-    The optimizers follow the algorithm's `BodySettings`, if it has them. Otherwise Adam trains the whole network.
+    The optimizers follow the `BodySettings` that built the network's body. Without a body, Adam trains it all.
+    Unlike an `Update`'s, its `loss` may change things and read values back to the host.
     """
 
     def __init__(
@@ -32,8 +33,6 @@ class LossJob:
 
 def _optimizers(network: nn.Module) -> dict[str, Optimizer]:
     """Muon, if the settings turn it on, takes the dense layers of every body in `network`."""
-    settings = JOB_SETTINGS.get()
-    if not isinstance(settings, BodySettings):
-        settings = BodySettings()
     bodies = [module for module in network.modules() if isinstance(module, Body)]
+    settings = bodies[0].settings if bodies else BodySettings()
     return settings.optimizers(network, [layer for body in bodies for layer in body])

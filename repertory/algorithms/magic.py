@@ -10,12 +10,15 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Decision, Explore, Outcome, Prediction, Read
+from protocol.algorithm import Algorithm, Context, Outcome, Read
+from protocol.clock import Clock
 from protocol.errors import InputError
-from protocol.graphs import Graph, seen_ports
+from protocol.inputs import Input
+from protocol.job import Columns, Loss, Update
 from protocol.settings import Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
-from protocol.task import Cut, Situation, Task
+from protocol.task import Cut, Layout, Task
+from protocol.tensor_policy import Noise, Output, TensorPolicy
 from repertory.networks.bodies import Size
 from repertory.networks.distributions import BetaBox, PowerSpherical
 from repertory.networks.generator_critic import Critic, Generator, Sizes
@@ -144,8 +147,8 @@ class Magic(Algorithm[MagicSettings]):
         fields |= {"params": Field("float32", (self.task.actions,)), "value": Field("float32")}
         return {TABLE: self.table(fields)}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "MagicPolicy":
-        return MagicPolicy(networks, self, explore is not None)
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
+        return MagicPolicy(networks, self.settings, self.layout)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         """Store the planner calls, which are independent, as one chunk. The reward stands in for a missing value."""
@@ -158,52 +161,46 @@ class Magic(Algorithm[MagicSettings]):
         read = Read(TABLE, self.run.learner.batch_size, [*self.layout, "params", "value"])
         return {"magic": GeneratorCritic(networks, self.settings, self.task, read)}
 
-    def propose(self, generator: Generator, observation: Tensor) -> BetaBox | PowerSpherical:
-        """Return the generator's distribution over params, for flat observations of [batch, 1, size]."""
-        return self.settings.distribution(generator(*self.inputs(generator, observation)))
 
-    def inputs(self, generator: Generator, observation: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Split flat observations into the normalised context and state that both networks take."""
-        sizes = [math.prod(shape) for shape in self.layout.values()]
-        parts = dict(zip(self.layout, observation[:, -1].split_with_sizes(sizes, 1), strict=True))
-        state = parts["state"].reshape(-1, *self.layout["state"]) if "state" in parts else None
-        return cast(tuple[Tensor, Tensor | None], generator.normalizer(parts["context"], state))
-
-    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        def act(observation: Tensor) -> list[Tensor]:
-            return [self.propose(cast(Generator, networks["generator"]), observation).mode]
-
-        return {"": Graph(act, seen_ports(self.task), {"action": ""})}
+def value_scale(networks: nn.ModuleDict, settings: MagicSettings) -> Tensor | float:
+    """The factor from a planner's value to what the critic predicts."""
+    if not settings.normalize_rewards:
+        return settings.value_scale
+    return settings.value_scale / cast(RewardNormalizer, networks["value_scale"]).scale
 
 
-class MagicPolicy:
-    """Collects with uniform params until the first update, then with the generator's samples. Evaluates its mode."""
+class MagicPolicy(TensorPolicy):
+    """Collects with uniform params until the first update, then with the generator's samples. Evaluates its mode.
 
-    def __init__(self, networks: nn.ModuleDict, algorithm: Magic, exploring: bool) -> None:
-        self._networks = networks
-        self._generator = cast(Generator, networks["generator"])
-        self._algorithm = algorithm
-        self._exploring = exploring
+    Its value is the one that the critic expects the planner to find with those params.
+    """
 
-    def act(self, situation: Situation, progress: float) -> Decision:
-        observation = torch.from_numpy(situation.observation).to(self._generator.trained.device)
-        distribution = self._algorithm.propose(self._generator, observation)
-        if not self._exploring:
+    def __init__(self, networks: nn.ModuleDict, settings: MagicSettings, layout: Layout) -> None:
+        super().__init__()
+        self.networks = networks
+        self._settings = settings
+        self._layout = layout
+
+    def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
+        assert isinstance(observation, Tensor)
+        generator, layout = cast(Generator, self.networks["generator"]), self._layout
+        sizes = [math.prod(shape) for shape in layout.values()]
+        parts = dict(zip(layout, observation[:, -1].split_with_sizes(sizes, 1), strict=True))
+        particles = parts["state"].reshape(-1, *layout["state"]) if "state" in parts else None
+        inputs = generator.normalizer(parts["context"], particles)
+        distribution = self._settings.distribution(generator(*inputs))
+        if noise is None:
             params = distribution.mode
-        elif self._generator.trained:
+        elif generator.trained:
             params = distribution.sample()
         else:
             params = distribution.uniform(distribution.mode)
-        return Decision(params.flatten(1).cpu().numpy())
 
-    def predict(self, situation: Situation) -> Prediction:
-        """The value is the one that the critic expects the planner to find with the generator's mode."""
-        settings = self._algorithm.settings
-        inputs = self._algorithm.inputs(self._generator, torch.from_numpy(situation.observation))
-        params = settings.distribution(self._generator(*inputs)).mode
-        mean, _ = self._networks["critic"](*inputs, params.flatten(1))
-        scale = cast(RewardNormalizer, self._networks["value_scale"]).scale if settings.normalize_rewards else 1.0
-        return Prediction(value=mean * scale / settings.value_scale)
+        def value() -> Tensor:
+            mean: Tensor = self.networks["critic"](*inputs, params.flatten(1))[0]
+            return mean / value_scale(self.networks, self._settings)
+
+        return Output(params.flatten(1), estimates={"value": value})
 
 
 class GeneratorCritic:
@@ -212,7 +209,7 @@ class GeneratorCritic:
     def __init__(self, networks: nn.ModuleDict, settings: MagicSettings, task: Task, read: Read) -> None:
         self._generator = cast(Generator, networks["generator"])
         self._critic = cast(Critic, networks["critic"])
-        self._values = cast(RewardNormalizer, networks["value_scale"]) if settings.normalize_rewards else None
+        self._networks = networks
         self._settings = settings
         group_size = task.action_shape[-1]
         if settings.target_entropy == "auto":
@@ -225,52 +222,60 @@ class GeneratorCritic:
         self._alphas.starts_fresh = True  # type: ignore[assignment]  # a warm start begins at first_alpha
         critic_layers = (*self._critic.each, *self._critic.together)
         hidden = [layer.weight for layer in critic_layers if isinstance(layer, nn.Linear)]
-        self._optimizers = {
-            "critic": optimizers_for(self._critic, hidden, settings.muon),
-            "generator": optimizers_for(self._generator, hidden=[], muon=0),
-            "alpha": optimizers_for(self._alphas, hidden=[], muon=0),
+        self._updates = {
+            "critic": Update(self.critic_loss, optimizers_for(self._critic, hidden, settings.muon)),
+            "generator": Update(self.generator_loss, optimizers_for(self._generator, hidden=[], muon=0)),
+            "alpha": Update(self.alpha_loss, optimizers_for(self._alphas, hidden=[], muon=0)),
         }
         self.reads = {TABLE: read}
         self.state: dict[str, nn.Module | Optimizer] = {"alphas": self._alphas}
-        for part, optimizers in self._optimizers.items():
-            for name, optimizer in optimizers.items():
+        for part, update in self._updates.items():
+            for name, optimizer in update.optimizers.items():
                 self.state[f"{part}-{name}"] = optimizer
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        settings, data = self._settings, batches[TABLE].data
+        data = dict(batches[TABLE].data)
         observed = (data["context"].flatten(1), data.get("state"))
         self._generator.normalizer.update(*observed, context)
-        inputs = self._generator.normalizer(*observed)
-        value = data["value"]
-        value_scale: Tensor | float = settings.value_scale
-        if self._values:
-            self._values.update(value, torch.zeros_like(value), torch.zeros_like(value, dtype=torch.bool), context)
-            value_scale = value_scale / self._values.scale
-
-        # The critic minimises its squared error, or the Gaussian negative log-likelihood of the planner's value.
-        mean, sigma = self._critic(*inputs, data["params"])
-        error = value_scale * value - mean
-        losses = (error / sigma).square() / 2 + sigma.log() if settings.gaussian_critic else error.square() / 2
-        critic_loss = losses.mean()
-        context.optimize(critic_loss, *self._optimizers["critic"].values())
-
-        # The generator maximises the frozen critic's mean, plus the entropy bonus.
-        distribution = settings.distribution(self._generator(*inputs))
-        entropy = distribution.entropy().mean(0)
-        log_alpha = math.log(settings.first_alpha) + settings.alpha_rate * self._alphas[0]
-        alpha = log_alpha.detach().clamp(*LOG_ALPHA_RANGE).exp()
-        self._critic.requires_grad_(False)
-        predicted = self._critic(*inputs, distribution.sample().flatten(1))[0].mean()
-        self._critic.requires_grad_(True)
-        context.optimize(-predicted - (alpha * entropy).sum(), *self._optimizers["generator"].values())
+        data["context"], particles = self._generator.normalizer(*observed)
+        if particles is not None:
+            data["state"] = particles
+        if self._settings.normalize_rewards:
+            zeros = torch.zeros_like(data["value"])
+            cast(RewardNormalizer, self._networks["value_scale"]).update(data["value"], zeros, zeros.bool(), context)
+        critic = context.apply(self._updates["critic"], data)
+        generator = context.apply(self._updates["generator"], data)
         self._generator.trained.fill_(True)
+        context.apply(self._updates["alpha"], generator.columns)
+        return Outcome({"critic_loss": critic.total, **generator.metrics})
 
+    def critic_loss(self, data: Columns, clock: Clock) -> Loss:
+        """The squared error, or the Gaussian negative log-likelihood of the planner's value."""
+        mean, sigma = self._critic(data["context"], data.get("state"), data["params"])
+        error = value_scale(self._networks, self._settings) * data["value"] - mean
+        losses = (error / sigma).square() / 2 + sigma.log() if self._settings.gaussian_critic else error.square() / 2
+        return Loss(losses.mean())
+
+    def generator_loss(self, data: Columns, clock: Clock) -> Loss:
+        """The generator maximises the critic's mean, plus the entropy bonus."""
+        inputs = (data["context"], data.get("state"))
+        distribution = self._settings.distribution(self._generator(*inputs))
+        entropy = distribution.entropy().mean(0)
+        alpha = self._log_alpha().detach().clamp(*LOG_ALPHA_RANGE).exp()
+        predicted = self._critic(*inputs, distribution.sample().flatten(1))[0].mean()
+        metrics = {
+            "predicted": predicted / value_scale(self._networks, self._settings),
+            "entropy": entropy.mean(),
+            "alpha": alpha.mean(),
+        }
+        return Loss(-predicted - (alpha * entropy).sum(), metrics, {"entropy": entropy})
+
+    def alpha_loss(self, data: Columns, clock: Clock) -> Loss:
+        """Steers the `entropy` of each row of the action to its target."""
+        log_alpha = self._log_alpha()
         # The penalty on leaving the range keeps an unreachable target entropy from driving log-alpha to infinity.
         out_of_range = log_alpha - log_alpha.clamp(*LOG_ALPHA_RANGE)
-        alpha_loss = (log_alpha * (entropy.detach() - self._target_entropy) + out_of_range.square()).sum()
-        context.optimize(alpha_loss, *self._optimizers["alpha"].values())
+        return Loss((log_alpha * (data["entropy"] - self._target_entropy) + out_of_range.square()).sum())
 
-        predicted = predicted / value_scale
-        return Outcome(
-            {"critic_loss": critic_loss, "predicted": predicted, "entropy": entropy.mean(), "alpha": alpha.mean()}
-        )
+    def _log_alpha(self) -> Tensor:
+        return cast(Tensor, math.log(self._settings.first_alpha) + self._settings.alpha_rate * self._alphas[0])

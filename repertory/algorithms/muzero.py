@@ -24,8 +24,11 @@ from protocol.algorithm import (
     Reanalysis,
     Write,
 )
+from protocol.clock import Clock
 from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
+from protocol.inputs import Input, network_input
+from protocol.job import Columns, Loss, Update
 from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from protocol.task import Cut, Situation, Task
@@ -36,7 +39,6 @@ from repertory.estimators.targets import actor_targets, importance_weights, n_st
 from repertory.networks.bodies import check_body
 from repertory.networks.encoders import LARGE_SIDE
 from repertory.networks.inference import Inference
-from repertory.networks.inputs import Input, network_input
 from repertory.networks.normalizers import NormalizeObservations, NormalizeRewards, RewardNormalizer
 from repertory.networks.optimizers import MuonDecay, MuonScale, optimizers_for
 from repertory.networks.policy_value import planes_loss
@@ -320,17 +322,27 @@ class MuZeroJob:
         self._settings = settings
         self._task = task
         self._actions = task.actions
-        self._optimizers = optimizers_for(model, model.hidden_weights(), settings.muon, settings.muon_decay)
+        optimizers = optimizers_for(model, model.hidden_weights(), settings.muon, settings.muon_decay)
+        self._update = Update(self.loss, optimizers)
         self._augment = RandomSymmetry(task.game.symmetries if task.game else None, model.support.points.device)
         self.reads = {TABLE: read}
-        self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
+        self.state: dict[str, nn.Module | Optimizer] = {**optimizers}
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, batch = self._settings, batches[TABLE]
         if settings.normalize_observations:
             self._model.representation.normalizer.update(network_input(self._task, batch.data)[:, 0], context)
         self._model.rewards.update(batch.data["reward"], batch.data["discount"], batch.data["last"], context)
-        terms, value_errors = self.terms(self._augment(batch.data))
+        columns = dict(batch.data)
+        if settings.prioritized:
+            columns["weight"] = importance_weights(batch, settings.importance_exponent.at(context.progress))
+        loss = context.apply(self._update, columns)
+        writes = [Write(TABLE, batch.ids, loss.columns["value_error"].abs())] if settings.prioritized else []
+        return Outcome(loss.metrics, writes)
+
+    def loss(self, data: Columns, clock: Clock) -> Loss:
+        settings = self._settings
+        terms, value_errors = self.terms(self._augment(data))
         weights = {
             "policy_loss": 1.0,
             "value_loss": settings.value_weight,
@@ -341,11 +353,9 @@ class MuZeroJob:
             "entropy": -settings.entropy_bonus,
         }
         losses = torch.stack([weights[name] * term for name, term in terms.items() if weights[name]]).sum(0)
-        if settings.prioritized:
-            losses = losses * importance_weights(batch, settings.importance_exponent.at(context.progress))
-        context.optimize(losses.mean(), *self._optimizers.values())
-        writes = [Write(TABLE, batch.ids, value_errors.abs())] if settings.prioritized else []
-        return Outcome({name: term.detach().mean() for name, term in terms.items()}, writes)
+        if "weight" in data:
+            losses = losses * data["weight"]
+        return Loss(losses.mean(), {name: term.mean() for name, term in terms.items()}, {"value_error": value_errors})
 
     def terms(self, data: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         """Return each item's unweighted loss terms, and the value error at its first step. All are [batch]."""

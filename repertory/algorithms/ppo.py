@@ -4,8 +4,7 @@ Actors send unrolls to a queue. One update takes a batch of them, and makes seve
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, cast
 
 import torch
@@ -13,37 +12,34 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from protocol.inputs import tensors_of
 from repertory.extend import (
     ActionDistribution,
     ActionHead,
     Algorithm,
     Batch,
-    Chunks,
+    Clock,
+    Columns,
     Context,
     Cut,
-    Decision,
-    Explore,
     Field,
-    Graph,
     Input,
     InputError,
+    Loss,
     Moments,
     NormalizedBodySettings,
     Outcome,
-    Port,
-    Prediction,
     Read,
     Schedule,
     Settings,
-    Situation,
     TableSpec,
     Task,
+    TensorPolicy,
+    Update,
     full_precision,
-    legal_input,
     network_input,
-    seen_ports,
-    unroll_lstm,
 )
+from repertory.networks.actor_critic import ActorCritic, ActorCriticPolicy, episode_starts
 
 QUEUE = "unrolls"
 RETURN_STATISTICS_RATE = 0.05  # of the moving average of the returns' moments, for each update
@@ -166,21 +162,16 @@ class PopArt(nn.Linear):
         self.advantage_variance.copy_(moved.where(self.advantage_variance > 0, variance))
 
 
-class PPONetwork(nn.Module):
+class PPONetwork(ActorCritic):
     """A policy and a value function. They share a body only where one is costly: with images, or with an LSTM."""
 
     def __init__(self, task: Task, settings: PPOSettings) -> None:
-        super().__init__()
-        self.normalizer = settings.observation_normalizer(task)
+        super().__init__(task, settings, settings.lstm)
         self.reward_normalizer = settings.reward_normalizer(settings.gamma)
-        self.body = settings.body_for(task)
         has_images = any(len(frame.shape) == 3 for frame in task.frames.values())
         self.critic_body = None if has_images or settings.lstm else settings.body_for(task)
-        self.lstm_units = settings.lstm
-        self.core = nn.LSTMCell(self.body.features, settings.lstm) if settings.lstm else None
-        features = self.body.features + settings.lstm
-        self.head = ActionHead(task, features, settings.initial_std)
-        self.value = PopArt(features)
+        self.head = ActionHead(task, self.features, settings.initial_std)
+        self.value = PopArt(self.features)
         for layer in self.hidden_layers():
             nn.init.orthogonal_(layer.weight, 2**0.5)
             nn.init.zeros_(layer.bias)
@@ -188,29 +179,23 @@ class PPONetwork(nn.Module):
     def hidden_layers(self) -> list[nn.Linear]:
         return [layer for layer in (*self.body, *(self.critic_body or ())) if isinstance(layer, nn.Linear)]
 
-    def forward(self, observation: Input, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the policy's features, [batch, time, features], and the LSTM's state after the last step.
+    def distribution(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
+        return cast(ActionDistribution, self.head(features, legal))
 
-        observation: normalised, [batch, time, history, *frame]. first: [batch, time], True at an episode's start.
-        state: [batch, 2 * lstm_units], the LSTM's output and then its cell.
-        """
-        features = self.body(observation.flatten(0, 1)).unflatten(0, first.shape)
-        if self.core is None:
-            return features, state
-        outputs, state = unroll_lstm(self.core, features, first, state)
-        return torch.cat([features, outputs], -1), state
-
-    def standardised_values(self, observation: Input, first: Tensor, state: Tensor, features: Tensor | None) -> Tensor:
-        """[batch, time]. The arguments are those of `forward`, and its features if they have been computed."""
+    def standardised_values(self, observation: Input, features: Tensor | None) -> Tensor:
+        """[batch, time]. `features` are those that `forward` gives for `observation`, unless the critic has a body."""
         if self.critic_body is not None:
-            features = self.critic_body(observation.flatten(0, 1)).unflatten(0, first.shape)
-        elif features is None:
-            features, _ = self(observation, first, state)
+            assert isinstance(observation, Tensor)  # only images come in parts
+            features = self.critic_body(observation.flatten(0, 1)).unflatten(0, observation.shape[:2])
+        assert features is not None
         return full_precision(self.value, features).squeeze(-1)
 
-    def values(self, observation: Input, first: Tensor, state: Tensor, features: Tensor | None = None) -> Tensor:
-        """The expected returns, [batch, time]."""
-        return self.value.mean.float() + self.value.std * self.standardised_values(observation, first, state, features)
+    def values(self, observation: Input, features: Tensor | None) -> Tensor:
+        """As `standardised_values`, in the units of the normalised rewards."""
+        return self.value.mean.float() + self.value.std * self.standardised_values(observation, features)
+
+    def expected_return(self, observation: Input, features: Tensor) -> Tensor:
+        return self.values(observation[:, None], features[:, None])[:, 0] * self.reward_normalizer.scale
 
 
 class PPO(Algorithm[PPOSettings]):
@@ -254,77 +239,12 @@ class PPO(Algorithm[PPOSettings]):
             fields["state"] = Field("float32", (2 * self.settings.lstm,), per_chunk=True)
         return {QUEUE: self.unroll_queue(fields)}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "PPOPolicy":
-        return PPOPolicy(cast(PPONetwork, networks["network"]), self.task, exploring=explore is not None)
-
-    def record(self, chunks: Chunks) -> dict[str, Chunks]:
-        if "state" in chunks.rows:  # keep only the LSTM state of each unroll's first step
-            chunks.per_chunk["state"] = chunks.rows.pop("state")[chunks.item]
-        return {QUEUE: chunks}
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
+        return ActorCriticPolicy(cast(PPONetwork, networks["network"]))
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "PPOJob"]:
         network = cast(PPONetwork, networks["network"])
         return {"network": PPOJob(network, self.task, self.settings, self.unroll_read(QUEUE))}
-
-    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        network = cast(PPONetwork, networks["network"])
-        inputs = seen_ports(self.task)
-        outputs = {"action": "", "value": "The expected return."}
-        if network.lstm_units:
-            inputs["state"] = Port(
-                "float32", (2 * network.lstm_units,), "Zeros at an episode's start, then `next_state`."
-            )
-            outputs["next_state"] = "The LSTM's state, to pass as `state` at the next step."
-
-        def act(sample: bool, legal: Tensor | None = None, state: Any = None, **ports: Tensor) -> Sequence[Tensor]:
-            observation = network.normalizer(network_input(self.task, ports))[:, None]
-            first = torch.zeros(ports["observation"].shape[0], 1).bool()  # the caller resets the state
-            features, next_state = network(observation, first, state)
-            distribution = network.head(features[:, 0], legal)
-            action = distribution.sample() if sample else distribution.mode()
-            value = network.values(observation, first, state, features)[:, 0] * network.reward_normalizer.scale
-            return (action, value, next_state) if network.lstm_units else (action, value)
-
-        return {"": Graph(partial(act, False), inputs, outputs, sampled=partial(act, True))}
-
-
-class PPOPolicy:
-    """Samples actions while collecting, and takes the most likely one in evaluation. It holds the LSTM's state."""
-
-    def __init__(self, network: PPONetwork, task: Task, exploring: bool) -> None:
-        self._network = network
-        self._task = task
-        self._exploring = exploring
-        self._state = network.value.weight.new_zeros(0, 2 * network.lstm_units)
-
-    def act(self, situation: Situation, progress: float) -> Decision:
-        network, device = self._network, self._state.device
-        observation = network.normalizer(network_input(self._task, situation, device))
-        columns = {}
-        if network.lstm_units:
-            first = torch.from_numpy(situation.first).to(device)[:, None]
-            if situation.first.all():  # an evaluation may bring another number of environments
-                self._state = self._state.new_zeros(len(first), self._state.shape[1])
-            columns["state"] = self._state * ~first
-            features, self._state = network(observation[:, None], first, self._state)
-            features = features[:, 0]
-        else:
-            features = network.body(observation)
-        distribution = network.head(features, legal_input(situation, device))
-        if not self._exploring:
-            return Decision(distribution.mode().cpu().numpy())
-        action = distribution.sample()
-        columns["log_probability"] = distribution.log_probability(action)
-        return Decision(action.cpu().numpy(), {name: column.cpu().numpy() for name, column in columns.items()})
-
-    def predict(self, situation: Situation) -> Prediction:
-        network, device = self._network, self._state.device
-        observation = network.normalizer(network_input(self._task, situation, device))[:, None]
-        first = torch.from_numpy(situation.first).to(device)[:, None]
-        state = self._state.new_zeros(len(first), self._state.shape[1]) if situation.first.all() else self._state
-        features, _ = network(observation, first, state)
-        value = network.values(observation, first, state, features)[:, 0] * network.reward_normalizer.scale
-        return Prediction(network.head(features[:, 0], legal_input(situation, device)).probabilities(), value)
 
 
 class PPOJob:
@@ -334,9 +254,9 @@ class PPOJob:
         self._network = network
         self._task = task
         self._settings = settings
-        self._optimizers = settings.optimizers(network, network.hidden_layers())
+        self._update = Update(self.loss, settings.optimizers(network, network.hidden_layers()))
         self.reads = {QUEUE: read}
-        self.state: dict[str, nn.Module | Optimizer] = {**self._optimizers}
+        self.state: dict[str, nn.Module | Optimizer] = {**self._update.optimizers}
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         network, settings, data = self._network, self._settings, batches[QUEUE].data
@@ -344,39 +264,38 @@ class PPOJob:
         network.normalizer.update(observation, context, counted=~data["last"])
         network.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
         observation = network.normalizer(observation)
-        last = data["last"]
-        first = torch.cat([torch.zeros_like(last[:, :1]), last[:, :-1]], 1)
-        state = data["state"] if settings.lstm else data["reward"].new_zeros(len(last), 0)
+        first = episode_starts(data["last"])
+        state = data["state"] if settings.lstm else data["reward"][:, :0]
         # An unroll's final row is there only for its value. Every column below is [batch, time, ...].
-        steps = {"first": first[:, :-1], "played": (~last[:, :-1]).float()}
+        steps = {"first": first[:, :-1], "played": (~data["last"][:, :-1]).float(), **tensors_of(observation[:, :-1])}
         steps |= {name: data[name][:, :-1] for name in ("action", "log_probability", "legal") if name in data}
-        inputs = self._as_sequences(observation[:, :-1])
+        sequences = {name: self._as_sequences(column) for name, column in steps.items()}
+        if settings.lstm:
+            sequences["state"] = state
         reward = network.reward_normalizer(data["reward"][:, :-1])
         discount = settings.gamma * data["discount"][:, :-1]
 
         for epoch in range(settings.epochs):
             with torch.no_grad():
-                value = self.trusted_values(network.values(observation, first, state), data)
+                features = None if network.critic_body else network(observation, first, state)[0]
+                value = self.trusted_values(network.values(observation, features), data)
                 advantage = generalised_advantages(value, reward, discount, steps["played"], settings.gae_lambda)
                 returns = value[:, :-1] + advantage
                 mean, variance = mean_and_variance(advantage, steps["played"], context)
                 if epoch == 0:
                     network.value.update(*mean_and_variance(returns, steps["played"], context))
                     network.value.track_advantages(variance)
-                steps["advantage"] = standardised(advantage, mean, network.value.advantage_variance.sqrt())
-                steps["target"] = standardised(returns, network.value.mean, network.value.std)
-            sequences = {name: self._as_sequences(column) for name, column in steps.items()}
-            order = torch.randperm(len(inputs), device=last.device)
+                advantage = standardised(advantage, mean, network.value.advantage_variance.sqrt())
+                sequences["advantage"] = self._as_sequences(advantage)
+                sequences["target"] = self._as_sequences(standardised(returns, network.value.mean, network.value.std))
+            order = torch.randperm(len(sequences["played"]), device=first.device)
             for indices in order.tensor_split(min(settings.minibatches, len(order))):
                 minibatch = {name: column[indices] for name, column in sequences.items()}
-                loss, terms = self.loss(inputs[indices], state[indices] if settings.lstm else state, minibatch, context)
-                context.optimize(loss, *self._optimizers.values())
+                terms = context.apply(self._update, minibatch).columns
         played = minibatch["played"]  # the log shows the last minibatch, on which the policy has moved furthest
-        return Outcome(
-            {name: (term.detach() * played).sum() / played.sum().clamp(min=1) for name, term in terms.items()}
-        )
+        return Outcome({name: (term * played).sum() / played.sum().clamp(min=1) for name, term in terms.items()})
 
-    def _as_sequences(self, column: Any) -> Any:
+    def _as_sequences(self, column: Tensor) -> Tensor:
         """What minibatches are drawn from: whole unrolls for an LSTM, and otherwise sequences of one step."""
         return column if self._settings.lstm else column.flatten(0, 1)[:, None]
 
@@ -385,22 +304,21 @@ class PPOJob:
         return value
 
     def penalty(
-        self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, progress: float
+        self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, clock: Clock
     ) -> Tensor | None:
         """A further term of each step's loss, [sequences, time], for a subclass to add."""
         return None
 
-    def loss(
-        self, observation: Input, state: Tensor, steps: Mapping[str, Tensor], context: Context
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return a minibatch's loss, and each step's terms, [sequences, time], for the log."""
+    def loss(self, steps: Columns, clock: Clock) -> Loss:
+        """A minibatch's loss, with each step's terms, [sequences, time], for the log."""
         network, settings = self._network, self._settings
-        features, _ = network(observation, steps["first"], state)
+        observation = network_input(self._task, steps)
+        features, _ = network(observation, steps["first"], steps.get("state"))
         distribution = network.head(features, steps.get("legal"))
         log_ratio = (distribution.log_probability(steps["action"]) - steps["log_probability"]) * steps["played"]
         log_ratio = log_ratio.clamp(max=MAX_LOG_RATIO)
         ratio = log_ratio.exp()
-        value = network.standardised_values(observation, steps["first"], state, features)
+        value = network.standardised_values(observation, features)
         terms = {
             "policy_loss": -clipped_surrogate(ratio, steps["advantage"], settings.clip),
             "value_loss": (value - steps["target"]).square() / 2,
@@ -410,16 +328,16 @@ class PPOJob:
         losses = terms["policy_loss"] + settings.value_weight * terms["value_loss"]
         if settings.kl_penalty:
             losses = losses + settings.kl_penalty * terms["kl"]
-        if (penalty := self.penalty(distribution, observation, steps.get("legal"), context.progress)) is not None:
+        if (penalty := self.penalty(distribution, observation, steps.get("legal"), clock)) is not None:
             terms["penalty"] = penalty
             losses = losses + penalty
         log_std = network.head.log_std
         if self._task.choices:
             # Up to a constant, the entropy of the continuous actions is the sum of their log standard deviations.
             continuous_entropy = 0.0 if log_std is None else log_std.sum()
-            losses = losses - settings.entropy_bonus.at(context.progress) * (terms["entropy"] - continuous_entropy)
+            losses = losses - clock.at(settings.entropy_bonus) * (terms["entropy"] - continuous_entropy)
         if settings.continuous_entropy_bonus and log_std is not None:
             # Actions are clipped, so more noise soon costs nothing, and an unlimited bonus would raise it for ever.
             rewarded = log_std.clamp(max=math.log(settings.initial_std))
             losses = losses - settings.continuous_entropy_bonus * rewarded.sum()
-        return (losses * steps["played"]).mean(), terms
+        return Loss((losses * steps["played"]).mean(), columns=terms)

@@ -4,26 +4,26 @@ A sequence is one chunk and one item. Its rows are `burn_in` that only warm the 
 on, and `n_step` to bootstrap from. It may span several episodes.
 """
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, cast
 
-import numpy as np
 import torch
 from msgspec import Meta
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from protocol.algorithm import Context, Decision, Explore, Prediction, Read
+from protocol.algorithm import Context, Read
 from protocol.errors import InputError
-from protocol.graphs import Graph, Port, seen_ports
+from protocol.inputs import Input, network_input
+from protocol.job import Columns
 from protocol.settings import Settings
 from protocol.tables import Chunks, Field, TableSpec, Window
-from protocol.task import Cut, Situation, Task
+from protocol.task import Cut, Task
+from protocol.tensor_policy import Noise, Output, TensorPolicy
 from protocol.transport.packing import Array
 from repertory.algorithms.dqn import DQN, TABLE, DQNSettings, EpsilonGreedy, QLearning, select_action
 from repertory.estimators.targets import best_legal, n_step_in_sequences
-from repertory.networks.inputs import network_input
-from repertory.networks.noisy import set_noise
 from repertory.networks.q_network import QNetwork
 
 
@@ -62,7 +62,6 @@ class R2D2(DQN):
         "algorithm.n_step": 5,
         "algorithm.target_period": 25,
         "algorithm.prioritized": True,
-        "algorithm.actor_priorities": True,
         "algorithm.priority_exponent": 0.9,
         # It ends at 1, as any less leaves a rare large reward counted too often.
         "algorithm.importance_exponent": {"start": 0.6, "end": 1, "over": 0.5},
@@ -99,13 +98,13 @@ class R2D2(DQN):
         state = Field("float32", (2 * self.settings.lstm,), per_chunk=True)
         return {TABLE: replace(table, fields=table.fields | {"state": state}) if self.settings.lstm else table}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "RecurrentEpsilonGreedy":
-        return RecurrentEpsilonGreedy(cast(QNetwork, networks["q"]), self.task, self.settings, explore)
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
+        return RecurrentEpsilonGreedy(cast(QNetwork, networks["q"]), self.settings, exploring, self.task.actions)
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
-        assert chunks.item is not None
-        if self.settings.lstm:
-            chunks.per_chunk["state"] = chunks.rows.pop("state")[np.flatnonzero(chunks.item) - self.settings.burn_in]
+        state = chunks.rows.pop("state")
+        if self.settings.lstm:  # the rest is the previous action, which a sequence's rows hold
+            chunks.rows["state"] = state[:, : 2 * self.settings.lstm]
         return super().record(chunks)
 
     def _priorities(self, chunks: Chunks, q_taken: Array, q_best: Array) -> Array:
@@ -135,60 +134,21 @@ class R2D2(DQN):
         read = Read(TABLE, self.run.learner.batch_size, ["state"] if settings.lstm else [], windows)
         return {"q": RecurrentQLearning(cast(QNetwork, networks["q"]), self.task, settings, read)}
 
-    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        network = cast(QNetwork, networks["q"])
-        set_noise(network, False)
-        sizes = [2 * self.settings.lstm, self.task.actions]
-
-        def act(state: Tensor, legal: Tensor | None = None, **frames: Tensor) -> Sequence[Tensor]:
-            lstm_state, previous_action = state.split_with_sizes(sizes, 1)
-            first = torch.zeros(state.shape[0], 1).bool()  # the caller resets the state
-            sequence = network_input(self.task, frames)[:, None]
-            outputs, lstm_state = network.unroll(sequence, previous_action[:, None], first, lstm_state)
-            values = network.values(outputs[:, 0])
-            action = best_legal(values, legal)
-            next_state = torch.cat([lstm_state, one_hot(action, self.task.actions)], 1)
-            return action, values * network.rewards.scale, next_state
-
-        inputs = seen_ports(self.task)
-        inputs["state"] = Port("float32", (sum(sizes),), "Zeros at an episode's start, then `next_state`.")
-        outputs = {
-            "action": "",
-            "values": "Each action's expected return.",
-            "next_state": "The LSTM's state and the one-hot action, to pass as `state` at the next step.",
-        }
-        return {"": Graph(act, inputs, outputs)}
-
 
 class RecurrentEpsilonGreedy(EpsilonGreedy):
-    """Holds each environment's LSTM state and previous action. While collecting, it records the state of each step."""
+    """Its state is the LSTM's, and then the previous action as a one-hot."""
 
-    _settings: R2D2Settings
-    _state: Tensor  # [environments, 2 * lstm]
-    _action: Tensor  # [environments]
+    def __init__(self, network: QNetwork, settings: R2D2Settings, exploring: bool, actions: int) -> None:
+        super().__init__(network, settings, exploring)
+        self._actions = actions
+        self.state_size = 2 * settings.lstm + actions
 
-    def act(self, situation: Situation, progress: float) -> Decision:
-        outputs, state, self._state = self._step(situation)
-        decision = self.choose(outputs, situation, progress)
-        self._action = torch.from_numpy(decision.action).to(self._device)
-        if self._explore and self._settings.lstm:
-            decision.columns["state"] = state.cpu().numpy()
-        return decision
-
-    def predict(self, situation: Situation) -> Prediction:
-        return self._prediction(self._step(situation)[0], situation)
-
-    def _step(self, situation: Situation) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the network's outputs, and the LSTM's state before this step and after it."""
-        first = torch.from_numpy(situation.first).to(self._device)[:, None]
-        if situation.first.all():  # an evaluation may bring another number of environments
-            state = torch.zeros(len(first), 2 * self._settings.lstm, device=self._device)
-            action = state.new_zeros(len(first))
-        else:
-            state, action = self._state, self._action
-        frames = network_input(self._task, situation, self._device)[:, None]
-        outputs, next_state = self._network.unroll(frames, one_hot(action[:, None], self._task.actions), first, state)
-        return outputs[:, 0], state, next_state
+    def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
+        memory, previous_action = state.split_with_sizes([self.state_size - self._actions, self._actions], 1)
+        first = torch.zeros_like(state[:, :1]).bool()  # the runtime has cleared the state
+        outputs, memory = self.network.unroll(observation[:, None], previous_action[:, None], first, memory)
+        output = self.choose(outputs[:, 0], legal, noise)
+        return dataclasses.replace(output, state=torch.cat([memory, one_hot(output.action, self._actions)], 1))
 
 
 class RecurrentQLearning(QLearning):
@@ -201,8 +161,8 @@ class RecurrentQLearning(QLearning):
         frames = network_input(self._task, data)[:, burn_in:-n_step]
         self._online.normalizer.update(frames, context, counted=~data["last"][:, 1 + burn_in : -n_step])
 
-    def losses(self, data: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each sequence's mean loss and its priority, [batch], and its Q-values, [batch, time, actions].
+    def terms(self, data: Columns) -> tuple[dict[str, Tensor], Tensor]:
+        """Return each sequence's mean `loss`, its priority as `td_error`, and its Q-values, [batch, time, actions].
 
         Observations start with the burn-in, and `legal` after it. The other columns start one row before the burn-in.
         """
@@ -224,10 +184,11 @@ class RecurrentQLearning(QLearning):
         legal = data["legal"][:, :length].flatten(0, 1) if "legal" in data else None
         reward_sum = self._less_gap(reward_sum.flatten(), values[:, :length].flatten(0, 1), action, legal)
         taken = select_action(outputs[:, :length].flatten(0, 1), action)
-        losses, td_errors = self._td_losses(taken, reward_sum, bootstrap_discount.flatten(), bootstrap.flatten(0, 1))
+        terms = self._td_terms(taken, reward_sum, bootstrap_discount.flatten(), bootstrap.flatten(0, 1))
         played = ~last[:, :length]
-        priority = settings.sequence_priority(td_errors.view_as(played), played)
-        return (losses.view_as(played) * played).mean(1), priority, values
+        terms["loss"] = (terms["loss"].view_as(played) * played).mean(1)
+        terms["td_error"] = settings.sequence_priority(terms["td_error"].view_as(played), played)
+        return terms, values
 
     def _unroll(self, network: QNetwork, data: Mapping[str, Tensor]) -> Tensor:
         """Run `network` from the stored state, and return its outputs after the burn-in, which gets no gradient."""

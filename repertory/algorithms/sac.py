@@ -1,9 +1,7 @@
 """Soft actor-critic (Haarnoja et al., 2018), with a learned temperature, n-step returns and a delayed policy."""
 
-import copy
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
 import torch
@@ -13,32 +11,38 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
+from protocol.inputs import tensors_of
+from protocol.tensor_policy import Acting
 from repertory.extend import (
     Adam,
     Algorithm,
     Batch,
-    Chunks,
+    Clock,
+    Columns,
     Context,
     Cut,
-    Decision,
     Explore,
-    Graph,
     Input,
     InputError,
+    Loss,
+    Noise,
     NormalizedBodySettings,
     Outcome,
-    Prediction,
+    Output,
+    Policy,
     Read,
     Schedule,
     Settings,
-    Situation,
     TableSpec,
     Task,
+    TensorPolicy,
+    Update,
     Window,
+    follow,
+    frozen_copy,
     full_precision,
     n_step,
     network_input,
-    seen_ports,
     statistics_due,
 )
 
@@ -186,21 +190,16 @@ class SAC(Algorithm[SACSettings]):
     def tables(self) -> dict[str, TableSpec]:
         return {TABLE: self.table(self.task.row_fields())}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> "SACPolicy":
-        return SACPolicy(cast(SACActor, networks["actor"]), self.task, exploring=explore is not None)
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> "SACPolicy":
+        return SACPolicy(cast(SACActor, networks["actor"]))
 
-    def agent_policy(
-        self, networks: nn.ModuleDict, explore: Explore | None, state: Mapping[str, Tensor]
-    ) -> "SACPolicy":
-        policy = self.policy(networks, explore)
+    def agent_policy(self, networks: nn.ModuleDict, explore: Explore | None, state: Mapping[str, Tensor]) -> Policy:
+        policy = self.tensor_policy(networks, explore is not None)
         prefix = "sac/critic/"
         if saved := {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}:
             policy.critic = TwinCritic(self.task, self.settings).eval()
             policy.critic.load_state_dict(saved)
-        return policy
-
-    def record(self, chunks: Chunks) -> dict[str, Chunks]:
-        return {TABLE: chunks}
+        return Acting(policy, self.task, explore)
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "SACJob"]:
         steps = self.settings.n_step
@@ -208,40 +207,25 @@ class SAC(Algorithm[SACSettings]):
         read = Read(TABLE, self.run.learner.batch_size, ["action"], windows | self.task.observation_windows((0, steps)))
         return {"sac": SACJob(cast(SACActor, networks["actor"]), self.task, self.settings, read)}
 
-    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        actor = cast(SACActor, networks["actor"])
 
-        def act(sample: bool, **ports: Tensor) -> list[Tensor]:
-            observation = actor.normalizer(network_input(self.task, ports))
-            return [actor.sample(observation)[0] if sample else actor.mode(observation)]
-
-        return {"": Graph(partial(act, False), seen_ports(self.task), {"action": ""}, sampled=partial(act, True))}
-
-
-class SACPolicy:
+class SACPolicy(TensorPolicy):
     """Samples actions while collecting, and takes the squashed mean in evaluation."""
 
-    critic: TwinCritic | None = None  # only a loaded agent's policy has it
+    def __init__(self, actor: SACActor) -> None:
+        super().__init__()
+        self.actor = actor
+        self.critic: TwinCritic | None = None  # only a loaded agent's policy has it
 
-    def __init__(self, actor: SACActor, task: Task, exploring: bool) -> None:
-        self._actor = actor
-        self._task = task
-        self._exploring = exploring
+    def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
+        observation = self.actor.normalizer(observation)
+        action = self.actor.sample(observation)[0] if noise else self.actor.mode(observation)
+        return Output(action, estimates={"value": lambda: self._value(observation, action)})
 
-    def act(self, situation: Situation, progress: float) -> Decision:
-        actor = self._actor
-        observation = actor.normalizer(network_input(self._task, situation, actor.head.weight.device))
-        action = actor.sample(observation)[0] if self._exploring else actor.mode(observation)
-        return Decision(action.cpu().numpy())
-
-    def predict(self, situation: Situation) -> Prediction:
-        """The value is the lower critic's, for the policy's mean action. It includes the later entropy bonuses."""
+    def _value(self, observation: Input, action: Tensor) -> Tensor:
+        """The lower critic's. It includes the later entropy bonuses."""
         if self.critic is None:
             raise InputError("this checkpoint of SAC holds only its policy. `latest` also has the critics")
-        actor = self._actor
-        observation = actor.normalizer(network_input(self._task, situation))
-        value = self.critic(observation, actor.mode(observation)).amin(1)
-        return Prediction(value=value * actor.reward_normalizer.scale)
+        return cast(Tensor, self.critic(observation, action).amin(1) * self.actor.reward_normalizer.scale)
 
 
 class SACJob:
@@ -252,7 +236,7 @@ class SACJob:
         self._task = task
         self._settings = settings
         self.critic = TwinCritic(task, settings)
-        self.target = copy.deepcopy(self.critic).requires_grad_(False).eval()
+        self.target = frozen_copy(self.critic)
         self._temperature = nn.ParameterDict({"log": nn.Parameter(torch.tensor(settings.initial_temperature).log())})
         critic_optimizers = settings.optimizers(self.critic, self.critic.trunks.modules())
         policy_optimizers = settings.optimizers(actor, actor.body)
@@ -260,8 +244,8 @@ class SACJob:
         policy_optimizers["temperature"] = Adam(
             self._temperature.parameters(), learning_rate_scale=settings.temperature_rate, max_grad_norm=0
         )
-        self._critic_optimizers = list(critic_optimizers.values())
-        self._policy_optimizers = list(policy_optimizers.values())
+        self._critic_update = Update(self.critic_loss, critic_optimizers)
+        self._policy_update = Update(self.policy_loss, policy_optimizers)
         self.reads = {TABLE: read}
         self.state: dict[str, nn.Module | Optimizer] = {
             "critic": self.critic,
@@ -278,26 +262,23 @@ class SACJob:
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         actor, settings, data = self._actor, self._settings, batches[TABLE].data
-        trains_policy = context.steps % settings.policy_period == 0
         observations = network_input(self._task, data)
         if statistics_due(context):
             actor.normalizer.update(observations[:, 0], context)
         actor.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
-        observations = actor.normalizer(observations)
-        observation = observations[:, 0]
-
-        values = self.critic(observation, data["action"])
-        critic_loss = (values - self.targets(data, observations[:, 1])[:, None]).square().mean()
-        context.optimize(critic_loss, *self._critic_optimizers)
-        with torch.no_grad():
-            for target, online in zip(self.target.parameters(), self.critic.parameters(), strict=True):
-                target.lerp_(online, settings.target_rate)
-            for target_buffer, buffer in zip(self.target.buffers(), self.critic.buffers(), strict=True):
-                target_buffer.copy_(buffer)
-        metrics: dict[str, Tensor | float] = {"critic_loss": critic_loss, "mean_q": values.mean()}
-        if trains_policy:
-            metrics |= self._train_policy(observation, context)
+        columns = data | tensors_of(actor.normalizer(observations))
+        metrics: dict[str, Tensor | float] = {**context.apply(self._critic_update, columns).metrics}
+        follow(self.target, self.critic, settings.target_rate)
+        if context.steps % settings.policy_period == 0:
+            metrics |= context.apply(self._policy_update, columns).metrics
         return Outcome(metrics)
+
+    def critic_loss(self, data: Columns, clock: Clock) -> Loss:
+        """`data` has normalised observations, [batch, 2, history, *frame]: the item's, and the one n steps later."""
+        observations = network_input(self._task, data)
+        values = self.critic(observations[:, 0], data["action"])
+        loss = (values - self.targets(data, observations[:, 1])[:, None]).square().mean()
+        return Loss(loss, {"critic_loss": loss, "mean_q": values.mean()})
 
     @torch.no_grad()
     def targets(self, data: Mapping[str, Tensor], following: Input) -> Tensor:
@@ -308,17 +289,15 @@ class SACJob:
         soft_value: Tensor = self.target(following, action).amin(1) - self.temperature * log_probability
         return reward_sum + bootstrap_discount * soft_value
 
-    def _train_policy(self, observation: Input, context: Context) -> dict[str, Tensor]:
+    def policy_loss(self, data: Columns, clock: Clock) -> Loss:
+        observation = network_input(self._task, data)[:, 0]
         action, log_probability = self._actor.sample(observation)
-        self.critic.requires_grad_(False)
         value = self.critic(observation, action).amin(1)
-        self.critic.requires_grad_(True)
         temperature = self.temperature
         policy_loss = (temperature * log_probability - value).mean()
         entropy = -log_probability.detach().mean()
-        target = self._settings.target_entropy
-        target += self._settings.extra_entropy.at(context.progress) * (UNIFORM_ENTROPY - target)
+        lowest = self._settings.target_entropy
+        target = lowest + clock.at(self._settings.extra_entropy) * (UNIFORM_ENTROPY - lowest)
         temperature_loss = self._temperature["log"] * (entropy - target * self._task.actions)
-        # The two losses share no parameter, so one backward pass serves both.
-        context.optimize(policy_loss + temperature_loss, *self._policy_optimizers)
-        return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
+        metrics = {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
+        return Loss(policy_loss + temperature_loss, metrics)  # they share no parameter, so one step serves both

@@ -7,8 +7,6 @@ alive. The agent that is evaluated has the average of the recent weights, which 
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
@@ -16,15 +14,14 @@ import torch
 from msgspec import Meta
 from torch import Tensor, nn
 
-from repertory.algorithms.ppo import PPO, QUEUE, PPOJob, PPONetwork, PPOPolicy, PPOSettings, Weight
+from repertory.algorithms.ppo import PPO, QUEUE, PPOJob, PPONetwork, PPOSettings, Weight
 from repertory.extend import (
     ActionDistribution,
     ActionHead,
     Batch,
+    Clock,
     Context,
-    Explore,
     Field,
-    Graph,
     Input,
     Opponents,
     Outcome,
@@ -32,8 +29,10 @@ from repertory.extend import (
     Schedule,
     TableSpec,
     Task,
-    network_input,
+    TensorPolicy,
+    follow,
 )
+from repertory.networks.actor_critic import ActorCriticPolicy
 
 RESULT_DECAY = 0.97  # of the results against each member of the pool, for each update
 Age = Annotated[float, Meta(ge=0, le=0.5)]
@@ -88,13 +87,6 @@ class SelfPlaySettings(PPOSettings, frozen=True):
     pool_share: Annotated[
         float, Meta(ge=0, le=1, description="Fraction of games in which a member of the pool plays half of the seats.")
     ] = 0.1
-
-
-@torch.no_grad()
-def move_towards(slow: nn.Module, fast: nn.Module, rate: float) -> None:
-    """Move the weights and the statistics of `slow` by the fraction `rate` of the way to those of `fast`."""
-    for own, other in zip(slow.state_dict().values(), fast.state_dict().values(), strict=True):
-        own.copy_(own.lerp(other, rate) if own.is_floating_point() else other)
 
 
 def averaging_rate(earlier_updates: int, age: float) -> float:
@@ -190,33 +182,24 @@ class SelfPlay(PPO):
         fields |= dict.fromkeys(("first", "cut_off"), Field("bool"))
         return {QUEUE: self.unroll_queue(fields)}
 
-    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> PPOPolicy:
+    def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
         """It samples in evaluation too, as a policy that always takes the likeliest action is exploitable."""
-        return PPOPolicy(cast(PPONetwork, networks["network" if explore else "average"]), self.task, exploring=True)
+        policy = ActorCriticPolicy(cast(PPONetwork, networks["network" if exploring else "average"]))
+        policy.always_samples = True
+        if self.task.choices:
+            policy.exported = {
+                **policy.exported,
+                "probabilities": "Of each action. `repertory.load` samples from them.",
+            }
+        return policy
 
     def opponents(self, networks: nn.ModuleDict) -> Opponents | None:
         pool = cast(Pool, networks["pool"])
-        policies = [PPOPolicy(cast(PPONetwork, member), self.task, exploring=True) for member in pool.members]
+        policies = [self.policy(nn.ModuleDict({"average": member}), None) for member in pool.members]
         return Opponents(policies, pool.weights, self.settings.pool_share) if policies else None
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, PPOJob]:
         return {"network": SelfPlayJob(networks, self.task, self.settings, self.unroll_read(QUEUE))}
-
-    def graphs(self, networks: nn.ModuleDict) -> dict[str, Graph]:
-        """PPO's graph, which for discrete actions also gives the probabilities to sample from."""
-        network = cast(PPONetwork, networks["average"])
-        graph = super().graphs(nn.ModuleDict({"network": network}))[""]
-        outputs = {**graph.outputs, "action": "The likeliest action, as the environment takes it."}
-        if not self.task.choices:
-            return {"": replace(graph, outputs=outputs)}
-
-        def act(function: Any, legal: Tensor | None = None, **ports: Tensor) -> Sequence[Tensor]:
-            features = network.body(network.normalizer(network_input(self.task, ports)))
-            probabilities = cast(Tensor, network.head(features, legal).probabilities())
-            return *function(legal=legal, **ports), probabilities
-
-        outputs["probabilities"] = "Of each action. `repertory.load` samples from them."
-        return {"": Graph(partial(act, graph.function), graph.inputs, outputs, partial(act, graph.sampled))}
 
 
 class SelfPlayJob(PPOJob):
@@ -237,17 +220,17 @@ class SelfPlayJob(PPOJob):
         return torch.where(data["cut_off"], mean_return.lerp(value, self._settings.cut_off_trust), value)
 
     def penalty(
-        self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, progress: float
+        self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, clock: Clock
     ) -> Tensor:
         features = self._magnet.body(observation.flatten(0, 1))[:, None]
         pull = self._settings.magnet_weight * distribution.divergence(self._magnet.head(features, legal))
-        return pull + self._settings.barrier_weight.at(progress) * distribution.log_barrier()
+        return pull + clock.at(self._settings.barrier_weight) * distribution.log_barrier()
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings = self._settings
         outcome = super().step(batches, context)
-        move_towards(self._magnet, self._network, averaging_rate(context.steps, settings.magnet_age))
-        move_towards(self._average, self._network, averaging_rate(context.steps, settings.average_age))
+        follow(self._magnet, self._network, averaging_rate(context.steps, settings.magnet_age))
+        follow(self._average, self._network, averaging_rate(context.steps, settings.average_age))
         if settings.pool_size:
             self._pool.record_results(batches[QUEUE].data, context)
             additions, remainder = divmod(context.steps + 1, settings.pool_every)

@@ -1,50 +1,77 @@
-"""IMPALA's network: a policy and a value on one body, with an optional LSTM core."""
+"""What PPO and IMPALA share: a body with an optional LSTM core, and the policy that acts by its heads."""
 
 import torch
 from torch import Tensor, nn
 
+from protocol.inputs import Input
 from protocol.task import Task
-from repertory.networks.bodies import Body, full_precision
+from protocol.tensor_policy import Noise, Output, TensorPolicy
+from repertory.networks.bodies import NormalizedBodySettings
 from repertory.networks.distributions import ActionDistribution
-from repertory.networks.heads import distribution_of, policy_layers
-from repertory.networks.inputs import Input
 from repertory.networks.lstm import unroll_lstm
-from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer
 
 
 class ActorCritic(nn.Module):
-    """`forward` gives features, which the heads `policy` and `values` take. With `lstm_units` 0 there is no core."""
+    """`forward` gives features, for the heads that a subclass adds. With `lstm_units` 0 there is no core."""
 
-    def __init__(
-        self, task: Task, body: Body, lstm_units: int, normalizer: ObservationNormalizer, rewards: RewardNormalizer
-    ) -> None:
+    def __init__(self, task: Task, settings: NormalizedBodySettings, lstm_units: int) -> None:
         super().__init__()
-        self.normalizer = normalizer
-        self.rewards = rewards
-        self._choices = task.choices
-        self.body = body
+        self.normalizer = settings.observation_normalizer(task)
+        self.body = settings.body_for(task)
         self.lstm_units = lstm_units
-        self.core = nn.LSTMCell(body.features, lstm_units) if lstm_units else None
+        self.core = nn.LSTMCell(self.body.features, lstm_units) if lstm_units else None
         # The heads see the body's output beside the core's, so that what needs no memory is learned as fast as without.
-        features = body.features + lstm_units
-        self.value = nn.Linear(features, 1)
-        # Tasks share layers by name. Two names keep a discrete task and a continuous one from sharing a policy head.
-        self.logits, self.gaussian = policy_layers(task, features)
+        self.features = self.body.features + lstm_units
 
-    def forward(self, frames: Input, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, observation: Input, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Return the features, [batch, time, features], and the LSTM's state after the last step.
 
-        frames: [batch, time, history, *frame]. first: [batch, time], True at an episode's start, where the state is
-        reset. state: [batch, 2 * lstm_units], the LSTM's output and then its cell.
+        observation: normalised, [batch, time, history, *frame]. first: [batch, time], True at an episode's start.
+        state: [batch, 2 * lstm_units], the LSTM's output and then its cell.
         """
-        features = self.body(self.normalizer(frames.flatten(0, 1))).unflatten(0, first.shape)
+        features = self.body(observation.flatten(0, 1)).unflatten(0, first.shape)
         if self.core is None:
             return features, state
         outputs, state = unroll_lstm(self.core, features, first, state)
         return torch.cat([features, outputs], -1), state
 
-    def policy(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
-        return distribution_of(features, legal, self._choices, self.logits, self.gaussian)
+    def distribution(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
+        """The policy."""
+        raise NotImplementedError
 
-    def values(self, features: Tensor) -> Tensor:
-        return full_precision(self.value, features).squeeze(-1)
+    def expected_return(self, observation: Input, features: Tensor) -> Tensor:
+        """The value in the environment's units, [batch], of one step's normalised observation and its features."""
+        raise NotImplementedError
+
+
+class ActorCriticPolicy(TensorPolicy):
+    """Samples actions while collecting, and takes the most likely one in evaluation."""
+
+    def __init__(self, network: ActorCritic) -> None:
+        super().__init__()
+        self.network = network
+        self.state_size = 2 * network.lstm_units
+        self.exported = {"value": "The expected return."}
+
+    def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
+        network = self.network
+        observation = network.normalizer(observation)
+        if network.lstm_units:
+            sequence, state = network(observation[:, None], torch.zeros_like(state[:, :1]).bool(), state)
+            features = sequence[:, 0]
+        else:
+            features = network.body(observation)
+        distribution = network.distribution(features, legal)
+        estimates = {
+            "probabilities": distribution.probabilities,
+            "value": lambda: network.expected_return(observation, features),
+        }
+        if noise is None:
+            return Output(distribution.mode(), state, estimates=estimates)
+        action = distribution.sample()
+        return Output(action, state, {"log_probability": distribution.log_probability(action)}, estimates)
+
+
+def episode_starts(last: Tensor) -> Tensor:
+    """[batch, time]: True at each row of an unroll that follows an episode's `last` row."""
+    return torch.cat([torch.zeros_like(last[:, :1]), last[:, :-1]], 1)

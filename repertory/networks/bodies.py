@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from protocol.errors import InputError
+from protocol.inputs import Input
 from protocol.settings import Section
 from protocol.tables import Field
 from protocol.task import Task
 from repertory.networks.encoders import (
-    Convolution,
     Convolutions,
     PartsEncoder,
     Shape,
@@ -27,7 +27,6 @@ from repertory.networks.encoders import (
     input_shapes,
     symlog,
 )
-from repertory.networks.inputs import Input
 from repertory.networks.normalizers import (
     NormalizeObservations,
     NormalizeRewards,
@@ -59,49 +58,41 @@ def check_body(body: str, built_in: Sequence[str]) -> None:
 
 
 class Body(nn.Sequential):
-    """An encoder, then dense layers of the widths `hidden`. Gives [batch, features].
+    """An encoder, then dense layers of the widths `settings.hidden`. Gives [batch, features].
 
-    The encoder is the user's class `own` if one is named, convolutions for an image, a `PartsEncoder` for images
-    among other parts, and otherwise flattening.
+    The encoder is the user's class if `settings.body` names one, convolutions for an image, a `PartsEncoder` for
+    images among other parts, and otherwise flattening.
     """
 
     def __init__(
-        self,
-        task: Task,
-        convolutions: Sequence[Convolution],
-        hidden: Sequence[int],
-        layer_norm: bool,
-        linear: Callable[[int, int], nn.Module] = nn.Linear,
-        own: str = "",
-        activation: Literal["relu", "tanh"] = "relu",
-        frame_differences: float = 0.0,
+        self, task: Task, settings: "BodySettings", linear: Callable[[int, int], nn.Module] = nn.Linear
     ) -> None:
         super().__init__()
-        self._activation = activation
+        self.settings = settings
         shape = (task.history, *task.frame.shape)
-        if own:
-            user_encoder = UserEncoder(input_shapes(task), task.scales, own)
+        if settings.body:
+            user_encoder = UserEncoder(input_shapes(task), task.scales, settings.body)
             self.add_module("own", user_encoder)
             self.features = user_encoder.features
         elif task.images:
-            parts_encoder = PartsEncoder(task, convolutions, differences=frame_differences)
+            parts_encoder = PartsEncoder(task, settings.convolutions, differences=settings.frame_differences)
             self.add_module("parts", parts_encoder)
             self.features = parts_encoder.features
         elif len(task.frame.shape) == 3:
-            image_encoder = Convolutions(shape, task.scale, convolutions, frame_differences)
+            image_encoder = Convolutions(shape, task.scale, settings.convolutions, settings.frame_differences)
             self.add_module("convolutions", image_encoder)
-            self._add_activation("0", image_encoder.features, layer_norm)
+            self._add_activation("0", image_encoder.features)
         else:
             self.add_module("flatten", nn.Flatten())
             self.features = math.prod(shape)
-        for depth, width in enumerate(hidden, 1):
+        for depth, width in enumerate(settings.hidden, 1):
             self.add_module(f"dense{depth}", linear(self.features, width))
-            self._add_activation(str(depth), width, layer_norm)
+            self._add_activation(str(depth), width)
 
-    def _add_activation(self, suffix: str, features: int, layer_norm: bool) -> None:
-        if layer_norm:
+    def _add_activation(self, suffix: str, features: int) -> None:
+        if self.settings.layer_norm:
             self.add_module(f"norm{suffix}", nn.LayerNorm(features))
-        if self._activation == "tanh" and suffix != "0":  # the convolutions keep their ReLU
+        if self.settings.activation == "tanh" and suffix != "0":  # the convolutions keep their ReLU
             self.add_module(f"tanh{suffix}", nn.Tanh())
         else:
             # The convolutions give a view, and changing a view in place costs the backward pass three copies.
@@ -220,16 +211,7 @@ class BodySettings(Section, frozen=True):
     muon_convolutions: Annotated[bool, Meta(description="Muon also trains the convolutions after the first.")] = False
 
     def body_for(self, task: Task, linear: Callable[[int, int], nn.Module] = nn.Linear) -> Body:
-        return Body(
-            task,
-            self.convolutions,
-            self.hidden,
-            self.layer_norm,
-            linear,
-            self.body,
-            self.activation,
-            self.frame_differences,
-        )
+        return Body(task, self, linear)
 
     def optimizers(self, network: nn.Module, body: Iterable[nn.Module]) -> dict[str, Optimizer]:
         """Optimizers for all of `network`. If Muon is on, it takes the dense layers of `body`."""

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from protocol.inputs import Input, input_of
 from protocol.task import Task
 from repertory.networks.bodies import ResidualBody, full_precision, is_user_body, layer_into, residual_blocks
 from repertory.networks.encoders import PartsEncoder, Shape, UserEncoder, input_shapes
-from repertory.networks.inputs import Input, input_of
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer, normalized_task
 from repertory.networks.policy_value import HEAD_CHANNELS, HEAD_WIDTH
 from repertory.networks.support import Support

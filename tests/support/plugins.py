@@ -17,14 +17,14 @@ class Diverging(DQN):
 
     def jobs(self, networks):
         jobs = super().jobs(networks)
-        job, step, losses = jobs["q"], jobs["q"].step, jobs["q"].losses
+        job, step, terms = jobs["q"], jobs["q"].step, jobs["q"].terms
 
         def spoiled(data):
-            loss, errors, values = losses(data)
-            return loss * float("nan"), errors * float("nan"), values
+            per_item, values = terms(data)
+            return {name: term * float("nan") for name, term in per_item.items()}, values
 
         def spoiling_step(batches, context):
-            job.losses = spoiled if context.updates == 29 else losses
+            job.terms = spoiled if context.updates == 29 else terms
             return step(batches, context)
 
         job.step = spoiling_step

@@ -7,6 +7,7 @@ import torch
 from harness import small_algorithm, train_small
 from hypothesis import given
 from hypothesis import strategies as st
+from q_learning import q_losses
 
 import repertory
 from actors.chunker import Chunker
@@ -83,7 +84,7 @@ def targets_through_replay(stage, rewards, terminated, gamma, n, final_value, ch
     job = job_with(staged.algorithm, [[1.0], [1.0]], [0.0, 0.0])
     read = job.reads["steps"]
     batch = TrainingContext(staged.algorithm.run.learner, CPU).to_device(staged.sample(5000, read.windows, read.fields))
-    _, errors, values = job.losses(batch.data)
+    _, errors, values = q_losses(job, batch.data)
     targets = dict(zip(values[:, 0].tolist(), (errors + values[:, 0]).tolist(), strict=True))
     steps = range(len(rewards))
     assert [initial_priorities[step] for step in steps] == pytest.approx([targets[step] for step in steps])
@@ -153,7 +154,7 @@ def test_the_categorical_loss_is_the_cross_entropy_with_the_shifted_distribution
         LINEAR | changes | {"algorithm.atoms": 3, "algorithm.value_min": 0, "algorithm.value_max": 2}
     )
     job = job_with(algorithm, [[0.0]] * 6, np.log([0.5, 0.25, 0.25, 0.25, 0.25, 0.5]).tolist())
-    losses, errors, _ = job.losses(transitions([[0.0]], [[0.0]], [0], [0.5], [1.0]))
+    losses, errors, _ = q_losses(job, transitions([[0.0]], [[0.0]], [0], [0.5], [1.0]))
     # Action 1 is better. Moved up by a half, its distribution becomes 1/8, 2/8, 5/8.
     assert losses.item() == pytest.approx(-(math.log(0.5) / 8 + 7 * math.log(0.25) / 8))
     assert errors.item() == pytest.approx(0.5 + 1.25 - 0.75)
@@ -176,7 +177,7 @@ def test_hl_gauss_learns_a_rescaled_return_and_reports_one_beyond_its_atoms(rewa
     batch = Batch(transitions([[0.0]], [[0.0]], [0], [reward], [0.0]), {}, torch.ones(1), np.arange(1), 1)
     for _ in range(150):
         outcome = context.run(job, {"steps": batch})
-    assert job.losses(batch.data)[2][0, 0].item() == pytest.approx(learned, rel=0.03)
+    assert q_losses(job, batch.data)[2][0, 0].item() == pytest.approx(learned, rel=0.03)
     assert outcome.metrics["beyond_support"] == beyond
     assert beyond or outcome.writes[0].priority < 0.05
 
@@ -193,7 +194,7 @@ def test_advantage_learning_lowers_a_target_by_a_share_of_its_gap(action, other,
     job = job_with(algorithm, [[0.0], [0.0]], values)
     data = transitions([[0.0]], [[0.0]], [action], [2.0], [0.0], legal=torch.tensor([[[True, legal], [True, True]]]))
     error = 2 - penalty - values[action]
-    assert job.losses(data)[1].item() == pytest.approx(error)
+    assert q_losses(job, data)[1].item() == pytest.approx(error)
     rows = {"reward": [2, 0], "discount": [0, 0], "q_taken": [values[action], 0], "q_best": [other * legal, 0]}
     rows = {name: np.array(column, np.float32) for name, column in rows.items()} | {"last": np.array([False, True])}
     assert algorithm.record(Chunks(rows, np.array([2])))["steps"].priority[0] == pytest.approx(error)
@@ -214,7 +215,7 @@ def test_an_empty_terminal_mask_gives_finite_gradients(categorical):
     )
     networks = algorithm.networks()
     data = transitions([[1.0]], [[1.0]], [0], [1.0], [0.0], legal=torch.tensor([[[False, False]]]))
-    algorithm.jobs(networks)["q"].losses(data)[0].sum().backward()
+    q_losses(algorithm.jobs(networks)["q"], data)[0].sum().backward()
     assert all(parameter.grad.isfinite().all() for parameter in networks.parameters())
 
 
@@ -228,7 +229,7 @@ def test_an_illegal_next_action_is_not_bootstrapped_from(double):
     }
     job = job_with(small_algorithm(LINEAR | changes), [[1.0], [100.0]], [0.0, 0.0])
     data = transitions([[0.0]], [[1.0]], [0], [0.0], [1.0], legal=torch.tensor([[[True, False]]]))
-    assert job.losses(data)[1].item() == pytest.approx(0.9)
+    assert q_losses(job, data)[1].item() == pytest.approx(0.9)
 
 
 @pytest.mark.parametrize(("double", "period", "target"), [(False, 9, 5), (True, 9, 2), (False, 0, 7)])
@@ -241,7 +242,7 @@ def test_double_q_picks_with_the_online_network_and_values_with_the_target(doubl
     }
     job = job_with(small_algorithm(LINEAR | changes | {"env.id": "games:Probe-v0"}), [[2.0], [5.0]], [0.0, 0.0])
     job._online.head.weight.data = torch.tensor([[7.0], [3.0]])
-    assert job.losses(transitions([[0.0]], [[1.0]], [0], [0.0], [1.0]))[1].item() == target
+    assert q_losses(job, transitions([[0.0]], [[1.0]], [0], [0.0], [1.0]))[1].item() == target
 
 
 def test_dueling_centres_the_advantages_on_the_value():
@@ -265,7 +266,7 @@ def test_noise_is_drawn_anew_for_collecting_and_learning_and_is_off_in_evaluatio
     algorithm = small_algorithm({"env.id": "games:Probe-v0", "algorithm.noisy": True, "algorithm.n_step": 1})
     networks, frames = algorithm.networks(), torch.ones(1, 1, 1)
     job, data = algorithm.jobs(networks)["q"], transitions([[1.0]], [[1.0]], [0], [0.0], [1.0])
-    assert not torch.equal(job.losses(data)[2], job.losses(data)[2])
+    assert not torch.equal(q_losses(job, data)[2], q_losses(job, data)[2])
     assert not torch.equal(job.state["target"](frames), job.state["target"](frames))
     algorithm.policy(networks.eval(), Explore(np.random.default_rng(0), np.zeros(1)))
     assert not torch.equal(networks["q"](frames), networks["q"](frames))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from harness import Stage, turns
+from q_learning import q_losses
 
 import repertory
 from actors.actor import Actor
@@ -43,7 +44,7 @@ def played(tmp_path):
         staged = Stage(tmp_path, build_experiment(read_settings("r2d2", changes)))
         torch.manual_seed(0)
         networks = staged.algorithm.networks()
-        for weight in networks["q"].core.parameters():
+        for weight in (*networks["q"].core.parameters(), networks["q"].head.weight[:, -UNITS:]):
             torch.nn.init.normal_(weight)  # so that the memory matters
         staged.publish(networks, version=1)
         with closing(staged.server), closing(Actor(staged.experiment, staged.role_context())) as actor:
@@ -105,7 +106,7 @@ def test_losses_gradients_and_priorities_equal_the_papers(played, env):
     assert data["last"][:, 1 + BURN_IN : -N].any() and data["state"].any()
     errors = [td_errors(online, target, {name: column[i] for name, column in data.items()}) for i in range(8)]
     expected = torch.stack([error.square().sum() / 2 / LENGTH for error in errors])
-    losses, priorities, _ = job.losses(data)
+    losses, priorities, _ = q_losses(job, data)
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-5)
     mixed = [(ETA * error.abs().max() + (1 - ETA) * error.abs().mean()).item() for error in errors]
     assert priorities.tolist() == pytest.approx(mixed, rel=1e-3)
@@ -124,11 +125,11 @@ def test_losses_gradients_and_priorities_equal_the_papers(played, env):
 )
 def test_the_learner_recovers_the_actors_priorities_from_the_stored_state(played, env, changes):
     job, batch = played(env, **changes)
-    _, priorities, _ = job.losses(batch.data)
+    _, priorities, _ = q_losses(job, batch.data)
     assert (batch.probability / batch.probability.sum()).tolist() == pytest.approx(
         (priorities / priorities.sum()).tolist(), rel=2e-3
     )
-    _, forgetful, _ = job.losses(batch.data | {"state": 0 * batch.data["state"]})
+    _, forgetful, _ = q_losses(job, batch.data | {"state": 0 * batch.data["state"]})
     assert changes.get("burn_in") == 2 * LENGTH or not torch.allclose(forgetful, priorities, rtol=2e-3)
 
 

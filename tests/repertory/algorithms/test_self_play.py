@@ -18,8 +18,9 @@ from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.spaces import Reading
 from repertory._commands.export import export
 from repertory._launch.defaults import read_new_settings
-from repertory.algorithms.self_play import PrunedHead, averaging_rate, move_towards
+from repertory.algorithms.self_play import PrunedHead, averaging_rate
 from repertory.extend import ActionHead
+from repertory.networks.target import follow
 
 SMALL = {
     "algorithm.hidden": [32],
@@ -74,7 +75,7 @@ def test_the_average_has_the_age_that_is_asked_for(age):
     average, newest = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
     for update in range(201):
         newest.bias.data.fill_(update)
-        move_towards(average, newest, averaging_rate(update, age))
+        follow(average, newest, averaging_rate(update, age))
     assert average.bias.item() == pytest.approx(200 * (1 - age), rel=1e-4)
 
 

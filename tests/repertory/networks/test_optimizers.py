@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import small_algorithm
 
-from protocol.algorithm import JOB_SETTINGS, Read
+from protocol.algorithm import Read
 from repertory.algorithms.loss_job import LossJob
 from repertory.networks.bodies import BodySettings
 from repertory.networks.optimizers import Adam, Muon, orthogonalize
@@ -78,9 +78,5 @@ print("torch._dynamo" in sys.modules)
 def test_a_loss_job_gives_muon_the_convolutions_if_the_settings_say_so(convolutions, axes):
     settings = BodySettings(convolutions=((4, 3, 1), (6, 3, 1)), hidden=(8,), muon=1, muon_convolutions=convolutions)
     network = torch.nn.Sequential(settings.body_for(small_algorithm({"env.id": "games:Noise-v0"}).task))
-    token = JOB_SETTINGS.set(settings)
-    try:
-        job = LossJob(network, Read("steps", 1), lambda data, context: 0)
-    finally:
-        JOB_SETTINGS.reset(token)
+    job = LossJob(network, Read("steps", 1), lambda data, context: 0)
     assert [weight.ndim for weight in job.state["muon"].param_groups[0]["params"]] == axes

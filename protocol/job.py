@@ -1,0 +1,128 @@
+"""What a job is to the learner: the batches that it reads, the updates that it makes, and what it writes back."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msgspec.structs import replace
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from protocol.clock import Clock
+from protocol.messages import Sample, Sequences, Share
+from protocol.tables import Batch, Window
+from protocol.transport.packing import Array
+
+Columns = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Read:
+    """Describes a batch that a job samples from a replay table for each update."""
+
+    table: str
+    count: int  # items in the batch, over all learners
+    fields: list[str] | None = None  # None reads all
+    windows: dict[str, Window] = field(default_factory=dict)
+    passive: bool = False  # the rate limiter does not count these samples
+    sequences: bool = False  # sample whole chunks in place of items, as many as fit in `count` rows
+
+    def request(self, share: Share | None = None) -> Sample:
+        """The SAMPLE request for the whole batch, or for one learner's `share` of it."""
+        rank, world = (share.rank, share.world) if share else (0, 1)
+        request = Sample(self.table, math.ceil(self.count / world), None, self.fields, self.windows, self.passive)
+        if self.sequences:
+            return replace(request, sequences=Sequences(rank, world))
+        return replace(request, share=share)
+
+
+@dataclass(frozen=True)
+class Write:
+    """New priorities or column values for sampled items. Every array has a first axis of items."""
+
+    table: str
+    ids: Array
+    priority: Tensor | None = None
+    columns: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Add:
+    """New rows from a job, each an item. They count as no environment steps, and the rate limiter never delays them."""
+
+    table: str
+    rows: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one update of a job returns: values for the log, and changes to replay."""
+
+    # Tensors stay on the device until they are logged. The log shows the means over its interval.
+    metrics: Mapping[str, Tensor | float]
+    writes: Sequence[Write | Add] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What an `Update`'s function computes."""
+
+    total: Tensor  # the scalar to minimise
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # scalars for the log
+    columns: Columns = field(default_factory=dict)  # whatever else the job needs, such as each item's priority
+
+
+@dataclass(frozen=True)
+class Update:
+    """One gradient step: a loss, and the optimizers whose parameters it trains.
+
+    `loss` is a function of tensors. It changes nothing, and reads no value back to the host. Whatever varies between
+    calls, other than weights and buffers, reaches it as a column or through the clock.
+    """
+
+    loss: Callable[[Columns, Clock], Loss]
+    optimizers: Mapping[str, Optimizer]
+
+
+class Context(Protocol):
+    """What the learner gives a job for an update."""
+
+    updates: int  # made so far, by all jobs together
+    steps: int  # updates made so far by this job alone
+    progress: float  # the position of schedules, from 0 to 1
+    weights_version: int  # of the newest weights published to the actors
+    clock: Clock  # gives schedules at `progress`, as tensors
+
+    def apply(self, update: Update, columns: Columns) -> Loss:
+        """Compute the update's loss on `columns`, and `optimize` it. Returns that loss, without gradients."""
+        loss = update.loss(columns, self.clock)
+        self.optimize(loss.total, *update.optimizers.values())
+        metrics = {name: metric.detach() for name, metric in loss.metrics.items()}
+        return Loss(loss.total.detach(), metrics, {name: column.detach() for name, column in loss.columns.items()})
+
+    def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
+        """Take one step of these optimizers on the gradient of `loss`, averaged over all learners and tasks.
+
+        A job may call it several times in an update, and every learner must make the same calls. The run's learning
+        rate and clipping apply, unless a parameter group has `learning_rate`, `learning_rate_scale` or `max_grad_norm`.
+        """
+
+    def sum_over_learners(self, tensor: Tensor) -> Tensor:
+        """Sum `tensor` over all learners, without gradient, for statistics that must stay equal on all of them.
+
+        Every learner must make the same calls, with tensors of the same shape and dtype.
+        """
+
+    def max_over_learners(self, tensor: Tensor) -> Tensor:
+        """As `sum_over_learners`, for the largest of each element. With several learners it waits for the device."""
+
+
+class Job(Protocol):
+    """One kind of learner update. It runs whenever all its reads have a batch, even while other jobs wait."""
+
+    reads: dict[str, Read]
+    state: dict[str, nn.Module | Optimizer]  # its optimizers and unpublished modules, for checkpoints
+
+    def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
+        """Make one update, from a batch under each key of `reads`."""

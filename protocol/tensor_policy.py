@@ -1,0 +1,109 @@
+"""A policy as one function of tensors, from which the runtime derives acting, `load`, ACT and the export."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from protocol.clock import Clock
+from protocol.graphs import Graph, Port, seen_ports
+from protocol.inputs import Input, legal_input, network_input
+from protocol.policy import Decision, Explore, Prediction
+from protocol.task import Situation, Task
+
+STATE = "state"  # the column, and the exported input, that holds the recurrent state before a step
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Tells a policy to explore, and how much. It draws its random numbers from torch's generator."""
+
+    clock: Clock  # gives schedules, such as that of epsilon
+    rank: Tensor  # [environments], in [0, 1): how much each one explores, as for Ape-X's ladder of epsilons
+
+
+@dataclass(frozen=True)
+class Output:
+    """One step of a `TensorPolicy`. Every tensor has a first axis of environments."""
+
+    action: Tensor
+    state: Tensor | None = None  # for the next step, if the policy has a `state_size`
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # to store with the step, such as a log-probability
+    # Functions, so that actors do not pay for them. A loaded agent offers `value` and `probabilities`.
+    estimates: Mapping[str, Callable[[], Tensor | None]] = field(default_factory=dict)
+
+
+class TensorPolicy(nn.Module):
+    """Subclass it, keep the networks that it uses as attributes, and write `forward`. It must keep no state itself."""
+
+    state_size: int = 0  # of its recurrent state, which the runtime keeps, clears at an episode's start and records
+    exported: Mapping[str, str] = {}  # the estimates that an exported file gives, with their descriptions
+    always_samples: bool = False  # whether it gets `noise` in evaluation too, as a mixed strategy must
+
+    def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
+        """Choose actions: exploring ones with `noise`, and otherwise the best.
+
+        observation: [environments, history, *frame]. legal: [environments, actions], or None without masks.
+        state: [environments, state_size], zeros at an episode's start.
+        """
+        raise NotImplementedError
+
+
+class Acting:
+    """Runs a `TensorPolicy` as a `Policy`, and owns its recurrent state."""
+
+    def __init__(self, policy: TensorPolicy, task: Task, explore: Explore | None) -> None:
+        self._policy = policy
+        self._task = task
+        self._device = next(policy.parameters(), torch.empty(0)).device
+        self._records_state = explore is not None and policy.state_size > 0
+        self._noise = None
+        if explore or policy.always_samples:
+            rank = torch.tensor(explore.rank if explore else [0], dtype=torch.float32, device=self._device)
+            self._noise = Noise(Clock(self._device), rank)
+        self.state = torch.zeros(0, policy.state_size, device=self._device)  # after the latest step
+
+    @torch.inference_mode()
+    def act(self, situation: Situation, progress: float) -> Decision:
+        if self._noise:
+            self._noise.clock.set(progress)
+        state, output = self._step(situation, self._noise)
+        if output.state is not None:
+            self.state = output.state
+        columns = {**output.columns, STATE: state} if self._records_state else output.columns
+        return Decision(output.action.cpu().numpy(), {name: column.cpu().numpy() for name, column in columns.items()})
+
+    @torch.inference_mode()
+    def predict(self, situation: Situation) -> Prediction:
+        estimates = self._step(situation, None)[1].estimates
+        return Prediction(**{name: estimates[name]() for name in ("probabilities", "value") if name in estimates})
+
+    def _step(self, situation: Situation, noise: Noise | None) -> tuple[Tensor, Output]:
+        """The state with which the policy meets this situation, and its output."""
+        if not self._policy.state_size or situation.first.all():  # an evaluation may bring more environments, or fewer
+            state = self.state.new_zeros(len(situation.first), self._policy.state_size)
+        else:
+            state = self.state * ~torch.from_numpy(situation.first).to(self._device)[:, None]
+        observation = network_input(self._task, situation, self._device)
+        return state, self._policy(observation, legal_input(situation, self._device), state, noise)
+
+
+def graph_of(policy: TensorPolicy, task: Task, samples: bool) -> Graph:
+    """The policy as `repertory export` writes it. If it `samples`, also with the noise of a run's end."""
+    inputs = seen_ports(task)
+    outputs = {"action": "", **policy.exported}
+    if policy.state_size:
+        inputs[STATE] = Port("float32", (policy.state_size,), "Zeros at an episode's start, then `next_state`.")
+        outputs["next_state"] = "The recurrent state, to pass as `state` at the next step."
+
+    def step(noise: Noise | None, **ports: Tensor) -> Sequence[Tensor]:
+        state = ports[STATE] if policy.state_size else ports["observation"].flatten(1)[:, :0].float()
+        output = policy(network_input(task, ports), ports.get("legal"), state, noise)
+        results = [output.action, *(output.estimates[name]() for name in policy.exported)]
+        return cast(list[Tensor], [*results, output.state] if policy.state_size else results)
+
+    noise = Noise(Clock(torch.device("cpu"), progress=1.0), torch.zeros(1))
+    return Graph(partial(step, None), inputs, outputs, sampled=partial(step, noise) if samples else None)
