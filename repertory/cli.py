@@ -17,7 +17,6 @@ from typer.core import TyperGroup
 from deploy.placement import Placement
 from protocol.errors import InputError, RunError, exit_as_error, redact_tracebacks
 from protocol.finite import NotFiniteError
-from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import RunFolder, Tail
 from protocol.role import YOUNG_OBJECTS
 from protocol.secrets import redacted_text
@@ -297,31 +296,12 @@ def evaluate(
             print(json.dumps(result, indent=2), flush=True)
         elif "tasks" in result:
             for name, task_result in result["tasks"].items():
-                print(f"{name}: {_describe_evaluation(result | task_result)}", flush=True)
+                print(f"{name}: {eval_command.describe(result | task_result)}", flush=True)
         else:
-            print(_describe_evaluation(result), flush=True)
+            print(eval_command.describe(result), flush=True)
         if video:  # last, so that a renderer that fails does not cost the score
             recording = eval_command.record_episode(run, checkpoint, seed, simulations, task, settings, sample)
             write_video(recording, video.expanduser())
-
-
-def _describe_evaluation(result: dict[str, Any]) -> str:
-    from actors.evaluation.episodes import remarks
-    from actors.evaluation.multi_agent import describe
-
-    if "self_play_score" in result:
-        return f"After {result['step']:,} updates: {describe(result)}"
-    if "against" in result:
-        resignations = f" ({result['resigned']} by resignation)" if result.get("resigned") else ""
-        return (
-            "After {step:,} updates, against {against}: {wins} won{resignations}, {draws} drawn ({cut_off} cut off), "
-            "{losses} lost; {elo:+.0f} ± {elo_interval:.0f} Elo"
-        ).format(**result, resignations=resignations)
-    mean, spread = format_score(result["mean_return"]), format_score(result["std_return"])
-    return (
-        "After {step:,} updates: mean return {mean} ± {spread} (from {min_return:g} to {max_return:g}) "
-        "over {episodes} episodes{remarks}"
-    ).format(**result, mean=mean, spread=spread, remarks=remarks(result))
 
 
 @app.command()

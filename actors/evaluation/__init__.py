@@ -1,1 +1,1 @@
-"""Scoring weights: the evaluator role, episodes, matches, Elo ratings and videos."""
+"""Scoring weights. `play` is the one game loop, each kind of task has a `Mode`, and `evaluator` is the role."""

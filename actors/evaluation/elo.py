@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from actors.evaluation.match import Tally
+from actors.evaluation.play import Tally
 from protocol.transport.packing import Array
 
 ELO_PER_LOGIT = 400 / math.log(10)
@@ -61,7 +61,8 @@ class Fit:
         return int(gains.argmax())
 
 
-def ratings(results: Sequence[Result], anchor: Name) -> dict[Name, tuple[float, float]]:
-    """Each player's Elo above `anchor`, and half the width of its 95% interval."""
-    fit = Fit(results, anchor)
-    return {name: fit.rating(name) for name in fit.index}
+def match_rating(tally: Tally) -> dict[str, float]:
+    """The first player's Elo above the second, and half the width of its 95% interval."""
+    one, other = ("player", 0), ("player", 1)
+    elo, interval = Fit([(one, other, tally)], anchor=other).rating(one)
+    return {"elo": elo, "elo_interval": interval}

@@ -1,19 +1,24 @@
 """The evaluator role: it scores the learner's weights during a run, and saves the best as `checkpoints/best`."""
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from msgspec import structs
+from torch import nn
 
-from actors.evaluation.challenge import challenge
-from actors.evaluation.modes import evaluation_mode
+from actors.evaluation.play import Work
 from actors.evaluation.run_videos import RunVideos
-from actors.evaluation.scorers import AllTasks, Scorer
+from actors.evaluation.scoring import Mode, ScorerContext, all_tasks, challenge
+from actors.evaluation.several_agents import SeveralAgents
+from actors.evaluation.single_agent import SingleAgent
+from actors.evaluation.two_players import TwoPlayers
 from actors.weights import WeightsClient
+from protocol.algorithm import Algorithm
 from protocol.devices import prepare_process
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters, load_into
@@ -23,14 +28,22 @@ from protocol.formats.run_folder import config_text
 from protocol.messages import Report
 from protocol.meters import Heartbeat
 from protocol.role import RoleContext, seeds
+from protocol.settings import Section
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 
-# Evaluations are generators, so that `step` never blocks. They yield True while idle, and False after a piece of
-# work. They return whether the weights reached `stop.score`.
-Work = Generator[bool, None, bool]
 # Pieces of work in one turn of a serial run under `evaluation.every`. With one, the queue would outgrow the evaluator.
 SERIAL_PIECES = 64
+
+
+def evaluation_mode(algorithm: Algorithm[Section], networks: nn.ModuleDict) -> Mode:
+    """The one place that chooses how a task is evaluated."""
+    game = algorithm.task.game
+    if algorithm.task.agents:
+        return SeveralAgents(algorithm, networks)
+    if game and game.players == 2:
+        return TwoPlayers(algorithm, networks, game)
+    return SingleAgent(algorithm, networks)
 
 
 class Evaluator:
@@ -41,7 +54,6 @@ class Evaluator:
     """
 
     def __init__(self, experiment: Experiment, role_context: RoleContext, final: bool = False) -> None:
-        self._experiment = experiment
         self._run = experiment.run
         self._config = config_text(self._run, masked=True)
         self._role_context = role_context
@@ -55,26 +67,19 @@ class Evaluator:
         self._random = np.random.default_rng(self._seed.spawn(1)[0])
         self._final = final
         self._evaluations = 0
-        self._scorer = self._make_scorer()
-        self._videos = RunVideos(experiment, self._weights.networks, role_context)
+        self._modes = [evaluation_mode(one, self._weights.networks) for one in experiment.algorithms.values()]
+        context = ScorerContext(role_context, self._seed, self._heartbeat)
+        scorers = {task: mode.scorer(context) for task, mode in zip(experiment.algorithms, self._modes, strict=True)}
+        self._assess = partial(all_tasks, scorers) if experiment.multitask else next(iter(scorers.values()))
+        self._videos = RunVideos(self._modes, role_context)
         self._queue = EvaluationQueue(role_context.folder)
-        self._work: Generator[bool, None, object]
+        self._work: Work[None]  # which yields True while it is idle
         if final:
             self._work = self._evaluate_final_weights()
         elif self._run.evaluation.every:
             self._work = self._follow_queue()
         else:
             self._work = self._evaluate_during_training()
-
-    def _make_scorer(self) -> Scorer:
-        scorers = {}
-        for task, algorithm in self._experiment.algorithms.items():
-            mode = evaluation_mode(algorithm, self._weights.networks)
-            scorers[task] = mode.scorer(self._role_context, self._seed, self._heartbeat)
-        if self._experiment.multitask:
-            return AllTasks(scorers)
-        (scorer,) = scorers.values()
-        return scorer
 
     def step(self, wait: float) -> bool:
         """Do one small piece of work, or sleep for `wait` seconds if there is none. Returns False once finished."""
@@ -90,7 +95,7 @@ class Evaluator:
             self._heartbeat.waited += wait
         return idle is not None
 
-    def _evaluate_during_training(self) -> Generator[bool, None, None]:
+    def _evaluate_during_training(self) -> Work[None]:
         """Evaluate newer weights again and again, resting in between to stay within `evaluation.share`."""
         folder = self._role_context.folder
         resumed = self._role_context.incarnation[0] > 0
@@ -115,14 +120,14 @@ class Evaluator:
             while clock() < rest_until:
                 yield True
 
-    def _follow_queue(self) -> Generator[bool, None, None]:
+    def _follow_queue(self) -> Work[None]:
         while True:
             for marks in self._queue.waiting():
                 if (yield from self._evaluate_queued(marks)):
                     return
             yield True
 
-    def _evaluate_final_weights(self) -> Generator[bool, None, None]:
+    def _evaluate_final_weights(self) -> Work[None]:
         for marks in self._queue.waiting():
             yield from self._evaluate_queued(marks)
         folder = self._role_context.folder
@@ -138,7 +143,7 @@ class Evaluator:
         yield from self._evaluate_checkpoint(latest)
         self._render_last()
 
-    def _evaluate_queued(self, marks: range) -> Work:
+    def _evaluate_queued(self, marks: range) -> Work[bool]:
         reached_goal = False
         last = self._queue.last_evaluated()
         if new := [mark for mark in marks if mark > last]:  # a kill may have come between recording and removing
@@ -148,7 +153,7 @@ class Evaluator:
         self._queue.remove(marks)
         return reached_goal
 
-    def _evaluate_checkpoint(self, path: Path) -> Work:
+    def _evaluate_checkpoint(self, path: Path) -> Work[bool]:
         self._load(Checkpoint.read(path), path)
         return (yield from self._evaluate())
 
@@ -156,19 +161,20 @@ class Evaluator:
         load_into(self._weights.networks, checkpoint.networks, source)
         self._weights.info = checkpoint.counters.weights
 
-    def _evaluate(self, marks: Sequence[int] = (), seconds: float | None = None) -> Work:
+    def _evaluate(self, marks: Sequence[int] = (), seconds: float | None = None) -> Work[bool]:
         """Score the current weights, log the result, and save them if they are the best so far.
 
-        Queued weights are recorded at each of their `marks`, and at the `seconds` when they were queued.
+        Queued weights are recorded at each of their `marks`, and at the `seconds` when they were queued. Returns
+        whether the weights reached `stop.score`.
         """
         settings = self._run.evaluation
         goal = self._run.stop.score
         info = self._weights.info
         best = Checkpoint.read(self._best_path) if self._best_path.exists() else None
-        result = yield from self._scorer.assess(info.updates, settings.episodes, best)
+        result = yield from self._assess(info.updates, settings.episodes, best)
         if result.score >= goal:
             # Confirm on fresh episodes: the score that singled these weights out is biased upwards.
-            result = yield from self._scorer.assess(info.updates, settings.full_episodes, best)
+            result = yield from self._assess(info.updates, settings.full_episodes, best)
         reached_goal = result.score >= goal
         is_best, score, remark = reached_goal or result.beats_best, result.score, ""
         # The final weights get their challenge whatever they scored, as bad luck would cost them their only one.
@@ -198,7 +204,7 @@ class Evaluator:
         for task, task_result in result.tasks.items():
             folder.log(f"  {task}: {task_result.text}")
         if settings.video_every and self._evaluations % settings.video_every == 0:
-            self._scorer.close()  # a video takes a copy of its own, which must not exceed `actors.environments`
+            self._close_environments()  # a video takes a copy of its own, within `actors.environments`
             yield from self._videos.record_each_task(info.updates, self._seed)
         self._videos.note(result.watched, info.updates)
         self._evaluations += 1
@@ -207,12 +213,16 @@ class Evaluator:
         return reached_goal
 
     def _render_last(self) -> None:
-        self._scorer.close()
+        self._close_environments()
         self._videos.draw()
         self._videos.render_last(self._weights.info.updates)
+
+    def _close_environments(self) -> None:
+        for mode in self._modes:
+            mode.close()
 
     def close(self) -> None:
         self._replay.channel.close()
         self._work.close()  # it may be recording a video
-        self._scorer.close()
+        self._close_environments()
         self._videos.draw()

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from actors.evaluation.match import RESIGN, Player
+from actors.evaluation.matches import RESIGN, Player
 from actors.games.gtp_names import COLOURS, GtpNames
 from protocol.errors import InputError, RunError
 from protocol.game import State

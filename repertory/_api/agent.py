@@ -16,8 +16,8 @@ from actors.environments.masks import SOURCE_NAMES, flat_mask, unbatch
 from actors.environments.multi_agent.agent_ids import agent_codes, playing_as
 from actors.environments.observations import MASK_KEY, FrameStack
 from actors.environments.space_record import from_record
-from actors.evaluation.match import decide, situation_for
-from actors.evaluation.scorers import exploring
+from actors.evaluation.matches import decide, situation_for
+from actors.evaluation.scoring import exploring
 from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError
 from protocol.experiment import Experiment

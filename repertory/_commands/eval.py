@@ -3,20 +3,24 @@
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
-from actors.evaluation.modes import evaluation_mode
-from actors.evaluation.scorers import exploring
-from actors.evaluation.video import Recording, record
-from protocol.algorithm import Algorithm, Policy
+from torch import nn
+
+from actors.evaluation import several_agents
+from actors.evaluation.evaluator import evaluation_mode
+from actors.evaluation.play import finish
+from actors.evaluation.scoring import exploring
+from actors.evaluation.single_agent import remarks
+from actors.evaluation.video import Recording
+from protocol.algorithm import Algorithm
 from protocol.devices import prepare_process
 from protocol.errors import InputError
+from protocol.formats.metrics import format_score
 from protocol.global_random import keeping_global_generators, seed_global_generators
-from protocol.multi_agent import MultiAgent
 from protocol.role import seeds
 from protocol.settings import Section
-from protocol.task import Task
-from repertory._api.agent import Which, open_checkpoint, open_policy, samples
+from repertory._api.agent import Which, open_checkpoint, samples
 
 
 @keeping_global_generators()
@@ -39,18 +43,18 @@ def evaluate(
     experiment, networks, counters = open_checkpoint(run, checkpoint, simulations, changes)
     prepare_process(experiment.run.actors.threads)
 
-    def load_opponent(path: str) -> tuple[Task, Policy]:
-        algorithm, policy, _ = open_policy(Path(path), None, simulations)
-        return algorithm.task, policy
+    def load_opponent(path: str) -> tuple[Algorithm[Section], nn.ModuleDict]:
+        other, its_networks, _ = open_checkpoint(Path(path), None, simulations)
+        return other.algorithm(), its_networks
 
     def score(algorithm: Algorithm[Section]) -> dict[str, Any]:
         seed_global_generators(seeds(seed, "global"))
-        if sample is False and isinstance(algorithm, MultiAgent):
+        mode = evaluation_mode(algorithm, networks)
+        if sample is False and mode.always_samples:
             raise InputError("--greedy is for a single agent. Several agents always sample their actions")
         sampled = samples(run, counters, algorithm, sample)
-        mode = evaluation_mode(algorithm, networks, sampled)
-        result = mode.evaluate(episodes, seeds(seed, "eval"), against, load_opponent)
-        return result if isinstance(algorithm, MultiAgent) else result | {"sampled": int(sampled)}
+        result = mode.evaluate(episodes, seeds(seed, "eval"), exploring(0) if sampled else None, against, load_opponent)
+        return result if mode.always_samples else result | {"sampled": int(sampled)}
 
     progress = {"step": counters.weights.updates, "env_steps": counters.weights.env_steps}
     if task is not None or not experiment.multitask:
@@ -76,9 +80,21 @@ def record_episode(
     algorithm = experiment.algorithm(task or experiment.tasks[0].name)
     seed_global_generators(seeds(seed, "global"))
     explore = exploring(seed) if samples(run, counters, algorithm, sample) else None
-    steps = record(algorithm, algorithm.policy(networks, explore), seeds(seed, "eval"))
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            return cast(Recording, end.value)
+    return finish(evaluation_mode(algorithm, networks).record(seeds(seed, "eval"), explore))
+
+
+def describe(result: Mapping[str, Any]) -> str:
+    """One task's result from `evaluate`, as a line of text."""
+    if "self_play_score" in result:
+        return f"After {result['step']:,} updates: {several_agents.describe(result)}"
+    if "against" in result:
+        resignations = f" ({result['resigned']} by resignation)" if result.get("resigned") else ""
+        return (
+            "After {step:,} updates, against {against}: {wins} won{resignations}, {draws} drawn ({cut_off} cut off), "
+            "{losses} lost; {elo:+.0f} ± {elo_interval:.0f} Elo"
+        ).format(**result, resignations=resignations)
+    mean, spread = format_score(result["mean_return"]), format_score(result["std_return"])
+    return (
+        "After {step:,} updates: mean return {mean} ± {spread} (from {min_return:g} to {max_return:g}) "
+        "over {episodes} episodes{remarks}"
+    ).format(**result, mean=mean, spread=spread, remarks=remarks(result))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from actors.evaluation.match import decide
+from actors.evaluation.matches import decide
 from actors.games.go import Go
 from actors.games.gtp_names import COLOURS, GtpNames
 from actors.games.othello import Othello

@@ -7,11 +7,12 @@ import numpy as np
 from torch import nn
 
 from actors.environments.multi_agent.openspiel import OpenSpielEnv
-from actors.evaluation.match import decide, play_chance
-from protocol.algorithm import Policy
+from actors.evaluation.matches import decide, play_chance
+from actors.evaluation.several_agents import lineup_of
+from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError
 from protocol.game import Game, State, move_limit
-from protocol.multi_agent import MultiAgent
+from protocol.settings import Section
 from repertory._api.agent import open_checkpoint
 from repertory._api.openspiel_agent import OpenSpielAgent
 
@@ -22,7 +23,7 @@ def play(run: Path, checkpoint: str | None, simulations: int | None, second: boo
     """Play one game. With `second`, the agent moves first."""
     experiment, networks, _ = open_checkpoint(run, checkpoint, simulations)
     algorithm = next(iter(experiment.algorithms.values()))
-    if isinstance(algorithm, MultiAgent) and algorithm.task.name.startswith("openspiel:"):
+    if algorithm.task.agents and algorithm.task.has_states:
         _play_one_seat(algorithm, networks, 1 if second else 0)
         return
     game = algorithm.task.game
@@ -51,12 +52,12 @@ def play(run: Path, checkpoint: str | None, simulations: int | None, second: boo
     print("The game has reached env.max_moves, and ends here.")
 
 
-def _play_one_seat(algorithm: MultiAgent, networks: nn.ModuleDict, person: int) -> None:
+def _play_one_seat(algorithm: Algorithm[Section], networks: nn.ModuleDict, person: int) -> None:
     """Play an OpenSpiel game, showing only the person's own view: the state, chance and others' moves may be secret."""
     env = OpenSpielEnv(algorithm.run.env)
     if person >= len(env.agents):
         raise InputError(f"--second needs a game of several players, and {algorithm.task.name} has one")
-    policies = algorithm.policy(networks, None)
+    policies = lineup_of(algorithm, networks)
     agents = [OpenSpielAgent(algorithm, policies, name) for name in env.agents]
     print(f"You are {env.agents[person]}.")
     turn = env.reset(None)

@@ -15,7 +15,8 @@ import repertory
 from actors.actor import Actor
 from actors.chunker import EpisodeChunker
 from actors.environments.boards import Boards
-from actors.evaluation.ladder import Ladder
+from actors.evaluation.ratings import Ladder
+from actors.evaluation.scoring import ScorerContext
 from deploy.placement import Placement
 from learner.context import TrainingContext
 from learner.loop import Learner
@@ -189,17 +190,12 @@ def test_the_ladder_climbs_while_the_agent_wins_and_remembers_its_place(tmp_path
     game, stage = algorithm.game, Stage(tmp_path, experiment_of(algorithm))
 
     def assess(step, simulations):
-        ladder = Ladder(
-            algorithm,
-            game,
-            None,
-            stage.role_context(),
-            np.random.SeedSequence(0),
-            Actor(stage.experiment, stage.role_context())._heartbeat,
-        )
+        heartbeat = Actor(stage.experiment, stage.role_context())._heartbeat
+        context = ScorerContext(stage.role_context(), np.random.SeedSequence(0), heartbeat)
+        ladder = Ladder(algorithm, algorithm.networks(), context)
         bot = game.rollout_search(simulations, 0)
         ladder._player = lambda states: [bot(state) for state in states]
-        list(ladder.assess(step, 10, None))
+        list(ladder(step, 10, None))
         return [row["opponent_simulations"] for row in metrics(tmp_path, "match") if row["step"] == step]
 
     climbed = assess(1, 300)

@@ -13,7 +13,8 @@ from harness import COMMAND, ROOT
 
 import repertory
 from actors.evaluation.gtp_engine import engine_player
-from actors.evaluation.match import Match
+from actors.evaluation.matches import Match
+from actors.evaluation.play import finish
 from protocol.errors import InputError, RunError
 from repertory._commands.gtp import Engine
 
@@ -55,8 +56,8 @@ def test_rhino_beats_random_play_through_forced_passes():
     task, random = task_of("othello"), np.random.default_rng(0)
     with engine_player(RHINO, task) as engine:
         players = (lambda states: [random.choice(state.legal_actions()) for state in states], engine)
-        match = Match(task.game, players, 4, 4, 500, random)
-        assert match.finish().losses == 4
+        match = Match(task.game, 4, 4, 500, random)
+        assert finish(match.between(*players)).tally.losses == 4
     assert any(64 in state.history()[:-1] for state in match.states)
 
 

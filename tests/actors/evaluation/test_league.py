@@ -7,24 +7,17 @@ from boards import game_of, tiny_algorithm
 from harness import metrics
 from torch import nn
 
-from actors.evaluation import league
-from actors.evaluation.batched_match import Side, batched_match
+from actors.evaluation import ratings
 from actors.evaluation.elo import Fit
-from actors.evaluation.league import League
-from actors.evaluation.match import Tally
+from actors.evaluation.matches import BatchedMatch, Side
+from actors.evaluation.play import Ending, Results, Tally, finish
+from actors.evaluation.ratings import League
+from actors.evaluation.scoring import ScorerContext
 from protocol.algorithm import Decision
 from protocol.formats.checkpoint import Checkpoint, Counters
 from protocol.formats.run_folder import RunFolder
 from protocol.messages import WeightsInfo
 from protocol.role import RoleContext
-
-
-def finish(work):
-    while True:
-        try:
-            next(work)
-        except StopIteration as end:
-            return end.value
 
 
 class Always:
@@ -41,9 +34,10 @@ def test_a_batched_match_credits_each_side_from_both_seats():
     """In pig, a player who always holds never scores."""
     game, random = game_of("pig(winscore=6,horizon=200)"), np.random.default_rng(0)
     sides = (Side(Always(1), 1.0), Side(Always(1), 0.0))
-    assert finish(batched_match(game, sides, 10, 0, 500, random))[0] == Tally(20, 0, 0)
-    assert finish(batched_match(game, sides[::-1], 10, 0, 500, random))[0] == Tally(0, 0, 20)
-    assert finish(batched_match(game, sides, 10, 0, 1, random)) == (Tally(0, 20, 0, cut_off=20), 20)
+    assert finish(BatchedMatch(game, 20, 0, 500, random).between(*sides)).tally == Tally(20, 0, 0)
+    assert finish(BatchedMatch(game, 20, 0, 500, random).between(*sides[::-1])).tally == Tally(0, 0, 20)
+    results = finish(BatchedMatch(game, 20, 0, 1, random).between(*sides))
+    assert (results.tally, results.lengths.sum()) == (Tally(0, 20, 0, cut_off=20), 20)
 
 
 def test_the_most_informative_match_is_at_the_weakest_link():
@@ -59,24 +53,25 @@ def rate(tmp_path, monkeypatch):
     algorithm.policy = lambda networks, explore: networks["elo"].bias
     random = np.random.default_rng(0)
 
-    def match_by_odds(game, sides, pairs, *_):
+    def match_by_odds(match, *sides):
         one, other = (side.policy.item() * (1 - side.random_share) for side in sides)
-        wins = int(random.binomial(2 * pairs, 1 / (1 + 10 ** ((other - one) / 400))))
+        wins = int(random.binomial(match.count, 1 / (1 + 10 ** ((other - one) / 400))))
         yield False
-        return Tally(wins, 0, 2 * pairs - wins), 0
+        endings = [Ending([1, -1], 0)] * wins + [Ending([-1, 1], 0)] * (match.count - wins)
+        return Results(endings, np.tile([0, 1], (match.count, 1)))
 
-    monkeypatch.setattr(league, "batched_match", match_by_odds)
+    monkeypatch.setattr(BatchedMatch, "between", match_by_odds)
     # Both play alike, so the match against MCTS is always even, and too short to matter.
     for name in ("policy_player", "rollout_player"):
-        monkeypatch.setattr(league, name, lambda *_: lambda states: [state.legal_actions()[0] for state in states])
+        monkeypatch.setattr(ratings, name, lambda *_: lambda states: [state.legal_actions()[0] for state in states])
     networks, scorers, best = algorithm.networks(), [], [None]
 
     def rate(updates, elo, restart=False):
         if restart or not scorers:
             context, heartbeat = RoleContext(RunFolder(tmp_path), None, 0.0), type("Heartbeat", (), {"work": 0})
-            scorers.append(League(algorithm, algorithm.game, networks, context, np.random.SeedSequence(0), heartbeat))
+            scorers.append(League(algorithm, networks, ScorerContext(context, np.random.SeedSequence(0), heartbeat)))
         nn.init.constant_(networks["elo"].bias, elo)
-        result = finish(scorers[-1].assess(updates, 2, best[0]))
+        result = finish(scorers[-1](updates, 2, best[0]))
         if result.beats_best:
             weights = {name: torch.clone(tensor) for name, tensor in networks.state_dict().items()}
             best[0] = Checkpoint(Counters(WeightsInfo(), updates, 0), weights)
@@ -90,12 +85,12 @@ def test_ratings_are_within_their_intervals_across_a_leap_a_fall_and_a_restart(r
         result = rate(updates, elo, restart=updates == 4)
         assert result.values["elo_interval"] <= 65
         assert (result.score, result.beats_best) == (pytest.approx(elo, abs=90), is_best)
-    assert {row["random_share"] for row in metrics(tmp_path, "match")} >= {0, *league.BRIDGE_SHARES}
+    assert {row["random_share"] for row in metrics(tmp_path, "match")} >= {0, *ratings.BRIDGE_SHARES}
 
 
 def test_a_long_run_stays_rated_after_its_pool_and_its_fit_are_thinned(rate, monkeypatch):
-    monkeypatch.setattr(league, "POOL_SIZE", 6)
-    monkeypatch.setattr(league, "RATED_PLAYERS", 10)
+    monkeypatch.setattr(ratings, "POOL_SIZE", 6)
+    monkeypatch.setattr(ratings, "RATED_PLAYERS", 10)
     results = [rate(updates, 30 * updates) for updates in range(30)]
     assert all(result.values["elo_interval"] <= 60 for result in results)
     assert results[-1].score == pytest.approx(870, abs=90)

@@ -8,7 +8,7 @@ from PIL import Image
 
 import repertory
 from actors.evaluation import run_videos
-from actors.evaluation.forked import forked
+from actors.evaluation.run_videos import forked
 from repertory._views.report import write_report
 
 
@@ -46,7 +46,7 @@ def test_a_broken_renderer_costs_only_the_videos(tmp_path, how, cause):
 
 
 def test_work_that_hangs_is_killed(monkeypatch):
-    monkeypatch.setattr("actors.evaluation.forked.CLOSING_SECONDS", 0)
+    monkeypatch.setattr("actors.evaluation.run_videos.CLOSING_SECONDS", 0)
 
     def hang():
         yield os.read(os.pipe()[0], 1)

@@ -12,8 +12,9 @@ from torch import nn
 
 import repertory
 from actors.environments.vector import Environments
-from actors.evaluation.challenge import challenge
-from actors.evaluation.episodes import Evaluation
+from actors.evaluation.play import alone, finish, play
+from actors.evaluation.scoring import challenge
+from actors.evaluation.single_agent import Episodes
 from protocol.algorithm import Decision
 from protocol.formats.checkpoint import Checkpoint, Counters
 from protocol.messages import WeightsInfo
@@ -79,10 +80,10 @@ class Still:
 
 def played(kwargs, usual_length=None):
     environments = Environments(EnvSettings(id="HonestEndless-v0", kwargs=kwargs), 1)
-    evaluation = Evaluation(environments, Still(), EvaluationSettings(), 1, np.random.SeedSequence(0), usual_length)
-    while not evaluation.done:
-        evaluation.step()
-    return evaluation.lengths[0], evaluation.cut_off
+    arena = Episodes(environments, EvaluationSettings())
+    arena.usual_length = usual_length or arena.usual_length
+    results = finish(play(arena, [Still()], alone(1), np.random.SeedSequence(0)))
+    return results.lengths[0], results.cut_off
 
 
 @pytest.mark.parametrize("name", ["ppo", "impala"])
@@ -106,7 +107,7 @@ def test_an_episode_is_played_to_a_declared_limit_above_that_of_endless_ones(mon
 
 
 def test_only_an_episode_that_earns_nothing_for_far_longer_than_training_ones_last_is_stuck(monkeypatch):
-    monkeypatch.setattr("actors.evaluation.episodes.STUCK_STEPS", 20)
+    monkeypatch.setattr("actors.evaluation.single_agent.STUCK_STEPS", 20)
     limit = {"max_episode_steps": 100}
     assert played(limit, lambda: 3) == (40, 1)
     assert played(limit, lambda: np.inf) == played(limit) == played(limit | {"pay": 1.0}, lambda: 3) == (100, 0)
@@ -141,10 +142,7 @@ def test_a_challenge_plays_both_sides_on_the_same_seeds_until_it_is_settled_or_i
         return skill + own_noise + np.random.default_rng(seed).normal(0, 100, episodes)
 
     work = challenge(rematch, networks, best, EvaluationSettings(), env_steps, heartbeat, np.random.default_rng(0))
-    with pytest.raises(StopIteration) as end:
-        while True:
-            next(work)
-    verdict = end.value.value
+    verdict = finish(work)
     assert (verdict.episodes, verdict.challenger - verdict.holder) == (10 * rounds, pytest.approx(gap, abs=1e-6))
     assert networks.weight.item() == pytest.approx(gap)
 

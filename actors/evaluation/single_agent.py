@@ -1,0 +1,216 @@
+"""Evaluates a single agent by the mean return of fresh episodes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from torch import nn
+
+from actors.environments.batched import BatchedEnvironments
+from actors.environments.factory import gymnasium_environments, make_environments
+from actors.environments.registry import renders
+from actors.evaluation import pictures
+from actors.evaluation.play import Arena, Ending, Results, Work, alone, finish, play
+from actors.evaluation.scoring import (
+    EvalResult,
+    KeptArena,
+    LoadRun,
+    Mode,
+    Scorer,
+    ScorerContext,
+    Seed,
+    beats_best,
+    differ,
+    exploring,
+    with_statistics,
+)
+from actors.evaluation.two_players import record_game
+from actors.evaluation.video import Film, Recording, hide_pygame, rendering
+from protocol.algorithm import Algorithm, Explore, Policy
+from protocol.errors import InputError
+from protocol.formats.checkpoint import Checkpoint
+from protocol.formats.metrics import format_score
+from protocol.settings import EvaluationSettings, Section
+from protocol.transport.packing import Array
+
+# An episode is stuck once it has earned nothing for this many steps, and for this many times the usual length.
+STUCK_STEPS = 2000
+STUCK_LENGTHS = 10
+SAMPLING_ERRORS = 2.0  # standard errors by which sampling must beat greedy play, whose actions are repeatable
+WATCHED_FRAMES = 100
+
+
+class Episodes(Arena[Policy]):
+    """Environments with one seat. An episode is cut off as stuck only if `usual_length`, training's, is finite."""
+
+    def __init__(self, environments: BatchedEnvironments, settings: EvaluationSettings) -> None:
+        self.count = environments.count
+        self.limit = settings.step_limit(environments.time_limit)
+        self.environments = environments
+        self.usual_length: Callable[[], float] = lambda: math.inf
+        self._settings = settings
+
+    def reset(self, seed: Seed) -> None:
+        self.environments.reset(seed)
+        self._idle_steps = np.zeros(self.count, np.int64)  # since each episode's last reward
+
+    def choose(self, players: Sequence[Policy], seating: Array, playing: Array, random: np.random.Generator) -> None:
+        (policy,) = players
+        self._playing = playing
+        self._actions = policy.act(self.environments.situation, 1.0).action
+        if self._settings.epsilon:
+            is_random = random.random(self.count) < self._settings.epsilon
+            # Transposed so that the mask also broadcasts over continuous actions, [environments, actions].
+            self._actions = np.where(is_random, self.environments.random_actions(random).T, self._actions.T).T
+
+    def step(self) -> dict[int, Ending]:
+        environments = self.environments
+        self._idle_steps = (self._idle_steps + 1) * (environments.step(self._actions)["reward"] == 0)
+        self.returns, self.lengths = environments.scores[:, None], environments.lengths
+        ended = {index: Ending([self.returns[index, 0]], self.lengths[index], cut_off=True) for index in self._stuck()}
+        for index, episode in zip(np.flatnonzero(environments.ended).tolist(), environments.episodes(), strict=True):
+            ended[index] = Ending([episode.score], episode.length, episode.statistics)
+        for index, (score, length, error) in environments.raised.items():
+            ended[index] = Ending([score], length, error=error)
+        return ended
+
+    def _stuck(self) -> list[int]:
+        """Only looked at every STUCK_STEPS idle steps, as `usual_length` may read a file."""
+        due = self._playing & (self._idle_steps > 0) & (self._idle_steps % STUCK_STEPS == 0)
+        if self._settings.max_steps or not due.any():
+            return []
+        return np.flatnonzero(due & (self._idle_steps >= STUCK_LENGTHS * self.usual_length())).tolist()
+
+    def close(self) -> None:
+        self.environments.close()
+
+
+class SingleAgent(Mode):
+    """The mode of a Gymnasium environment, and of a board game of one player."""
+
+    def __init__(self, algorithm: Algorithm[Section], networks: nn.ModuleDict) -> None:
+        super().__init__(algorithm, networks)
+        run, task = self.run, self.task
+        self.kept = KeptArena(run, lambda count: Episodes(make_environments(run, task, count), run.evaluation))
+        self._shown = next(iter(task.images or task.frames))  # the part of an observation that a video shows
+
+    def scorer(self, context: ScorerContext) -> Scorer:
+        return MeanReturn(self, context)
+
+    def evaluate(
+        self, episodes: int, seed: Seed, explore: Explore | None, against: str | None, load_run: LoadRun
+    ) -> dict[str, Any]:
+        if against:
+            raise InputError(f"--against is for games of two players, and the run learned {self.task.name}")
+        policy = self.algorithm.policy(self.networks, explore)
+        with closing(self):
+            return _summary(finish(play(self.kept.for_games(episodes), [policy], alone(episodes), seed)))
+
+    def record(self, seed: Seed, explore: Explore | None, max_steps: int = 0) -> Work[Recording]:
+        policy = self.algorithm.policy(self.networks, explore)
+        if self.task.game:
+            return (yield from record_game(self.task.game, policy, self.run, seed))
+        hide_pygame()
+        can_render = renders(self.run.env)
+        environment = gymnasium_environments(rendering(self.run.env) if can_render else self.run.env, self.task, 1)
+        with closing(Episodes(environment, self.run.evaluation)) as arena:
+            arena.limit = min(arena.limit, max_steps or arena.limit)
+            if can_render:
+                film = Film(lambda: pictures.from_pixels(environment.render()))
+            else:
+                film = Film(lambda: self._draw(self.observation(arena)))
+            results = yield from play(arena, [policy], alone(1), seed, film.on_step)
+        return Recording.of(film.frames, f"{self.task.name}, {_first_episode(results)}")
+
+    def observation(self, arena: Episodes) -> Array:
+        """What a video shows of the first environment's observation: an image if there is one."""
+        return np.array(arena.environments.situation.frames[self._shown][0, -1])
+
+    def as_seen(self, film: Film[Array], results: Results) -> Recording:
+        """An evaluation's first episode, drawn from the agent's observations, at no cost to the environment."""
+        caption = f"{self.task.name} as the agent saw it, {_first_episode(results)}"
+        return Recording.of([self._draw(frame) for frame in film.frames], caption)
+
+    def _draw(self, observation: Array) -> Image:
+        return pictures.from_frame(observation, self.task.scales[self._shown])
+
+    def close(self) -> None:
+        self.kept.close()
+
+
+class MeanReturn:
+    """A single agent's scorer. A policy that `samples` plays both ways, as its likeliest action may go in circles."""
+
+    def __init__(self, mode: SingleAgent, context: ScorerContext) -> None:
+        self._mode = mode
+        self._policies = {False: mode.algorithm.policy(mode.networks, None)}  # by whether it samples
+        if mode.algorithm.samples:
+            self._policies[True] = mode.algorithm.policy(mode.networks, exploring(context.seed))
+        self._folder = context.role.folder
+        self._random = np.random.default_rng(context.seed)
+        self._heartbeat = context.heartbeat
+
+    def __call__(self, updates: int, episodes: int, best: Checkpoint | None) -> Work[EvalResult]:
+        seed = int(self._random.integers(2**62))
+        results, film = yield from self._play(False, episodes, seed)
+        sampled = False
+        comparison = {}
+        if True in self._policies:
+            other, other_film = yield from self._play(True, episodes, seed)
+            greedy_return, sampled_return = float(results.scores.mean()), float(other.scores.mean())
+            sampled = differ(other.scores, results.scores, SAMPLING_ERRORS) and sampled_return > greedy_return
+            comparison = {"greedy_return": greedy_return, "sampled_return": sampled_return, "sampled": int(sampled)}
+            if sampled:
+                results, film = other, other_film
+
+        def rematch(earlier: int | None, episodes: int, seed: int) -> Work[Array]:
+            samples = sampled if earlier is None else self._folder.samples_better(earlier, self._mode.task.name)
+            again, _ = yield from self._play(samples, episodes, seed)
+            return again.scores
+
+        values = _summary(results) | comparison
+        score = values["mean_return"]
+        text = f"{format_score(score)} ± {format_score(values['std_return'])} over {episodes} episodes{remarks(values)}"
+        # A board is shown as its text, which is not in the observation.
+        watched = None if self._mode.task.game else partial(self._mode.as_seen, film, results)
+        return EvalResult(score, beats_best(score, best), values, text, rematch=rematch, watched=watched)
+
+    def _play(self, samples: bool, episodes: int, seed: int) -> Work[tuple[Results, Film[Array]]]:
+        arena = self._mode.kept.for_games(episodes)
+        arena.usual_length = self._training_length
+        film = Film(partial(self._mode.observation, arena), WATCHED_FRAMES)
+
+        def on_step(steps: int, playing: Array) -> None:
+            film.on_step(steps, playing)
+            if steps:
+                self._heartbeat.work += min(episodes, arena.count)
+
+        return (yield from play(arena, [self._policies[samples]], alone(episodes), Seed(seed), on_step)), film
+
+    def _training_length(self) -> float:
+        """The mean length of recent training episodes, or infinity while none has ended."""
+        servers = self._folder.saved_status().replay
+        results = servers[0].task_results.get(self._mode.task.name, servers[0].results) if servers else None
+        return results.mean_length if results else math.inf
+
+
+def _summary(results: Results) -> dict[str, float]:
+    return with_statistics(results.summary() | {"errors": len(results.errors)}, results)
+
+
+def _first_episode(results: Results) -> str:
+    return f"return {results.scores[0]:g} in {results.lengths[0]:,} steps"
+
+
+def remarks(values: Mapping[str, float]) -> str:
+    """What a reader of an evaluation's score must also know, to follow it in a line of text."""
+    notes = [
+        "with sampled actions" if values.get("sampled") else "",
+        f"{values['cut_off']} of them cut off" if values["cut_off"] else "",
+        f"the environment raised in {values['errors']}, which count as the worst" if values.get("errors") else "",
+    ]
+    return "".join(f", {note}" for note in notes if note)
