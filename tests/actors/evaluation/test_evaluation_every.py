@@ -5,7 +5,7 @@ from harness import metrics, train_small
 import repertory
 from actors.evaluation.evaluator import Evaluator
 from learner.context import TrainingContext
-from learner.evaluation_marks import EvaluationMarks
+from learner.publisher import EvaluationMarks
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.evaluation_queue import EvaluationQueue
 

@@ -119,7 +119,7 @@ def test_the_final_position_is_recorded_turned_with_the_board_and_scored_plane_b
     assert float(job.losses(data)["final_loss"]) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("changes", [{"algorithm.body": "mlp"}, {"env.compiled_rules": False}])
+@pytest.mark.parametrize("changes", [{"algorithm.body": "mlp"}, {"env.kwargs.openspiel_planes": True}])
 def test_a_preset_with_a_final_loss_still_takes_other_bodies_and_planes(changes):
     algorithm = tiny_algorithm(changes | {"env.id": "openspiel:othello"}, "alphazero-othello")
     data = {name: torch.from_numpy(np.ones((2, *f.shape), f.dtype)) for name, f in algorithm.fields.items()}
