@@ -104,9 +104,10 @@ def rate_limited(experiment: Experiment) -> bool:
 def serves_act(experiment: Experiment) -> bool:
     """Whether the run has an inference server: on request, or when it has no actors of its own and can have one."""
     actors = experiment.run.actors
-    able = all(algorithm.stateless and not algorithm.task.game for algorithm in experiment.algorithms.values())
+    members = [member for algorithm in experiment.algorithms.values() for member in algorithm.members.values()]
+    able = all((member.has_tensor_policy or member.stateless) and not member.task.game for member in members)
     if actors.serve_act and not able:
-        raise InputError("actors.serve_act needs a policy that neither searches nor remembers, and no board game")
+        raise InputError("actors.serve_act needs a policy that does not search, and no board game")
     return able and (actors.serve_act or not (actors.count or experiment.run.offline))
 
 

@@ -22,6 +22,8 @@ Tree = dict[str, Any]
 
 # The settings that were removed, each with what happens instead. A stored config loses them, and any other is refused.
 REMOVED_SETTINGS = {
+    "algorithm.actor_priorities": "with `prioritized`, actors always compute the first priorities",
+    "algorithm.queue_batches": "the queue holds 2 batches",
     "learner.prefetch": "the learner asks ahead for 6 batches, for 2 from a queue, and for 1 under a max_lag",
 }
 
@@ -38,6 +40,10 @@ def config_to_2(tree: Tree) -> Tree:
     algorithms = frozen.pop("algorithms")
     name = tree["algorithm"].get("name", "dqn") if isinstance(tree.get("algorithm"), dict) else "dqn"
     frozen["algorithm"] = {"name": name} | algorithms.get(str(name), {})
+    if str(name) not in algorithms:  # a user's class has a built-in one's settings if it inherits them
+        for settings in algorithms.values():
+            if settings.keys() <= tree["algorithm"].keys():
+                frozen["algorithm"] |= settings
     filled = _filled(tree, frozen)
     if isinstance(filled["env"], dict):
         filled["env"] = _with_planes(filled["env"])

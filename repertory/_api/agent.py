@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import nn
 
 from actors.environments.gymnasium_task import adapters
 from actors.environments.masks import SOURCE_NAMES, flat_mask, unbatch
-from actors.environments.multi_agent.agent_ids import agent_codes, playing_as
+from actors.environments.multi_agent.agent_ids import member_playing, playing_as
 from actors.environments.observations import MASK_KEY, FrameStack
 from actors.environments.space_record import from_record
 from actors.evaluation.matches import decide, situation_for
@@ -24,7 +24,6 @@ from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Counters, load_into
 from protocol.formats.run_folder import RunFolder
 from protocol.game import State
-from protocol.multi_agent import Lineup, MultiAgent
 from protocol.settings import Section
 from protocol.task import Situation
 from protocol.transport.packing import Array
@@ -110,30 +109,25 @@ def open_agent(
     if samples(run, checkpoint.counters, algorithm, sample):
         # Some policies draw from torch's generator, so that one seeds the other too.
         explore = exploring(int(torch.randint(2**62, ())))
-    policy = algorithm.agent_policy(networks, explore, checkpoint.state)
-    if isinstance(algorithm, MultiAgent):
-        return _one_of_several(algorithm, cast(Lineup, policy), None if agent is None else str(agent))
+    policies = {name: one.agent_policy(networks, explore, checkpoint.state) for name, one in algorithm.members.items()}
+    if algorithm.task.agents:
+        return _one_of_several(algorithm, policies, None if agent is None else str(agent))
     if agent is not None:
         raise InputError(f"{run} did not learn several agents, so it takes no `agent`")
+    (policy,) = policies.values()
     return BoardAgent(algorithm, policy) if algorithm.task.game else Agent(algorithm, policy)
 
 
-def _one_of_several(algorithm: MultiAgent, lineup: Lineup, agent: str | None) -> "Agent | OpenSpielAgent":
-    if algorithm.task.name.startswith("openspiel:"):
+def _one_of_several(
+    algorithm: Algorithm[Section], policies: Mapping[str, Policy], agent: str | None
+) -> "Agent | OpenSpielAgent":
+    if algorithm.task.has_states:
         from repertory._api.openspiel_agent import OpenSpielAgent
 
-        return OpenSpielAgent(algorithm, lineup, agent)
-    if agent is None and len(lineup) > 1:
-        raise InputError(f"the run learned several policies. Choose one as `agent`: {', '.join(lineup)}")
-    name = algorithm.policy_name(next(iter(lineup)) if agent is None else agent)
-    task = algorithm.tasks[name]
-    if agent in task.agents:
-        return Agent(algorithm.policies[name], playing_as(lineup[name], task, agent))
-    if agent_codes(task) is not None:
-        raise InputError(
-            f"these agents share a policy, and may act differently. Choose one as `agent`: {', '.join(task.agents)}"
-        )
-    return Agent(algorithm.policies[name], lineup[name])
+        return OpenSpielAgent(algorithm, policies, agent)
+    name = member_playing(algorithm, agent, "agent")
+    member = algorithm.members[name]
+    return Agent(member, playing_as(policies[name], member.task, agent or ""))
 
 
 def _predicted(

@@ -8,9 +8,10 @@ import pyspiel
 
 from actors.environments.multi_agent.openspiel import OpenSpielEnv
 from actors.games.openspiel_parameters import rules_of
-from protocol.algorithm import Policy
+from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError, unknown
-from protocol.multi_agent import MultiAgent
+from protocol.members import member_name
+from protocol.settings import Section
 from protocol.transport.packing import Array
 from repertory._api.agent import Agent
 
@@ -21,17 +22,17 @@ class OpenSpielAgent:
     Its policy gets only what that player may see of the state.
     """
 
-    def __init__(self, algorithm: MultiAgent, policies: Mapping[str, Policy], name: str | None = None) -> None:
+    def __init__(self, algorithm: Algorithm[Section], policies: Mapping[str, Policy], name: str | None = None) -> None:
         self.algorithm = algorithm
         self._env = OpenSpielEnv(algorithm.run.env)
         self._name = name
         self._agents: dict[int, Agent] = {}  # by seat
         for seat, player in enumerate(self._env.agents):
-            policy = algorithm.policy_name(player)
+            policy = member_name(algorithm, player)
             if name in (None, player, policy, str(seat)):
-                self._agents[seat] = Agent(algorithm.policies[policy], policies[policy])
+                self._agents[seat] = Agent(algorithm.members[policy], policies[policy])
         if not self._agents:
-            raise unknown("agent", str(name), [*self._env.agents, *algorithm.policies])
+            raise unknown("agent", str(name), [*self._env.agents, *algorithm.members])
 
     def reset(self) -> None:
         """Do nothing: the agent keeps no state between moves, so this call may be left out."""

@@ -62,12 +62,16 @@ def connect(path: str | os.PathLike[str], *, timeout: float = 30.0) -> "Replay":
     return Replay(Access.read(file), timeout)
 
 
-class Acted(NamedTuple):
-    """What `Replay.act` returns: the actions, [count, ...], the policy's other outputs, and its weights version."""
-
+class _Acted(NamedTuple):
     action: Array
     columns: dict[str, Array]
     weights_version: int
+
+
+class Acted(_Acted):
+    """What `Replay.act` returns: the actions, [count, ...], the policy's other outputs, and its weights version."""
+
+    next_state: Array | None = None  # of a recurrent policy. It is no field, so that the result unpacks into three
 
 
 def _guarded(method: Callable[Concatenate["Replay", P], T]) -> Callable[Concatenate["Replay", P], T]:
@@ -329,8 +333,13 @@ class Replay:
         *,
         explore: bool = True,
         task: str = "",
+        state: ArrayLike | None = None,
     ) -> Acted:
-        """The newest policy's actions for a batch of observations, from a run that serves ACT."""
+        """The newest policy's actions for a batch of observations, from a run that serves ACT.
+
+        `task` names one of several tasks or agents. A recurrent policy needs `state`, [count, size]: zeros at an
+        episode's start, and then the previous result's `next_state`.
+        """
         if not self._access.act:
             raise InputError("this connection file has no `act` address. Start the run with actors.serve_act = true")
         self._act_channel = self._act_channel or Channel(SocketLink(self._access.act, self._access), self._timeout)
@@ -338,6 +347,8 @@ class Replay:
         arrays = {name: np.asarray(part) for name, part in parts.items()}
         if legal is not None:
             arrays["legal"] = np.asarray(legal) != 0
+        if state is not None:
+            arrays["policy/state"] = np.asarray(state)
         reply = self._act_channel.call(Act(bool(explore), task), arrays)
         columns = {name.removeprefix("column/"): unpack(column).copy() for name, column in reply.arrays.items()}
         action, info = columns.pop("action"), reply.body(WeightsInfo)
@@ -345,7 +356,9 @@ class Replay:
         self._heartbeat.work += len(action)
         self._heartbeat.beat(info)
         self._client.poll()
-        return Acted(action, columns, info.version)
+        acted = Acted(action, columns, info.version)
+        acted.next_state = columns.pop("next_state", None)
+        return acted
 
     @_guarded
     def add_result(

@@ -16,7 +16,6 @@ from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.formats.files import write_atomically
 from protocol.graphs import Graph
-from protocol.multi_agent import MultiAgent
 from protocol.settings import Section
 from repertory._api.agent import Which, open_checkpoint, samples
 from repertory.networks.tracing import trace
@@ -83,14 +82,11 @@ def export(run: Path, checkpoint: Which, out: Path, task: str | None, sample: bo
         raise InputError(f"--out takes a name that ends in .onnx, in a folder that exists, not {out}")
     experiment, networks, counters = open_checkpoint(run, checkpoint)
     algorithm = experiment.algorithm(task)
-    if not isinstance(algorithm, MultiAgent):
-        sample = samples(run, counters, algorithm, sample)
-        yield from _export_graphs(algorithm, networks, counters.weights.updates, out, sample)
-        return
-    for name, own in algorithm.policies.items():
-        path = out.with_suffix(f".{name}.onnx") if len(algorithm.policies) > 1 else out
-        sampled = own.samples if sample is None else sample  # as their loaded agents are
-        yield from _export_graphs(own, algorithm.networks_of(name, networks), counters.weights.updates, path, sampled)
+    for name, member in algorithm.members.items():
+        path = out.with_suffix(f".{name}.onnx") if len(algorithm.members) > 1 else out
+        # One of several agents samples, as it does once loaded.
+        sampled = member.samples if algorithm.task.agents and sample is None else samples(run, counters, member, sample)
+        yield from _export_graphs(member, networks, counters.weights.updates, path, sampled)
 
 
 def _export_graphs(
@@ -99,7 +95,7 @@ def _export_graphs(
     algorithm_name = algorithm.run.algorithm["name"]
     graphs = algorithm.graphs(networks)
     if not graphs:
-        raise InputError(f"{algorithm_name} cannot be exported, as it has no `graphs`")
+        raise InputError(f"{algorithm_name} cannot be exported, as it has neither a `tensor_policy` nor `graphs`")
     if sample:
         policy = graphs.get("")
         if not (policy and policy.sampled):

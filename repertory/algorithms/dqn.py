@@ -74,7 +74,6 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
     importance_exponent: Annotated[
         Schedule, Meta(description="Exponent on importance weights (beta of prioritized replay).")
     ] = Schedule(start=0.4, end=1.0)
-    actor_priorities: Annotated[bool, Meta(description="Unused.")] = False
     categorical: Annotated[bool, Meta(description="Learn a categorical distribution of returns (C51).")] = False
     atoms: Annotated[int, Meta(ge=2, le=1024, description="Number of atoms in the distribution of returns.")] = 51
     value_min: Annotated[float, Meta(ge=-1e30, description="Return at the lowest atom.")] = -10.0

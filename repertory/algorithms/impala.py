@@ -67,7 +67,6 @@ class ImpalaSettings(NormalizedBodySettings, frozen=True):
         float, Meta(ge=0, description="Clip scaled rewards to this magnitude, for learning only. 0: no clipping.")
     ] = 0.0
     lstm: Annotated[int, Meta(ge=0, le=16_384, description="Units of the LSTM core. 0: no LSTM.")] = 0
-    queue_batches: Annotated[int, Meta(ge=1, le=1000, description="Batches in the queue.")] = QUEUE_BATCHES
     replay_share: Annotated[
         float,
         Meta(
@@ -121,7 +120,6 @@ class Impala(Algorithm[ImpalaSettings]):
     settings_type = ImpalaSettings
     mixed_precision = True
     continuous = True
-    takes_parts = True
     takes_heads = True
     samples = True
     in_reward_units = ("reward_scale", "reward_clip")
@@ -170,7 +168,7 @@ class Impala(Algorithm[ImpalaSettings]):
         # No rate limiter on this table: it would block the learner, and the full queue would then block the actors
         # whose inserts it waits for.
         replayed = self.table(fields, samples_per_insert=0, min_size=1, cut=self.cut)
-        capacity = max(settings.queue_batches * self._fresh_per_batch, self.run.actors.environments)
+        capacity = max(QUEUE_BATCHES * self._fresh_per_batch, self.run.actors.environments)
         queue = TableSpec(capacity, order="queue", fields=replayed.fields, cut=self.cut)
         if self._replayed_per_batch:
             return {QUEUE: queue, REPLAYED: replayed}

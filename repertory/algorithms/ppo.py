@@ -202,7 +202,6 @@ class PPO(Algorithm[PPOSettings]):
     settings_type = PPOSettings
     continuous = True
     standardizes_returns = True
-    takes_parts = True
     takes_heads = True
     samples = True
     defaults: ClassVar[Mapping[str, Any]] = {

@@ -23,7 +23,7 @@ SEEN, LEGAL = np.zeros((2, 3), np.float32), np.ones((2, 4), bool)
 @pytest.fixture
 def served(stage):
     """A stage, its inference server, and a function that opens a channel to that server."""
-    stage = stage(OUTSIDE | {"algorithm.prioritized": True, "algorithm.actor_priorities": True})
+    stage = stage(OUTSIDE | {"algorithm.prioritized": True})
     path = stage.folder.path
     address = free_address(path, "act")
     Keys.of(path).grant(path, stage.server.address, act=address)
@@ -127,7 +127,7 @@ def test_a_bad_request_is_refused_and_the_next_is_served(served, arrays, message
         assert (reply.arrays["action"].dtype, reply.header.version) == (np.int32, wire.VERSION)
 
 
-def test_a_recurrent_policy_is_not_served():
-    assert not serves_act(small_experiment({"actors.count": 0}, "impala-memory"))
-    with pytest.raises(InputError, match="neither searches nor remembers"):
-        serves_act(small_experiment({"actors.serve_act": True}, "impala-memory"))
+def test_a_search_is_not_served():
+    assert not serves_act(small_experiment({"actors.count": 0}, "muzero-cartpole"))
+    with pytest.raises(InputError, match="does not search"):
+        serves_act(small_experiment({"actors.serve_act": True}, "muzero-cartpole"))

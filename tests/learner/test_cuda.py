@@ -16,7 +16,7 @@ NARROW = {"hidden": [4]}
 REPLAYED = NARROW | {"chunk_length": 2}
 UNROLLED = NARROW | {"unroll_length": 2}
 SEARCHED = {"simulations": 2, "blocks": 1, "width": 4}
-RAINBOW = dict.fromkeys(("categorical", "noisy", "prioritized", "actor_priorities"), True) | {"muon": 1}
+RAINBOW = dict.fromkeys(("categorical", "noisy", "prioritized"), True) | {"muon": 1}
 CONTINUOUS = {"id": "cues:Cue", "kwargs": {"continuous": True}}
 CASES = {
     "ppo": ({"id": "Taxi-v4"}, UNROLLED | {"lstm": 2, "epochs": 1, "minibatches": 1}),

@@ -74,8 +74,8 @@ def train_copy(source, experiment, world):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: small_experiment(PLAIN | {"algorithm.prioritized": True, "algorithm.actor_priorities": True}),
-        lambda: small_experiment(PLAIN | {"algorithm.queue_batches": 20, "algorithm.lstm": 4}, "impala-cartpole"),
+        lambda: small_experiment(PLAIN | {"algorithm.prioritized": True}),
+        lambda: small_experiment(PLAIN | {"algorithm.lstm": 4}, "impala-cartpole"),
         lambda: small_experiment(PLAIN | {"env.id": ["games:Masked-v0", "games:Noise-v0"]}),
         lambda: experiment_of(tiny_algorithm(MANCALA)),
     ],
@@ -83,6 +83,7 @@ def train_copy(source, experiment, world):
 )
 def test_two_ranks_with_half_a_batch_each_end_on_the_weights_of_one(tmp_path, monkeypatch, build):
     monkeypatch.setattr("learner.context.WriteBack.send", lambda _: None)  # new priorities would race the next draws
+    monkeypatch.setattr("repertory.algorithms.impala.QUEUE_BATCHES", 20)
     experiment = build()
     source = stored_run(tmp_path / "source", experiment)
     [one], _ = train_copy(source, experiment, world=1)

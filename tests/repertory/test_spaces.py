@@ -68,7 +68,7 @@ def test_a_picture_a_huge_gauge_and_masked_heads_are_learned_and_exported(tmp_pa
 @pytest.mark.parametrize(
     ("preset", "changes"),
     [
-        ("dqn-cartpole", {"algorithm.prioritized": True, "algorithm.actor_priorities": True}),
+        ("dqn-cartpole", {"algorithm.prioritized": True}),
         ("muzero-cartpole", {"algorithm.reanalyse": 0.5, "algorithm.consistency_weight": 1}),
     ],
 )

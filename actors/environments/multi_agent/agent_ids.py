@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from actors.environments.trial import recorded_task
-from protocol.algorithm import Decision, Policy, Prediction
+from protocol.algorithm import Algorithm, Decision, Policy, Prediction
+from protocol.errors import InputError
 from protocol.graphs import Graph, Port, seen_ports
-from protocol.settings import EnvSettings
+from protocol.members import member_name
+from protocol.settings import EnvSettings, Section
 from protocol.tables import Field
 from protocol.task import OneHots, Situation, Task
 from protocol.transport.packing import Array
@@ -55,6 +57,22 @@ def with_codes(situation: Situation, codes: Array) -> Situation:
     planes = codes.reshape(len(codes), *[1] * (observation.ndim - 2), -1)
     planes = np.broadcast_to(planes, (*observation.shape[:-1], codes.shape[1]))
     return replace(situation, observation=np.concatenate([observation, planes], -1))
+
+
+def member_playing(algorithm: Algorithm[Section], agent: str | None, argument: str) -> str:
+    """The name of the member that plays `agent`, which may be a policy's name, or None, where that is clear enough.
+
+    `argument` is the user's name for `agent`.
+    """
+    members = algorithm.members
+    if agent is None and len(members) > 1:
+        raise InputError(f"the run learned several policies. Choose one as `{argument}`: {', '.join(members)}")
+    name = next(iter(members)) if agent is None else member_name(algorithm, agent)
+    task = members[name].task
+    if agent not in task.agents and agent_codes(task) is not None:
+        choices = ", ".join(task.agents)
+        raise InputError(f"these agents share a policy, and may act differently. Choose one as `{argument}`: {choices}")
+    return name
 
 
 def playing_as(policy: Policy, task: Task, agent: str) -> Policy:

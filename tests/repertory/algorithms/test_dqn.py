@@ -25,7 +25,6 @@ SWITCHES = {
     "dueling": True,
     "n_step": 3,
     "prioritized": True,
-    "actor_priorities": True,
     "categorical": True,
     "noisy": True,
     "epsilon_spread": 7,
@@ -52,7 +51,7 @@ def targets_through_replay(stage, rewards, terminated, gamma, n, final_value, ch
     so any leak from it is obvious.
     """
     changes = {"algorithm.gamma": gamma, "algorithm.n_step": n, "algorithm.chunk_length": chunk_length}
-    changes |= {"env.id": "games:Probe-v0", "algorithm.prioritized": True, "algorithm.actor_priorities": True}
+    changes |= {"env.id": "games:Probe-v0", "algorithm.prioritized": True}
     staged = stage(LINEAR | changes | {"algorithm.priority_exponent": 1})
     rows = [(step, reward, 1, False) for step, reward in enumerate(rewards)]
     rows[-1] = (*rows[-1][:2], not terminated, False)
@@ -188,7 +187,7 @@ def test_hl_gauss_learns_a_rescaled_return_and_reports_one_beyond_its_atoms(rewa
     ids=["worse", "best", "far worse", "best of the legal"],
 )
 def test_advantage_learning_lowers_a_target_by_a_share_of_its_gap(action, other, legal, penalty):
-    changes = {"action_gap": 0.5, "n_step": 1, "prioritized": True, "actor_priorities": True}
+    changes = {"action_gap": 0.5, "n_step": 1, "prioritized": True}
     algorithm = small_algorithm(LINEAR | {"env.id": "games:Probe-v0", "algorithm": changes})
     values = [0.0, other]
     job = job_with(algorithm, [[0.0], [0.0]], values)

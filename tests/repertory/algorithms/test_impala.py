@@ -1,4 +1,5 @@
 import time
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -32,7 +33,8 @@ def train(path, changes):
 
 def played(stage, changes, steps=60):
     """A job, and the batches that an actor with the same weights has played for it."""
-    staged = stage({"algorithm.queue_batches": 10} | changes, PRESET)
+    with patch("repertory.algorithms.impala.QUEUE_BATCHES", 10):
+        staged = stage(changes, PRESET)
     networks = staged.algorithm.networks()
     networks.load_state_dict({name: 0.3 * torch.randn_like(value) for name, value in networks.state_dict().items()})
     staged.publish(networks)

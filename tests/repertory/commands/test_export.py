@@ -6,48 +6,14 @@ import onnx
 import pyspiel
 import pytest
 import torch
+from exported import session, store_run
 from exporters import both_exporters, use_exporter
 from harness import command
 
 import repertory
 from actors.environments.registry import find_source
 from protocol.errors import InputError
-from protocol.formats.checkpoint import Checkpoint, Counters
-from protocol.formats.run_folder import RunFolder
-from protocol.messages import WeightsInfo
 from repertory._commands.export import export
-from repertory._launch.build import build_experiment
-from repertory._launch.config import read_settings
-from repertory._launch.trust import record_launched
-from repertory.networks.inference import onnxruntime  # imported there with its telemetry off
-
-
-def store_run(folder, preset, changes=None):
-    """Write a run folder with random weights, which unlike freshly initialised ones favour no single action."""
-    experiment = build_experiment(read_settings(preset, changes))
-    run = RunFolder(folder)
-    torch.manual_seed(0)
-    networks = experiment.networks()
-    for parameter in networks.parameters():
-        scale = 2 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1
-        parameter.data = torch.randn_like(parameter) * scale
-    run.write_config(experiment.run)
-    record_launched(experiment.run)
-    run.checkpoints.mkdir()
-    Checkpoint(Counters(WeightsInfo()), networks.state_dict()).write(run.checkpoint("latest"))
-    return experiment, networks.eval()
-
-
-def session(path):
-    """Check an ONNX file, and return it as a function from named inputs to named outputs."""
-    model = onnx.load(path)
-    onnx.checker.check_model(model)
-    for value in (*model.graph.input, *model.graph.output):
-        assert value.doc_string and value.type.tensor_type.shape.dim[0].dim_param == "batch"
-    loaded = onnxruntime.InferenceSession(path)
-    names = [output.name for output in loaded.get_outputs()]
-    return lambda **inputs: dict(zip(names, loaded.run(None, inputs), strict=True))
-
 
 RAINBOW = {"algorithm": {"noisy": True, "categorical": True, "muon": 0, "frame_differences": 2}, "env.history": 2}
 

@@ -1,8 +1,11 @@
 """Reading config files, `--set` overrides and table specs, and the errors for bad ones."""
 
-import pytest
+import tomllib
 
-from protocol.formats.migration import REMOVED_SETTINGS
+import pytest
+from harness import ROOT
+
+from protocol.formats.migration import REMOVED_SETTINGS, config_to_2
 from protocol.settings import Schedule
 from repertory import InputError
 from repertory._launch.build import build_experiment
@@ -117,3 +120,11 @@ def test_a_removed_setting_is_refused_with_what_happens_instead(tmp_path, key):
 def test_a_stored_config_loses_a_removed_setting_and_keeps_the_others(tmp_path):
     stored = written(tmp_path, "format = 1\n[learner]\nprefetch = 3\nkeep = 4")
     assert read_settings(stored).learner.keep == 4
+
+
+def test_a_stored_config_of_a_subclass_of_dqn_loses_a_setting_that_dqn_lost():
+    frozen = tomllib.loads((ROOT / "protocol/formats/format_1.toml").read_text())["algorithms"]["dqn"]
+    inherited = config_to_2({"algorithm": frozen | {"name": "plugins:Normalised"}})["algorithm"]
+    assert inherited.keys() == {"name", *frozen} - {"actor_priorities"}
+    own = {"name": "mine:Own", "actor_priorities": 3}
+    assert config_to_2({"algorithm": own})["algorithm"] == own
