@@ -27,21 +27,7 @@ class MaskReader:
 
     def __init__(self, name: str, actions: Actions) -> None:
         self._name = name
-        self._actions = self._own = actions
-        self._order: Array | None = None
-
-    def follow(self, observation: AnySpace, action: AnySpace, reading: Reading) -> None:
-        """Read the masks of an environment with these spaces, whose Dicts may be in another order than `actions`."""
-        self._own = Actions(action, self._name, reading)
-        columns, wanted = self._own.mask_columns, list(self._actions.mask_columns)
-        if list(columns) == wanted:
-            return
-        if (MASK_KEY,) in dict(leaves(observation)):
-            raise InputError(
-                f"environment {self._name!r} lists the parts of its action in another order than the run began with, "
-                f"and the network reads {SOURCE_NAMES['observation']} in that order: {', '.join(wanted)}"
-            )
-        self._order = np.concatenate([columns[part] for part in wanted])
+        self._actions = actions
 
     def flat(self, masks: Sequence[Any], source: str) -> Array:
         """bool [masks, mask_size]. Every action is legal where a mask is None, as many are at an episode's end."""
@@ -50,8 +36,8 @@ class MaskReader:
             if isinstance(mask, np.ndarray) and mask.shape == rows.shape[1:] and mask.dtype.kind in "biu":
                 rows[row] = mask  # the common case, which needs no check
             elif mask is not None:
-                rows[row] = flat_mask(mask, self._own, f"environment {self._name!r}: {source}")
-        return rows if self._order is None else rows.take(self._order, axis=1)
+                rows[row] = flat_mask(mask, self._actions, f"environment {self._name!r}: {source}")
+        return rows
 
     def legal(self, masks: Sequence[Any], source: str) -> Array:
         """The policy's mask, [masks, actions]. `source` says in an error where the masks came from."""
@@ -71,13 +57,21 @@ class Masks:
     def __init__(self, name: str, vector: VectorEnv[Any, Any, Any], actions: Actions, reading: Reading) -> None:
         self.source: MaskSource = reading.masks if actions.mask_size else "none"
         self.given: list[Any] = [None] * vector.num_envs  # each copy's mask in the last `read`, or None
+        self.allowed = np.ones((vector.num_envs, actions.mask_size), np.bool_)  # `given`, in the order of `actions`
         self._name = name
         self._vector = vector
         self._actions = actions
         self._ignores_masks = reading.ignores_masks
-        self._reader = MaskReader(name, actions)
-        self._reader.follow(vector.single_observation_space, vector.single_action_space, reading)
-        self._method = batch_method(vector)
+        own = Actions(vector.single_action_space, name, reading)  # whose Dicts may be in another order than the run's
+        self._reader = MaskReader(name, own)
+        columns, wanted = own.mask_columns, list(actions.mask_columns)
+        self._order = np.concatenate([np.zeros(0, int), *(columns[part] for part in wanted)])
+        if list(columns) != wanted and (MASK_KEY,) in dict(leaves(vector.single_observation_space)):
+            raise InputError(
+                f"environment {name!r} lists the parts of its action in another order than the run began with, and "
+                f"the network reads {SOURCE_NAMES['observation']} in that order: {', '.join(wanted)}"
+            )
+        self._method = _batch_method(vector)
         if self.source == "method" and not self._method:
             raise InputError(f"environment {name!r} no longer has the {METHOD}() that the run began with")
         unmasked = reading.masks == "none" and actions.mask_size and not reading.ignores_masks
@@ -93,7 +87,8 @@ class Masks:
                 raise self._reader.too_late(SOURCE_NAMES["info"])
             return None
         self.given = self._given(observations, info, terminated)
-        return self._reader.legal(self.given, SOURCE_NAMES[self.source])
+        self.allowed = self._reader.flat(self.given, SOURCE_NAMES[self.source]).take(self._order, axis=1)
+        return self._actions.legal(self.allowed)
 
     def _find_source(self, info: dict[str, Any]) -> MaskSource:
         if _has_mask(info):
@@ -120,7 +115,7 @@ class Masks:
         return [unbatch(info[MASK_KEY], index) if gave[index] else None for index in range(count)]
 
 
-def batch_method(vector: VectorEnv[Any, Any, Any]) -> Callable[[Array], list[Any]] | None:
+def _batch_method(vector: VectorEnv[Any, Any, Any]) -> Callable[[Array], list[Any]] | None:
     """A function from `terminated` to each copy's result of `action_masks()`, or None if there is no such method."""
     stack = layers(vector)
     if methods := [getattr(layer, METHOD) for layer in stack if hasattr(layer, METHOD)]:

@@ -9,11 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from actors.environments.atari import (
-    as_atari_copy,
-    is_atari_spec,
-    preprocessed,
-)
+from actors.environments.atari import as_atari_copy, is_atari_spec, preprocessed
 from actors.environments.contract import AnyEnv
 from actors.environments.normalizing_wrappers import without_normalizers
 from actors.environments.registry import Creator, WrapperCall, find_source, find_wrapper

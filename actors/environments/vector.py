@@ -9,11 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from actors.environments.atari import (
-    ENDS_AT_LOST_LIFE,
-    LIFE_OPTIONS,
-    ShrunkScreens,
-)
+from actors.environments.atari import ENDS_AT_LOST_LIFE, LIFE_OPTIONS, ShrunkScreens
 from actors.environments.copies import Copies
 from actors.environments.info_columns import InfoColumns
 from actors.environments.masks import Masks

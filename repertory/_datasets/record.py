@@ -7,15 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector.utils import iterate
 from minari.data_collector import EpisodeBuffer
 
-from actors.environments.contract import AnyEnv
-from actors.environments.masks import METHOD, MaskReader, batch_method, unbatch
+from actors.environments.copies import Copies
+from actors.environments.masks import Masks
 from actors.environments.native import AnyVectorEnv, checked_reset, checked_step, native_vector
 from actors.environments.one_copy import copy_builder
 from actors.environments.registry import find_source, is_atari
@@ -57,7 +55,7 @@ def record(
     torch.manual_seed(seed)
     returns: list[float] = []
 
-    def play_all(env: AnyEnv, observation_space: AnySpace, action_space: AnySpace) -> Iterator[EpisodeBuffer]:
+    def play_all(env: AnyVectorEnv, observation_space: AnySpace, action_space: AnySpace) -> Iterator[EpisodeBuffer]:
         for index in range(episodes):
             episode = _play(agent, env, seed + index)
             returns.append(sum(episode.rewards))
@@ -68,55 +66,52 @@ def record(
     trained = agent.algorithm.task.spaces
     assert trained
     with closing(_one_environment(settings.env, trained.reading)) as env:
-        check_spaces(settings.env, env.observation_space, env.action_space, trained)
-        left_out = Observations(env.observation_space, settings.env, trained.reading).left_out
-        example = env.reset(seed=seed)[0] if left_out else None
-        stored = (
-            stored_space("observation", env.observation_space, example, left_out),
-            stored_space("action", env.action_space),
-        )
+        observation, action = env.single_observation_space, env.single_action_space
+        check_spaces(settings.env, observation, action, trained)
+        left_out = Observations(observation, settings.env, trained.reading).left_out
+        example = _only_observation(env, checked_reset(settings.env.name, env, seed)[0]) if left_out else None
+        stored = stored_space("observation", observation, example, left_out), stored_space("action", action)
         metadata = {"algorithm_name": settings.algorithm["name"], "description": description}
-        path = create_dataset(dataset_id, play_all(env, *stored), *stored, env.spec, metadata)
+        path = create_dataset(dataset_id, play_all(env, *stored), *stored, _spec_of(env), metadata)
     return f"Recorded {episodes:,} episodes with a mean return of {np.mean(returns):g} as {dataset_id}, in {path}"
 
 
-def _play(agent: Agent, env: AnyEnv, seed: int) -> EpisodeBuffer:
+def _play(agent: Agent, env: AnyVectorEnv, seed: int) -> EpisodeBuffer:
     """One episode, which is truncated where an evaluation would cut it off."""
     run, task = agent.algorithm.run, agent.algorithm.task
     assert task.spaces
-    source = task.spaces.reading.masks
     _, action_adapter = adapters(run.env, task.spaces)
-    reader = MaskReader(task.name, action_adapter)
-    reader.follow(env.observation_space, env.action_space, task.spaces.reading)
-    observations, masks, actions, rewards, terminations, truncations = [], [], [], [], [], []
-    observation, info = env.reset(seed=seed)
-    terminated = truncated = False
+    masks = Masks(task.name, env, action_adapter, task.spaces.reading)
+    stores_masks = masks.source in ("info", "method")  # any other is in the observation
+    spec = _spec_of(env)
+    step_limit = run.evaluation.step_limit(spec.max_episode_steps if spec else None)
+    observations, legal, actions, rewards, terminations, truncations = [], [], [], [], [], []
+    batch, info = checked_reset(task.name, env, seed)
+    terminated = truncated = np.zeros(1, np.bool_)
     agent.reset()
     while True:
-        observations.append(deepcopy(observation))  # an environment may reuse its arrays
-        mask = info.get(MASK_KEY) if source == "info" else None
-        if source == "method" and not terminated:
-            mask = env.get_wrapper_attr(METHOD)()
-        masks.append(reader.flat([mask], MASK_KEY)[0])
-        if terminated or truncated:
+        observations.append(_only_observation(env, batch))
+        masks.read(batch, info, terminated)
+        legal.append(masks.allowed[0])
+        if terminated[0] or truncated[0]:
             break
-        action = agent.act(observation, masks[-1] if source in ("info", "method") else None)
-        actions.append(deepcopy(action))
-        observation, reward, terminated, truncated, info = env.step(action)
-        truncated = truncated or len(actions) >= run.evaluation.step_limit(
-            env.spec.max_episode_steps if env.spec else None
-        )
-        rewards.append(float(np.asarray(reward).item()))
-        terminations.append(bool(terminated))
-        truncations.append(bool(truncated))
+        actions.append(agent.act(observations[-1], legal[-1] if stores_masks else None))
+        played = _stacked(env.single_action_space, actions[-1:])
+        batch, reward, terminated, truncated, info = checked_step(task.name, env, played)
+        if isinstance(env, Copies) and info["broken"][0]:
+            raise InputError(f"environment {task.name!r} raised in the episode of seed {seed}: {env.errors[0]}")
+        truncated = truncated | (len(actions) >= step_limit)
+        rewards.append(float(reward[0]))
+        terminations.append(bool(terminated[0]))
+        truncations.append(bool(truncated[0]))
     return EpisodeBuffer(
         seed=seed,
-        observations=_stacked(env.observation_space, observations),
-        actions=_stacked(env.action_space, actions),
+        observations=_stacked(env.single_observation_space, observations),
+        actions=_stacked(env.single_action_space, actions),
         rewards=rewards,
         terminations=terminations,
         truncations=truncations,
-        infos={MASK_KEY: _by_name(np.array(masks, np.int8), action_adapter)} if source in ("info", "method") else {},
+        infos={MASK_KEY: _by_name(np.array(legal, np.int8), action_adapter)} if stores_masks else {},
     )
 
 
@@ -145,40 +140,19 @@ def _stacked(space: AnySpace, values: list[Any]) -> Any:
     return nested(space, column)
 
 
-def _one_environment(settings: EnvSettings, reading: Reading) -> AnyEnv:
-    """A plain environment wherever the run's has that form, so that `gymnasium.make` can replay the episodes."""
+def _one_environment(settings: EnvSettings, reading: Reading) -> AnyVectorEnv:
+    """A plain copy wherever the run's environment has that form, so that `gymnasium.make` can replay the episodes."""
     source = find_source(settings.name)
     needs_vector = is_atari(settings) or (isinstance(source, EnvSpec) and not source.entry_point)
     if needs_vector and (vector := native_vector(settings, 1, 1, reading)):
-        return _Unbatched(settings.name, vector)
-    return copy_builder(settings, reading)()
+        return vector
+    return Copies(settings.name, copy_builder(settings, reading), 1)
 
 
-class _Unbatched(gymnasium.Env[Any, Any]):
-    """A natively vectorised environment with one copy, as a single environment."""
+def _spec_of(vector: AnyVectorEnv) -> EnvSpec | None:
+    return vector.envs[0].spec if isinstance(vector, Copies) else None
 
-    def __init__(self, name: str, vector: AnyVectorEnv) -> None:
-        self._name = name
-        self._vector = vector
-        self._masks = batch_method(vector)
-        self.observation_space = self._vector.single_observation_space
-        self.action_space = self._vector.single_action_space
 
-    def action_masks(self) -> Any:
-        return self._masks(np.zeros(1, np.bool_))[0] if self._masks else None
-
-    def _single(self, observations: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        observation = next(iter(iterate(self._vector.observation_space, observations)))
-        return observation, {MASK_KEY: unbatch(info[MASK_KEY], 0)} if MASK_KEY in info else {}
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return self._single(*checked_reset(self._name, self._vector, seed))
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        actions = _stacked(self.action_space, [action])
-        observations, reward, terminated, truncated, info = checked_step(self._name, self._vector, actions)
-        observation, info = self._single(observations, info)
-        return observation, reward[0], terminated[0], truncated[0], info
-
-    def close(self) -> None:
-        self._vector.close()
+def _only_observation(vector: AnyVectorEnv, batch: Any) -> Any:
+    """The one entry of a checked batch. It is a copy, as an environment may reuse the parts that are no arrays."""
+    return deepcopy(nested(vector.single_observation_space, lambda keys, _: part_at(batch, keys)[0]))

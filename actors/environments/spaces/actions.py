@@ -12,14 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from actors.environments.spaces.records import (
-    MAX_WIDTH,
-    AnySpace,
-    leaves,
-    name_of,
-    nested,
-    summary_of,
-)
+from actors.environments.spaces.records import MAX_WIDTH, AnySpace, leaves, name_of, nested, summary_of
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
 from protocol.task import Situation
