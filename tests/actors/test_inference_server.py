@@ -4,7 +4,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from harness import small_experiment, wait_for
+from harness import wait_for
 
 import repertory
 from actors.inference_server import InferenceServer
@@ -15,6 +15,8 @@ from protocol.transport import wire
 from protocol.transport.access import Access, Keys, free_address
 from protocol.transport.channel import Channel
 from protocol.transport.link import SocketLink
+from repertory._launch.build import build_experiment
+from repertory._launch.config import read_settings
 
 OUTSIDE = {"env.id": "Repertory/Outside-v0", "env.kwargs": {"observation": [3], "actions": 4, "masked": True}}
 SEEN, LEGAL = np.zeros((2, 3), np.float32), np.ones((2, 4), bool)
@@ -128,6 +130,6 @@ def test_a_bad_request_is_refused_and_the_next_is_served(served, arrays, message
 
 
 def test_a_search_is_not_served():
-    assert not serves_act(small_experiment({"actors.count": 0}, "muzero-cartpole"))
+    assert not serves_act(build_experiment(read_settings("muzero-cartpole", {"actors.count": 0})))
     with pytest.raises(InputError, match="does not search"):
-        serves_act(small_experiment({"actors.serve_act": True}, "muzero-cartpole"))
+        serves_act(build_experiment(read_settings("muzero-cartpole", {"actors.serve_act": True})))

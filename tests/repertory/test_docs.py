@@ -69,6 +69,16 @@ def test_the_example_of_many_tasks_passes_its_rehearsal(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_example_of_an_algorithm_passes_its_rehearsal_with_masks(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(example("extending.md", "python"))
+    (tmp_path / "run.toml").write_text('algorithm.name = "mine:QLearning"\nenv.id = "games:Masked-v0"')
+    monkeypatch.syspath_prepend(tmp_path)
+    lines = list(rehearse(str(tmp_path / "run.toml"), {}))
+    assert "Loaded the checkpoint and played with it" in lines
+    assert [line for line in lines if line.startswith("Warning")] == []
+
+
+@pytest.mark.slow
 def test_the_python_example_trains_an_agent_that_beats_random_play(tmp_path):
     state, score = output_of(example("python.md", "python"), tmp_path).split()[-2:]
     assert state == "finished"
