@@ -6,7 +6,7 @@ import numpy as np
 
 from actors.weights import WeightsClient
 from protocol.algorithm import Algorithm
-from protocol.lag import Reserve, Reserved
+from protocol.messages import Reserve, Reserved
 from protocol.settings import Section
 from protocol.tables import Chunks
 from protocol.transport.client import ReplayClient

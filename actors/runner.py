@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from actors.chunker import chunker_for, divided
-from actors.environments.factory import make_environments
+from actors.environments.batched import make_environments
 from actors.reanalyse import Reanalyser
 from actors.reservation import Reservation
 from actors.seat_rollout import SeatRollout, failed_episode

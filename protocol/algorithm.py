@@ -73,6 +73,10 @@ class Algorithm(ABC, Generic[S]):
     scored_by: tuple[str, ...] = ()  # settings that affect evaluation scores. Changing one resets checkpoints/best
     in_reward_units: ClassVar[tuple[str, ...]] = ()  # settings that, if given, turn `normalize_rewards` off by default
     recorded_by: tuple[str, ...] = ()  # settings that shape the targets stored in replay. `fit` cannot change them
+    # Settings under another value of which the same weights would compute something else. A resume cannot change them.
+    computed_by: ClassVar[tuple[str, ...]] = ("activation", "frame_differences", "value_rescaling")
+    # Settings by which learned values turn back into returns. A resume may change them, and checkpoints keep their own.
+    valued_by: ClassVar[tuple[str, ...]] = ("gamma", "reward_scale")
 
     def __init__(self, settings: S, run: Settings, task: Task) -> None:
         self.settings = settings

@@ -11,10 +11,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from learner.members.member import Member
-from protocol.algorithm import Algorithm, Context, Job, Outcome, Read
+from protocol.algorithm import Algorithm, Context, Explore, Job, Outcome, Policy, Read
 from protocol.errors import InputError
 from protocol.members import seat_fields
-from protocol.multi_agent import MultiAgent
 from protocol.settings import Section
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from protocol.task import Cut
@@ -33,7 +32,7 @@ class SeatCut(Cut):
         return sum(int(np.count_nonzero(~last[:, : self.length])) for last in by_unroll)
 
 
-class Team(MultiAgent):
+class Team(Algorithm[Section]):
     """Has a member for each policy. `policies` is keyed by name, and its tasks list their agents.
 
     Its own task has the environment's name and all the agents. Only the members' tasks have spaces.
@@ -74,6 +73,10 @@ class Team(MultiAgent):
             for key, field in seat_fields(member).items()
         }
         return {QUEUE: self.unroll_queue(fields)}
+
+    def policy(self, networks: nn.ModuleDict, explore: Explore | None) -> Policy:
+        """Only the members have policies."""
+        raise InputError("this takes a run of one agent, and the run has several")
 
     def record(self, chunks: Chunks) -> dict[str, Chunks]:
         return {QUEUE: chunks}

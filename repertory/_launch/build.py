@@ -9,9 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from actors.environments.builtin import outside
-from actors.environments.factory import describe, find_game
-from actors.environments.gymnasium_task import describe_again, recorded_task
-from actors.environments.multi_agent.tasks import describe_policies, policy_tasks
+from actors.environments.multi_agent.policies import describe_policies, policy_tasks
+from actors.environments.registry import find_game
+from actors.environments.trial import describe, describe_again, recorded_task
 from actors.environments.vector import Environments
 from learner.members.tasks import MultitaskExperiment
 from learner.members.team import Team

@@ -10,8 +10,8 @@ from user_algorithms import config_of
 import repertory
 from learner.checkpoints import JOB_STEPS, TRAINED_SECONDS, Checkpoints
 from learner.context import TrainingContext
+from learner.loop import ScheduleClock
 from learner.members.joint import JointJob
-from learner.schedule import ScheduleClock
 from protocol.algorithm import Outcome, Read
 from protocol.formats.checkpoint import Checkpoint
 from protocol.settings import LearnerSettings, Schedule, StopSettings

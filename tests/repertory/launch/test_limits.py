@@ -67,7 +67,7 @@ def test_a_block_that_becomes_one_chunk_may_exceed_the_capacity(tmp_path):
 def never_waits(monkeypatch):
     """Fail instead of hanging: with all roles in one thread, a channel that waits for room would wait for ever."""
 
-    def wait(channel, done, patience=None):
+    def wait(channel, done, patience=None, probe=False):
         channel.poll()
         assert done(), "the channel is full of requests that the server has parked"
 
