@@ -101,7 +101,6 @@ class AlphaZero(Algorithm[A], Generic[A]):
         "algorithm.value_scale": 1,
         "actors.environments": 128,
         "actors.opening_moves": 4,
-        "actors.reload_every": 1,
         "replay.max_bytes": 2_000_000_000,
         "replay.samples_per_insert": 6,
         "learner.learning_rate": {"start": 3e-3, "end": 1e-4},

@@ -157,7 +157,6 @@ class MuZero(Algorithm[MuZeroSettings]):
         "algorithm.evaluation_simulations": 16,
         "algorithm.value_scale": 0.1,
         "actors.environments": 64,
-        "actors.reload_every": 10,
         "replay.capacity": 50_000,
         "replay.samples_per_insert": 4,
         "learner.learning_rate": {"start": 3e-3, "end": 1e-4},
