@@ -1,4 +1,4 @@
-"""Compares Repertory with other libraries (peers) on the same work, and writes the table of docs/performance.md.
+"""Compares Repertory with other libraries (peers) on the same work, and writes a Markdown table.
 
 Each peer is installed in a venv of its own. Every benchmark runs in a network namespace that has only loopback.
 """
@@ -10,57 +10,46 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from contests import PEERS, against_aim, contest, install, number
-from steps import pong_steps
+from support.contests import PEERS, contest, install, number, with_range
+from support.steps import pong_steps
 
 from protocol.tables import Field
 from repertory.networks.policy_value import ResNet
 
-ROUND = (
-    "replay_speed",
-    "reverb",
-    "cpprb",
-    "search_speed",
-    "mctx",
-    "openspiel",
-    "training_speed",
-    "rllib",
-    "sb3",
-    "replay_limits",
-)
-# The work, our figure's name, whose figure it is divided by, and the aim for that ratio.
+ROUND = ("replay", "reverb", "cpprb", "search", "mctx", "openspiel", "training", "rllib", "sb3", "replay_limits")
+# The work, our figure's name, and whose figure it is divided by.
 RATIOS = [
-    ("Streamed prioritized sampling, 256 items of 25 B (items/s)", "sample 25", "reverb", "≥ 15"),
-    ("The same, beside a buffer in the sampler's process", "sample 25", "cpprb", ""),
-    ("The same, through plain `sample`", "plain sample", "reverb", "≥ 6"),
-    ("Streamed items of 158 B", "sample 158", "reverb", "≥ 8"),
-    ("Inserting 25 B steps one at a time (steps/s)", "insert 25", "reverb", "≥ 3"),
-    ("The same", "insert 25", "cpprb", ""),
-    ("The same, of 158 B", "insert 158", "reverb", "≥ 3"),
-    ("Sampling 32 stacked Pong transitions (items/s)", "sample pong", "reverb", "≥ 5"),
-    ("Priority updates, 256 at a time (items/s)", "update", "reverb", "≥ 1"),
-    ("The same", "update", "cpprb", ""),
-    ("The same, if ours too waits for each answer", "update and wait", "reverb", "≥ 1.2"),
-    ("Connect Four search, 4x32 ResNet (simulations/s)", "search resnet", "mctx", "≥ 2"),
-    ("The same", "search resnet", "openspiel", "≥ 8"),
-    ("The same with a 2x128 MLP", "search mlp", "mctx", "≥ 2"),
-    ("IMPALA on CartPole (steps/s)", "impala", "rllib", "≥ 5"),
-    ("PPO on CartPole (steps/s)", "ppo", "sb3", "≥ 3"),
-    ("The same", "ppo", "rllib", "≥ 5"),
-    ("From the command to the first update (s)", "first update", "rllib", "≤ 0.4"),
-    ("Sampling from 10 million steps (items/s)", "sample 10M", "sample 1M", "≥ 0.5"),
-    ("Memory for each of 10 million steps (B)", "memory 10M", "memory 1M", "≤ 1"),
-    ("Recovery of 10 million steps (s)", "recovery 10M", "recovery 1M", "≤ 10"),
+    ("Streamed prioritized sampling, 256 items of 25 B (items/s)", "sample 25", "reverb"),
+    ("The same, beside a buffer in the sampler's process", "sample 25", "cpprb"),
+    ("The same, through plain `sample`", "plain sample", "reverb"),
+    ("Streamed items of 158 B", "sample 158", "reverb"),
+    ("Inserting 25 B steps one at a time (steps/s)", "insert 25", "reverb"),
+    ("The same", "insert 25", "cpprb"),
+    ("The same, of 158 B", "insert 158", "reverb"),
+    ("Sampling 32 stacked Pong transitions (items/s)", "sample pong", "reverb"),
+    ("Priority updates, 256 at a time (items/s)", "update", "reverb"),
+    ("The same", "update", "cpprb"),
+    ("The same, if ours too waits for each answer", "update and wait", "reverb"),
+    ("Connect Four search, 4x32 ResNet (simulations/s)", "search resnet", "mctx"),
+    ("The same", "search resnet", "openspiel"),
+    ("The same with a 2x128 MLP", "search mlp", "mctx"),
+    ("IMPALA on CartPole (steps/s)", "impala", "rllib"),
+    ("PPO on CartPole (steps/s)", "ppo", "sb3"),
+    ("The same", "ppo", "rllib"),
+    ("From the command to the first update (s)", "first update", "rllib"),
+    ("Sampling from 10 million steps (items/s)", "sample 10M", "sample 1M"),
+    ("Memory for each of 10 million steps (B)", "memory 10M", "memory 1M"),
+    ("Recovery of 10 million steps (s)", "recovery 10M", "recovery 1M"),
 ]
-# Figures that are reported without a ratio: the work, our figure's name, and its aim.
+# Figures that are reported without a ratio: the work, and our figure's name.
 FIGURES = [
-    ("Memory for a step of 25 B (B)", "memory 25", "≤ 73"),
-    ("For one of 158 B", "memory 158", "≤ 206"),
-    ("For one of Pong", "memory pong", "≤ 500"),
-    ("Batches of 512 Pong transitions as the learner's tensors (items/s)", "feed", "≥ 25000"),
-    ("SAMPLE's latency beside four writers: median (ms)", "latency median", ""),
-    ("Its 99th percentile (ms)", "latency p99", ""),
-    ("Those writers' inserts (steps/s)", "latency inserts", ""),
+    ("Memory for a step of 25 B (B)", "memory 25"),
+    ("For one of 158 B", "memory 158"),
+    ("For one of Pong", "memory pong"),
+    ("Batches of 512 Pong transitions as the learner's tensors (items/s)", "feed"),
+    ("SAMPLE's latency beside four writers: median (ms)", "latency median"),
+    ("Its 99th percentile (ms)", "latency p99"),
+    ("Those writers' inserts (steps/s)", "latency inserts"),
 ]
 NAMES = {"reverb": "Reverb", "openspiel": "OpenSpiel", "rllib": "RLlib", "sb3": "Stable-Baselines3"}
 NAMES |= {f"{what} 1M": "1 million" for what in ("sample", "memory", "recovery")}
@@ -76,16 +65,16 @@ def prepare_inputs(folder: Path) -> None:
 
 
 def table(rounds: list[Round]) -> str:
-    lines = ["| Work | Repertory | Against | Its figure | Ratio (range) | Aim |", "|---|---|---|---|---|---|"]
-    for work, key, other, aim in RATIOS:
+    lines = ["| Work | Repertory | Against | Its figure | Ratio (range) |", "|---|---|---|---|---|"]
+    for work, key, other in RATIOS:
         pairs = [(one["ours"][key], one[other][key] if other in PEERS else one["ours"][other]) for one in rounds]
         ours, theirs = (number(statistics.median(side)) for side in zip(*pairs, strict=True))
-        ratio = against_aim([a / b for a, b in pairs], aim)
+        ratio = with_range([a / b for a, b in pairs])
         lines.append(f"| {work} | {ours} | {NAMES.get(other, other)} | {theirs} | {ratio} |")
-    lines += ["", "| Work | Reverb | Repertory (range) | Aim |", "|---|---|---|---|"]
-    for work, key, aim in FIGURES:
+    lines += ["", "| Work | Reverb | Repertory (range) |", "|---|---|---|"]
+    for work, key in FIGURES:
         theirs = number(statistics.median(one["reverb"][key] for one in rounds)) if key in rounds[0]["reverb"] else ""
-        lines.append(f"| {work} | {theirs} | {against_aim([one['ours'][key] for one in rounds], aim)} |")
+        lines.append(f"| {work} | {theirs} | {with_range([one['ours'][key] for one in rounds])} |")
     return "\n".join(lines)
 
 
@@ -101,7 +90,7 @@ def main() -> None:
     prepare_inputs(folder)
     rounds: list[Round] = [{"ours": {}} for _ in range(arguments.rounds)]
     if rounds and not arguments.only:
-        for name in ("training_speed", "rllib"):
+        for name in ("training", "rllib"):
             contest(folder, name)  # not counted: it warms the caches that start-up time depends on
     for one in rounds:
         for name in arguments.only or ROUND:

@@ -9,14 +9,15 @@ All runs are serial. A run that DIR holds already is not trained again.
 import argparse
 import io
 import os
+import subprocess
 from contextlib import redirect_stdout
 from pathlib import Path
 
 import minari
 import numpy as np
+from support.commands import REPERTORY
 
 import repertory
-from repertory._datasets.record import record
 
 EPISODES = 20
 MOUNTAIN_CAR_GOAL = -120
@@ -30,7 +31,7 @@ def train(preset, out, **options):
 def demonstrations(expert, name):
     """Record the expert, and check that each episode replays in the real environment to the same rewards."""
     if name not in minari.list_local_datasets():
-        print(record(expert.path, name, EPISODES, seed=1000))
+        subprocess.check_call([*REPERTORY, "dataset", "record", expert, name, f"--episodes={EPISODES}", "--seed=1000"])
     dataset = minari.load_dataset(name)
     env = dataset.recover_environment()
     for episode, metadata in zip(dataset, dataset.storage.get_episode_metadata(range(EPISODES)), strict=True):

@@ -10,12 +10,6 @@ from repertory._launch.config import parse_changes
 from repertory.algorithms.alphazero import AlphaZero
 from repertory.search.evaluation_cache import EvaluationCache
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("preset")
-parser.add_argument("run", type=Path, help="a new folder for the run")
-parser.add_argument("--steps", type=int, default=50_000)
-parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-arguments = parser.parse_args()
 totals = Counter()
 uncounted = AlphaZero.inference
 
@@ -51,14 +45,25 @@ def timed(function, name):
     return call
 
 
-AlphaZero.inference = counted
-settings = {"algorithm.cache_megabytes": 100, "stop.minutes": 0, "stop.steps": arguments.steps}
-repertory.train(arguments.preset, out=arguments.run, settings=settings | parse_changes(arguments.set), serial=True)
-asked = totals["cache"]
-overhead = totals["cache seconds"] - totals["network seconds"]
-print(
-    f"{asked:,} evaluations asked for, {asked // totals['weights']:,} for each set of weights. "
-    f"Hits: {1 - totals['network'] / asked:.1%}, of which {1 - totals['distinct'] / asked:.1%} within a batch. "
-    f"The cache takes {1e6 * overhead / asked:.1f} µs a position, "
-    f"and the network {1e6 * totals['network seconds'] / totals['network']:.1f} µs."
-)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset")
+    parser.add_argument("run", type=Path, help="a new folder for the run")
+    parser.add_argument("--steps", type=int, default=50_000)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    AlphaZero.inference = counted
+    settings = {"algorithm.cache_megabytes": 100, "stop.minutes": 0, "stop.steps": arguments.steps}
+    repertory.train(arguments.preset, out=arguments.run, settings=settings | parse_changes(arguments.set), serial=True)
+    asked = totals["cache"]
+    overhead = totals["cache seconds"] - totals["network seconds"]
+    print(
+        f"{asked:,} evaluations asked for, {asked // totals['weights']:,} for each set of weights. "
+        f"Hits: {1 - totals['network'] / asked:.1%}, of which {1 - totals['distinct'] / asked:.1%} within a batch. "
+        f"The cache takes {1e6 * overhead / asked:.1f} µs a position, "
+        f"and the network {1e6 * totals['network seconds'] / totals['network']:.1f} µs."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from commands import metrics
-from timing import rate
+from support.commands import metrics
+from support.timing import rate
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 

@@ -10,8 +10,8 @@ import re
 import time
 from pathlib import Path
 
-from commands import metrics, scratch_training
-from contests import contest, install
+from support.commands import metrics, scratch_training
+from support.contests import contest, install
 
 # Preset, environment, budget, score, the episodes that the peer's mean is over, and how many settings the peer tries.
 # Our mean is always over 100, which for episodes of 1,000 steps would keep a slow peer waiting for most of an hour.
@@ -68,13 +68,18 @@ def speed(folder):
     print(f"ppo takes {ours:,.0f} steps/s on Hopper, and {peer} {theirs:,.0f}: {ours / theirs:.2f} times as many")
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("folder", type=Path, help="for the peers' venvs, which are kept")
-parser.add_argument("--only", default="", help="a regular expression that picks among the environments and `speed`")
-parser.add_argument("--patience", type=float, default=10)
-arguments = parser.parse_args()
-for one in RACES:
-    if re.search(arguments.only, one[1]):
-        race(arguments.folder.absolute(), *one, arguments.patience)
-if re.search(arguments.only, "speed"):
-    speed(arguments.folder.absolute())
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the peers' venvs, which are kept")
+    parser.add_argument("--only", default="", help="a regular expression that picks among the environments and `speed`")
+    parser.add_argument("--patience", type=float, default=10)
+    arguments = parser.parse_args()
+    for one in RACES:
+        if re.search(arguments.only, one[1]):
+            race(arguments.folder.absolute(), *one, arguments.patience)
+    if re.search(arguments.only, "speed"):
+        speed(arguments.folder.absolute())
+
+
+if __name__ == "__main__":
+    main()

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from commands import REPERTORY, ask, metrics, train
+from support.commands import REPERTORY, ask, metrics, train
 
 STEPS = {"grid": 60_000, "search": 100_000, "report": 60_000}
 NEW_SEEDS = (100, 101, 102)  # which neither the search nor its confirmation has used

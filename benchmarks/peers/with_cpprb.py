@@ -2,8 +2,8 @@
 
 import numpy as np
 from cpprb import PrioritizedReplayBuffer
-from steps import SMALL_TABLE, small_steps
-from timing import rate, report
+from support.steps import SMALL_TABLE, small_steps
+from support.timing import rate, report
 
 steps = small_steps(SMALL_TABLE, 25)
 fields = {name: {"shape": column.shape[1:] or 1, "dtype": column.dtype} for name, column in steps.items()}

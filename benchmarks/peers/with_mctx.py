@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from timing import rate, report, use_one_core
+from support.timing import rate, report, use_one_core
 
 use_one_core()
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyspiel
 import torch
 from open_spiel.python.algorithms import mcts
-from timing import rate, report, use_one_core
+from support.timing import rate, report, use_one_core
 
 SIMULATIONS = 32
 use_one_core()

@@ -9,8 +9,8 @@ import psutil
 import reverb
 import tensorflow as tf
 from reverb import structured_writer
-from steps import PONG_TABLE, SMALL_TABLE, small_steps
-from timing import rate, report
+from support.steps import PONG_TABLE, SMALL_TABLE, small_steps
+from support.timing import rate, report
 
 TABLE = "steps"
 

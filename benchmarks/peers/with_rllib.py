@@ -8,7 +8,7 @@ from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.impala.torch.impala_torch_learner import IMPALATorchLearner
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-from timing import rate, report
+from support.timing import rate, report
 
 SECONDS, BATCH = 10, 512
 updates = []

@@ -6,7 +6,7 @@ import time
 from sample_factory.algo.runners.runner import AlgoObserver
 from sample_factory.train import make_runner
 from sf_examples.mujoco.train_mujoco import parse_mujoco_cfg, register_mujoco_components
-from timing import report
+from support.timing import report
 
 WARM_UP, STEPS = 20_000, 150_000
 

@@ -3,7 +3,7 @@
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from timing import rate, report
+from support.timing import rate, report
 
 environments = make_vec_env("CartPole-v1", 32, env_kwargs={"disable_env_checker": True})
 policy = {"optimizer_kwargs": {"fused": True, "eps": 1e-5}}

@@ -105,8 +105,7 @@ def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(
     # Its only actor is cut off, so the learner waits and this test leaves the processor to the others.
     (lab.launcher / "connection.json").write_text(lab.ssh("alpha", f"cat {shlex.quote(run)}/connection.json").stdout)
     beside_it = ["nsenter", "--target", str(lab.hosts[lost].pid), "--net", sys.executable, "-c", WITNESS, lab.launcher]
-    environment = ENVIRONMENT | {"PYTHONPATH": f"{ROOT}/tests/support:{ROOT}/benchmarks"}
-    with subprocess.Popen(beside_it, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as witness:
+    with subprocess.Popen(beside_it, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=ENVIRONMENT) as witness:
         assert witness.stdout.readline()
         lab.ip(f"link set {lost} down")
         time.sleep(30)  # longer than a link waits before it reconnects, and shorter than the cluster's patience

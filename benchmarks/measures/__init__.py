@@ -1,0 +1,1 @@
+"""The ways to score a run. A measure takes the run's folder and its row's arguments, and yields figures."""

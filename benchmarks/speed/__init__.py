@@ -1,0 +1,1 @@
+"""Repertory's side of compare.py, which runs each of these in a process of its own."""
