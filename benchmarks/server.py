@@ -102,7 +102,7 @@ def limits() -> None:
         channel = Channel(SocketLink(access.replay, access))
         for megabytes in (0.5, WEIGHTS_MEGABYTES):
             channel.call(PutWeights(), {"weights": np.zeros(int(megabytes * 1e6), np.uint8)})
-            rate, cost = median_of(lambda: saturate(folder, server, 4, GetWeights(part=0), {}))
+            rate, cost = median_of(lambda: saturate(folder, server, 4, GetWeights(), {}))
             print(f"Weights of {megabytes} MB: {rate:,.0f} a second, {1e3 * cost:.2f} ms of CPU each")
     with served(capacity=200_000, order="priority") as (folder, server):
         large = Chunks(pong_steps(800), np.full(8, 100)).arrays()

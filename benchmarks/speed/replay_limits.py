@@ -14,13 +14,13 @@ from support.timing import rate, report
 
 import repertory
 from learner.context import TrainingContext
-from learner.prefetcher import Prefetcher
 from protocol.algorithm import Read
 from protocol.devices import prepare_process
 from protocol.settings import LearnerSettings
 from protocol.transport.access import Access
 from protocol.transport.channel import Channel
 from protocol.transport.link import SocketLink
+from protocol.transport.stream import Stream
 from repertory import Window
 
 WRITERS, WRITER_STEPS_PER_SECOND = 4, 25_000
@@ -73,7 +73,7 @@ def latency():
 
 
 def prefetching(pong):
-    """Items per second from the learner's prefetcher, with no updates. An item is two stacks of four frames."""
+    """Items per second as the learner's tensors, with no updates. An item is two stacks of four frames."""
     prepare_process(1)
     with served(capacity=10**6, order="priority") as (folder, server):
         with repertory.connect(folder / "connection.json") as replay:
@@ -82,13 +82,11 @@ def prefetching(pong):
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         channel, context = Channel(SocketLink(access.replay, access)), TrainingContext(settings, device)
         read = Read("steps", 512, None, {"observation": Window((0, 1), 4, mask=False)})
-        batches = Prefetcher(channel, read, PREFETCH, context, None)
+        stream = Stream(channel, read.request())
 
         def take():
-            while not batches.batches:
-                batches.refill()
-                channel.poll(0 if batches.batches else 0.01)
-            return len(batches.batches.popleft().data["observation"])
+            stream.ask_ahead(PREFETCH)
+            return len(context.to_device(stream.take()).data["observation"])
 
         return {"feed": rate(take)}
 
