@@ -242,8 +242,11 @@ def mentioned(one: Definition) -> Iterator[Definition]:
 def listed_members(one: Definition) -> list[ast.stmt]:
     assert isinstance(one.node, ast.ClassDef)
     unlisted = UNLISTED.get(one.name, "").split()
-    members = []
-    for node in one.node.body:
+    members: list[ast.stmt] = []
+    private_bases = [ast.unparse(base) for base in one.node.bases if ast.unparse(base).startswith("_")]
+    parents = [node for node in source(one.module)[1].body if name_of(node) in private_bases]
+    inherited = [node for parent in parents for node in ast.iter_child_nodes(parent) if isinstance(node, ast.AnnAssign)]
+    for node in (*inherited, *one.node.body):
         name = name_of(node)
         public = name == "__init__" or name[:1] not in ("", "_")
         if public and name not in unlisted and (isinstance(node, ast.FunctionDef) or "*" not in unlisted):
