@@ -29,12 +29,13 @@ class SearchPolicy:
         self._extension = extension
         self._exploring = explore is not None
         self._random = explore.random if explore else np.random.default_rng(0)
-        self._moves_played: Array = np.zeros(1, np.int64)  # in each game. The first call broadcasts it to [games]
+        self._moves_played: Array = np.zeros(1, np.int64)  # in each game
 
     def act(self, situation: Situation, progress: float) -> Decision:
         temperature = None
         if self._exploring:
-            self._moves_played = np.where(situation.first, 0, self._moves_played + 1)
+            # A match asks only about the games in which it is this player's turn, so their number changes.
+            self._moves_played = np.where(situation.first, 0, np.resize(self._moves_played, len(situation.first)) + 1)
             sampling = self._moves_played < (self._settings.temperature_moves or np.inf)
             temperature = np.where(sampling, self._settings.temperature.at(progress), 0.0)
         tree = self._model.root(situation, self._random)

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from boards import Endless, game_of
+from boards import Endless, game_of, tiny_algorithm
 
 from actors.evaluation.elo import Fit, match_rating
-from actors.evaluation.matches import RESIGN, BatchedMatch, Match, Side, rollout_player
+from actors.evaluation.matches import RESIGN, BatchedMatch, Match, Side, policy_player, rollout_player
 from actors.evaluation.play import Tally, finish
+from actors.evaluation.scoring import exploring
 from protocol.settings import EnvSettings
 
 
@@ -54,6 +55,14 @@ def test_the_rollout_search_beats_a_player_that_does_not_look(name):
     game, random = game_of(name), np.random.default_rng(0)
     players = rollout_player(game, 100, random), lambda states: [state.legal_actions()[-1] for state in states]
     assert finish(Match(game, 10, 2, 500, random).between(*players)).tally.wins >= 9
+
+
+def test_a_search_that_samples_plays_a_match_whose_games_differ_in_length():
+    algorithm = tiny_algorithm({"algorithm.simulations": 2})
+    player = policy_player(algorithm.game, algorithm.policy(algorithm.networks().eval(), exploring(0)))
+    results = finish(Match(algorithm.game, 8, 2, 500, np.random.default_rng(0)).between(player, first_legal))
+    assert results.tally.games == 8
+    assert len(set(results.lengths)) > 1
 
 
 def test_a_match_of_a_game_that_cycles_ends_in_draws():
