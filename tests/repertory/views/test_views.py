@@ -54,7 +54,7 @@ def test_a_run_leaves_its_scores_its_videos_and_each_roles_profile(run):
         ("learner", "run_backward"),
         ("actor-0", "(play)"),
         ("replay", "(step)"),
-        ("evaluator", "(assess)"),
+        ("evaluator", "(play)"),
     ):
         assert function in (run.path / f"profiles/{role}.txt").read_text()
 
