@@ -108,13 +108,6 @@ class EnvSettings(Section, frozen=True):
             "own end, or for 10,000 moves if it declares no length.",
         ),
     ] = 0
-    compiled_rules: Annotated[
-        bool,
-        Meta(
-            description="Play OpenSpiel's Othello and Go by compiled rules, with richer planes than OpenSpiel's, and "
-            "train under the board's symmetries. Connect Four and tic-tac-toe are always played so."
-        ),
-    ] = False
 
     @property
     def name(self) -> str:
@@ -165,9 +158,6 @@ class ActorSettings(Section, frozen=True):
             "with no actors always has one."
         ),
     ] = False
-    reload_every: Annotated[
-        int, Meta(ge=1, description="Number of steps of an actor's environments between its checks for newer weights.")
-    ] = 25
     device: Annotated[
         Device,
         Meta(

@@ -24,6 +24,9 @@ Tree = dict[str, Any]
 REMOVED_SETTINGS = {
     "algorithm.actor_priorities": "with `prioritized`, actors always compute the first priorities",
     "algorithm.queue_batches": "the queue holds 2 batches",
+    "actors.reload_every": "actors look for new weights every 1, 4 or 25 steps, as the game and its tables need",
+    "env.compiled_rules": "Othello and Go are always played by compiled rules. "
+    "For OpenSpiel's own planes, set env.kwargs.openspiel_planes = true",
     "learner.prefetch": "the learner asks ahead for 6 batches, for 2 from a queue, and for 1 under a max_lag",
 }
 

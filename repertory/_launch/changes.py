@@ -17,10 +17,7 @@ from repertory._launch.stored_run import StoredRun
 from repertory._launch.trust import check_trusted
 
 # Stored replay and checkpoints are only valid for the values that these settings had.
-FIXED_BY_REPLAY = (
-    *("replay.dataset", "algorithm.name"),
-    *("env.id", "env.history", "env.channels", "env.policies", "env.compiled_rules"),
-)
+FIXED_BY_REPLAY = ("replay.dataset", "algorithm.name", "env.id", "env.history", "env.channels", "env.policies")
 # With another value of one of these, the same weights would fit the network, and compute something else.
 FIXED_BY_WEIGHTS = ("algorithm.activation", "algorithm.frame_differences", "algorithm.value_rescaling")
 # Learned values are turned back into returns by these. A resume may change them, and earlier checkpoints keep theirs.

@@ -129,7 +129,6 @@ class Impala(Algorithm[ImpalaSettings]):
         "algorithm.normalize_observations": True,
         "algorithm.normalize_rewards": True,
         "actors.environments": 64,
-        "actors.reload_every": 4,
         "replay.capacity": 4_000,
         "learner.batch_size": 16,
         "learner.learning_rate": {"start": 2e-3, "end": 0},
