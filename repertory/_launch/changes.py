@@ -8,20 +8,18 @@ import torch
 from msgspec.structs import replace
 
 from learner.checkpoints import holds, settings_buffers
+from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Tensors
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment, stored_experiment
+from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory._launch.stored_run import StoredRun
 from repertory._launch.trust import check_trusted
 
 # Stored replay and checkpoints are only valid for the values that these settings had.
 FIXED_BY_REPLAY = ("replay.dataset", "algorithm.name", "env.id", "env.history", "env.channels", "env.policies")
-# With another value of one of these, the same weights would fit the network, and compute something else.
-FIXED_BY_WEIGHTS = ("algorithm.activation", "algorithm.frame_differences", "algorithm.value_rescaling")
-# Learned values are turned back into returns by these. A resume may change them, and earlier checkpoints keep theirs.
-VALUED_BY = ("gamma", "reward_scale")
 # Scores from before a change of one of these cannot be compared with those after it.
 SCORED_BY = (
     "env.kwargs",
@@ -59,18 +57,32 @@ def rebuild(run: StoredRun, changes: Mapping[str, Any], saved: Checkpoint | None
 def check_unedited(run: StoredRun, checkpoint: Checkpoint) -> None:
     """Refuse a config.toml that has been edited so that the checkpoint would no longer act as it was trained to."""
     trained, now = _dotted(run.trained_under(checkpoint)), _dotted(run.settings())
-    for key in (*FIXED_BY_REPLAY, *FIXED_BY_WEIGHTS):
+
+    def check(key: str) -> None:
         if trained.get(key) != now.get(key):
             raise InputError(
                 f"{run.folder.config}: {key} was edited, and the checkpoint was trained with {trained.get(key)!r}. "
                 "Put that back"
             )
 
+    for key in FIXED_BY_REPLAY:  # first, as one of them names the algorithm
+        check(key)
+    for name in _algorithm_class(run).computed_by:
+        check(f"algorithm.{name}")
+
 
 def as_valued(run: StoredRun, checkpoint: Checkpoint) -> dict[str, Any]:
-    """The checkpoint's own values of the settings in VALUED_BY, by dotted key."""
+    """The checkpoint's own values of its algorithm's `valued_by`, by dotted key."""
     trained = run.trained_under(checkpoint).algorithm
-    return {f"algorithm.{name}": trained[name] for name in VALUED_BY if name in trained}
+    return {f"algorithm.{name}": trained[name] for name in _algorithm_class(run).valued_by if name in trained}
+
+
+def _algorithm_class(run: StoredRun) -> type[Algorithm[Any]]:
+    settings = run.settings()
+    check_trusted(run.folder.path, [settings], ["algorithm"])
+    name = str(settings.algorithm.get("name", ""))
+    allow_users_modules(name)
+    return find_algorithm(name)
 
 
 def _replay_mismatch(old: Experiment, new: Experiment) -> str:

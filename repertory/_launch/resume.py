@@ -19,7 +19,7 @@ from protocol.messages import WeightsInfo
 from protocol.settings import StopSettings
 from protocol.transport.access import Access, Keys
 from repertory._launch.build import build_experiment
-from repertory._launch.changes import FIXED_BY_WEIGHTS, changed_settings, overwritten, rebuild, rescoring
+from repertory._launch.changes import changed_settings, overwritten, rebuild, rescoring
 from repertory._launch.launch import check_runnable, record_launch
 from repertory._launch.memory import check_networks
 from repertory._launch.plugins import find_algorithm
@@ -153,13 +153,14 @@ def check_restorable(folder: RunFolder, old: Experiment, new: Experiment, saved:
     advice = f"Start a new run with --init-from {folder.path}"
     if "learner.init_from" in changed and new.run.learner.init_from:
         raise InputError("learner.init_from cannot change on resume, which continues the run's own weights")
-    for key in FIXED_BY_WEIGHTS:
+    algorithm_class = find_algorithm(new.run.algorithm["name"])
+    for key in (f"algorithm.{name}" for name in algorithm_class.computed_by):
         if key in changed and saved.counters.updates:
             raise InputError(f"{key} cannot change on resume: the checkpoint's weights were trained for it. {advice}")
     for key, tensors in overwritten(old.run, new, saved.networks).items():
         raise InputError(f"{key} cannot change on resume: the checkpoint holds {tensors[0]}, which it set. {advice}")
     if new.run.algorithm.get("normalize_rewards"):
-        for name in find_algorithm(new.run.algorithm["name"]).in_reward_units:
+        for name in algorithm_class.in_reward_units:
             if f"algorithm.{name}" in changed:
                 raise InputError(f"algorithm.{name} cannot change on resume, as the run normalises rewards. {advice}")
     networks = new.networks()
