@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from actors.environments.boards import play_random, random_openings, sample_moves, situation_of
+from actors.environments.boards import situation_of
 from actors.evaluation.play import Arena, Ending, P, Results, Work, play
+from actors.games.random_play import play_random, random_openings, sample_moves
 from protocol.algorithm import Decision, Policy
 from protocol.errors import InputError
 from protocol.game import OVER, Game, State, move_limit

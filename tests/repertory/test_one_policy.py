@@ -11,7 +11,7 @@ from exported import session, store_run
 from harness import Stage
 
 import repertory
-from actors.evaluation.match import situation_for
+from actors.evaluation.matches import situation_for
 from actors.inference_server import InferenceServer
 from protocol.task import Situation
 from protocol.transport.access import Keys, free_address
