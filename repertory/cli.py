@@ -25,7 +25,7 @@ from repertory._api.run import Run, log_lines
 from repertory._commands import cluster
 from repertory._commands.dataset import app as dataset_commands
 from repertory._commands.list_runs import list_runs
-from repertory._commands.options import Trust
+from repertory._commands.options import Config, Json, RunPath, Trust
 from repertory._commands.sweep import sweep
 from repertory._launch.config import parse_changes, preset_names, preset_path, read_tables
 from repertory._views.console import describe_status, print_anything
@@ -58,7 +58,6 @@ app.add_typer(dataset_commands, name="dataset")
 app.command("list")(list_runs)
 app.command()(sweep)
 
-RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Changes = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a setting, such as learner.batch_size=64. Repeatable."),
@@ -70,9 +69,6 @@ Address = Annotated[
 ]
 Bind = Annotated[str | None, Option(metavar="HOST", help="Listen at this address, for outside actors on other hosts.")]
 Profile = Annotated[bool, Option("--profile", help="Write a CPU profile of each role in RUN/profiles.")]
-Config = Annotated[
-    str | None, Argument(metavar="[PRESET|FILE.toml]", help="Without it, a preset is chosen to suit --env.")
-]
 Env = Annotated[
     list[str] | None,
     Option(
@@ -108,7 +104,6 @@ Simulations = Annotated[
 Dataset = Annotated[
     str | None, Option(metavar="DATASET_ID", help="Fill replay from this local Minari data set before the first step.")
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -212,8 +207,7 @@ def status(
         from repertory._views import watch as screen
 
         screen.watch(RunFolder.open(run))
-        return
-    if as_json:
+    elif as_json:
         print(json.dumps(Run(run).status(), indent=2))
     else:
         print(describe_status(RunFolder.open(run).status()))
@@ -377,7 +371,7 @@ def check(config: Config = None, env: Env = None, changes: Changes = None, datas
     """Try a config in seconds: test its environment, act, learn, save and load."""
     from repertory._commands.check import rehearse
 
-    for line in rehearse(config, parse_changes(changes or []) | flag_changes(env, None, None, None, None, dataset)):
+    for line in rehearse(config, parse_changes(changes or []) | flag_changes(env=env, dataset=dataset)):
         print(f"ok  {line}", flush=True)
 
 

@@ -180,11 +180,11 @@ def _start(launch: "Launch", placement: Placement, detach: bool, on_evaluation: 
 
 
 def flag_changes(
-    env: str | Sequence[str] | None,
-    actors: int | None,
-    seed: int | None,
-    minutes: float | None,
-    init_from: StrPath | None,
+    env: str | Sequence[str] | None = None,
+    actors: int | None = None,
+    seed: int | None = None,
+    minutes: float | None = None,
+    init_from: StrPath | None = None,
     dataset: str | None = None,
     tracker: str | None = None,
 ) -> dict[str, Any]:

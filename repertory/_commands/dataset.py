@@ -1,19 +1,18 @@
 """The `repertory dataset` commands."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from repertory._commands.options import Trust
+from repertory._commands.options import RunPath, Trust
 
 app = typer.Typer(help="Record data sets in Minari's format.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @app.command()
 def record(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run's folder.")],
+    run: RunPath,
     dataset_id: Annotated[str, Argument(metavar="DATASET_ID", help="A new id, such as cartpole/expert-v0.")],
     episodes: Annotated[int, Option(metavar="N", min=1, max=10**6, help="Number of episodes to play.")] = 100,
     seed: Annotated[

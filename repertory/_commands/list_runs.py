@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-from typer import Argument, Option
+from typer import Argument
 
 from protocol.errors import InputError
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import RunFolder
+from repertory._commands.options import Json
 from repertory._launch.provenance import read_provenance
 from repertory._launch.stored_run import open_run
 
@@ -20,7 +21,7 @@ HEADINGS = ("RUN", "STATE", "ALGORITHM", "ENV", "SEED", "STEPS", "TIME", "SCORE"
 
 def list_runs(
     folder: Annotated[Path | None, Argument(metavar="[DIR]", help="Searched to any depth. By default, runs.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """List the runs in a folder."""
     root = folder.expanduser() if folder else Path("runs")

@@ -3,19 +3,17 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from deploy.placement import Placement
 from repertory._api.functions import flag_changes
-from repertory._commands.options import Trust
+from repertory._commands.options import Config, Trust
 from repertory._launch.config import parse_changes
 
 
 def sweep(
     out: Annotated[Path, Option(metavar="DIR", help="The sweep's folder. The same command carries a sweep on.")],
-    config: Annotated[
-        str | None, Argument(metavar="[PRESET|FILE.toml]", help="Without it, a preset is chosen to suit --env.")
-    ] = None,
+    config: Config = None,
     env: Annotated[list[str] | None, Option("--env", metavar="ENV", help="The environment, as for train.")] = None,
     seeds: Annotated[
         int | None,
@@ -52,8 +50,10 @@ def sweep(
     from repertory._sweep.plan import Plan
     from repertory._sweep.runner import run_sweep
     from repertory._sweep.space import parse_vary
+    from repertory._views.report import write_report
 
     placement = Placement(serial, address).checked()
-    settings = parse_changes(changes or []) | flag_changes(env, actors, None, minutes, None)
+    settings = parse_changes(changes or []) | flag_changes(env=env, actors=actors, minutes=minutes)
+    plan = Plan(config, settings, parse_vary(vary or []), seeds, trials)
     with trusting(trust):
-        run_sweep(Plan(config, settings, parse_vary(vary or []), seeds, trials), out.expanduser(), placement, jobs)
+        run_sweep(plan, out.expanduser(), placement, jobs, write_report)

@@ -40,17 +40,18 @@ def given_by(source: str | None, changes: Mapping[str, Any]) -> Given:
     if source is not None:
         path = config_path(source)
         preset = path.stem if path.parent == PRESETS else str(read_config(path).get("preset", ""))
-    return Given(preset, sorted(key for key, _ in _leaves(_own(source, changes))))
+    return Given(preset, sorted(key for key, _ in _leaves(own_settings(source, changes))))
 
 
-def _own(source: str | None, changes: Mapping[str, Any]) -> Tree:
+def own_settings(source: str | None, changes: Mapping[str, Any]) -> Tree:
+    """The settings that a command gives, beyond those of its preset, by dotted key."""
     _, own = settings_by_origin(source or {}, changes)
     return {key: value for key, value in own.items() if key != "format"}
 
 
 def difference(stored: SweepFile, source: str | None, changes: Mapping[str, Any]) -> str:
     """What the sweep has that this command does not, such as "another seed". Empty if the command repeats it."""
-    own = _own(source, changes)
+    own = own_settings(source, changes)
     if stored.given is None:  # its preset is not recorded, but what it trains is
         preset, _ = settings_by_origin(source or choose_preset({}, changes), changes)
         own = {key: preset[key] for key in ("algorithm.name", "env.id") if key in preset} | own

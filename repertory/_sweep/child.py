@@ -9,11 +9,17 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import tomli_w
 
 from protocol.formats.files import keep_from_children
+from protocol.formats.run_folder import NONE_IN_TOML
 from protocol.secrets import redacted_text
 
 CLOSING_SECONDS = 180  # a run that has not ended so long after it was told to stop is killed
+# Holds further arguments of a run's command, as JSON. Other users can read a command line, but not this.
+SECRET_ARGUMENTS = "REPERTORY_SECRET_ARGUMENTS"
 
 
 class Child:
@@ -50,6 +56,20 @@ class Child:
         return redacted_text(lines[-1].removeprefix("error: ")) if code else ""
 
 
+def secret_variables(secrets: Mapping[str, Any]) -> dict[str, str]:
+    """The environment variables that give these settings to a `Child`, as a sweep's files hold no secret."""
+    return {SECRET_ARGUMENTS: json.dumps([f"--set={key}={_inline(value)}" for key, value in secrets.items()])}
+
+
+def _inline(value: Any) -> str:
+    """A value as TOML, on one line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_inline(name)} = {_inline(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return _inline(NONE_IN_TOML) if value is None else tomli_w.dumps({"v": value}).removeprefix("v = ").strip()
+
+
 def _stop_with_the_sweep(pipe: int) -> None:
     os.read(pipe, 1)  # the sweep never writes, so this returns when its end closes
     os.kill(os.getpid(), signal.SIGTERM)
@@ -63,9 +83,8 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a user's code that reads its input must not wait on the pipe
     sys.argv[0] = "repertory"
     from repertory import cli
-    from repertory._sweep.secrets import ARGUMENTS
 
-    sys.argv += json.loads(os.environ.pop(ARGUMENTS, "[]"))
+    sys.argv += json.loads(os.environ.pop(SECRET_ARGUMENTS, "[]"))
     cli.main()
 
 

@@ -1,6 +1,5 @@
 """A sweep's folder: where its runs are, and sweep.toml, which lets the same command carry it on."""
 
-import datetime
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from msgspec import Struct
 
 from protocol.errors import InputError, check_format
 from protocol.formats import files
-from protocol.formats.run_folder import RunFolder
+from protocol.formats.run_folder import TOML_TIMES, RunFolder
 from repertory._launch.config import convert, read_toml
 from repertory._sweep.space import Values, Vary
 
@@ -101,7 +100,7 @@ class SweepFolder:
         return stored
 
     def write(self, stored: SweepFile) -> None:
-        tree = msgspec.to_builtins(stored, builtin_types=(datetime.datetime, datetime.date, datetime.time))
+        tree = msgspec.to_builtins(stored, builtin_types=TOML_TIMES)
         files.write_atomically(self.file, tomli_w.dumps(tree).encode())
 
     def seeds_begun(self, first_seed: int) -> int:

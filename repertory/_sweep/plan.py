@@ -1,7 +1,8 @@
 """What a sweep is to run: the arguments of its command, checked against the sweep that it carries on, if any."""
 
 import dataclasses
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,18 +14,20 @@ from msgspec.structs import replace
 from deploy.placement import Placement
 from protocol.errors import InputError
 from protocol.experiment import Experiment
+from protocol.formats.files import write_atomically
+from protocol.formats.run_folder import config_text
+from protocol.secrets import has_secrets, leaves
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment
-from repertory._launch.config import read_settings, settings_by_origin
+from repertory._launch.config import Tree, read_settings, read_without_defaults, settings_by_origin
 from repertory._launch.dataset import sized_for_dataset
 from repertory._launch.defaults import BUDGETS, read_new_settings, sized_for_speed
 from repertory._launch.launch import check_runnable
+from repertory._launch.trust import check_trusted, trusting, trusts_everything
 from repertory._launch.warm_start import with_start_file
-from repertory._sweep.base_config import algorithm_settings, config_tree, difference, given_by, rebased
+from repertory._sweep.base_config import algorithm_settings, config_tree, difference, given_by, own_settings, rebased
 from repertory._sweep.folder import FORMAT, MAX_RUNS, SEEDS, SweepFile, SweepFolder, Trial
-from repertory._sweep.secrets import secrets_given
 from repertory._sweep.space import Range, Space, Values, Vary, first_values, grid, grid_size, search_space
-from repertory._sweep.stored_names import check_stored_names
 
 EVALUATIONS = 10  # in a run of `stop.steps`, unless `evaluation.every` is given
 CHOOSE_DEFAULTS = ("algorithm.name", "env.id")  # a trial's other defaults depend on these settings
@@ -65,11 +68,28 @@ class Plan:
         elif plan.seeds < (begun := folder.seeds_begun(stored.first_seed)):
             found = f"{begun} seeds, and --seeds may only grow"
         else:
-            check_stored_names(folder, stored, self.source, self.changes)
+            self._check_names(folder, stored)
             found = difference(stored, self.source, {**self.changes, **first_values(self.vary)})
         if found:
             raise InputError(f"{folder.path} holds a sweep with {found}. Repeat its command, or choose another --out")
         return plan
+
+    def _check_names(self, folder: SweepFolder, stored: SweepFile) -> None:
+        """Refuse files that name code which the command does not, as for a run's folder."""
+        varied = [value for _, value in leaves(self.vary)]
+        for key, value in leaves([stored.sizes, *(trial.values for trial in stored.trials)]):
+            if not (isinstance(value, int | float) or value in varied):
+                raise InputError(f"{folder.file} was edited: it has a value of {key} that --vary does not list")
+        paths = filter(Path.exists, map(folder.config, range(len(stored.trials))))
+        configs: list[Path | Tree] = [stored.base, *paths]
+        secrets = self.secrets({})
+        with trusting(trusts_everything(), settings_by_origin(self.source or {}, self.changes), self.vary):
+            check_trusted(folder.path, [read_without_defaults(one, secrets) for one in configs])
+
+    def secrets(self, values: Mapping[str, Any]) -> Tree:
+        """The settings of a trial that hold a secret. No file of the sweep has them, so the command gives them."""
+        own = own_settings(self.source, {**self.changes, **values})
+        return {key: value for key, value in own.items() if has_secrets({key: value})}
 
     def settings(self, values: Mapping[str, Any]) -> Settings:
         """The validated settings of a trial's first seed. No environment is started."""
@@ -97,8 +117,7 @@ class Plan:
     def _from_defaults(self, values: Mapping[str, Any]) -> Settings:
         changes = {**self.changes, **values}
         settings, _ = read_new_settings(self.source, changes)
-        _, own = settings_by_origin(self.source or {}, changes)
-        if not settings.evaluation.every and "evaluation.every" not in own:
+        if not settings.evaluation.every and "evaluation.every" not in own_settings(self.source, changes):
             every = settings.stop.steps // EVALUATIONS
             settings = replace(settings, evaluation=replace(settings.evaluation, every=every))
         return settings
@@ -109,7 +128,7 @@ class Plan:
         with suppress(InputError):  # today's defaults may contradict a command that suited those of its day
             before, after = (config_tree(self._from_defaults(one)) for one in (base_values, values))
             tree = rebased(tree, before, after)
-        return read_settings(tree, {**stored.sizes, **secrets_given(self.source, self.changes), **values})
+        return read_settings(tree, {**stored.sizes, **self.secrets({}), **values})
 
     def _base_for(self, stored: SweepFile, values: Mapping[str, Any]) -> tuple[Settings, Values]:
         """The stored config to build a trial from, and the varied values that it has.
@@ -142,17 +161,15 @@ class Plan:
 
         They are the whole grid, or for a search each choice and each end of a range, beside the lists' first values.
         """
-        if self.size * self.seeds > MAX_RUNS:
-            raise InputError(
-                f"a sweep has at most {MAX_RUNS:,} runs, and this one would have {self.size * self.seeds:,}"
-            )
+        runs = self.size * self.seeds
+        if runs > MAX_RUNS:
+            raise InputError(f"a sweep has at most {MAX_RUNS:,} runs, and this one would have {runs:,}")
         if self.trials and not self.vary:
             raise InputError("--trials needs something to search: add --vary 'KEY=[LOW, HIGH]'")
         if self.trials:
             options = {key: one[:2] if isinstance(one, Range) else one for key, one in self.space().items()}
-            combinations = [
-                first_values(self.vary) | {key: value} for key, values in options.items() for value in values
-            ]
+            first = first_values(self.vary)
+            combinations = [first | {key: value} for key, values in options.items() for value in values]
         else:
             combinations = grid(self.vary)
         for values in combinations:
@@ -166,10 +183,11 @@ class Plan:
         """
         errors = []
         for values in combinations:
+            changes = {**self.changes, **values}
             try:
                 built = build_experiment(with_start_file(self.settings(values)))
-                sized = built if self.stored else sized_for_speed(built, self.source, {**self.changes, **values})[0]
-                fitted = sized if self.stored else sized_for_dataset(sized, self.source, {**self.changes, **values})[0]
+                sized = built if self.stored else sized_for_speed(built, self.source, changes)[0]
+                fitted = sized if self.stored else sized_for_dataset(sized, self.source, changes)[0]
                 check_runnable(fitted, out, placement)
             except Exception as error:  # a user's environment may raise anything, and that fails only its trial
                 errors.append(error)
@@ -184,3 +202,26 @@ class Plan:
         base = config_tree(self.settings(first), masked=True)
         given = given_by(self.source, {**self.changes, **first})
         return SweepFile(FORMAT, bool(self.trials), self.vary, base, sizes, trials, self.seeds, given)
+
+
+def write_configs(plan: Plan, folder: SweepFolder, stored: SweepFile, numbers: Iterable[int]) -> None:
+    """Write the missing configs of these trials, and then sweep.toml. Refuses a config that was edited.
+
+    Each is written once, so that all seeds of a trial get the same settings.
+    """
+    for number in numbers:
+        trial = stored.trials[number]
+        path = folder.config(number)
+        if path.exists():
+            if trial.checksum not in (None, zlib.crc32(path.read_bytes())):
+                raise InputError(f"{path} was edited, and a trial's settings cannot change. Delete it to carry on")
+            continue
+        try:
+            text = config_text(plan.trial_settings(trial.values), masked=True).encode()
+        except InputError as error:  # values from two ranges may contradict each other
+            trial.error = str(error)
+            continue
+        trial.checksum = zlib.crc32(text)
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, text)
+    folder.write(stored)

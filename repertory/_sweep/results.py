@@ -8,8 +8,7 @@ from typing import Any
 
 from protocol.formats.files import write_atomically
 from repertory._sweep.folder import SweepFile, SweepFolder
-from repertory._sweep.outcome import Outcome, Stage, as_text
-from repertory._sweep.verdict import Verdict
+from repertory._sweep.outcome import Outcome, Stage, Verdict, as_text
 
 FORMULA_STARTS = ("=", "+", "-", "@")  # a spreadsheet runs a cell that starts with one of these
 STAGE_COLUMNS = ("seeds", "score", "score_low", "score_high")

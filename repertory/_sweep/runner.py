@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,25 +17,35 @@ from repertory._launch.config import read_settings
 from repertory._launch.memory import replay_bytes
 from repertory._launch.trust import trusts_everything
 from repertory._sweep.capacity import gpu_variables, runs_at_once
-from repertory._sweep.child import CLOSING_SECONDS, Child
+from repertory._sweep.child import CLOSING_SECONDS, Child, secret_variables
 from repertory._sweep.folder import SweepFile, SweepFolder, Trial
-from repertory._sweep.outcome import Outcome, describe_values, scores_by_tenth, status_of
-from repertory._sweep.plan import Plan
+from repertory._sweep.outcome import (
+    LEADERS,
+    Outcome,
+    Verdict,
+    choose_leaders,
+    describe_values,
+    judge,
+    scores_by_tenth,
+    status_of,
+)
+from repertory._sweep.plan import Plan, write_configs
 from repertory._sweep.progress import SweepProgress
 from repertory._sweep.results import write_best, write_summary
 from repertory._sweep.search import Search
-from repertory._sweep.secrets import as_variables, secrets_given
-from repertory._sweep.trial_configs import write_configs
-from repertory._sweep.verdict import LEADERS, Verdict, choose_leaders, judge
-from repertory._views.report import write_report
 
 POLL_SECONDS = 0.25
 LAST_TENTH = 9  # of its budget. A run that has reached it is left to finish
 MAX_ERROR = 400  # characters of each trial's error, so that sweep.toml stays within its size limit
 
 
-def run_sweep(plan: Plan, out: Path, placement: Placement, jobs: int | None) -> None:
-    """Start the sweep in `out`, or carry it on. Raises RunError if it was stopped, or no trial has a score."""
+def run_sweep(
+    plan: Plan, out: Path, placement: Placement, jobs: int | None, report: Callable[[list[Path]], Path]
+) -> None:
+    """Start the sweep in `out`, or carry it on. Raises RunError if it was stopped, or no trial has a score.
+
+    `report` writes report.html for the runs in some folders.
+    """
     folder = SweepFolder(out)
     if folder.file.exists():
         plan = plan.carrying_on(folder)
@@ -59,7 +69,7 @@ def run_sweep(plan: Plan, out: Path, placement: Placement, jobs: int | None) -> 
         if stopped:
             raise RunError("the sweep was stopped. The same command carries it on")
         if any(one.own.so_far for one in outcomes):
-            write_report([out])
+            report([out])
         if verdict.best is None:
             errors = [one.error for one in outcomes if one.error] or ["no episode ended"]
             raise RunError(f"no trial of the sweep finished all of its seeds with a score: {errors[0]}")
@@ -175,13 +185,9 @@ class Sweep:
 
     def _start_run(self, number: int, trial: _OpenTrial, seed: int) -> None:
         run = self._folder.run(number, seed)
-        arguments = [
-            "train",
-            str(self._folder.config(number).absolute()),
-            f"--seed={seed}",
-            f"--out={run.path}",
-            "--resume",
-        ]
+        values = self._stored.trials[number].values
+        config = self._folder.config(number).absolute()
+        arguments = ["train", str(config), f"--seed={seed}", f"--out={run.path}", "--resume"]
         if trusts_everything():
             arguments.append("--trust")
         if self._placement.serial:
@@ -189,12 +195,9 @@ class Sweep:
         if self._placement.cluster:
             arguments.append(f"--address={self._placement.cluster}")
         slot = next(slot for slot in itertools.count() if slot not in self._slots())
-        variables = gpu_variables(trial.settings, slot, self._placement)
-        variables |= as_variables(
-            secrets_given(self._plan.source, {**self._plan.changes, **self._stored.trials[number].values})
-        )
+        variables = gpu_variables(trial.settings, slot, self._placement) | secret_variables(self._plan.secrets(values))
         verb = "Resuming" if run.config.exists() else "Starting"
-        self._progress.say(f"{verb} {run.path.name}{describe_values(self._stored.trials[number].values)}")
+        self._progress.say(f"{verb} {run.path.name}{describe_values(values)}")
         trial.children[seed] = (Child(arguments, self._folder.log(number, seed), self._lock, variables), slot)
 
     def _poll(self, number: int, stopping: bool) -> None:
@@ -225,12 +228,8 @@ class Sweep:
         scores = scores_by_tenth(self._folder.run(number, first), trial.settings.stop)
         search.report(number, scores)
         stored = self._stored.trials[number]
-        if (
-            first in trial.children
-            and max(scores, default=0) < LAST_TENTH
-            and not stored.pruned
-            and search.is_poor(number)
-        ):
+        can_be_pruned = first in trial.children and max(scores, default=0) < LAST_TENTH and not stored.pruned
+        if can_be_pruned and search.is_poor(number):
             stored.pruned = True
             self._folder.write(self._stored)
             self._progress.skip(len(trial.seeds))

@@ -3,9 +3,12 @@
 import io
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from itertools import groupby
+from operator import attrgetter
+from statistics import fmean
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -15,8 +18,8 @@ from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import ENDED, RunFolder, RunStatus, Tail
 from protocol.messages import Report
 from protocol.shards import whole_tables
-from repertory._views.hosts import MAX_ACTOR_LINES, HostActors, by_host
 
+MAX_ACTOR_LINES = 12  # with more actors, those of each host share a line
 MAX_NAMED = 5  # roles that a line names, before it only counts the rest
 
 _ADVICE = {
@@ -128,7 +131,7 @@ def describe_status(status: RunStatus) -> str:
         lines.append(line)
     lines += [_describe_role(report, live) for report in (*status.learners, *status.evaluators, *status.services)]
     if len(status.actors) > MAX_ACTOR_LINES:
-        lines += [_describe_host(actors, live) for actors in by_host(status.actors)]
+        lines += [_describe_host(label, actors, live) for label, actors in by_host(status.actors)]
     else:
         lines += [_describe_role(report, live) for report in status.actors]
     lines += _describe_pending(status.pending)
@@ -146,14 +149,22 @@ def _describe_pending(pending: Mapping[str, str]) -> list[str]:
     return [f"{_some(names[reason]):<10} pending: {reason}" for reason in names]
 
 
-def _describe_host(actors: HostActors, live: bool) -> str:
-    line = f"{actors.label:<10} {actors.host}"
+def by_host(actors: Sequence[Report]) -> list[tuple[str, list[Report]]]:
+    """The actors of each host, with a label such as "8 actors"."""
+    host = attrgetter("host")
+    groups = [list(group) for _, group in groupby(sorted(actors, key=host), host)]
+    return [(f"{len(group):,} actor{'s' if len(group) > 1 else ''}", group) for group in groups]
+
+
+def _describe_host(label: str, actors: Sequence[Report], live: bool) -> str:
+    line = f"{label:<10} {actors[0].host}"
+    versions = [actor.weights_version for actor in actors if actor.pid]  # an outside actor need not report one
     if live:
-        line += f", {actors.rate:,.0f} steps/s"
-    if live and actors.stalest:
-        line += f", waiting {actors.waiting:.0%}"
-    if actors.stalest:
-        line += f", oldest weights {actors.stalest.weights_version}"
+        line += f", {sum(actor.rate for actor in actors):,.0f} steps/s"
+    if live and versions:
+        line += f", waiting {fmean(actor.waiting for actor in actors):.0%}"
+    if versions:
+        line += f", oldest weights {min(versions)}"
     return line
 
 

@@ -24,8 +24,7 @@ from protocol.secrets import redacted_command, redacted_text
 from repertory._commands.list_runs import find_runs
 from repertory._launch.provenance import read_provenance
 from repertory._sweep.folder import SweepFolder
-from repertory._sweep.outcome import Outcome
-from repertory._sweep.verdict import judge
+from repertory._sweep.outcome import Outcome, judge
 from repertory._views.aggregate import estimate
 from repertory._views.figures import Figure, events, sections
 from repertory._views.groups import Group, RecordedRun, differing, group_runs

@@ -18,9 +18,8 @@ from protocol.messages import Report
 from protocol.shards import whole_tables
 from protocol.transport.packing import Array
 from repertory._views.chart import short, thinned
-from repertory._views.console import diagnosis, has_live_rates, headline
+from repertory._views.console import MAX_ACTOR_LINES, by_host, diagnosis, has_live_rates, headline
 from repertory._views.history import History
-from repertory._views.hosts import MAX_ACTOR_LINES, by_host
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 SPAN = 36  # width of a bar or a sparkline, in characters
@@ -107,7 +106,7 @@ def _roles_table(status: RunStatus, max_rows: int) -> Table:
     table = Table("role", "host", "per second", "waiting", "weight lag", "restarts", box=None, pad_edge=False)
     rows = [(report.name, [report]) for report in (*status.learners, *status.services)]
     if len(status.actors) > max(MAX_ACTOR_LINES, max_rows - len(rows)):
-        rows += [(actors.label, actors.reports) for actors in by_host(status.actors)]
+        rows += by_host(status.actors)
     else:
         rows += [(report.name, [report]) for report in status.actors]
     for name, reports in rows[:max_rows]:

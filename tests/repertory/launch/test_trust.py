@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import repertory
 from protocol.formats.checkpoint import Checkpoint
-from repertory._launch import launched
+from repertory._launch import trust
 from repertory._launch.config import read_without_defaults
 from repertory._launch.named_code import named_by
 from repertory._sweep.folder import SweepFolder
@@ -37,7 +37,7 @@ def trained(tmp_path_factory):
 def run(trained, tmp_path, monkeypatch):
     """A copy of a run, beside the module `theirs`, for a user who has launched nothing."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setattr(launched, "_in_this_process", set())
+    monkeypatch.setattr(trust, "_in_this_process", set())
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "theirs.py").write_text(MODULE)
     yield shutil.copytree(trained, tmp_path / "run")
@@ -58,7 +58,7 @@ def edit(run, section, key, value, config=True, checkpoint=True):
 
 
 def in_a_new_process():
-    launched._in_this_process.clear()
+    trust._in_this_process.clear()
     sys.modules.pop("theirs", None)
 
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from protocol.formats.run_folder import STATUS_FORMAT, RunStatus
-from repertory._sweep.outcome import Outcome, Stage
-from repertory._sweep.verdict import judge
+from repertory._sweep.outcome import Outcome, Stage, judge
 
 
 def winner(scores):
