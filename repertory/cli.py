@@ -24,10 +24,10 @@ from repertory._api.functions import check_minutes, flag_changes
 from repertory._api.run import Run, log_lines
 from repertory._commands import cluster
 from repertory._commands.dataset import app as dataset_commands
-from repertory._commands.list_runs import list_runs
-from repertory._commands.options import Config, Json, RunPath, Trust
+from repertory._commands.options import Config, RunPath, Trust
 from repertory._commands.sweep import sweep
 from repertory._launch.config import parse_changes, preset_names, preset_path, read_tables
+from repertory._report.run_list import print_runs
 from repertory._views.console import describe_status, print_anything
 
 if TYPE_CHECKING:
@@ -55,8 +55,6 @@ app = typer.Typer(
 )
 app.add_typer(cluster.app, name="cluster")
 app.add_typer(dataset_commands, name="dataset")
-app.command("list")(list_runs)
-app.command()(sweep)
 
 Changes = Annotated[
     list[str] | None,
@@ -104,6 +102,7 @@ Simulations = Annotated[
 Dataset = Annotated[
     str | None, Option(metavar="DATASET_ID", help="Fill replay from this local Minari data set before the first step.")
 ]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -117,6 +116,18 @@ def _options(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
+
+
+@app.command("list")
+def list_runs(
+    folder: Annotated[Path | None, Argument(metavar="[DIR]", help="Searched to any depth. By default, runs.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the runs in a folder."""
+    print_runs(folder, as_json)
+
+
+app.command()(sweep)
 
 
 @app.command()
@@ -146,7 +157,7 @@ def train(
     trust: Trust = False,
 ) -> None:
     """Start a run."""
-    from repertory._launch.launch import prepare_new
+    from repertory._launch.prepare import prepare_new
     from repertory._launch.start_or_resume import prepare_start_or_resume
 
     placement = Placement(serial, address, bind, profile).checked()
@@ -301,7 +312,7 @@ def evaluate(
 @app.command()
 def report(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
     """Compare runs, or all the runs in folders, grouped by seed. Writes report.html in the first folder."""
-    from repertory._views.report import write_report
+    from repertory._report.page import write_report
 
     print(write_report(runs))
 

@@ -52,8 +52,8 @@ def train(
     `on_evaluation` is called with each evaluation's row of `metrics()`, and stops the run by returning True.
     """
     began = time.monotonic()
-    from repertory._launch.launch import prepare_new
     from repertory._launch.own_environments import name_environments, remember
+    from repertory._launch.prepare import prepare_new
     from repertory._launch.start_or_resume import prepare_start_or_resume
 
     placement = Placement(serial, address, bind).checked()

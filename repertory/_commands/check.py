@@ -18,9 +18,8 @@ from protocol.settings import StopSettings
 from repertory._commands.contract import ENVIRONMENTS, MOVES, check_contract, trial_changes
 from repertory._commands.eval import evaluate
 from repertory._launch.build import build_experiment
-from repertory._launch.dataset import sized_for_dataset
 from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
-from repertory._launch.launch import check_runnable, claim, record_launch
+from repertory._launch.prepare import check_runnable, claim, record_launch, sized_for_dataset
 from repertory._launch.warm_start import check_warm_start, with_start_file
 
 UPDATES = 4  # in the trial run

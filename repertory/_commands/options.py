@@ -9,7 +9,6 @@ RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Config = Annotated[
     str | None, Argument(metavar="[PRESET|FILE.toml]", help="Without it, a preset is chosen to suit --env.")
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Trust = Annotated[
     bool,
     Option("--trust", help="Import the modules and read the variables that the folder names, whoever made it."),

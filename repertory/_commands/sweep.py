@@ -47,10 +47,10 @@ def sweep(
 ) -> None:
     """Train several seeds, a grid of settings, or a search over ranges, and compare them."""
     from repertory._launch.trust import trusting
+    from repertory._report.page import write_report
     from repertory._sweep.plan import Plan
     from repertory._sweep.runner import run_sweep
     from repertory._sweep.space import parse_vary
-    from repertory._views.report import write_report
 
     placement = Placement(serial, address).checked()
     settings = parse_changes(changes or []) | flag_changes(env=env, actors=actors, minutes=minutes)

@@ -20,9 +20,8 @@ from protocol.secrets import has_secrets, leaves
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import Tree, read_settings, read_without_defaults, settings_by_origin
-from repertory._launch.dataset import sized_for_dataset
 from repertory._launch.defaults import BUDGETS, read_new_settings, sized_for_speed
-from repertory._launch.launch import check_runnable
+from repertory._launch.prepare import check_runnable, sized_for_dataset
 from repertory._launch.trust import check_trusted, trusting, trusts_everything
 from repertory._launch.warm_start import with_start_file
 from repertory._sweep.base_config import algorithm_settings, config_tree, difference, given_by, own_settings, rebased

@@ -1,1 +1,1 @@
-"""What people see of a run: its console, its live screen, its charts and its report."""
+"""What people see of one run: its console, its live screen and its score chart."""

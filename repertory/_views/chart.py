@@ -1,7 +1,7 @@
 """Paints scores.png with Pillow, and thins and formats numbers for all views.
 
 Every run ends by drawing this one chart. A plotting library would add seconds to that, and a font cache to the user's
-home. The report's charts are plotly's: see figures.py.
+home. The report's charts are plotly's: see _report/figures.py.
 """
 
 import io

@@ -17,8 +17,8 @@ from protocol.errors import redact_tracebacks
 from protocol.secrets import note_secrets, redacted
 from protocol.variables import with_variables
 from repertory._launch.config import read_settings
+from repertory._report.page import write_report
 from repertory._sweep.space import parse_vary
-from repertory._views.report import write_report
 
 KEY = "made-up-0123456789"
 QUICK = {"evaluation.episodes": 1, "stop.updates": 1}

@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import repertory
 from protocol.formats.run_folder import RunFolder
 from repertory._launch.config import read_settings
-from repertory._trackers.launch import tracking
-from repertory._trackers.weights_and_biases import WeightsAndBiases
+from repertory._launch.trackers.processes import tracking
+from repertory._launch.trackers.weights_and_biases import WeightsAndBiases
 
 
 def lines(path):
@@ -37,7 +37,7 @@ def test_a_tracker_gets_each_row_once_across_a_resume_whatever_other_trackers_do
 
 @pytest.mark.slow
 def test_a_stalled_tracker_is_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr("repertory._trackers.launch.CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr("repertory._launch.trackers.processes.CLOSE_SECONDS", 0.1)
     folder = RunFolder(tmp_path)
     settings = read_settings({"trackers": ["trackers:Stalls"]})
     folder.write_config(settings)
@@ -52,7 +52,7 @@ def test_a_stalled_tracker_is_ended(tmp_path, monkeypatch):
 def test_weights_and_biases_stores_the_evaluations_offline(tmp_path, monkeypatch):
     for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
-    monkeypatch.setattr("repertory._trackers.launch.CLOSE_SECONDS", 200)
+    monkeypatch.setattr("repertory._launch.trackers.processes.CLOSE_SECONDS", 200)
     tracker = {"name": "wandb", "kwargs": {"mode": "offline", "project": "poles"}}
     run = train_small(tmp_path / "a", {"trackers": [tracker]})
     assert "Warning: tracker" not in (run.path / "learner.log").read_text()

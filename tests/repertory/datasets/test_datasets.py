@@ -27,8 +27,8 @@ from repertory._datasets.record import record
 from repertory._datasets.rows import EpisodeRows
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
-from repertory._launch.dataset import sized_for_dataset
 from repertory._launch.own_environments import giving, remembered
+from repertory._launch.prepare import sized_for_dataset
 from repertory._sweep.base_config import config_tree
 from repertory._sweep.plan import Plan
 from repertory.cli import app

@@ -21,8 +21,8 @@ from protocol.settings import Schedule, Settings
 from repertory._commands.fit import fit
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
-from repertory._launch.launch import prepare_new
 from repertory._launch.plugins import ALGORITHMS
+from repertory._launch.prepare import prepare_new
 from repertory._launch.resume import prepare_resume
 
 RAINBOW = {"algorithm.categorical": True, "algorithm.noisy": True, "algorithm.value_max": 10, "stop.updates": 3}

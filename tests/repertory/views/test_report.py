@@ -13,8 +13,8 @@ from PIL import Image
 
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from repertory._launch.config import read_settings
+from repertory._report.page import write_report
 from repertory._views.aggregate import combine, estimate
-from repertory._views.report import write_report
 
 HOSTILE = "<script>alert(1)<x> \"é' %{y} $body {0} &"
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from protocol.transport.packing import Array
+from repertory._report.groups import Group, RecordedRun
 from repertory._views.aggregate import MAX_POINTS, combine
 from repertory._views.chart import thinned
-from repertory._views.groups import Group, RecordedRun
 
 Trace = dict[str, Any]
 

@@ -4,26 +4,20 @@ import json
 import os
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from typer import Argument
 
 from protocol.errors import InputError
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import RunFolder
-from repertory._commands.options import Json
 from repertory._launch.provenance import read_provenance
 from repertory._launch.stored_run import open_run
 
 HEADINGS = ("RUN", "STATE", "ALGORITHM", "ENV", "SEED", "STEPS", "TIME", "SCORE", "COMMIT")
 
 
-def list_runs(
-    folder: Annotated[Path | None, Argument(metavar="[DIR]", help="Searched to any depth. By default, runs.")] = None,
-    as_json: Json = False,
-) -> None:
-    """List the runs in a folder."""
+def print_runs(folder: Path | None, as_json: bool) -> None:
     root = folder.expanduser() if folder else Path("runs")
     if folder and not root.is_dir():
         raise InputError(f"{folder} is not a folder")

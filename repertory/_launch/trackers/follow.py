@@ -15,16 +15,15 @@ from protocol.formats.metrics import decode_metrics
 from protocol.formats.run_folder import RunFolder, Tail
 from protocol.secrets import redacted, redacted_text
 from protocol.variables import with_variables
-from repertory._api.run import Run
 from repertory._launch.stored_run import open_run
-from repertory._trackers.launch import CLOSE_SECONDS, find_tracker, trackers_of
+from repertory._launch.trackers.processes import CLOSE_SECONDS, find_tracker, trackers_of
 
 POLL_SECONDS = 0.5
 NICENESS = 10  # as the actors', so that the learner keeps its core
 
 
 def main(arguments: str) -> int:
-    """`arguments` is the JSON list that `launch._start` encodes. Returns the exit code."""
+    """`arguments` is the JSON list that `processes._start` encodes. Returns the exit code."""
     path, position, index, import_path = msgspec.json.decode(arguments)
     sys.path += [entry for entry in import_path if entry not in sys.path]
     os.nice(NICENESS)
@@ -45,8 +44,7 @@ def main(arguments: str) -> int:
             folder.log(f"Warning: tracker {named.name} failed, which does not affect the run: {cause}")
 
     try:
-        plain: dict[str, Any] = redacted(msgspec.json.decode(msgspec.json.encode(settings)))
-        tracker = find_tracker(named)(folder.path, plain, **with_variables(named.kwargs))
+        tracker = find_tracker(named)(folder.path, redacted(_plain(settings)), **with_variables(named.kwargs))
         metrics = Tail(folder.metrics, position)
         ended = False
         while not ended:
@@ -56,10 +54,14 @@ def main(arguments: str) -> int:
                     tracker.log(row)
                 except Exception:  # the service may be back for the next row
                     report()
-        tracker.close(Run(folder.path).status())
+        tracker.close(_plain(folder.status()))
     except Exception:
         report()
     return 1 if failures else 0
+
+
+def _plain(value: msgspec.Struct) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value))
 
 
 def _await_end(pipe: int, run_ended: threading.Event) -> None:

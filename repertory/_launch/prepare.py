@@ -1,0 +1,163 @@
+"""Prepares a new run's launch. Bad input is refused before the run folder is made and before Ray starts.
+
+`resume.py` prepares the same `Launch` from an existing folder.
+"""
+
+import itertools
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from actors.games.rules_check import check_game
+from actors.reservation import group_sizes
+from deploy.placement import LOCAL, Placement
+from deploy.ray.setup import check_outlasts_job
+from deploy.roles import check_devices, check_playable, serves_act
+from protocol.errors import InputError
+from protocol.experiment import Experiment
+from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, config_text
+from repertory._launch.build import build_experiment, record_spaces
+from repertory._launch.config import check_secrets, settings_by_origin
+from repertory._launch.defaults import Source, read_new_settings, sized_for_speed, with_values
+from repertory._launch.limits import check_message_sizes
+from repertory._launch.memory import check_networks, check_room
+from repertory._launch.process import Launch
+from repertory._launch.provenance import record_provenance
+from repertory._launch.summary import summary
+from repertory._launch.trackers.processes import check_trackers
+from repertory._launch.trust import record_launched
+from repertory._launch.warm_start import check_warm_start, with_start_file
+
+
+def prepare_new(
+    source: Source | None,
+    changes: Mapping[str, Any],
+    out: str | Path | None,
+    began: float,
+    placement: Placement = LOCAL,
+) -> Launch:
+    """Check a config and create its run folder.
+
+    `source` is as for `read_settings`, or None to choose a preset. `changes` overrides its settings by dotted key.
+    `began` is `time.monotonic()` at the command's start, from which `stop.minutes` counts.
+    """
+    settings, notices = read_new_settings(source, changes)
+    name = Path(source).stem if isinstance(source, str | Path) else settings.algorithm["name"]
+    path = _free_name(name) if out is None else Path(out).expanduser()
+    check_unused(path)
+    check_secrets(settings)  # before the environment is given a mask in place of its key
+    experiment = build_experiment(with_start_file(settings))
+    for task in experiment.tasks:
+        if task.game:
+            notices.append(check_game(task.game, experiment.run.env.max_moves))
+    experiment, resized = sized_for_speed(experiment, source, changes)
+    experiment, from_dataset = sized_for_dataset(experiment, source, changes)
+    notices += resized + from_dataset + check_runnable(experiment, path, placement)
+    if settings.learner.init_from:
+        check_warm_start(experiment)
+    folder, lock = claim(path)
+    try:
+        lines = [f"Training in {path}", *notices]
+        return record_launch(experiment, folder, lock, RunStatus(STATUS_FORMAT), began, lines)
+    except BaseException:
+        os.close(lock)
+        raise
+
+
+def sized_for_dataset(
+    experiment: Experiment, source: Source | None, changes: Mapping[str, Any]
+) -> tuple[Experiment, list[str]]:
+    """Check a new run's data set, and fit the replay settings and the budget to it. Also returns lines for the log."""
+    if not experiment.run.replay.dataset:
+        if any(algorithm.imitates for algorithm in experiment.algorithms.values()):
+            raise InputError(f"{experiment.run.algorithm['name']} learns from a data set. Name one with --dataset")
+        return experiment, []
+    from repertory._datasets.fill import check_dataset  # only a run that has a data set imports Minari
+
+    values, lines = check_dataset(experiment, given=settings_by_origin(source or {}, changes)[1])
+    return build_experiment(with_values(experiment.run, values), like=experiment), lines
+
+
+def claim(path: Path) -> tuple[RunFolder, int]:
+    """Create a new run's folder and lock it. Returns the folder and the lock's file descriptor."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create {path}: {error.strerror}") from None
+    folder = RunFolder(path.absolute())
+    lock = folder.lock()
+    try:
+        check_unused(path)  # another launch may have taken it meanwhile
+    except InputError:
+        os.close(lock)
+        raise
+    return folder, lock
+
+
+def _free_name(stem: str) -> Path:
+    """The first of runs/STEM-1, runs/STEM-2, ... that does not exist."""
+    return next(path for number in itertools.count(1) if not (path := Path("runs", f"{stem}-{number}")).exists())
+
+
+def check_unused(path: Path) -> None:
+    """Refuse a path that holds anything but a lock file, so that no run is overwritten."""
+    if path.exists() and (not path.is_dir() or any(entry.name != "lock" for entry in path.iterdir())):
+        raise InputError(
+            f"{path} exists and is not an empty folder. Choose another --out, or `repertory resume {path}`"
+        )
+
+
+def check_runnable(experiment: Experiment, path: Path, placement: Placement = LOCAL) -> list[str]:
+    """Refuse an experiment that its devices, tables, message sizes or memory rule out. Returns lines for the log."""
+    run = experiment.run
+    notices = check_devices(run, placement)
+    check_outlasts_job(path)
+    check_secrets(run)
+    check_trackers(run)
+    check_playable(experiment, run.actors.count or run.actors.auto_max)
+    serves_act(experiment)  # refuses actors.serve_act for a policy that cannot be served
+    for name, spec in experiment.tables().items():
+        spec.check(name)
+    if not run.learner.publish_every and all(spec.order != "sweep" for spec in experiment.tables().values()):
+        raise InputError("learner.publish_every is 0, which waits for a sweep's end, but replay is not read in sweeps")
+    config_text(run)  # refuses what config.toml could not hold
+    if len(groups := group_sizes(next(iter(experiment.algorithms.values())))) > 1:
+        notices.append(
+            f"To keep within max_lag, an actor's {sum(groups):,} environments take turns in groups of {groups[0]:,}. "
+            f"With a learner.batch_size that is a multiple of {sum(groups):,} they would all step at once"
+        )
+    check_networks(experiment)
+    return [*summary(experiment), *notices, *check_message_sizes(experiment), check_room(experiment, path)]
+
+
+def record_launch(
+    experiment: Experiment,
+    folder: RunFolder,
+    lock: int,
+    status: RunStatus,
+    origin: float,
+    lines: list[str],
+) -> Launch:
+    """Write the status, the spaces, the resolved config and the first log lines to a locked run folder.
+
+    A run that has a data set and no replay yet also gets that.
+    """
+    log_start = folder.learner_log.stat().st_size if folder.learner_log.exists() else 0
+    ratios = [spec.samples_per_insert for spec in experiment.tables().values()]
+    paced = bool(experiment.run.replay.samples_per_insert) and any(ratios)
+    folder.write_status(replace(status, seconds=time.monotonic() - origin, paced_by_ratio=paced), durable=True)
+    record_spaces(folder, experiment)
+    folder.write_config(experiment.run)
+    record_provenance(folder)
+    record_launched(experiment.run)
+    for line in lines:
+        folder.log(line)
+    if experiment.run.replay.dataset and not folder.replay.exists():
+        from repertory._datasets.fill import fill_replay
+
+        fill_replay(experiment, folder)
+    return Launch(experiment, folder, lock, origin, log_start)
