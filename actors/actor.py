@@ -54,8 +54,9 @@ class Actor:
     def step(self, wait: float) -> bool:
         """Handle the server's replies, then advance every task that can, or back off if none can."""
         replay = self._replay
-        replay.poll()
+        # Before the poll, or its reply would cut a back-off short, and a serial run would depend on the time.
         self._heartbeat.beat(self._weights.info)
+        replay.poll()
         if replay.newest_weights > self._weights.info.version:
             self._weights.ask()
         worked = []

@@ -57,6 +57,8 @@ class Algorithm(ABC, Generic[S]):
     continuous: ClassVar[bool] = False  # whether it takes Box actions as well as Discrete ones
     squashes_actions: ClassVar[bool] = False  # whether those stay within -1 and 1, so that a Box needs both bounds
     standardizes_returns: ClassVar[bool] = False  # whether it takes rewards of any scale without `normalize_rewards`
+    # Whether replay may store a Discrete observation as its index, which `network_input` turns into a one-hot.
+    takes_indices: ClassVar[bool] = False
     takes_heads: ClassVar[bool] = False  # whether it takes several action heads. Otherwise they are joined into one
     takes_agents: ClassVar[bool] = False  # whether it plays environments with several agents, and only those
     defaults: ClassVar[Mapping[str, Any]] = {}  # for the runtime's settings and those that it inherits, by dotted key

@@ -21,6 +21,9 @@ def mean_statistics(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]
     return {name: fmean(own) for name, own in values.items()}
 
 
+HEARTBEAT_SECONDS = 0.5
+
+
 class Rate:
     """Measures how fast a running total grows, over about the last `seconds`."""
 
@@ -61,7 +64,7 @@ class Heartbeat:
         now = time.monotonic()
         if now < self._due or (self._ticket and self._ticket.reply is None):
             return
-        self._due = now + 0.5
+        self._due = now + HEARTBEAT_SECONDS
         self.report.weights_version = weights.version
         self.report.updates = weights.updates
         self.report.rate = self._rate.measure(self.work)

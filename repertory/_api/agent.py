@@ -85,15 +85,6 @@ def samples(run: Path, counters: Counters, algorithm: Algorithm[Section], sample
     return RunFolder.open(run).samples_better(counters.weights.updates, algorithm.task.name)
 
 
-def open_policy(
-    run: Path, which: Which, simulations: int | None = None, task: str | None = None
-) -> tuple[Algorithm[Section], Policy, Counters]:
-    """Load one task's algorithm, its evaluation policy, and the checkpoint's counters."""
-    experiment, networks, counters = open_checkpoint(run, which, simulations)
-    algorithm = experiment.algorithm(task)
-    return algorithm, algorithm.policy(networks, None), counters
-
-
 def open_agent(
     run: Path,
     which: Which,

@@ -26,7 +26,7 @@ from protocol.settings import EnvSettings, Section, Settings
 from protocol.task import Task
 from protocol.variables import with_variables, without_values
 from repertory._launch.config import convert
-from repertory._launch.plugins import ALGORITHMS, allow_users_modules, find_algorithm
+from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory._launch.trust import check_trusted
 
 
@@ -109,8 +109,6 @@ def record_spaces(folder: RunFolder, experiment: Experiment) -> None:
 def _new_reading(algorithm_class: type[Algorithm[Any]], algorithm_settings: Section, run: Settings) -> Reading:
     """How a new run reads its environments."""
     serves_outside = run.actors.serve_act or not (run.actors.count or run.offline) or run.env.id == outside.ID
-    # A user's own actors write rows, and a user's own jobs read them, in the form that networks take.
-    indexed = run.algorithm["name"] in ALGORITHMS and not serves_outside
     normalizes = getattr(algorithm_settings, "normalize_observations", False)
     replaces: list[Normalized] = ["observations"] if normalizes else []
     any_scale = algorithm_class.standardizes_returns or algorithm_class.imitates
@@ -118,7 +116,7 @@ def _new_reading(algorithm_class: type[Algorithm[Any]], algorithm_settings: Sect
         replaces.append("rewards")
     return Reading(
         heads=algorithm_class.takes_heads,
-        indexed=indexed,
+        indexed=algorithm_class.takes_indices and not serves_outside,  # a user's own actors write one-hots
         agent_ids=algorithm_class.takes_agents,
         needs_bounds=algorithm_class.squashes_actions,
         refuses_varying=True,

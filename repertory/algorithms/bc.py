@@ -79,6 +79,7 @@ class BCPolicy(TensorPolicy):
 
 class BC(Algorithm[BCSettings]):
     settings_type = BCSettings
+    takes_indices = True
     continuous = True
     takes_heads = True
     stateless = True

@@ -160,6 +160,7 @@ class DQN(Algorithm[DQNSettings]):
     """Actors play epsilon-greedily into one replay table, and the learner does n-step Q-learning on it."""
 
     settings_type = DQNSettings
+    takes_indices = True
     mixed_precision = True
     stateless = True
     in_reward_units = ("value_min", "value_max", "reward_clip")

@@ -118,6 +118,7 @@ class Impala(Algorithm[ImpalaSettings]):
     """Actors send unrolls to a queue that the learner reads once, or whole episodes to a table that it sweeps."""
 
     settings_type = ImpalaSettings
+    takes_indices = True
     mixed_precision = True
     continuous = True
     takes_heads = True

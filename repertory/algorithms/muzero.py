@@ -149,6 +149,7 @@ class MuZero(Algorithm[MuZeroSettings]):
     """Actors search in a learned model, and the learner trains that model by unrolling it along stored actions."""
 
     settings_type = MuZeroSettings
+    takes_indices = True
     mixed_precision = True
     in_reward_units = ("value_limit",)
     scored_by = ("evaluation_simulations", "evaluation_rule")

@@ -200,6 +200,7 @@ class PPONetwork(ActorCritic):
 
 class PPO(Algorithm[PPOSettings]):
     settings_type = PPOSettings
+    takes_indices = True
     continuous = True
     standardizes_returns = True
     takes_heads = True

@@ -150,6 +150,7 @@ class TwinCritic(nn.Module):
 
 class SAC(Algorithm[SACSettings]):
     settings_type = SACSettings
+    takes_indices = True
     continuous = True
     squashes_actions = True
     mixed_precision = True

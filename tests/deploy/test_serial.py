@@ -16,7 +16,7 @@ from actors.environments.vector import Environments
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
 from repertory import InputError
-from repertory._api.agent import open_policy
+from repertory._api.agent import open_checkpoint
 from repertory._api.run import Run
 from repertory._launch.resume import prepare_resume
 
@@ -52,6 +52,18 @@ def test_two_serial_runs_with_one_seed_give_identical_weights(tmp_path):
     )
     torch.testing.assert_close((a.networks, a.state), (b.networks, b.state), rtol=0, atol=0)
     assert not torch.equal(a.networks["q.head.weight"], c.networks["q.head.weight"])
+
+
+@pytest.mark.parametrize(("preset", "env"), [("ppo-self-play", "openspiel:kuhn_poker"), ("impala", "CartPole-v1")])
+def test_a_serial_run_learns_and_scores_the_same_however_often_its_roles_report(preset, env, tmp_path, monkeypatch):
+    changes = {"stop.updates": 12, "actors.environments": 8, "learner.batch_size": 8, "evaluation.episodes": 2}
+    runs = []
+    for seconds in (0, 1000):
+        monkeypatch.setattr("protocol.meters.HEARTBEAT_SECONDS", seconds)
+        runs.append(repertory.train(preset, env=env, out=tmp_path / str(seconds), settings=changes, serial=True))
+    torch.testing.assert_close(*(latest(run.path).networks for run in runs), rtol=0, atol=0)
+    often, rarely = ([(row["updates"], row["mean_return"]) for row in metrics(run, "evaluation")] for run in runs)
+    assert often == rarely != []
 
 
 def test_a_serial_run_spends_no_system_calls_on_sleeps_of_no_length(tmp_path, monkeypatch):
@@ -195,7 +207,9 @@ def test_each_preset_trains_and_its_agent_plays_the_plain_environment(tmp_path, 
 @pytest.mark.slow
 def test_an_agent_plays_as_the_evaluator_does(tmp_path):
     run = train_small(tmp_path, {"env.history": 3, "stop.updates": 300})
-    algorithm, policy, _ = open_policy(run.path, "best")
+    experiment, networks, _ = open_checkpoint(run.path, "best")
+    algorithm = experiment.algorithm()
+    policy = algorithm.policy(networks, None)
     agent, environments = repertory.load(run, checkpoint="best"), Environments(algorithm.run.env, 1)
     environments.reset(np.random.SeedSequence(0))
     for _ in range(300):

@@ -16,7 +16,7 @@ from learner.loop import Learner
 from protocol.game import OVER
 from protocol.tables import Window
 from protocol.task import Situation
-from repertory._api.agent import open_policy
+from repertory._api.agent import open_checkpoint
 from repertory._commands.eval import evaluate
 from repertory._commands.play import play
 from repertory._launch.build import build_experiment
@@ -273,7 +273,9 @@ def test_it_learns_who_moves_next_in_a_game_of_repeated_turns_and_plays_it(tmp_p
     run = repertory.train(
         "muzero-tic-tac-toe", out=tmp_path, env=name, settings=TINY | changes | {"stop.updates": 400}, serial=True
     )
-    algorithm, policy, _ = open_policy(tmp_path, "latest")
+    experiment, networks, _ = open_checkpoint(tmp_path, "latest")
+    algorithm = experiment.algorithm()
+    policy = algorithm.policy(networks, None)
     game, model = algorithm.task.game, policy._model
     states = game.adopt([after(game, [0, 2, 4])] * 2)
     model.root(situation_of(game, states, game.inspect(states), np.ones(2, bool)), np.random.default_rng(0))
