@@ -5,7 +5,6 @@ import json
 import shlex
 import sys
 import time
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -31,7 +30,7 @@ from repertory._report.run_list import print_runs
 from repertory._views.console import describe_status, print_anything
 
 if TYPE_CHECKING:
-    from repertory._launch.process import Launch
+    from repertory._launch.supervisor_process import Launch
 
 # The process has only imported modules so far, so its CPU time is close to the time since it started.
 COMMAND_START = time.monotonic() - time.thread_time()
@@ -157,13 +156,11 @@ def train(
     trust: Trust = False,
 ) -> None:
     """Start a run."""
-    from repertory._launch.prepare import prepare_new
-    from repertory._launch.start_or_resume import prepare_start_or_resume
+    from repertory._launch.train import prepare_train
 
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from, dataset, tracker)
-    prepare = partial(prepare_start_or_resume, trust=trust) if resume else prepare_new
-    if launch := prepare(config, settings, out, COMMAND_START, placement):
+    if launch := prepare_train(config, settings, out, COMMAND_START, placement, resume, trust):
         _start(launch, placement, detach)
 
 

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
     from repertory._api.agent import Agent, BoardAgent
     from repertory._api.openspiel_agent import OpenSpielAgent
     from repertory._launch.own_environments import Creators, EnvArgument
-    from repertory._launch.process import Launch
+    from repertory._launch.supervisor_process import Launch
 
 StrPath = str | os.PathLike[str]
 
@@ -53,8 +52,7 @@ def train(
     """
     began = time.monotonic()
     from repertory._launch.own_environments import name_environments, remember
-    from repertory._launch.prepare import prepare_new
-    from repertory._launch.start_or_resume import prepare_start_or_resume
+    from repertory._launch.train import prepare_train
 
     placement = Placement(serial, address, bind).checked()
     check_callback(on_evaluation, detach)
@@ -62,8 +60,7 @@ def train(
     changes = {**(settings or {}), **flag_changes(env_id, actors, seed, minutes, init_from, dataset, tracker)}
     source = os.fspath(config) if isinstance(config, os.PathLike) else config
     with _in_callers_process(creators, to_send=detach or not serial):
-        prepare = partial(prepare_start_or_resume, trust=trust) if resume else prepare_new
-        launch = prepare(source, changes, None if out is None else Path(out), began, placement)
+        launch = prepare_train(source, changes, None if out is None else Path(out), began, placement, resume, trust)
         run = Run(launch.folder.path if launch else Path(out or "").expanduser().absolute())
         remember(run.path, creators)
         return _start(launch, placement, detach, on_evaluation) if launch else run

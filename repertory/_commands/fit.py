@@ -19,7 +19,7 @@ from protocol.formats.checkpoint import Checkpoint, Counters
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
 from protocol.messages import WeightsInfo
 from repertory._launch.changes import changed_settings, overwritten, rebuild
-from repertory._launch.launch import check_runnable, check_unused, claim, record_launch
+from repertory._launch.prepare import check_runnable, check_unused, claim, record_launch
 from repertory._launch.resume import read_trained
 from repertory._launch.stored_replay import check_replay, migrate_replay
 from repertory._launch.stored_run import open_run

@@ -25,9 +25,9 @@ from repertory._launch.config import check_secrets, settings_by_origin
 from repertory._launch.defaults import Source, read_new_settings, sized_for_speed, with_values
 from repertory._launch.limits import check_message_sizes
 from repertory._launch.memory import check_networks, check_room
-from repertory._launch.process import Launch
 from repertory._launch.provenance import record_provenance
 from repertory._launch.summary import summary
+from repertory._launch.supervisor_process import Launch
 from repertory._launch.trackers.processes import check_trackers
 from repertory._launch.trust import record_launched
 from repertory._launch.warm_start import check_warm_start, with_start_file

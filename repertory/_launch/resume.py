@@ -20,12 +20,12 @@ from protocol.settings import StopSettings
 from protocol.transport.access import Access, Keys
 from repertory._launch.build import build_experiment
 from repertory._launch.changes import changed_settings, overwritten, rebuild, rescoring
-from repertory._launch.launch import check_runnable, record_launch
 from repertory._launch.memory import check_networks
 from repertory._launch.plugins import find_algorithm
-from repertory._launch.process import Launch
+from repertory._launch.prepare import check_runnable, record_launch
 from repertory._launch.stored_replay import check_replay, check_shards, migrate_replay
 from repertory._launch.stored_run import open_run
+from repertory._launch.supervisor_process import Launch
 from repertory._launch.warm_start import check_warm_start, with_start_file
 
 

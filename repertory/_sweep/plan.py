@@ -202,25 +202,26 @@ class Plan:
         given = given_by(self.source, {**self.changes, **first})
         return SweepFile(FORMAT, bool(self.trials), self.vary, base, sizes, trials, self.seeds, given)
 
+    def write_configs(self, numbers: Iterable[int]) -> None:
+        """Write the missing configs of these trials, and then sweep.toml. Refuses a config that was edited.
 
-def write_configs(plan: Plan, folder: SweepFolder, stored: SweepFile, numbers: Iterable[int]) -> None:
-    """Write the missing configs of these trials, and then sweep.toml. Refuses a config that was edited.
-
-    Each is written once, so that all seeds of a trial get the same settings.
-    """
-    for number in numbers:
-        trial = stored.trials[number]
-        path = folder.config(number)
-        if path.exists():
-            if trial.checksum not in (None, zlib.crc32(path.read_bytes())):
-                raise InputError(f"{path} was edited, and a trial's settings cannot change. Delete it to carry on")
-            continue
-        try:
-            text = config_text(plan.trial_settings(trial.values), masked=True).encode()
-        except InputError as error:  # values from two ranges may contradict each other
-            trial.error = str(error)
-            continue
-        trial.checksum = zlib.crc32(text)
-        path.parent.mkdir(exist_ok=True)
-        write_atomically(path, text)
-    folder.write(stored)
+        Each is written once, so that all seeds of a trial get the same settings.
+        """
+        folder, stored = self.folder, self.stored
+        assert folder and stored
+        for number in numbers:
+            trial = stored.trials[number]
+            path = folder.config(number)
+            if path.exists():
+                if trial.checksum not in (None, zlib.crc32(path.read_bytes())):
+                    raise InputError(f"{path} was edited, and a trial's settings cannot change. Delete it to carry on")
+                continue
+            try:
+                text = config_text(self.trial_settings(trial.values), masked=True).encode()
+            except InputError as error:  # values from two ranges may contradict each other
+                trial.error = str(error)
+                continue
+            trial.checksum = zlib.crc32(text)
+            path.parent.mkdir(exist_ok=True)
+            write_atomically(path, text)
+        folder.write(stored)

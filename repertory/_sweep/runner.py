@@ -29,7 +29,7 @@ from repertory._sweep.outcome import (
     scores_by_tenth,
     status_of,
 )
-from repertory._sweep.plan import Plan, write_configs
+from repertory._sweep.plan import Plan
 from repertory._sweep.progress import SweepProgress
 from repertory._sweep.results import write_best, write_summary
 from repertory._sweep.search import Search
@@ -114,7 +114,7 @@ class Sweep:
         """Returns whether a signal stopped the sweep."""
         for trial in self._stored.trials:
             trial.error = ""  # it is tried again
-        write_configs(self._plan, self._folder, self._stored, range(len(self._stored.trials)))
+        self._plan.write_configs(range(len(self._stored.trials)))
         (self._folder.path / "logs").mkdir(exist_ok=True)
         runs = self._progress.runs
         with stop_requests() as stopping, self._progress:
@@ -171,7 +171,7 @@ class Sweep:
             self._search.adopt(number, trials[number].values)
         elif self._search:
             trials.append(Trial(self._search.propose(number)))
-            write_configs(self._plan, self._folder, self._stored, [number])
+            self._plan.write_configs([number])
         if not self._folder.config(number).exists():  # its values are invalid
             self._progress.skip(len(self._seeds))
             self._end_trial(number)

@@ -20,12 +20,12 @@ from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, con
 from repertory._launch import config
 from repertory._launch.changes import changed_settings
 from repertory._launch.config import read_settings
+from repertory._report.page import write_report
 from repertory._sweep import base_config, capacity, runner
 from repertory._sweep.base_config import config_tree
 from repertory._sweep.folder import SweepFolder
 from repertory._sweep.plan import Plan
 from repertory._sweep.space import Range, parse_vary
-from repertory._views.report import write_report
 from repertory.cli import app
 
 RATES = "--vary=learner.learning_rate=[0.1, 0.001]"
@@ -467,5 +467,5 @@ def test_a_varied_date_stays_a_date_in_the_sweeps_file_and_its_trials_configs(tm
     folder = SweepFolder(tmp_path)
     folder.write(plan.new_file({}))
     plan = plan.carrying_on(folder)
-    runner.write_configs(plan, folder, plan.stored, [1])
+    plan.write_configs([1])
     assert read_settings(folder.config(1)).env.kwargs == {"day": datetime.date(2021, 2, 3)}

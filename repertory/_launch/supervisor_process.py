@@ -10,13 +10,18 @@ from pathlib import Path
 
 import msgspec
 
-from actors.environments.given import pack_given
+from actors.environments.given import pack_given, unpack_given
 from deploy.placement import Placement
 from deploy.supervisor import Supervisor
+from protocol.errors import redact_tracebacks
 from protocol.experiment import Experiment
+from protocol.formats.files import keep_from_children
 from protocol.formats.run_folder import RunFolder
-from repertory._trackers.launch import tracking
-from repertory._views.console import RunConsole
+from repertory._launch.build import stored_experiment
+from repertory._launch.stored_run import open_run
+from repertory._launch.trackers.processes import tracking
+from repertory._launch.trust import trusting
+from repertory._views.console import RunConsole, print_anything
 from repertory._views.history import write_scores
 
 
@@ -53,7 +58,7 @@ class Launch:
         self.folder.logs.mkdir(exist_ok=True)
         with (self.folder.logs / "supervisor.log").open("ab") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "repertory._launch.supervise", msgspec.json.encode(arguments)],
+                [sys.executable, "-P", "-m", __name__, msgspec.json.encode(arguments)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL if detach else None,
                 stderr=log,
@@ -65,3 +70,29 @@ class Launch:
         with suppress(BrokenPipeError), process.stdin:  # a child that has died is reported as a failed run
             process.stdin.write(given)
         return process
+
+
+def main(arguments: str) -> None:
+    """Entry point of the child. `arguments` is the JSON list that `Launch.spawn` encodes."""
+    path, lock, origin, log_start, placement, import_path = msgspec.json.decode(arguments)
+    print_anything()
+    keep_from_children(lock)
+    sys.path += [entry for entry in import_path if entry not in sys.path]
+    folder = RunFolder(Path(path))
+    try:
+        unpack_given(sys.stdin.buffer.read())
+        with trusting(True):  # the process that launched it has checked, and written the config
+            experiment = stored_experiment(folder, open_run(folder.path).settings(), try_environments=True)
+    except Exception as error:  # it worked in the launching script, so it needs something that exists only there
+        reason = (
+            f"{error}. The run has a process of its own: pass your environment's class or function as `env`, "
+            "or put it in a module and name it as module:Id"
+        )
+        folder.write_status(msgspec.structs.replace(folder.saved_status(), state="failed", reason=reason))
+        raise
+    Launch(experiment, folder, lock, origin, log_start).supervise(Placement(**placement))
+
+
+if __name__ == "__main__":
+    redact_tracebacks()
+    main(sys.argv[1])

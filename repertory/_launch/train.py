@@ -1,4 +1,4 @@
-"""`train --out RUN --resume`: one command that a scheduler can repeat until the run has finished."""
+"""Chooses between a new run and a resume, so that a scheduler can repeat `train --resume` until the run is done."""
 
 import os
 from collections.abc import Mapping
@@ -12,29 +12,32 @@ from protocol.formats.run_folder import RunFolder
 from protocol.settings import Settings
 from repertory._launch.config import settings_by_origin
 from repertory._launch.defaults import Source, read_new_settings
-from repertory._launch.launch import prepare_new
-from repertory._launch.process import Launch
+from repertory._launch.prepare import prepare_new
 from repertory._launch.resume import FinishedError, prepare_resume
 from repertory._launch.stored_run import open_run
+from repertory._launch.supervisor_process import Launch
 from repertory._launch.trust import trusting
 
 # The starts of the keys that say where and for how long a run trains, and may differ for one that has finished.
 HOW_IT_RUNS = ("actors.count", "actors.auto_max", "actors.device", "learner.device", "patience", "trackers", "stop.")
 
 
-def prepare_start_or_resume(
+def prepare_train(
     source: Source | None,
     changes: Mapping[str, Any],
     out: str | Path | None,
     began: float,
     placement: Placement,
-    trust: bool = False,
+    resume: bool,
+    trust: bool,
 ) -> Launch | None:
-    """Prepare a new run in `out`, or the next launch of the run that is there. Returns None if that has finished.
+    """Prepare a new run in `out`, or with `resume` the next launch of one that is there: None if that has finished.
 
     The arguments are those of `prepare_new`. A run that continues takes the settings that the user gave, in `changes`
     or in a config file. It keeps its own values for the rest, so a preset that has changed since does not affect it.
     """
+    if not resume:
+        return prepare_new(source, changes, out, began, placement)
     if out is None:
         raise InputError("--resume needs --out, the folder of the run to start or continue")
     folder = RunFolder(Path(out).expanduser())

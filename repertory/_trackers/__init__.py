@@ -1,1 +1,0 @@
-"""Moved to repertory._launch.trackers."""

@@ -1,5 +1,0 @@
-"""Moved to repertory._launch.trackers.processes."""
-
-from repertory._launch.trackers.processes import tracking
-
-__all__ = ["tracking"]
