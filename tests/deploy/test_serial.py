@@ -62,7 +62,7 @@ def test_a_serial_run_learns_and_scores_the_same_however_often_its_roles_report(
         monkeypatch.setattr("protocol.meters.HEARTBEAT_SECONDS", seconds)
         runs.append(repertory.train(preset, env=env, out=tmp_path / str(seconds), settings=changes, serial=True))
     torch.testing.assert_close(*(latest(run.path).networks for run in runs), rtol=0, atol=0)
-    often, rarely = ([(row["update"], row["mean_return"]) for row in metrics(run, "evaluation")] for run in runs)
+    often, rarely = ([(row["env_steps"], row["mean_return"]) for row in metrics(run, "evaluation")] for run in runs)
     assert often == rarely != []
 
 
