@@ -88,6 +88,3 @@ class Boards:
 def situation_of(game: Game, states: Array, positions: Positions, first: Array) -> Situation:
     """A policy's input for these states, given what `game.inspect` reported about them."""
     return Situation(positions.observation[:, None], positions.legal(game.actions), first, states)
-
-
-from actors.games.random_play import sample_moves as sample_moves  # noqa: E402  # forwarded

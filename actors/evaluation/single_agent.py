@@ -10,8 +10,7 @@ import numpy as np
 from PIL.Image import Image
 from torch import nn
 
-from actors.environments.batched import BatchedEnvironments
-from actors.environments.factory import gymnasium_environments, make_environments
+from actors.environments.batched import BatchedEnvironments, gymnasium_environments, make_environments
 from actors.environments.registry import renders
 from actors.evaluation import pictures
 from actors.evaluation.play import Arena, Ending, Results, Work, alone, finish, play

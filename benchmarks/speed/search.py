@@ -12,7 +12,7 @@ from support.timing import rate, report, use_one_core
 from torch import nn
 
 from actors.chunker import EpisodeChunker
-from actors.environments.factory import make_environments
+from actors.environments.batched import make_environments
 from protocol.algorithm import Explore
 from protocol.devices import prepare_process
 from repertory._launch.build import build_experiment

@@ -18,7 +18,7 @@ import cloudpickle
 import numpy as np
 import psutil
 
-from actors.environments.given import pack_given
+from actors.environments.ids import pack_given
 from deploy.backend import Ended, RoleSpec
 from deploy.ray import role_log
 from deploy.ray.balance import Crowding, moves

@@ -19,7 +19,7 @@ import cloudpickle
 import numpy as np
 import psutil
 
-from actors.environments.given import unpack_given
+from actors.environments.ids import unpack_given
 from deploy.backend import Ended, RoleSpec
 from deploy.profiling import Profiled
 from deploy.ray import role_log

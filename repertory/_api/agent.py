@@ -11,11 +11,11 @@ from gymnasium.spaces import Tuple
 from gymnasium.vector.utils import batch_space, iterate
 from torch import nn
 
-from actors.environments.gymnasium_task import adapters
 from actors.environments.masks import SOURCE_NAMES, flat_mask, unbatch
 from actors.environments.multi_agent.agent_ids import member_playing, playing_as
-from actors.environments.observations import MASK_KEY, FrameStack
-from actors.environments.space_record import from_record
+from actors.environments.spaces.observations import MASK_KEY, FrameStack
+from actors.environments.spaces.records import from_record
+from actors.environments.trial import adapters
 from actors.evaluation.matches import decide, situation_for
 from actors.evaluation.scoring import exploring
 from protocol.algorithm import Algorithm, Policy

@@ -146,7 +146,7 @@ def _in_callers_process(creators: "Creators", to_send: bool = False) -> Iterator
     """
     import torch
 
-    from actors.environments.given import pack_given
+    from actors.environments.ids import pack_given
     from protocol.global_random import keeping_global_generators
     from repertory._launch.own_environments import giving
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyspiel
 
 from actors.environments.multi_agent.openspiel import OpenSpielEnv
-from actors.games.openspiel_parameters import rules_of
+from actors.games.openspiel import rules_of
 from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError, unknown
 from protocol.members import member_name

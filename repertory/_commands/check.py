@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from actors.games.rules_check import check_game
+from actors.games.checks import check_game
 from deploy.placement import Placement
 from protocol.experiment import Experiment
 from protocol.formats.run_folder import STATUS_FORMAT, RunStatus

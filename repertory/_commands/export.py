@@ -9,9 +9,9 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from actors.environments.actions import Actions, Choices, Continuous
-from actors.environments.gymnasium_task import adapters
 from actors.environments.multi_agent.agent_ids import with_agent_input
+from actors.environments.spaces.actions import Actions, Choices, Continuous
+from actors.environments.trial import adapters
 from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.formats.files import write_atomically

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from actors.games.rules_check import check_game
+from actors.games.checks import check_game
 from actors.reservation import group_sizes
 from deploy.placement import LOCAL, Placement
 from deploy.ray.setup import check_outlasts_job

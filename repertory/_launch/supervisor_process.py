@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from actors.environments.given import pack_given, unpack_given
+from actors.environments.ids import pack_given, unpack_given
 from deploy.placement import Placement
 from deploy.supervisor import Supervisor
 from protocol.errors import redact_tracebacks

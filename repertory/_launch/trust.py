@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
-from actors.environments.given import GIVEN
+from actors.environments.ids import GIVEN
 from protocol.errors import InputError
 from protocol.secrets import VARIABLE, is_variable, leaves
 from protocol.settings import Settings

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from actors.environments.space_record import from_record, leaves, name_of
+from actors.environments.spaces.records import from_record, leaves, name_of
 from learner.checkpoints import read_latest, warm_start
 from protocol.errors import InputError
 from protocol.experiment import Experiment

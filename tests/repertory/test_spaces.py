@@ -20,7 +20,7 @@ from repertory._api.run import Run
 from repertory._commands.export import export
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
-from repertory._launch.launch import check_runnable, prepare_new
+from repertory._launch.prepare import check_runnable, prepare_new
 from repertory._launch.resume import prepare_resume
 from repertory.networks.inference import onnxruntime
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import repertory
 from actors.environments.boards import situation_of
-from actors.environments.factory import find_game
+from actors.environments.registry import find_game
 from protocol.settings import EnvSettings
 from repertory._launch.config import read_settings
 from repertory.search.game_model import GameModel

@@ -9,7 +9,7 @@ from PIL import Image
 import repertory
 from actors.evaluation import run_videos
 from actors.evaluation.run_videos import forked
-from repertory._views.report import write_report
+from repertory._report.page import write_report
 
 
 def caption(path):

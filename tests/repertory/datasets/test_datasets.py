@@ -18,7 +18,7 @@ from spaces_lab import Cue
 from typer.testing import CliRunner
 
 import repertory
-from actors.environments.factory import make_environments
+from actors.environments.batched import make_environments
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
 from repertory._api.agent import open_checkpoint

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from harness import ROOT
 
 import repertory
-from actors.environments.factory import gymnasium_environments
-from actors.environments.given import GIVEN
+from actors.environments.batched import gymnasium_environments
+from actors.environments.ids import GIVEN
 from protocol.formats.spaces import read_spaces
 from repertory._api.agent import open_checkpoint
 from repertory._commands.eval import record_episode

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from actors.environments.gymnasium_task import describe
+from actors.environments.trial import describe
 from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings
 from repertory.networks.distributions import Categorical, Gaussian, MultiHead

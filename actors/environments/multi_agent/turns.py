@@ -1,3 +1,0 @@
-"""Forwards to `actors.environments.multi_agent.interface`."""
-
-from actors.environments.multi_agent.interface import *  # noqa: F403
