@@ -8,12 +8,12 @@ import torch
 from actors.reservation import Reservation, group_sizes
 from actors.runner import Runner, exploration_ranks
 from actors.weights import WeightsClient
-from protocol.algorithm import Algorithm
-from protocol.devices import choose_device, prepare_process
-from protocol.experiment import Experiment
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
 from protocol.messages import Report
-from protocol.meters import Heartbeat
-from protocol.role import RoleContext, seeds
+from protocol.process.devices import choose_device, prepare_process
+from protocol.process.meters import Heartbeat
+from protocol.process.role import RoleContext, seeds
 from protocol.settings import Section
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient

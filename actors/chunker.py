@@ -12,8 +12,8 @@ import lz4.block
 import numpy as np
 
 from protocol.errors import InputError
+from protocol.interfaces.task import Cut
 from protocol.tables import Chunks
-from protocol.task import Cut
 from protocol.transport.packing import Array
 
 # Episodes that end together are divided over messages of about this size.

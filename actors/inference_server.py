@@ -14,17 +14,18 @@ from actors.environments.multi_agent.agent_ids import member_playing, playing_as
 from actors.environments.trial import recorded_task
 from actors.runner import exploration_ranks
 from actors.weights import WeightsClient
-from protocol.algorithm import Algorithm, Explore
-from protocol.devices import choose_device, prepare_process
 from protocol.errors import InputError, unknown
-from protocol.experiment import Experiment
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
+from protocol.interfaces.policy import Explore
+from protocol.interfaces.task import Situation, Task
+from protocol.interfaces.tensor_policy import Acting
 from protocol.messages import MAX_ACTORS, Act, Report
-from protocol.meters import Heartbeat
-from protocol.role import RoleContext, seeds
+from protocol.process.devices import choose_device, prepare_process
+from protocol.process.meters import Heartbeat
+from protocol.process.role import RoleContext, seeds
 from protocol.settings import Section
 from protocol.tables import Field
-from protocol.task import Situation, Task
-from protocol.tensor_policy import Acting
 from protocol.transport.access import Keys
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient

@@ -2,7 +2,7 @@
 
 import torch
 
-from protocol.algorithm import Reanalysis
+from protocol.interfaces.algorithm import Reanalysis
 from protocol.messages import ServerStatus
 from protocol.transport.channel import Ticket
 from protocol.transport.client import ReplayClient, read_batch

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from actors.weights import WeightsClient
-from protocol.algorithm import Algorithm
+from protocol.interfaces.algorithm import Algorithm
 from protocol.messages import Reserve, Reserved
 from protocol.settings import Section
 from protocol.tables import Chunks

@@ -12,8 +12,9 @@ from actors.reanalyse import Reanalyser
 from actors.reservation import Reservation
 from actors.seat_rollout import SeatRollout, failed_episode
 from actors.weights import WeightsClient
-from protocol.algorithm import Algorithm, Explore
 from protocol.finite import FINITE_FIELDS, check_finite
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.policy import Explore
 from protocol.messages import Episode, WeightsInfo
 from protocol.settings import Section
 from protocol.tables import Chunks

@@ -9,12 +9,13 @@ from torch import nn
 from actors.environments.info_columns import MAX_STATISTICS
 from actors.environments.multi_agent.seats import Consequences, Seats
 from actors.seat_chunker import SeatChunker
-from protocol.algorithm import Algorithm, Explore
-from protocol.members import member_tasks, pools, seat_fields
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.members import member_tasks, pools, seat_fields
+from protocol.interfaces.policy import Explore
+from protocol.interfaces.task_names import column_of
 from protocol.messages import Episode, WeightsInfo
 from protocol.settings import Section
 from protocol.tables import Chunks
-from protocol.task_names import column_of
 
 LEARNER = 0  # among a policy's players. Opponent i of its pool is player i + 1
 

@@ -3,8 +3,8 @@
 import safetensors.torch
 import torch
 
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import load_into
+from protocol.interfaces.experiment import Experiment
 from protocol.messages import WeightsInfo
 from protocol.transport.client import ReplayClient
 from protocol.transport.packing import Array

@@ -26,9 +26,9 @@ from torch.profiler import ProfilerActivity, profile
 import repertory
 from deploy.shards import open_server
 from learner.loop import Learner
-from protocol.devices import choose_device
 from protocol.formats.run_folder import RunFolder
-from protocol.role import RoleContext
+from protocol.process.devices import choose_device
+from protocol.process.role import RoleContext
 from protocol.transport.access import Access
 from protocol.transport.link import SocketLink
 from repertory._launch.build import build_experiment

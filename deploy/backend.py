@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from deploy.role_kinds import RoleId
-from protocol.role import Role
+from protocol.process.role import Role
 from protocol.transport.access import Access
 from protocol.transport.link import Link
 

@@ -15,7 +15,7 @@ from deploy.supervisor import Supervisor
 from learner.fit import Fit, Fitter
 from protocol.errors import InputError
 from protocol.messages import Scale
-from protocol.role import Role, RoleContext
+from protocol.process.role import Role, RoleContext
 from protocol.settings import StopSettings
 from protocol.transport.listener import Call
 from replay_server.shards.joining import join_shards

@@ -6,7 +6,7 @@ import marshal
 import pstats
 from pathlib import Path
 
-from protocol.role import Role
+from protocol.process.role import Role
 
 LINES = 40  # functions listed in each table of the text report
 

@@ -14,8 +14,8 @@ from deploy.role_kinds import RULES, RoleId
 from deploy.roles import RoleFactory
 from protocol.errors import InputError, RunError
 from protocol.formats.run_folder import RunStatus
-from protocol.lifecycle import outage_seconds
-from protocol.role import RoleContext, seeds
+from protocol.process.lifecycle import outage_seconds
+from protocol.process.role import RoleContext, seeds
 
 # The run fails when one role raises, or its process dies, this many times in a row. The two are counted apart.
 MAX_ERRORS = 3

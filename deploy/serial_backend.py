@@ -12,10 +12,15 @@ from deploy.backend import Ended, RoleSpec
 from deploy.profiling import Profiled
 from deploy.role_kinds import RoleId
 from deploy.watchdog import Watchdog
-from protocol.global_random import global_states, keeping_global_generators, seed_global_generators, set_global_states
-from protocol.lifecycle import building, closing_leftovers, outage_seconds, waiting_out_outages
 from protocol.messages import MAX_ACTORS
-from protocol.role import Role
+from protocol.process.global_random import (
+    global_states,
+    keeping_global_generators,
+    seed_global_generators,
+    set_global_states,
+)
+from protocol.process.lifecycle import building, closing_leftovers, outage_seconds, waiting_out_outages
+from protocol.process.role import Role
 from protocol.transport.access import LOOPBACK, Access
 from protocol.transport.link import Link
 from protocol.transport.routing import direct_link

@@ -19,12 +19,12 @@ from deploy.serial_backend import SerialBackend
 from deploy.shards import prepare_replay
 from deploy.signals import stop_requests
 from protocol.errors import InputError, RunError, exit_as_error
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import NO_UPDATE, RunFolder, RunStatus, State
+from protocol.interfaces.experiment import Experiment
 from protocol.messages import Scale, Status, Stop
-from protocol.role import RoleContext
+from protocol.process.role import RoleContext
 from protocol.shards import divisible
 from protocol.transport.access import Keys
 from protocol.transport.listener import Call, Dispatcher, Listener

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from protocol.errors import RunError
-from protocol.lifecycle import BUILDING_PATIENCE_FACTOR, PROGRESS
+from protocol.process.lifecycle import BUILDING_PATIENCE_FACTOR, PROGRESS
 
 CHECK_SECONDS = 0.5
 # Simulators and test runners use SIGALRM and SIGUSR1. Hardly anything uses this one.

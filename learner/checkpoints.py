@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from learner.context import TrainingContext
 from learner.group import Collectives, broadcast_bytes
 from learner.job_modules import job_modules, parameter_names
-from protocol.algorithm import Job
+from learner.update import TrainingContext
 from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, load_into, on_host, prefixed, under
 from protocol.formats.run_folder import RunFolder, config_text
+from protocol.interfaces.job import Job
 from protocol.settings import Settings
 
 # Counters among a checkpoint's `state` tensors. Each is left out while it is 0.

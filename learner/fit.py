@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from learner.checkpoints import Checkpoints, copy_matching, warm_start_jobs
-from learner.context import Trainer, TrainingContext
 from learner.job_modules import jobs_on_device
 from learner.log import describe_metrics
-from protocol.algorithm import Job
-from protocol.devices import choose_device, prepare_process
+from learner.update import Trainer, TrainingContext
 from protocol.errors import RunError
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Counters, Tensors
 from protocol.formats.metrics import prefix_collisions
+from protocol.interfaces.experiment import Experiment
+from protocol.interfaces.job import Job
 from protocol.messages import Report, Sample, Sampled, ServerStatus, Status, WeightsInfo
-from protocol.meters import Heartbeat
-from protocol.role import RoleContext, seeds
+from protocol.process.devices import choose_device, prepare_process
+from protocol.process.meters import Heartbeat
+from protocol.process.role import RoleContext, seeds
 from protocol.tables import Batch
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient, read_batch

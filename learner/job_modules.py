@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Job
-from protocol.experiment import Experiment
+from protocol.interfaces.experiment import Experiment
+from protocol.interfaces.job import Job
 
 
 def job_modules(jobs: Mapping[str, Job]) -> dict[str, nn.Module]:

@@ -8,10 +8,10 @@ from statistics import fmean
 
 from torch import Tensor
 
-from learner.context import MetricMeans
 from learner.group import Collectives
-from protocol.algorithm import Job, Read
+from learner.update import MetricMeans
 from protocol.errors import InputError
+from protocol.interfaces.job import Job, Read
 from protocol.messages import BoundLag
 from protocol.tables import Batch
 from protocol.transport.channel import Channel

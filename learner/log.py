@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
 
-from learner.context import Trainer
+from learner.update import Trainer
 from protocol.formats.metrics import prefix_collisions
+from protocol.interfaces.task_names import task_and_name
 from protocol.messages import Results, ServerStatus
-from protocol.role import RoleContext
-from protocol.task_names import task_and_name
+from protocol.process.role import RoleContext
 
 Values = dict[str, float | None]
 

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from learner.checkpoints import Checkpoints, broadcast_checkpoint, read_latest, warm_start, warm_start_jobs
-from learner.context import Trainer, TrainingContext
 from learner.group import Collectives, Group
 from learner.job_modules import job_modules, jobs_on_device
 from learner.lag import LagBound
 from learner.prefetcher import Prefetcher, prefetch_depth
 from learner.publisher import EvaluationMarks, Publisher
-from protocol.devices import choose_device, prepare_process
+from learner.update import Trainer, TrainingContext
 from protocol.errors import PeerLostError
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, prefixed
+from protocol.interfaces.experiment import Experiment
 from protocol.messages import Report, WeightsInfo
-from protocol.meters import Heartbeat
-from protocol.role import RoleContext, seeds
+from protocol.process.devices import choose_device, prepare_process
+from protocol.process.meters import Heartbeat
+from protocol.process.role import RoleContext, seeds
 from protocol.settings import StopSettings
 from protocol.tables import Batch
 from protocol.transport.access import Meeting

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from learner.context import TrainingContext
-from protocol.algorithm import Read
+from learner.update import TrainingContext
+from protocol.interfaces.job import Read
 from protocol.messages import Share
-from protocol.role import RoleContext
+from protocol.process.role import RoleContext
 from protocol.settings import LearnerSettings
 from protocol.tables import Batch, TableSpec
 from protocol.transport.channel import Channel

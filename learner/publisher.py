@@ -8,13 +8,13 @@ import safetensors.torch
 from torch import nn
 
 from learner.checkpoints import Checkpoints
-from learner.context import Trainer, TrainingContext
 from learner.lag import LagBound
 from learner.log import LearnerLog
+from learner.update import Trainer, TrainingContext
 from protocol.formats.checkpoint import Counters, on_host
 from protocol.formats.evaluation_queue import EvaluationQueue
 from protocol.messages import ServerStatus, Status, WeightsInfo
-from protocol.role import RoleContext
+from protocol.process.role import RoleContext
 from protocol.settings import LearnerSettings
 from protocol.transport.channel import Channel, Ticket
 from protocol.transport.weights import put_weights

@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from protocol.errors import InputError, unknown
+from protocol.interfaces.task_names import task_key
 from protocol.messages import MAX_ACTORS, MAX_TASKS
 from protocol.tables import MAX_CAPACITY, MAX_HISTORY
-from protocol.task_names import task_key
 
 FORMAT = 2
 # The environment steps that schedules span in a run with no budget. Such a run holds its learning rate.

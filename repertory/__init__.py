@@ -8,7 +8,7 @@ from repertory import _shadows
 _shadows.check()
 
 from protocol.errors import InputError, RunError  # noqa: E402
-from protocol.game_state import GameState  # noqa: E402
+from protocol.interfaces.game_state import GameState  # noqa: E402
 from protocol.tables import Window  # noqa: E402
 from repertory._api.functions import evaluate, load, resume, train  # noqa: E402
 from repertory._api.replay import connect  # noqa: E402

@@ -17,7 +17,7 @@ from deploy.placement import Placement
 from protocol.errors import InputError, RunError, exit_as_error, redact_tracebacks
 from protocol.finite import NotFiniteError
 from protocol.formats.run_folder import RunFolder, Tail
-from protocol.role import YOUNG_OBJECTS
+from protocol.process.role import YOUNG_OBJECTS
 from protocol.secrets import redacted_text
 from repertory._api.functions import check_minutes, flag_changes
 from repertory._api.run import Run, log_lines
@@ -285,7 +285,7 @@ def evaluate(
 ) -> None:
     """Score a checkpoint."""
     from actors.evaluation.video import check_video, write_video
-    from repertory._commands import eval as eval_command
+    from repertory._api import evaluation
     from repertory._launch.conditions import conditions
     from repertory._launch.trust import trusting
 
@@ -293,16 +293,16 @@ def evaluate(
     with trusting(trust, env, given), conditions(run, env or None, given) as settings:
         if video:
             check_video(video.expanduser())
-        result = eval_command.evaluate(run, checkpoint, episodes, seed, against, simulations, task, settings, sample)
+        result = evaluation.evaluate(run, checkpoint, episodes, seed, against, simulations, task, settings, sample)
         if as_json:
             print(json.dumps(result, indent=2), flush=True)
         elif "tasks" in result:
             for name, task_result in result["tasks"].items():
-                print(f"{name}: {eval_command.describe(result | task_result)}", flush=True)
+                print(f"{name}: {evaluation.describe(result | task_result)}", flush=True)
         else:
-            print(eval_command.describe(result), flush=True)
+            print(evaluation.describe(result), flush=True)
         if video:  # last, so that a renderer that fails does not cost the score
-            recording = eval_command.record_episode(run, checkpoint, seed, simulations, task, settings, sample)
+            recording = evaluation.record_episode(run, checkpoint, seed, simulations, task, settings, sample)
             write_video(recording, video.expanduser())
 
 

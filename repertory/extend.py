@@ -1,16 +1,16 @@
 """The public names for writing your own algorithm. docs/extending.md explains them."""
 
-from protocol.algorithm import Algorithm, Reanalysis
-from protocol.clock import Clock
 from protocol.errors import InputError
-from protocol.graphs import Graph, Port, seen_ports
-from protocol.inputs import Input, legal_input, network_input
-from protocol.job import Add, Columns, Context, Job, Loss, Outcome, Read, Update, Write
-from protocol.policy import Decision, Explore, Opponents, Policy, Prediction
+from protocol.interfaces.algorithm import Algorithm, Reanalysis
+from protocol.interfaces.clock import Clock
+from protocol.interfaces.graphs import Graph, Port, seen_ports
+from protocol.interfaces.inputs import Input, legal_input, network_input
+from protocol.interfaces.job import Add, Columns, Context, Job, Loss, Outcome, Read, Update, Write
+from protocol.interfaces.policy import Decision, Explore, Opponents, Policy, Prediction
+from protocol.interfaces.task import Cut, Situation, Task
+from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Schedule, Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
-from protocol.task import Cut, Situation, Task
-from protocol.tensor_policy import Noise, Output, TensorPolicy
 from repertory.algorithms.loss_job import LossJob
 from repertory.estimators.targets import n_step
 from repertory.networks.bodies import BodySettings, NormalizedBodySettings, full_precision

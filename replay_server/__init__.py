@@ -5,6 +5,6 @@ Start at `server.py`, which has a handler for each instruction. An insert goes t
 one of `selectors.py` picks its items.
 """
 
-from protocol.numba_cache import provide_numba_cache
+from protocol.process.numba_cache import provide_numba_cache
 
 provide_numba_cache(__file__)

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from protocol.errors import InputError
 from protocol.messages import MAX_ACTORS, MAX_TASKS, Episode, Report, Results
-from protocol.meters import Rate, mean_statistics
+from protocol.process.meters import Rate, mean_statistics
 
 REPORT_SECONDS = 10.0  # a client that is silent for longer is left out of STATUS
 

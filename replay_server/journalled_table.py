@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from protocol.errors import InputError
-from protocol.meters import Rate
+from protocol.process.meters import Rate
 from protocol.tables import TableSpec
 from protocol.transport import wire
 from replay_server import journal, snapshot

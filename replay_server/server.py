@@ -31,7 +31,7 @@ from protocol.messages import (
     UpdateExperience,
     WeightsInfo,
 )
-from protocol.meters import Rate
+from protocol.process.meters import Rate
 from protocol.tables import TableSpec
 from protocol.transport.access import Keys
 from protocol.transport.listener import Call, Dispatcher, Handlers, Listener

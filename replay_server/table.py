@@ -10,7 +10,7 @@ import numpy as np
 
 from protocol.errors import InputError
 from protocol.messages import Sample, Sampled, Sequences, TableStatus
-from protocol.meters import Rate
+from protocol.process.meters import Rate
 from protocol.tables import TableSpec
 from protocol.transport import wire
 from protocol.transport.packing import Array, Column

@@ -10,9 +10,9 @@ import numpy as np
 
 from actors.environments.boards import Boards
 from actors.environments.vector import Environments
+from protocol.interfaces.task import Situation, Task
 from protocol.messages import Episode
 from protocol.settings import EnvSettings, Settings
-from protocol.task import Situation, Task
 from protocol.transport.packing import Array
 
 

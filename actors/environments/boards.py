@@ -7,9 +7,9 @@ passes to the other player. Chance nodes are resolved between rows, so they have
 import numpy as np
 
 from actors.games.random_play import play_random, random_openings
-from protocol.game import OVER, REACHED_MAX_MOVES, Game, Positions, move_limit
+from protocol.interfaces.game import OVER, REACHED_MAX_MOVES, Game, Positions, move_limit
+from protocol.interfaces.task import Situation
 from protocol.messages import Episode
-from protocol.task import Situation
 from protocol.transport.packing import Array
 
 

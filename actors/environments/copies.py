@@ -22,7 +22,7 @@ from actors.environments.contract import (
     stack_scalars,
 )
 from protocol.errors import InputError, redacted_traceback
-from protocol.lifecycle import building, has_worked, wait_to_retry
+from protocol.process.lifecycle import building, has_worked, wait_to_retry
 from protocol.secrets import redacted_text
 from protocol.transport.packing import Array
 

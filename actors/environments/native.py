@@ -24,9 +24,9 @@ from actors.environments.registry import find_source
 from actors.environments.wrapper_stack import LIMIT, NO_LIMIT, layers, spec_limit
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
+from protocol.process.variables import with_variables
 from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
-from protocol.variables import with_variables
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 

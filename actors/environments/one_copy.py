@@ -16,8 +16,8 @@ from actors.environments.registry import Creator, WrapperCall, find_source, find
 from actors.environments.wrapper_stack import LIMIT, checked_limit
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
+from protocol.process.variables import with_variables
 from protocol.settings import EnvSettings
-from protocol.variables import with_variables
 
 USE_SELF_PLAY = "Use the preset `ppo-self-play`"
 

@@ -16,11 +16,11 @@ from actors.environments.atari import is_atari_spec
 from actors.environments.builtin import outside
 from actors.environments.ids import GIVEN, Kind, kind_of, without_prefix
 from protocol.errors import InputError, unknown
-from protocol.game import Game
-from protocol.game_state import GameState
+from protocol.interfaces.game import Game
+from protocol.interfaces.game_state import GameState
+from protocol.process.users_modules import file_in_place_of_module, import_users_module
+from protocol.process.variables import with_variables
 from protocol.settings import EnvSettings, Wrapper
-from protocol.users_modules import file_in_place_of_module, import_users_module
-from protocol.variables import with_variables
 
 Creator = Callable[..., Any]
 # A wrapper's class or function, and its keyword arguments.

@@ -24,8 +24,8 @@ from actors.environments.vector import Environments
 from protocol.errors import InputError
 from protocol.finite import NotFiniteError
 from protocol.formats.spaces import UNTRIED, Reading, Spaces
+from protocol.interfaces.task import ImagePart, Task, compacted
 from protocol.settings import EnvSettings
-from protocol.task import ImagePart, Task, compacted
 from protocol.transport.packing import stored_bytes
 
 TRIAL_STEPS = 20

@@ -23,10 +23,10 @@ from actors.environments.spaces.records import from_record
 from actors.environments.wrapper_stack import emulator_of, limit_of
 from protocol.finite import check_finite
 from protocol.formats.spaces import UNTRIED, Reading, Spaces
-from protocol.lifecycle import close_with_role
+from protocol.interfaces.task import Situation, compacted
 from protocol.messages import Episode
+from protocol.process.lifecycle import close_with_role
 from protocol.settings import EnvSettings
-from protocol.task import Situation, compacted
 from protocol.transport.packing import Array
 
 

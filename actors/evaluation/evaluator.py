@@ -18,16 +18,16 @@ from actors.evaluation.several_agents import SeveralAgents
 from actors.evaluation.single_agent import SingleAgent
 from actors.evaluation.two_players import TwoPlayers
 from actors.weights import WeightsClient
-from protocol.algorithm import Algorithm
-from protocol.devices import prepare_process
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters, load_into
 from protocol.formats.evaluation_queue import EvaluationQueue
 from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import config_text
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
 from protocol.messages import Report
-from protocol.meters import Heartbeat
-from protocol.role import RoleContext, seeds
+from protocol.process.devices import prepare_process
+from protocol.process.meters import Heartbeat
+from protocol.process.role import RoleContext, seeds
 from protocol.settings import Section
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient

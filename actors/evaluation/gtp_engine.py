@@ -16,8 +16,8 @@ from typing import IO
 from actors.evaluation.matches import RESIGN, Player
 from actors.games.gtp_names import COLOURS, GtpNames
 from protocol.errors import InputError, RunError
-from protocol.game import State
-from protocol.task import Task
+from protocol.interfaces.game import State
+from protocol.interfaces.task import Task
 
 TIMEOUT_VARIABLE = "REPERTORY_GTP_TIMEOUT"
 DEFAULT_TIMEOUT = 60.0  # seconds for one reply

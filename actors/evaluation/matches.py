@@ -10,10 +10,10 @@ import torch
 from actors.environments.boards import situation_of
 from actors.evaluation.play import Arena, Ending, P, Results, Work, play
 from actors.games.random_play import play_random, random_openings, sample_moves
-from protocol.algorithm import Decision, Policy
 from protocol.errors import InputError
-from protocol.game import OVER, Game, State, move_limit
-from protocol.task import Situation
+from protocol.interfaces.game import OVER, Game, State, move_limit
+from protocol.interfaces.policy import Decision, Policy
+from protocol.interfaces.task import Situation
 from protocol.transport.packing import Array
 
 Player = Callable[[Sequence[State]], Sequence[int]]  # from a batch of positions to a move in each

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar, cast
 import numpy as np
 import torch
 
-from protocol.game import REACHED_MAX_MOVES
-from protocol.lifecycle import building
+from protocol.interfaces.game import REACHED_MAX_MOVES
+from protocol.process.lifecycle import building
 from protocol.transport.packing import Array
 
 T = TypeVar("T")

@@ -14,9 +14,9 @@ from actors.evaluation.elo import Fit, Name, Result
 from actors.evaluation.matches import BatchedMatch, Match, Player, Side, match_summary, policy_player, rollout_player
 from actors.evaluation.play import Results, Tally, Work
 from actors.evaluation.scoring import EvalResult, ScorerContext
-from protocol.algorithm import Algorithm
 from protocol.formats.checkpoint import Checkpoint, Tensors, load_into
 from protocol.formats.metrics import Row
+from protocol.interfaces.algorithm import Algorithm
 from protocol.settings import Section
 
 # The ladder.

@@ -23,9 +23,9 @@ from actors.environments.registry import is_simulator
 from actors.evaluation.play import Work
 from actors.evaluation.scoring import Mode, Seed, exploring
 from actors.evaluation.video import Recording, write_video
-from protocol.role import RoleContext
+from protocol.interfaces.task_names import task_key
+from protocol.process.role import RoleContext
 from protocol.secrets import redacted_text
-from protocol.task_names import task_key
 
 REFRESH_SECONDS = 60.0  # between versions of episode.gif, while the run trains
 # Playing one more episode for episode.gif takes a few seconds, which a shorter run than this would feel.

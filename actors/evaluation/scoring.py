@@ -12,12 +12,13 @@ from torch import nn
 
 from actors.evaluation.play import Arena, Results, Work
 from actors.evaluation.video import Recording
-from protocol.algorithm import Algorithm, Explore
 from protocol.formats.checkpoint import Checkpoint, load_into
 from protocol.formats.metrics import format_score, prefix_collisions
-from protocol.lifecycle import building
-from protocol.meters import Heartbeat, mean_statistics
-from protocol.role import RoleContext
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.policy import Explore
+from protocol.process.lifecycle import building
+from protocol.process.meters import Heartbeat, mean_statistics
+from protocol.process.role import RoleContext
 from protocol.settings import EvaluationSettings, Section, Settings
 from protocol.transport.packing import Array
 

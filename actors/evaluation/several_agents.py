@@ -26,12 +26,13 @@ from actors.evaluation.scoring import (
     with_statistics,
 )
 from actors.evaluation.video import Film, Recording, hide_pygame, rendering
-from protocol.algorithm import Algorithm, Explore, Policy
 from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score
-from protocol.members import member_tasks, pools
-from protocol.meters import Heartbeat
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.members import member_tasks, pools
+from protocol.interfaces.policy import Explore, Policy
+from protocol.process.meters import Heartbeat
 from protocol.settings import EnvSettings, Section
 from protocol.transport.packing import Array
 

@@ -29,10 +29,11 @@ from actors.evaluation.scoring import (
 )
 from actors.evaluation.two_players import record_game
 from actors.evaluation.video import Film, Recording, hide_pygame, rendering
-from protocol.algorithm import Algorithm, Explore, Policy
 from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.policy import Explore, Policy
 from protocol.settings import EvaluationSettings, Section
 from protocol.transport.packing import Array
 

@@ -13,9 +13,10 @@ from actors.evaluation.play import Work, alone, finish, play
 from actors.evaluation.ratings import Ladder, League
 from actors.evaluation.scoring import LoadRun, Mode, Scorer, ScorerContext, Seed
 from actors.evaluation.video import MOVES_PER_SECOND, Film, Recording
-from protocol.algorithm import Algorithm, Explore, Policy
 from protocol.errors import InputError
-from protocol.game import Game
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.game import Game
+from protocol.interfaces.policy import Explore, Policy
 from protocol.settings import Section, Settings
 
 DEFAULT_OPPONENT = "mcts:100"

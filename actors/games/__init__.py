@@ -1,1 +1,1 @@
-"""Implementations of `protocol.game.Game`: OpenSpiel's games, compiled ones, and a user's own."""
+"""Implementations of `protocol.interfaces.game.Game`: OpenSpiel's games, compiled ones, and a user's own."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from actors.games.own import OwnGame
 from protocol.errors import InputError
-from protocol.game import CHANCE, OVER, Game, Positions, State, move_limit
+from protocol.interfaces.game import CHANCE, OVER, Game, Positions, State, move_limit
 from protocol.transport.packing import Array
 
 # The check ends after this many games or this many moves, whichever comes first.

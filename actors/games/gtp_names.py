@@ -4,7 +4,7 @@ import math
 
 from actors.games.openspiel import OpenSpielGame
 from protocol.errors import InputError
-from protocol.task import Task
+from protocol.interfaces.task import Task
 
 TITLES = {"go": "Go", "othello": "Othello"}  # as the command `set_game` names them
 COLOURS = ("black", "white")  # of players 0 and 1

@@ -13,7 +13,7 @@ import numba
 import numpy as np
 
 from actors.games.openspiel import OpenSpielGame
-from protocol.game import OVER, Positions, State, Symmetries
+from protocol.interfaces.game import OVER, Positions, State, Symmetries
 from protocol.tables import Field
 from protocol.transport.packing import Array
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from protocol.game import CHANCE, OVER, Positions, State, Symmetries
+from protocol.interfaces.game import CHANCE, OVER, Positions, State, Symmetries
 from protocol.tables import Field
 from protocol.transport.packing import Array
 

@@ -14,7 +14,7 @@ from open_spiel.python.observation import make_observation
 
 from actors.games.objects import UCT_EXPLORATION, ObjectGame, as_array
 from protocol.errors import InputError, unknown
-from protocol.game import State
+from protocol.interfaces.game import State
 from protocol.transport.packing import Array
 
 Kind = pyspiel.GameType

@@ -12,7 +12,7 @@ import numpy as np
 
 from actors.games.openspiel import OpenSpielGame
 from actors.games.symmetries import square_symmetries
-from protocol.game import OVER, Positions, State
+from protocol.interfaces.game import OVER, Positions, State
 from protocol.tables import Field
 from protocol.transport.packing import Array
 

@@ -14,8 +14,8 @@ from open_spiel.python.algorithms import mcts
 from actors.games.objects import UCT_EXPLORATION, ObjectGame, as_array
 from actors.games.symmetries import declared_symmetries, tested_symmetries
 from protocol.errors import InputError
-from protocol.game import UNDECLARED_MOVES, State, Symmetries
-from protocol.game_state import GameState
+from protocol.interfaces.game import UNDECLARED_MOVES, State, Symmetries
+from protocol.interfaces.game_state import GameState
 from protocol.transport.packing import Array
 
 MAX_ROLLOUT = 1000

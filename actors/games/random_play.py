@@ -3,7 +3,7 @@
 import numpy as np
 
 from protocol.errors import InputError
-from protocol.game import CHANCE, OVER, Game, Positions
+from protocol.interfaces.game import CHANCE, OVER, Game, Positions
 from protocol.transport.packing import Array
 
 MAX_OPENING_TRIES = 100

@@ -6,8 +6,8 @@ import numpy as np
 
 from actors.games.random_play import play_random
 from protocol.errors import InputError
-from protocol.game import OVER, Game, Positions, Symmetries
-from protocol.game_state import GameState
+from protocol.interfaces.game import OVER, Game, Positions, Symmetries
+from protocol.interfaces.game_state import GameState
 from protocol.transport.packing import Array
 
 GAMES = 5  # for each symmetry

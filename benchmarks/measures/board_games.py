@@ -12,8 +12,9 @@ from support.commands import env_settings
 import repertory
 from measures.figure import Figure
 from measures.perfect_play import best_moves, optimal_pig, solve
-from protocol.devices import prepare_process
-from repertory._api.agent import BoardAgent, open_checkpoint
+from protocol.process.devices import prepare_process
+from repertory._api.agent import BoardAgent
+from repertory._api.loading import open_checkpoint
 
 Player = Callable[[Sequence[pyspiel.State]], Sequence[int]]  # from a batch of positions to a move in each
 CHECKPOINTS = {"trained": "latest", "untrained": 0}

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from measures.figure import Figure
-from protocol.devices import prepare_process
-from protocol.game import OVER
-from repertory._api.agent import open_checkpoint
+from protocol.interfaces.game import OVER
+from protocol.process.devices import prepare_process
+from repertory._api.loading import open_checkpoint
 
 
 @torch.no_grad()

@@ -13,9 +13,9 @@ from support.steps import PONG_TABLE, small_steps
 from support.timing import rate, report
 
 import repertory
-from learner.context import TrainingContext
-from protocol.algorithm import Read
-from protocol.devices import prepare_process
+from learner.update import TrainingContext
+from protocol.interfaces.job import Read
+from protocol.process.devices import prepare_process
 from protocol.settings import LearnerSettings
 from protocol.transport.access import Access
 from protocol.transport.channel import Channel

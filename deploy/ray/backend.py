@@ -27,9 +27,9 @@ from deploy.ray.places import NODE_LABEL, Request, Scheduler
 from deploy.ray.setup import joined_ray, local_ray
 from deploy.ray.worker import ProcessEnvironment, Worker, open_relayed_link
 from deploy.role_kinds import RoleId
-from protocol.lifecycle import BUILDING_PATIENCE_FACTOR
 from protocol.messages import MAX_ACTORS
-from protocol.role import Role
+from protocol.process.lifecycle import BUILDING_PATIENCE_FACTOR
+from protocol.process.role import Role
 from protocol.transport.access import Access, KeyPair, Meeting
 from protocol.transport.link import Link
 from protocol.transport.routing import open_link

@@ -25,11 +25,11 @@ from deploy.profiling import Profiled
 from deploy.ray import role_log
 from deploy.ray.health import HEALTH_CHECK_SECONDS, HealthReport
 from deploy.role_kinds import RoleId
-from protocol import variables
 from protocol.errors import InputError, PeerLostError, StorageError, exit_as_error, redacted_traceback
-from protocol.global_random import seed_global_generators
-from protocol.lifecycle import PROGRESS, building, closing_leftovers, waiting_out_outages
-from protocol.role import YOUNG_OBJECTS, Role
+from protocol.process import variables
+from protocol.process.global_random import seed_global_generators
+from protocol.process.lifecycle import PROGRESS, building, closing_leftovers, waiting_out_outages
+from protocol.process.role import YOUNG_OBJECTS, Role
 from protocol.secrets import redacted_text
 from protocol.transport.access import Access
 from protocol.transport.link import Link

@@ -10,9 +10,9 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Add, Context, Job, Outcome, Write
+from protocol.interfaces.job import Add, Context, Job, Outcome, Write
+from protocol.interfaces.task_names import of_task, table_of
 from protocol.tables import Batch
-from protocol.task_names import of_task, table_of
 
 
 @dataclass

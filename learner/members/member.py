@@ -7,13 +7,15 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from protocol.algorithm import Algorithm, Explore, Job, Opponents, Policy, Reanalysis
-from protocol.graphs import Graph
+from protocol.interfaces.algorithm import Algorithm, Reanalysis
+from protocol.interfaces.graphs import Graph
+from protocol.interfaces.job import Job
+from protocol.interfaces.policy import Explore, Opponents, Policy
+from protocol.interfaces.task import Cut
+from protocol.interfaces.task_names import table_of
+from protocol.interfaces.tensor_policy import TensorPolicy
 from protocol.settings import Section
 from protocol.tables import Chunks, TableSpec
-from protocol.task import Cut
-from protocol.task_names import table_of
-from protocol.tensor_policy import TensorPolicy
 
 
 class Member(Algorithm[Section]):

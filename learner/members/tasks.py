@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from learner.members.joint import JointJob
 from learner.members.member import Member
-from protocol.algorithm import Algorithm, Job
 from protocol.errors import InputError
-from protocol.experiment import Experiment
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
+from protocol.interfaces.job import Job
+from protocol.interfaces.task_names import task_key
 from protocol.settings import Section, Settings
-from protocol.task_names import task_key
 
 
 class MultitaskExperiment(Experiment):

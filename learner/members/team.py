@@ -11,13 +11,15 @@ import numpy as np
 from torch import Tensor, nn
 
 from learner.members.member import Member
-from protocol.algorithm import Algorithm, Context, Explore, Job, Outcome, Policy, Read
 from protocol.errors import InputError
-from protocol.members import seat_fields
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.job import Context, Job, Outcome, Read
+from protocol.interfaces.members import seat_fields
+from protocol.interfaces.policy import Explore, Policy
+from protocol.interfaces.task import Cut
+from protocol.interfaces.task_names import column_of
 from protocol.settings import Section
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
-from protocol.task import Cut
-from protocol.task_names import column_of
 
 QUEUE = "unrolls"
 

@@ -12,10 +12,10 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from protocol.errors import InputError
-from protocol.traffic import Traffic, speaks_zeromq
 from protocol.transport.access import Access
 from protocol.transport.frames import frames_from, send_frames
 from protocol.transport.peers import Peer
+from protocol.transport.traffic import Traffic, speaks_zeromq
 from protocol.transport.wire import Frames
 
 PING_MILLISECONDS = 5_000

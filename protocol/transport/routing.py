@@ -9,12 +9,12 @@ import zmq
 from msgspec.structs import replace
 
 from protocol.messages import BoundLag, GetWeights, PutWeights
-from protocol.traffic import CHECK_SECONDS
 from protocol.transport import wire
 from protocol.transport.access import Access
 from protocol.transport.link import DirectLink, Link, SocketLink
 from protocol.transport.peers import Peer
 from protocol.transport.sharding import Sharding
+from protocol.transport.traffic import CHECK_SECONDS
 from protocol.transport.wire import Frames
 
 # Smaller weights hold up other messages for no longer than a batch does, so they go up with those.

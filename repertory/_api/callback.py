@@ -7,7 +7,7 @@ from contextlib import suppress
 from protocol.errors import InputError
 from protocol.formats.metrics import Row, decode_metrics
 from protocol.formats.run_folder import RunFolder, Tail
-from protocol.global_random import keeping_global_generators
+from protocol.process.global_random import keeping_global_generators
 
 OnEvaluation = Callable[[Row], object]
 POLL_SECONDS = 0.1

@@ -123,7 +123,7 @@ def evaluate(
     `env` is another environment with the same spaces, or the run's own again, and `settings` overrides settings by
     dotted key. The other arguments are the flags of `repertory eval`.
     """
-    from repertory._commands import eval as eval_command
+    from repertory._api import evaluation
     from repertory._launch.conditions import conditions
     from repertory._launch.trust import trusting
 
@@ -133,7 +133,7 @@ def evaluate(
     opponent = None if against is None else os.fspath(against)
     path = Path(run)
     with _in_callers_process({}), trusting(trust, env, settings), conditions(path, env, settings or {}) as changes:
-        return eval_command.evaluate(
+        return evaluation.evaluate(
             path, checkpoint, int(episodes), int(seed), opponent, simulations, task, changes, sample
         )
 
@@ -147,7 +147,7 @@ def _in_callers_process(creators: "Creators", to_send: bool = False) -> Iterator
     import torch
 
     from actors.environments.ids import pack_given
-    from protocol.global_random import keeping_global_generators
+    from protocol.process.global_random import keeping_global_generators
     from repertory._launch.own_environments import giving
 
     with giving(creators), keeping_global_generators(), torch.random.fork_rng(devices=[]):
@@ -224,7 +224,7 @@ def load(
     `agent` is the name of an agent or of a policy, in a run of several agents. Their actions are always sampled.
     `trust` lets the run import what it names, although this user has not launched that on this machine.
     """
-    from repertory._api.agent import open_agent
+    from repertory._api.loading import open_agent
     from repertory._launch.own_environments import giving, remembered
     from repertory._launch.trust import trusting
 

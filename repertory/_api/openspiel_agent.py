@@ -8,9 +8,10 @@ import pyspiel
 
 from actors.environments.multi_agent.openspiel import OpenSpielEnv
 from actors.games.openspiel import rules_of
-from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError, unknown
-from protocol.members import member_name
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.members import member_name
+from protocol.interfaces.policy import Policy
 from protocol.settings import Section
 from protocol.transport.packing import Array
 from repertory._api.agent import Agent

@@ -28,7 +28,7 @@ from protocol.messages import (
     UpdateExperience,
     WeightsInfo,
 )
-from protocol.meters import Heartbeat
+from protocol.process.meters import Heartbeat
 from protocol.tables import Batch, Chunks, Window
 from protocol.transport.access import Access
 from protocol.transport.channel import Channel, Ticket

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from actors.games.checks import check_game
 from deploy.placement import Placement
-from protocol.experiment import Experiment
 from protocol.formats.run_folder import STATUS_FORMAT, RunStatus
+from protocol.interfaces.experiment import Experiment
 from protocol.settings import StopSettings
+from repertory._api.evaluation import evaluate
 from repertory._commands.contract import ENVIRONMENTS, MOVES, check_contract, trial_changes
-from repertory._commands.eval import evaluate
 from repertory._launch.build import build_experiment
 from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
 from repertory._launch.prepare import check_runnable, claim, record_launch, sized_for_dataset

@@ -19,16 +19,16 @@ from torch import Tensor
 
 from actors.actor import Actor
 from deploy.shards import open_server
-from learner.context import TrainingContext
 from learner.job_modules import jobs_on_device
 from learner.loop import Learner
 from learner.members.tasks import MultitaskExperiment
 from learner.thread_group import Meeting, ThreadGroup
+from learner.update import TrainingContext
 from protocol.errors import InputError
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Tensors, on_host
 from protocol.formats.run_folder import RunFolder
-from protocol.role import RoleContext
+from protocol.interfaces.experiment import Experiment
+from protocol.process.role import RoleContext
 from protocol.settings import Settings
 from protocol.tables import Batch
 from protocol.transport.link import DirectLink, Link

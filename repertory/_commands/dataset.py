@@ -32,7 +32,7 @@ def record(
     trust: Trust = False,
 ) -> None:
     """Play seeded episodes with a checkpoint, and store them as a data set."""
-    from repertory._datasets.record import record
+    from repertory._commands.record_dataset import record
     from repertory._launch.own_environments import environments_of, giving
     from repertory._launch.trust import trusting
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from actors.environments.multi_agent.agent_ids import with_agent_input
 from actors.environments.spaces.actions import Actions, Choices, Continuous
 from actors.environments.trial import adapters
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError
 from protocol.formats.files import write_atomically
-from protocol.graphs import Graph
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.graphs import Graph
 from protocol.settings import Section
-from repertory._api.agent import Which, open_checkpoint, samples
+from repertory._api.loading import Which, open_checkpoint, samples
 from repertory.networks.tracing import trace
 
 ACTION_DESCRIPTION = "What `repertory.load` would play, without a search, as the environment takes it."

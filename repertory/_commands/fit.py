@@ -11,12 +11,12 @@ from typing import Any
 
 from deploy.fit import FitSupervisor
 from deploy.placement import Placement
-from learner.context import DivergedError
 from learner.fit import Fit
+from learner.update import DivergedError
 from protocol.errors import InputError, RunError
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Counters
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus
+from protocol.interfaces.experiment import Experiment
 from protocol.messages import WeightsInfo
 from repertory._launch.changes import changed_settings, overwritten, rebuild
 from repertory._launch.prepare import check_runnable, check_unused, claim, record_launch

@@ -9,11 +9,12 @@ from torch import nn
 from actors.environments.multi_agent.openspiel import OpenSpielEnv
 from actors.evaluation.matches import decide, play_chance
 from actors.evaluation.several_agents import lineup_of
-from protocol.algorithm import Algorithm, Policy
 from protocol.errors import InputError
-from protocol.game import Game, State, move_limit
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.game import Game, State, move_limit
+from protocol.interfaces.policy import Policy
 from protocol.settings import Section
-from repertory._api.agent import open_checkpoint
+from repertory._api.loading import open_checkpoint
 from repertory._api.openspiel_agent import OpenSpielAgent
 
 SHOWN_MOVES = 5

@@ -13,8 +13,8 @@ from actors.environments.spaces.observations import MASK_KEY
 from actors.environments.spaces.records import from_record, leaves, name_of, part_at
 from actors.environments.trial import adapters
 from protocol.errors import InputError
+from protocol.interfaces.task import Task, compacted
 from protocol.settings import EnvSettings
-from protocol.task import Task, compacted
 from protocol.transport.packing import Array
 from repertory._datasets.layout import from_stored, masks_from_stored
 

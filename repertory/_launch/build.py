@@ -15,16 +15,16 @@ from actors.environments.trial import describe, describe_again, recorded_task
 from actors.environments.vector import Environments
 from learner.members.tasks import MultitaskExperiment
 from learner.members.team import Team
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError
-from protocol.experiment import Experiment
 from protocol.formats.migration import first_reading
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Normalized, Reading, Spaces, read_spaces, write_spaces
-from protocol.members import member_tasks
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
+from protocol.interfaces.members import member_tasks
+from protocol.interfaces.task import Task
+from protocol.process.variables import with_variables, without_values
 from protocol.settings import EnvSettings, Section, Settings
-from protocol.task import Task
-from protocol.variables import with_variables, without_values
 from repertory._launch.config import convert
 from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory._launch.trust import check_trusted

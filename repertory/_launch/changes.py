@@ -8,10 +8,10 @@ import torch
 from msgspec.structs import replace
 
 from learner.checkpoints import holds, settings_buffers
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Tensors
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment, stored_experiment
 from repertory._launch.plugins import allow_users_modules, find_algorithm

@@ -13,8 +13,8 @@ from actors.environments.trial import change_of_task, describe
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Reading
+from protocol.interfaces.task import Task
 from protocol.settings import EnvSettings, Settings
-from protocol.task import Task
 from repertory._launch.build import stored_experiment
 from repertory._launch.changes import FIXED_BY_REPLAY, SCORED_BY, changed_settings
 from repertory._launch.own_environments import EnvArgument, environments_of, giving, listed_for

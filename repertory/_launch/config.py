@@ -13,10 +13,10 @@ from msgspec import inspect
 from protocol.errors import InputError, check_format, unknown
 from protocol.formats import migration
 from protocol.formats.run_folder import NONE_IN_TOML, TOML_TIMES
+from protocol.process.variables import check_variables
 from protocol.secrets import MASK, VARIABLE, masked_key, note_secrets, redacted_command
 from protocol.settings import FORMAT, Schedule, Settings
 from protocol.tables import TableSpec
-from protocol.variables import check_variables
 from repertory._launch.plugins import allow_users_modules, find_algorithm
 
 T = TypeVar("T")

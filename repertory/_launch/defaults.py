@@ -20,10 +20,10 @@ from actors.environments.builtin import outside
 from actors.environments.multi_agent.one_game import needs_self_play
 from actors.environments.multi_agent.seats import Seats
 from actors.environments.registry import find_game
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError
-from protocol.experiment import Experiment
-from protocol.members import member_tasks
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
+from protocol.interfaces.members import member_tasks
 from protocol.settings import Section, Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import preset_path, read_settings, settings_by_origin

@@ -11,7 +11,7 @@ from actors.environments.one_copy import copy_builder
 from actors.environments.registry import creator_of, find_source, is_atari
 from actors.environments.wrapper_stack import emulator_of, layers
 from protocol.formats.spaces import Reading
-from protocol.global_random import keeping_global_generators
+from protocol.process.global_random import keeping_global_generators
 from protocol.settings import EnvSettings, Settings
 from repertory._launch.plugins import allow_users_modules
 

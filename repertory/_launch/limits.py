@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from protocol.algorithm import Algorithm, Explore, Read
 from protocol.errors import InputError
-from protocol.experiment import Experiment
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
+from protocol.interfaces.job import Read
+from protocol.interfaces.policy import Explore
 from protocol.settings import Section
 from protocol.shards import divisible
 from protocol.tables import TableSpec, Window

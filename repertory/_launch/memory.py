@@ -10,12 +10,12 @@ from rich.filesize import decimal
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError
-from protocol.experiment import Experiment
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
+from protocol.interfaces.task import Task
 from protocol.settings import Section
 from protocol.tables import ITEM_OVERHEAD, Field
-from protocol.task import Task
 
 # A container's memory limit, which may be far below the machine's free memory.
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")

@@ -18,7 +18,7 @@ from actors.environments.ids import GIVEN, kind_of
 from actors.environments.registry import Creator, find_source
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
-from protocol.global_random import keeping_global_generators
+from protocol.process.global_random import keeping_global_generators
 from repertory._launch.build import stored_experiment
 from repertory._launch.plugins import allow_users_modules
 from repertory._launch.stored_run import open_run

@@ -1,16 +1,15 @@
-"""Imports the classes that settings name: a built-in algorithm, or the user's `module:Name`."""
+"""Imports the algorithm that settings name: a built-in one, or the user's `module:Name`."""
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from protocol.errors import InputError, unknown
-from protocol.users_modules import import_users_module
+from protocol.errors import unknown
+from protocol.process.users_modules import find_class
 
 if TYPE_CHECKING:
-    from protocol.algorithm import Algorithm
+    from protocol.interfaces.algorithm import Algorithm
 
-T = TypeVar("T")
 ALGORITHMS = {
     "dqn": "repertory.algorithms.dqn:DQN",
     "r2d2": "repertory.algorithms.r2d2:R2D2",
@@ -26,20 +25,6 @@ ALGORITHMS = {
 }
 
 
-def find_class(path: str, base: type[T], what: str) -> type[T]:
-    """Import the subclass of `base` that `path` names. `what` is its noun in errors, such as "algorithm"."""
-    module, _, attribute = path.partition(":")
-    if not (module and attribute):
-        raise InputError(f"{what} {path!r} must be named as module:Name")
-    try:
-        kind = getattr(import_users_module(module, path, what), attribute, None)
-    except ModuleNotFoundError as error:
-        raise InputError(f"{what} {path!r}: {error}") from None
-    if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise InputError(f"{what} {path!r}: {module} has no {what} class {attribute!r}")
-    return kind
-
-
 def allow_users_modules(*values: object) -> None:
     """If one of these settings' values is a `module:Name`, let modules be imported from the current folder."""
     if any(":" in str(value) for value in values) and str(Path.cwd()) not in sys.path:
@@ -48,7 +33,7 @@ def allow_users_modules(*values: object) -> None:
 
 def find_algorithm(name: str) -> "type[Algorithm[Any]]":
     """`name` is a built-in algorithm's name, or `module:Class`."""
-    from protocol.algorithm import Algorithm  # which imports torch
+    from protocol.interfaces.algorithm import Algorithm  # which imports torch
 
     path = ALGORITHMS.get(name, name)
     if ":" not in path:

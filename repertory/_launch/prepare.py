@@ -18,8 +18,8 @@ from deploy.placement import LOCAL, Placement
 from deploy.ray.setup import check_outlasts_job
 from deploy.roles import check_devices, check_playable, serves_act
 from protocol.errors import InputError
-from protocol.experiment import Experiment
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, config_text
+from protocol.interfaces.experiment import Experiment
 from repertory._launch.build import build_experiment, record_spaces
 from repertory._launch.config import check_secrets, settings_by_origin
 from repertory._launch.defaults import Source, read_new_settings, sized_for_speed, with_values
@@ -76,7 +76,7 @@ def sized_for_dataset(
         if any(algorithm.imitates for algorithm in experiment.algorithms.values()):
             raise InputError(f"{experiment.run.algorithm['name']} learns from a data set. Name one with --dataset")
         return experiment, []
-    from repertory._datasets.fill import check_dataset  # only a run that has a data set imports Minari
+    from repertory._launch.dataset import check_dataset  # only a run that has a data set imports Minari
 
     values, lines = check_dataset(experiment, given=settings_by_origin(source or {}, changes)[1])
     return build_experiment(with_values(experiment.run, values), like=experiment), lines
@@ -157,7 +157,7 @@ def record_launch(
     for line in lines:
         folder.log(line)
     if experiment.run.replay.dataset and not folder.replay.exists():
-        from repertory._datasets.fill import fill_replay
+        from repertory._launch.dataset import fill_replay
 
         fill_replay(experiment, folder)
     return Launch(experiment, folder, lock, origin, log_start)

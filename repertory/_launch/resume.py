@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from deploy.placement import LOCAL, Placement
 from learner.checkpoints import Checkpoints, holds, read_latest, settings_buffers
 from protocol.errors import InputError
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters
 from protocol.formats.run_folder import FINISHED, RunFolder, RunStatus, config_text
+from protocol.interfaces.experiment import Experiment
 from protocol.messages import WeightsInfo
 from protocol.settings import StopSettings
 from protocol.transport.access import Access, Keys

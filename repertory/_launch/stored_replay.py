@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from protocol.errors import InputError
-from protocol.experiment import Experiment
 from protocol.formats import migration
 from protocol.formats.files import read_json, write_atomically
 from protocol.formats.run_folder import RunFolder
+from protocol.interfaces.experiment import Experiment
 from protocol.settings import FORMAT
 from protocol.shards import divisible
 from protocol.transport import wire

@@ -13,8 +13,8 @@ from protocol.settings import Settings
 from repertory._launch.config import Tree, read_config, settings_of, without_toml_spellings
 
 if TYPE_CHECKING:  # a run's settings can be read without torch
-    from protocol.experiment import Experiment
     from protocol.formats.checkpoint import Checkpoint
+    from protocol.interfaces.experiment import Experiment
 
 
 @dataclass(frozen=True)

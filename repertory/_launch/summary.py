@@ -7,8 +7,8 @@ from actors.environments.spaces.actions import Actions, Choices
 from actors.environments.spaces.observations import Observations
 from actors.environments.spaces.records import summary_of
 from actors.environments.trial import adapters
-from protocol.algorithm import Algorithm
-from protocol.experiment import Experiment
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
 from protocol.settings import Section, Settings
 from repertory.networks.bodies import is_user_body
 

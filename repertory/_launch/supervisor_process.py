@@ -14,9 +14,9 @@ from actors.environments.ids import pack_given, unpack_given
 from deploy.placement import Placement
 from deploy.supervisor import Supervisor
 from protocol.errors import redact_tracebacks
-from protocol.experiment import Experiment
 from protocol.formats.files import keep_from_children
 from protocol.formats.run_folder import RunFolder
+from protocol.interfaces.experiment import Experiment
 from repertory._launch.build import stored_experiment
 from repertory._launch.stored_run import open_run
 from repertory._launch.trackers.processes import tracking

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from actors.environments.spaces.records import from_record, leaves, name_of
 from learner.checkpoints import read_latest, warm_start
 from protocol.errors import InputError
-from protocol.experiment import Experiment
 from protocol.formats.checkpoint import Checkpoint, Tensors
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Spaces, read_spaces
+from protocol.interfaces.experiment import Experiment
 from protocol.settings import Settings
 from repertory._launch.changes import overwritten
 from repertory._launch.named_code import named_by_algorithm

@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from protocol.formats.run_folder import config_text
+from protocol.process.variables import with_variables
 from protocol.secrets import redacted
 from protocol.settings import Schedule, Settings
-from protocol.variables import with_variables
 from repertory._launch.config import PRESETS, Tree, config_path, convert, read_config, read_settings, settings_by_origin
 from repertory._launch.defaults import choose_preset
 from repertory._launch.plugins import allow_users_modules, find_algorithm

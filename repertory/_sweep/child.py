@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -82,10 +83,8 @@ def main() -> None:
     threading.Thread(target=_stop_with_the_sweep, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a user's code that reads its input must not wait on the pipe
     sys.argv[0] = "repertory"
-    from repertory import cli
-
     sys.argv += json.loads(os.environ.pop(SECRET_ARGUMENTS, "[]"))
-    cli.main()
+    runpy.run_module("repertory", run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from deploy.placement import Placement
 from protocol.errors import InputError
-from protocol.experiment import Experiment
 from protocol.formats.files import write_atomically
 from protocol.formats.run_folder import config_text
+from protocol.interfaces.experiment import Experiment
 from protocol.secrets import has_secrets, leaves
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment

@@ -1,1 +1,1 @@
-"""The built-in algorithms. Each implements the `Algorithm` interface of `protocol.algorithm`."""
+"""The built-in algorithms. Each implements the `Algorithm` interface of `protocol.interfaces.algorithm`."""

@@ -11,15 +11,16 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Explore, Job, Outcome, Read
-from protocol.clock import Clock
 from protocol.errors import InputError
-from protocol.game import Game
-from protocol.graphs import Graph
-from protocol.job import Columns, Loss, Update
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.clock import Clock
+from protocol.interfaces.game import Game
+from protocol.interfaces.graphs import Graph
+from protocol.interfaces.job import Columns, Context, Job, Loss, Outcome, Read, Update
+from protocol.interfaces.policy import Explore
+from protocol.interfaces.task import Cut, Task
 from protocol.settings import Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
-from protocol.task import Cut, Task
 from protocol.transport.packing import Array
 from repertory.algorithms.symmetry import RandomSymmetry
 from repertory.networks.bodies import check_body

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Outcome, Read, Write
-from protocol.clock import Clock
-from protocol.inputs import Input, network_input
-from protocol.job import Columns, Loss, Update
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.clock import Clock
+from protocol.interfaces.inputs import Input, network_input
+from protocol.interfaces.job import Columns, Context, Loss, Outcome, Read, Update, Write
+from protocol.interfaces.task import Cut, Task
+from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Schedule
 from protocol.tables import Batch, Chunks, TableSpec, Window
-from protocol.task import Cut, Task
-from protocol.tensor_policy import Noise, Output, TensorPolicy
 from protocol.transport.packing import Array
 from repertory.estimators.targets import (
     actor_targets,

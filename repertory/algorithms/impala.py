@@ -10,15 +10,15 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Outcome, Read
-from protocol.clock import Clock
 from protocol.errors import InputError
-from protocol.inputs import Input, network_input
-from protocol.job import Columns, Loss, Update
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.clock import Clock
+from protocol.interfaces.inputs import Input, network_input
+from protocol.interfaces.job import Columns, Context, Loss, Outcome, Read, Update
+from protocol.interfaces.task import Cut, Task
+from protocol.interfaces.tensor_policy import TensorPolicy
 from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Field, TableSpec, Window
-from protocol.task import Cut, Task
-from protocol.tensor_policy import TensorPolicy
 from protocol.transport.packing import Array
 from repertory.estimators.vtrace import vtrace
 from repertory.networks.actor_critic import ActorCritic, ActorCriticPolicy, episode_starts

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.job import Context, Outcome, Read
+from protocol.interfaces.job import Context, Outcome, Read
 from protocol.tables import Batch
 from repertory.networks.bodies import Body, BodySettings
 

@@ -10,15 +10,15 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.algorithm import Algorithm, Context, Outcome, Read
-from protocol.clock import Clock
 from protocol.errors import InputError
-from protocol.inputs import Input
-from protocol.job import Columns, Loss, Update
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.clock import Clock
+from protocol.interfaces.inputs import Input
+from protocol.interfaces.job import Columns, Context, Loss, Outcome, Read, Update
+from protocol.interfaces.task import Cut, Layout, Task
+from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec
-from protocol.task import Cut, Layout, Task
-from protocol.tensor_policy import Noise, Output, TensorPolicy
 from repertory.networks.bodies import Size
 from repertory.networks.distributions import BetaBox, PowerSpherical
 from repertory.networks.generator_critic import Critic, Generator, Sizes

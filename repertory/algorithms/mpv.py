@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from torch import Tensor, nn
 
-from protocol.algorithm import Add, Context, Explore, Job, Outcome, Read
-from protocol.graphs import Graph
+from protocol.interfaces.graphs import Graph
+from protocol.interfaces.job import Add, Context, Job, Outcome, Read
+from protocol.interfaces.policy import Explore
 from protocol.tables import Batch, TableSpec
 from repertory.algorithms.alphazero import TABLE, AlphaZero, AlphaZeroJob, AlphaZeroSettings
 from repertory.networks.distributions import ILLEGAL_LOGIT

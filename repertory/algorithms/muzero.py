@@ -12,26 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.algorithm import (
-    Algorithm,
-    Context,
-    Decision,
-    Explore,
-    Outcome,
-    Policy,
-    Prediction,
-    Read,
-    Reanalysis,
-    Write,
-)
-from protocol.clock import Clock
 from protocol.errors import InputError
-from protocol.graphs import Graph, Port, seen_ports
-from protocol.inputs import Input, network_input
-from protocol.job import Columns, Loss, Update
+from protocol.interfaces.algorithm import Algorithm, Reanalysis
+from protocol.interfaces.clock import Clock
+from protocol.interfaces.graphs import Graph, Port, seen_ports
+from protocol.interfaces.inputs import Input, network_input
+from protocol.interfaces.job import Columns, Context, Loss, Outcome, Read, Update, Write
+from protocol.interfaces.policy import Decision, Explore, Policy, Prediction
+from protocol.interfaces.task import Cut, Situation, Task
 from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
-from protocol.task import Cut, Situation, Task
 from protocol.transport.packing import Array
 from repertory.algorithms.symmetry import RandomSymmetry
 from repertory.estimators.muzero_targets import unroll_targets

@@ -12,7 +12,7 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.inputs import tensors_of
+from protocol.interfaces.inputs import tensors_of
 from repertory.extend import (
     ActionDistribution,
     ActionHead,

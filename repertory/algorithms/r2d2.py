@@ -13,14 +13,13 @@ from msgspec import Meta
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from protocol.algorithm import Context, Read
 from protocol.errors import InputError
-from protocol.inputs import Input, network_input
-from protocol.job import Columns
+from protocol.interfaces.inputs import Input, network_input
+from protocol.interfaces.job import Columns, Context, Read
+from protocol.interfaces.task import Cut, Task
+from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Settings
 from protocol.tables import Chunks, Field, TableSpec, Window
-from protocol.task import Cut, Task
-from protocol.tensor_policy import Noise, Output, TensorPolicy
 from protocol.transport.packing import Array
 from repertory.algorithms.dqn import DQN, TABLE, DQNSettings, EpsilonGreedy, QLearning, select_action
 from repertory.estimators.targets import best_legal, n_step_in_sequences

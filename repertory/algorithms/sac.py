@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.inputs import tensors_of
-from protocol.tensor_policy import Acting
+from protocol.interfaces.inputs import tensors_of
+from protocol.interfaces.tensor_policy import Acting
 from repertory.extend import (
     Adam,
     Algorithm,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from protocol.game import Symmetries
+from protocol.interfaces.game import Symmetries
 
 
 class RandomSymmetry:

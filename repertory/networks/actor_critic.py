@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from protocol.inputs import Input
-from protocol.task import Task
-from protocol.tensor_policy import Noise, Output, TensorPolicy
+from protocol.interfaces.inputs import Input
+from protocol.interfaces.task import Task
+from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from repertory.networks.bodies import NormalizedBodySettings
 from repertory.networks.distributions import ActionDistribution
 from repertory.networks.lstm import unroll_lstm

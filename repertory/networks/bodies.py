@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from protocol.errors import InputError
-from protocol.inputs import Input
+from protocol.interfaces.inputs import Input
+from protocol.interfaces.task import Task
 from protocol.settings import Section
 from protocol.tables import Field
-from protocol.task import Task
 from repertory.networks.encoders import (
     Convolutions,
     PartsEncoder,

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from protocol.errors import InputError
-from protocol.task import Task
-from repertory._launch.plugins import find_class
-from repertory.networks.inputs import Input, Parts, tensors_of
+from protocol.interfaces.inputs import Input, Parts, tensors_of
+from protocol.interfaces.task import Task
+from protocol.process.users_modules import find_class
 
 Shape = tuple[int, ...]
 Convolution = tuple[int, int, int]  # channels, kernel, stride

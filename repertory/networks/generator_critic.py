@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from protocol.algorithm import Context
+from protocol.interfaces.job import Context
 from repertory.networks.bodies import full_precision
 from repertory.networks.statistics import Standardizer
 

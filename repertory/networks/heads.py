@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from protocol.task import Task
+from protocol.interfaces.task import Task
 from repertory.networks.bodies import full_precision
 from repertory.networks.distributions import ActionDistribution, Categorical, Gaussian, MultiHead
 

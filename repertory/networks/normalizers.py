@@ -12,9 +12,9 @@ import torch
 from msgspec import Meta
 from torch import Tensor, nn
 
-from protocol.algorithm import Context
-from protocol.inputs import Input, input_of, tensors_of
-from protocol.task import Task
+from protocol.interfaces.inputs import Input, input_of, tensors_of
+from protocol.interfaces.job import Context
+from protocol.interfaces.task import Task
 from repertory.networks.statistics import RunningMoments, Standardizer
 
 MAX_PIXELS = 2**16  # of a batch of images, that enter the statistics

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from protocol.inputs import Input
+from protocol.interfaces.inputs import Input
 from repertory.networks.bodies import Body, full_precision
 from repertory.networks.lstm import chrono_lstm, unroll_lstm
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from protocol.algorithm import Context
+from protocol.interfaces.job import Context
 
 LINEAR_RANGE = 5.0  # standard deviations. Further out a standardised value grows as a logarithm
 LIMIT = 15.0  # of a standardised value. It is reached at 22,000 standard deviations

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from protocol.inputs import Input, input_of
-from protocol.task import Task
+from protocol.interfaces.inputs import Input, input_of
+from protocol.interfaces.task import Task
 from repertory.networks.bodies import ResidualBody, full_precision, is_user_body, layer_into, residual_blocks
 from repertory.networks.encoders import PartsEncoder, Shape, UserEncoder, input_shapes
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer, normalized_task

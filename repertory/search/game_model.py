@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numba
 import numpy as np
 
-from protocol.game import CHANCE, Game
-from protocol.task import Situation
+from protocol.interfaces.game import CHANCE, Game
+from protocol.interfaces.task import Situation
 from protocol.transport.packing import Array
 from repertory.search.loop import value_bound
 from repertory.search.tree import Nodes, Tree, with_room

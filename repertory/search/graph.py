@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from protocol.graphs import Graph, seen_ports
-from protocol.task import Task
+from protocol.interfaces.graphs import Graph, seen_ports
+from protocol.interfaces.task import Task
 from repertory.estimators.targets import best_legal
 
 # The descriptions of a policy-value network's outputs.

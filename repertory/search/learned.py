@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocol.task import Situation
+from protocol.interfaces.task import Situation
 from protocol.transport.packing import Array
 from repertory.search.tree import Nodes, Tree
 

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 import numpy as np
 from msgspec import Meta
 
-from protocol.game import Game
+from protocol.interfaces.game import Game
+from protocol.interfaces.task import Situation
 from protocol.settings import Schedule, Section
-from protocol.task import Situation
 from protocol.transport.packing import Array
 from repertory.search.rules import Rule, halving_schedule, policy_output, select
 from repertory.search.tree import Nodes, Tree

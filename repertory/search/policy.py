@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from protocol.algorithm import Decision, Explore, Prediction
-from protocol.task import Situation, Task
+from protocol.interfaces.policy import Decision, Explore, Prediction
+from protocol.interfaces.task import Situation, Task
 from protocol.transport.packing import Array
 from repertory.search.loop import Model, SearchExtension, SearchSettings, search
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from protocol.errors import InputError
 from protocol.messages import Part, Sample, Sampled, Sequences, TableStatus
-from protocol.meters import Rate
+from protocol.process.meters import Rate
 from protocol.shards import added
 from protocol.tables import TableSpec
 from protocol.transport import wire

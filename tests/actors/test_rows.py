@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from actors.chunker import Chunker
 from actors.environments.vector import Environments
+from protocol.interfaces.task import Cut
 from protocol.settings import EnvSettings
 from protocol.tables import Window
-from protocol.task import Cut
 
 SEED = np.random.SeedSequence(0)
 

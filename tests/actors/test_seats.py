@@ -16,7 +16,7 @@ from actors.environments.multi_agent.openspiel import OpenSpielEnv
 from actors.environments.multi_agent.seats import Seats
 from actors.evaluation.exploitability import Exploitability
 from learner.members.team import QUEUE
-from protocol.members import member_tasks
+from protocol.interfaces.members import member_tasks
 from protocol.messages import Episode
 from protocol.settings import EnvSettings
 from repertory._launch.build import build_experiment

@@ -12,7 +12,7 @@ from deploy.role_manager import RoleManager
 from deploy.roles import RoleFactory
 from protocol.errors import InputError, PeerLostError, RunError
 from protocol.formats.run_folder import RunFolder, RunStatus
-from protocol.role import RoleContext
+from protocol.process.role import RoleContext
 from protocol.transport.access import Access
 
 ACTOR, SECOND_ACTOR, SECOND_LEARNER = RoleId("actor", 0), RoleId("actor", 1), RoleId("learner", 1)

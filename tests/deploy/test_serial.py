@@ -16,7 +16,7 @@ from actors.environments.vector import Environments
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
 from repertory import InputError
-from repertory._api.agent import open_checkpoint
+from repertory._api.loading import open_checkpoint
 from repertory._api.run import Run
 from repertory._launch.resume import prepare_resume
 
@@ -59,7 +59,7 @@ def test_a_serial_run_learns_and_scores_the_same_however_often_its_roles_report(
     changes = {"stop.updates": 12, "actors.environments": 8, "learner.batch_size": 8, "evaluation.episodes": 2}
     runs = []
     for seconds in (0, 1000):
-        monkeypatch.setattr("protocol.meters.HEARTBEAT_SECONDS", seconds)
+        monkeypatch.setattr("protocol.process.meters.HEARTBEAT_SECONDS", seconds)
         runs.append(repertory.train(preset, env=env, out=tmp_path / str(seconds), settings=changes, serial=True))
     torch.testing.assert_close(*(latest(run.path).networks for run in runs), rtol=0, atol=0)
     often, rarely = ([(row["env_steps"], row["mean_return"]) for row in metrics(run, "evaluation")] for run in runs)

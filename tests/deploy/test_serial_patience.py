@@ -14,7 +14,7 @@ UNEVALUATED = {"evaluation.episodes": 0, "stop.updates": 20}
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("protocol.lifecycle.RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("protocol.process.lifecycle.RETRY_SECONDS", 0.01)
     monkeypatch.setattr("deploy.watchdog.CHECK_SECONDS", 0.05)
 
 

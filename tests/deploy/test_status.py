@@ -19,7 +19,7 @@ from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.metrics import format_score, prefix_collisions
 from protocol.formats.run_folder import RunFolder, RunStatus
 from protocol.messages import Report
-from repertory._commands.eval import evaluate
+from repertory._api.evaluation import evaluate
 from repertory._launch.prepare import prepare_new
 from repertory._launch.resume import prepare_resume
 from repertory._views.console import describe_status

@@ -48,7 +48,7 @@ def test_an_algorithm_trains_resumes_and_warm_starts_on_cuda(name, tmp_path, mon
     env, algorithm = CASES[name]
     config = RUN | {"env": env, "algorithm": {"name": name, **algorithm}}
     if name == "bc":
-        record = pytest.importorskip("repertory._datasets.record").record
+        record = pytest.importorskip("repertory._commands.record_dataset").record
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
         on_cpu = {"algorithm.name": "dqn", "learner.device": "cpu", "actors.device": "cpu"}
         record(repertory.train(config, settings=on_cpu, out=tmp_path / "expert", serial=True).path, "cues-v0", 4)

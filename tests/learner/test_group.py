@@ -21,7 +21,7 @@ from learner.meeting_store import MeetingStore
 from protocol.errors import PeerLostError
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.run_folder import RunFolder
-from protocol.role import RoleContext
+from protocol.process.role import RoleContext
 from protocol.settings import LearnerSettings
 from protocol.transport.access import KeyPair, Meeting
 
@@ -82,7 +82,7 @@ def train_copy(source, experiment, world):
     ids=["dqn", "impala", "two tasks", "alphazero"],
 )
 def test_two_ranks_with_half_a_batch_each_end_on_the_weights_of_one(tmp_path, monkeypatch, build):
-    monkeypatch.setattr("learner.context.WriteBack.send", lambda _: None)  # new priorities would race the next draws
+    monkeypatch.setattr("learner.write_back.WriteBack.send", lambda _: None)  # new priorities would race the next draws
     monkeypatch.setattr("repertory.algorithms.impala.QUEUE_BATCHES", 20)
     experiment = build()
     source = stored_run(tmp_path / "source", experiment)

@@ -9,11 +9,11 @@ from user_algorithms import config_of
 
 import repertory
 from learner.checkpoints import JOB_STEPS, TRAINED_SECONDS, Checkpoints
-from learner.context import TrainingContext
 from learner.loop import ScheduleClock
 from learner.members.joint import JointJob
-from protocol.algorithm import Outcome, Read
+from learner.update import TrainingContext
 from protocol.formats.checkpoint import Checkpoint
+from protocol.interfaces.job import Outcome, Read
 from protocol.settings import LearnerSettings, Schedule, StopSettings
 from protocol.tables import Batch
 from repertory._launch.build import build_experiment

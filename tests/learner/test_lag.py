@@ -14,10 +14,10 @@ from user_algorithms import config_of
 from actors.actor import Actor
 from learner.lag import LagBound
 from learner.loop import Learner
-from protocol.algorithm import Read
 from protocol.formats.run_folder import RunFolder
+from protocol.interfaces.job import Read
 from protocol.messages import GetWeights, WeightsPart
-from protocol.role import RoleContext
+from protocol.process.role import RoleContext
 from repertory import InputError
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings

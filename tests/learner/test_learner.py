@@ -11,8 +11,8 @@ from torch import nn
 
 import repertory
 from actors.actor import Actor
-from learner.context import DivergedError, TrainingContext
 from learner.loop import Learner
+from learner.update import DivergedError, TrainingContext
 from protocol.formats.checkpoint import Checkpoint
 from protocol.messages import GetWeights, WeightsPart
 from protocol.settings import LearnerSettings, Schedule, StopSettings

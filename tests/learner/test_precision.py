@@ -8,9 +8,10 @@ import torch
 from harness import Stage, small_algorithm
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from learner.context import Trainer, TrainingContext, WriteBack
 from learner.fit import train_epoch
-from protocol.algorithm import Add, Outcome, Read, Write
+from learner.update import Trainer, TrainingContext
+from learner.write_back import WriteBack
+from protocol.interfaces.job import Add, Outcome, Read, Write
 from protocol.messages import Sample
 from protocol.settings import LearnerSettings
 from protocol.tables import Chunks, Field, TableSpec

@@ -18,16 +18,16 @@ from harness import Stage, turns, wait_for
 import repertory
 from actors.actor import Actor
 from actors.inference_server import InferenceServer
-from learner.context import TrainingContext
 from learner.loop import Learner
 from learner.thread_group import Meeting, ThreadGroup
+from learner.update import TrainingContext
 from protocol.formats.checkpoint import Checkpoint
 from protocol.messages import Act
 from protocol.transport.access import Access, Keys, free_address
 from protocol.transport.channel import Channel
 from protocol.transport.link import SocketLink
 from protocol.transport.packing import unpack
-from repertory._api.agent import open_checkpoint
+from repertory._api.loading import open_checkpoint
 from repertory._commands.export import export
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
@@ -86,7 +86,7 @@ def train(tmp_path, monkeypatch):
         out = tmp_path / f"run-{len(list(tmp_path.glob('run-*')))}"
         dataset = None
         if name == "bc":
-            from repertory._datasets.record import record
+            from repertory._commands.record_dataset import record
 
             dataset = f"{out.name}-v0"
             expert = train("ppo", env, changes=changes)

@@ -13,7 +13,7 @@ from harness import Stage
 import repertory
 from actors.evaluation.matches import situation_for
 from actors.inference_server import InferenceServer
-from protocol.task import Situation
+from protocol.interfaces.task import Situation
 from protocol.transport.access import Keys, free_address
 from repertory._commands.export import export
 from repertory._launch.plugins import ALGORITHMS

@@ -16,8 +16,8 @@ import repertory
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.run_folder import config_text
-from protocol.task_names import task_key
-from repertory._api.agent import open_checkpoint
+from protocol.interfaces.task_names import task_key
+from repertory._api.loading import open_checkpoint
 from repertory._api.run import Run
 from repertory._launch.config import read_settings
 from repertory._launch.resume import prepare_resume

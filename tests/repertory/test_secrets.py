@@ -14,8 +14,8 @@ import repertory
 from actors.environments.copies import Copies
 from deploy.ray.worker import ProcessEnvironment
 from protocol.errors import redact_tracebacks
+from protocol.process.variables import with_variables
 from protocol.secrets import note_secrets, redacted
-from protocol.variables import with_variables
 from repertory._launch.config import read_settings
 from repertory._report.page import write_report
 from repertory._sweep.space import parse_vary
@@ -114,7 +114,7 @@ def test_a_variable_is_read_at_each_launch_and_never_stored(tmp_path, monkeypatc
 
 
 def test_a_worker_on_another_host_gets_the_variables_that_the_supervisor_read(monkeypatch):
-    monkeypatch.setattr("protocol.variables.READ", {})
+    monkeypatch.setattr("protocol.process.variables.READ", {})
     monkeypatch.setattr("sys.path", [])
     monkeypatch.setenv("MADE_UP", KEY)
     with_variables({"login": {"__env__": "MADE_UP"}})

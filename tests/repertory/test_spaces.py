@@ -15,7 +15,7 @@ from torch import nn
 
 import repertory
 from deploy.placement import Placement
-from repertory._api.agent import open_checkpoint
+from repertory._api.loading import open_checkpoint
 from repertory._api.run import Run
 from repertory._commands.export import export
 from repertory._launch.build import build_experiment

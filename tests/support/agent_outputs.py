@@ -15,7 +15,7 @@ import pyspiel
 import torch
 
 import repertory
-from repertory._api.agent import open_checkpoint
+from repertory._api.loading import open_checkpoint
 
 CHECKPOINTS = ("latest", "best", "0")
 ROWS = 3  # for each network

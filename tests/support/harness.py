@@ -16,12 +16,12 @@ import torch
 from msgspec.structs import replace
 
 import repertory
-from learner.context import TrainingContext
-from protocol.experiment import Experiment
+from learner.update import TrainingContext
 from protocol.formats.checkpoint import Checkpoint, on_host
 from protocol.formats.run_folder import RunFolder
+from protocol.interfaces.experiment import Experiment
 from protocol.messages import BoundLag, PutWeights, Sample, ServerStatus, Status, WeightsInfo
-from protocol.role import RoleContext
+from protocol.process.role import RoleContext
 from protocol.transport import wire
 from protocol.transport.access import Access, Keys, free_address
 from protocol.transport.channel import Channel

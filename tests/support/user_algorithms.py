@@ -4,9 +4,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from protocol.algorithm import Algorithm, Decision, Outcome
-from protocol.graphs import Graph, seen_ports
-from protocol.task import Cut
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.graphs import Graph, seen_ports
+from protocol.interfaces.job import Outcome
+from protocol.interfaces.policy import Decision
+from protocol.interfaces.task import Cut
 from repertory.algorithms.loss_job import LossJob
 from repertory.networks.bodies import BodySettings
 from repertory.networks.optimizers import Adam

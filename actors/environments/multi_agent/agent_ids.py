@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from actors.environments.trial import recorded_task
-from protocol.algorithm import Algorithm, Decision, Policy, Prediction
 from protocol.errors import InputError
-from protocol.graphs import Graph, Port, seen_ports
-from protocol.members import member_name
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.graphs import Graph, Port, seen_ports
+from protocol.interfaces.members import member_name
+from protocol.interfaces.policy import Decision, Policy, Prediction
+from protocol.interfaces.task import OneHots, Situation, Task
 from protocol.settings import EnvSettings, Section
 from protocol.tables import Field
-from protocol.task import OneHots, Situation, Task
 from protocol.transport.packing import Array
 
 MAX_ONE_HOT = 32  # for more agents, and in an image, a code is the agent's index in binary

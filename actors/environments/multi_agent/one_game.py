@@ -15,8 +15,8 @@ from actors.environments.multi_agent.interface import MultiAgentEnv
 from actors.environments.one_copy import has_several_agents
 from actors.environments.registry import find_source, find_wrapper
 from protocol.errors import InputError
+from protocol.process.variables import with_variables
 from protocol.settings import EnvSettings
-from protocol.variables import with_variables
 
 if TYPE_CHECKING:
     from actors.environments.multi_agent.openspiel import OpenSpielEnv

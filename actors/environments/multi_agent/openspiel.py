@@ -13,10 +13,10 @@ from actors.environments.multi_agent.interface import Turn
 from actors.environments.spaces.records import AnySpace
 from actors.games.openspiel import draws_own_chances, load_any, reseeded
 from protocol.errors import InputError
-from protocol.game import REACHED_MAX_MOVES, move_limit
+from protocol.interfaces.game import REACHED_MAX_MOVES, move_limit
+from protocol.process.variables import with_variables
 from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
-from protocol.variables import with_variables
 
 Kind = pyspiel.GameType
 

@@ -21,8 +21,8 @@ from actors.environments.trial import recorded_task
 from protocol.errors import InputError
 from protocol.finite import NotFiniteError
 from protocol.formats.spaces import MaskSource, Reading, Space, Spaces
+from protocol.interfaces.task import Task
 from protocol.settings import EnvSettings
-from protocol.task import Task
 
 SHARED = "shared"  # the name of the one policy of agents that all have the same spaces
 MAX_POLICIES = 32  # each adds its own columns to the replay table's messages

@@ -18,13 +18,13 @@ from actors.environments.multi_agent.one_game import TURN, GameCopy
 from actors.environments.spaces.observations import FrameStack
 from actors.environments.spaces.records import from_record
 from actors.environments.trial import adapters
-from protocol.algorithm import Decision, Policy
 from protocol.errors import InputError
 from protocol.finite import check_finite
-from protocol.lifecycle import close_with_role
-from protocol.meters import mean_statistics
+from protocol.interfaces.policy import Decision, Policy
+from protocol.interfaces.task import Situation, Task, compacted
+from protocol.process.lifecycle import close_with_role
+from protocol.process.meters import mean_statistics
 from protocol.settings import EnvSettings
-from protocol.task import Situation, Task, compacted
 from protocol.transport.packing import Array
 
 

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from actors.environments.spaces.records import MAX_WIDTH, AnySpace, leaves, name_of, nested, summary_of
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
-from protocol.task import Situation
+from protocol.interfaces.task import Situation
 from protocol.transport.packing import Array
 
 MAX_CHOICES = 4096  # of heads that are joined into one, and of each value of an integer Box

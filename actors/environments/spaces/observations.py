@@ -24,9 +24,9 @@ from actors.environments.spaces.records import (
 from protocol.errors import InputError
 from protocol.finite import check_finite
 from protocol.formats.spaces import Reading
+from protocol.interfaces.task import Layout, OneHots, Situation
 from protocol.settings import EnvSettings
 from protocol.tables import Field
-from protocol.task import Layout, OneHots, Situation
 from protocol.transport.packing import Array
 
 MIN_IMAGE_SIDE = 3

@@ -13,8 +13,8 @@ import msgspec
 
 from protocol.formats.metrics import decode_metrics
 from protocol.formats.run_folder import RunFolder, Tail
+from protocol.process.variables import with_variables
 from protocol.secrets import redacted, redacted_text
-from protocol.variables import with_variables
 from repertory._launch.stored_run import open_run
 from repertory._launch.trackers.processes import CLOSE_SECONDS, find_tracker, trackers_of
 

@@ -16,8 +16,8 @@ import msgspec
 
 from protocol.errors import InputError, unknown
 from protocol.formats.run_folder import RunFolder
+from protocol.process.users_modules import find_class
 from protocol.settings import Settings, Tracker
-from repertory._launch.plugins import find_class
 
 # Each built-in tracker's name is also that of the package, and of the extra, that it needs.
 TRACKERS = {"wandb": "repertory._launch.trackers.weights_and_biases:WeightsAndBiases"}

@@ -12,7 +12,7 @@ import repertory
 from actors.environments.vector import Environments
 from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings, Wrapper
-from repertory._commands.eval import record_episode
+from repertory._api.evaluation import record_episode
 from repertory._launch.config import read_settings
 from repertory._launch.defaults import read_new_settings
 

@@ -4,8 +4,8 @@ from harness import metrics, train_small
 
 import repertory
 from actors.evaluation.evaluator import Evaluator
-from learner.context import TrainingContext
 from learner.publisher import EvaluationMarks
+from learner.update import TrainingContext
 from protocol.formats.checkpoint import Checkpoint
 from protocol.formats.evaluation_queue import EvaluationQueue
 

@@ -15,8 +15,8 @@ from actors.environments.vector import Environments
 from actors.evaluation.play import alone, finish, play
 from actors.evaluation.scoring import challenge
 from actors.evaluation.single_agent import Episodes
-from protocol.algorithm import Decision
 from protocol.formats.checkpoint import Checkpoint, Counters
+from protocol.interfaces.policy import Decision
 from protocol.messages import WeightsInfo
 from protocol.settings import EnvSettings, EvaluationSettings
 from repertory._commands.export import export

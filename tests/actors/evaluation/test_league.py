@@ -13,11 +13,11 @@ from actors.evaluation.matches import BatchedMatch, Side
 from actors.evaluation.play import Ending, Results, Tally, finish
 from actors.evaluation.ratings import League
 from actors.evaluation.scoring import ScorerContext
-from protocol.algorithm import Decision
 from protocol.formats.checkpoint import Checkpoint, Counters
 from protocol.formats.run_folder import RunFolder
+from protocol.interfaces.policy import Decision
 from protocol.messages import WeightsInfo
-from protocol.role import RoleContext
+from protocol.process.role import RoleContext
 
 
 class Always:

@@ -15,7 +15,7 @@ from actors.evaluation.play import alone, finish, play
 from actors.evaluation.several_agents import SeatGames, SeveralAgents
 from actors.evaluation.single_agent import Episodes
 from actors.evaluation.video import Film
-from protocol.algorithm import Decision
+from protocol.interfaces.policy import Decision
 from protocol.settings import EnvSettings, EvaluationSettings
 from repertory._launch.config import read_settings
 

@@ -13,7 +13,7 @@ from actors.environments.boards import Boards
 from actors.games.checks import check_rules
 from actors.games.in_a_row import InARow
 from protocol.errors import InputError
-from protocol.game import OVER
+from protocol.interfaces.game import OVER
 from protocol.messages import Episode
 from protocol.settings import EnvSettings
 

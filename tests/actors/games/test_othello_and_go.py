@@ -8,7 +8,7 @@ from boards import after
 from actors.environments.registry import find_game
 from actors.games import go, othello
 from actors.games.openspiel import OpenSpielGame
-from protocol.game import OVER
+from protocol.interfaces.game import OVER
 from protocol.settings import EnvSettings
 
 

@@ -12,11 +12,11 @@ from harness import SMALL_IMPALA, command, metrics, small_experiment, train_smal
 import repertory
 from actors.actor import Actor
 from deploy.placement import Placement
-from learner.context import TrainingContext
 from learner.loop import Learner
+from learner.update import TrainingContext
 from protocol.formats.checkpoint import Checkpoint
 from protocol.tables import Batch
-from repertory._commands.eval import evaluate
+from repertory._api.evaluation import evaluate
 from repertory._commands.fit import fit
 from repertory._launch.resume import prepare_resume
 

@@ -11,11 +11,11 @@ from q_learning import q_losses
 
 import repertory
 from actors.chunker import Chunker
-from learner.context import TrainingContext
-from protocol.algorithm import Explore
+from learner.update import TrainingContext
+from protocol.interfaces.policy import Explore
+from protocol.interfaces.task import Situation
 from protocol.tables import Batch, Chunks
-from protocol.task import Situation
-from repertory._commands.eval import evaluate
+from repertory._api.evaluation import evaluate
 from repertory.estimators.targets import gaussian_histogram, n_step, project
 
 CPU = torch.device("cpu")

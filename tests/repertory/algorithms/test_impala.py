@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 import repertory
 from actors.actor import Actor
 from deploy.placement import Placement
-from learner.context import TrainingContext
 from learner.loop import Learner
+from learner.update import TrainingContext
 from protocol.tables import Batch
+from repertory._api.evaluation import evaluate
 from repertory._commands.check import rehearse
-from repertory._commands.eval import evaluate
 from repertory._launch.resume import prepare_resume
 from repertory.algorithms.impala import pack_episodes
 from repertory.networks.distributions import Categorical, Gaussian

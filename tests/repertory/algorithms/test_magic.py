@@ -8,13 +8,13 @@ from planners import best_params
 
 import repertory
 from actors.actor import Actor
-from learner.context import TrainingContext
-from protocol.algorithm import Explore
+from learner.update import TrainingContext
 from protocol.errors import InputError
+from protocol.interfaces.policy import Explore
+from protocol.interfaces.task import Situation
 from protocol.messages import Sample
-from protocol.task import Situation
 from protocol.transport.client import read_batch
-from repertory._commands.eval import evaluate
+from repertory._api.evaluation import evaluate
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory.networks.distributions import BetaBox, PowerSpherical

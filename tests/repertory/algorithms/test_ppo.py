@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import repertory
 from actors.actor import Actor
-from learner.context import TrainingContext
+from learner.update import TrainingContext
 from repertory._launch.defaults import read_new_settings
 from repertory.algorithms.ppo import PopArt, clipped_surrogate, generalised_advantages
 

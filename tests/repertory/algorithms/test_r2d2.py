@@ -11,7 +11,7 @@ from q_learning import q_losses
 import repertory
 from actors.actor import Actor
 from protocol.errors import InputError
-from repertory._commands.eval import evaluate
+from repertory._api.evaluation import evaluate
 from repertory._commands.export import export
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings

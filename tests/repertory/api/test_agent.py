@@ -12,7 +12,7 @@ from harness import ROOT, train_small
 from spaces_lab import Camera, Cue, Floor, LateMask
 
 import repertory
-from repertory._api.agent import open_checkpoint
+from repertory._api.loading import open_checkpoint
 
 FIXTURES = ROOT / "tests/fixtures"
 OBSERVATIONS = np.random.default_rng(0).normal(size=(6, 3, 4)).astype(np.float32)  # [time, environments, size]

@@ -15,7 +15,7 @@ from harness import ENVIRONMENT
 
 import repertory
 from protocol.formats.checkpoint import Checkpoint
-from protocol.lifecycle import PROGRESS, building
+from protocol.process.lifecycle import PROGRESS, building
 from repertory._commands.check import rehearse
 from repertory._launch import own_environments
 

@@ -21,9 +21,9 @@ import repertory
 from actors.environments.batched import make_environments
 from deploy.placement import Placement
 from protocol.formats.checkpoint import Checkpoint
-from repertory._api.agent import open_checkpoint
+from repertory._api.loading import open_checkpoint
+from repertory._commands.record_dataset import record
 from repertory._datasets import writing
-from repertory._datasets.record import record
 from repertory._datasets.rows import EpisodeRows
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings

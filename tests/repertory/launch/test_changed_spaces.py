@@ -14,12 +14,12 @@ import repertory
 from actors.environments.batched import gymnasium_environments
 from actors.environments.ids import GIVEN
 from protocol.formats.spaces import read_spaces
-from repertory._api.agent import open_checkpoint
-from repertory._commands.eval import record_episode
-from repertory._datasets.fill import dataset_chunks
-from repertory._datasets.record import record
+from repertory._api.evaluation import record_episode
+from repertory._api.loading import open_checkpoint
+from repertory._commands.record_dataset import record
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
+from repertory._launch.dataset import dataset_chunks
 
 NAME = "script:Panel"
 TINY = {"stop.updates": 1, "evaluation.episodes": 0, "actors.environments": 2, "learner.batch_size": 2}

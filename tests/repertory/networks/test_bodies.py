@@ -5,7 +5,7 @@ from torch import nn
 
 import repertory
 from protocol.formats.checkpoint import Checkpoint
-from repertory._commands.eval import evaluate
+from repertory._api.evaluation import evaluate
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory.networks.encoders import Convolutions

@@ -5,9 +5,9 @@ import torch
 
 from actors.environments.trial import describe
 from protocol.formats.spaces import Reading
+from protocol.interfaces.inputs import Parts, network_input
 from protocol.settings import EnvSettings
 from repertory.networks.distributions import Categorical, Gaussian, MultiHead
-from repertory.networks.inputs import Parts, network_input
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer
 from repertory.networks.statistics import RunningMoments, Standardizer
 from repertory.networks.support import Support

@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import small_algorithm
 
-from protocol.algorithm import Read
+from protocol.interfaces.job import Read
 from repertory.algorithms.loss_job import LossJob
 from repertory.networks.bodies import BodySettings
 from repertory.networks.optimizers import Adam, Muon, orthogonalize

@@ -19,7 +19,7 @@ from deploy.placement import Placement
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.messages import Report
-from repertory._commands.eval import record_episode
+from repertory._api.evaluation import record_episode
 from repertory._launch.resume import prepare_resume
 from repertory._views.chart import to_png
 from repertory._views.history import History

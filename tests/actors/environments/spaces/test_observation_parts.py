@@ -14,12 +14,12 @@ from actors.environments.spaces.precision import float64_parts
 from actors.environments.trial import describe
 from actors.inference_server import _read_observations
 from protocol.formats.spaces import Reading
-from protocol.graphs import seen_ports
+from protocol.interfaces.graphs import seen_ports
+from protocol.interfaces.inputs import network_input
 from protocol.settings import EnvSettings, Wrapper
 from repertory import InputError
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
-from repertory.networks.inputs import network_input
 
 NEW = Reading(indexed=True, refuses_varying=True, float64_parts=None)
 SHOWS = EnvSettings(id="script:Shows")

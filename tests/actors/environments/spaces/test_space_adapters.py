@@ -11,11 +11,11 @@ from actors.environments.spaces.records import from_record, to_record
 from actors.environments.trial import describe
 from actors.environments.vector import Environments
 from protocol.formats.spaces import Reading, Space
+from protocol.interfaces.inputs import network_input
+from protocol.interfaces.task import Task
 from protocol.settings import EnvSettings
 from protocol.tables import Field
-from protocol.task import Task
 from repertory import InputError
-from repertory.networks.inputs import network_input
 
 PARTS = Reading(indexed=True, heads=True)
 SEED = np.random.SeedSequence(0)

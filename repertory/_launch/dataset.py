@@ -14,10 +14,10 @@ from actors.environments.spaces.comparison import difference
 from actors.environments.spaces.records import from_record, leaves, name_of
 from actors.environments.trial import adapters
 from deploy.shards import open_server
-from protocol.algorithm import Algorithm
 from protocol.errors import InputError
-from protocol.experiment import Experiment
 from protocol.formats.run_folder import RunFolder
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.experiment import Experiment
 from protocol.settings import Section
 from protocol.tables import Chunks, Field
 from protocol.transport.channel import Channel

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from protocol.task import Situation
+from protocol.interfaces.task import Situation
 from protocol.transport.packing import Array
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from protocol.task import OneHots, Situation, Task
+from protocol.interfaces.task import OneHots, Situation, Task
 
 
 class Parts:

@@ -8,11 +8,11 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from protocol.clock import Clock
-from protocol.graphs import Graph, Port, seen_ports
-from protocol.inputs import Input, legal_input, network_input
-from protocol.policy import Decision, Explore, Prediction
-from protocol.task import Situation, Task
+from protocol.interfaces.clock import Clock
+from protocol.interfaces.graphs import Graph, Port, seen_ports
+from protocol.interfaces.inputs import Input, legal_input, network_input
+from protocol.interfaces.policy import Decision, Explore, Prediction
+from protocol.interfaces.task import Situation, Task
 
 STATE = "state"  # the column, and the exported input, that holds the recurrent state before a step
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from protocol.task import Task
+from protocol.interfaces.task import Task
 
 IMAGE_DESCRIPTION = "An image, channels last, unscaled."
 

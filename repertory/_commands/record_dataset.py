@@ -22,14 +22,15 @@ from actors.environments.spaces.comparison import check_spaces
 from actors.environments.spaces.observations import MASK_KEY, Observations
 from actors.environments.spaces.records import AnySpace, Keys, leaves, name_of, nested, part_at
 from actors.environments.trial import adapters
-from protocol.devices import prepare_process
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
-from protocol.global_random import seed_global_generators
-from protocol.role import seeds
+from protocol.process.devices import prepare_process
+from protocol.process.global_random import seed_global_generators
+from protocol.process.role import seeds
 from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
-from repertory._api.agent import Agent, open_agent
+from repertory._api.agent import Agent
+from repertory._api.loading import open_agent
 from repertory._datasets.layout import stored_key, stored_space, to_stored
 from repertory._datasets.storage import dataset_path
 from repertory._datasets.writing import create_dataset

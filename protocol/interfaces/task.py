@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from protocol.formats.spaces import Spaces
-from protocol.game import Game
+from protocol.interfaces.game import Game
 from protocol.tables import Cut as Cut
 from protocol.tables import Field, Window
 from protocol.transport.packing import Array

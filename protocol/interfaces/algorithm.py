@@ -11,22 +11,13 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from protocol.errors import InputError
-from protocol.graphs import Graph
-from protocol.job import Add as Add
-from protocol.job import Context as Context
-from protocol.job import Job as Job
-from protocol.job import Outcome as Outcome
-from protocol.job import Read as Read
-from protocol.job import Write as Write
-from protocol.policy import Decision as Decision
-from protocol.policy import Explore as Explore
-from protocol.policy import Opponents as Opponents
-from protocol.policy import Policy as Policy
-from protocol.policy import Prediction as Prediction
+from protocol.interfaces.graphs import Graph
+from protocol.interfaces.job import Job, Read
+from protocol.interfaces.policy import Explore, Opponents, Policy
+from protocol.interfaces.task import Cut, Task
+from protocol.interfaces.tensor_policy import STATE, Acting, TensorPolicy, graph_of
 from protocol.settings import Section, Settings
 from protocol.tables import Chunks, Field, TableSpec, Window
-from protocol.task import Cut, Task
-from protocol.tensor_policy import STATE, Acting, TensorPolicy, graph_of
 from protocol.transport.packing import Array
 
 S = TypeVar("S", bound=Section)

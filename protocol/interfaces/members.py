@@ -2,11 +2,12 @@
 
 from torch import nn
 
-from protocol.algorithm import Algorithm, Opponents
 from protocol.errors import unknown
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.policy import Opponents
+from protocol.interfaces.task import Task
 from protocol.settings import Section
 from protocol.tables import Field
-from protocol.task import Task
 
 
 def member_tasks(algorithm: Algorithm[Section]) -> dict[str, Task]:

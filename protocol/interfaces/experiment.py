@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from protocol.algorithm import Algorithm, Job
 from protocol.errors import InputError, unknown
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.job import Job
+from protocol.interfaces.task import Task
 from protocol.settings import Section, Settings
 from protocol.tables import TableSpec
-from protocol.task import Task
 
 
 class Experiment:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from protocol.clock import Clock
+from protocol.interfaces.clock import Clock
 from protocol.messages import Sample, Sequences, Share
 from protocol.tables import Batch, Window
 from protocol.transport.packing import Array

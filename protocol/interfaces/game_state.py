@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from numpy.typing import ArrayLike, NDArray
 
-from protocol.game import CHANCE
+from protocol.interfaces.game import CHANCE
 
 
 class GameState(ABC):

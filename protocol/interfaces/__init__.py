@@ -1,0 +1,1 @@
+"""What algorithms, games and the runtime see of each other."""
