@@ -1,5 +1,6 @@
 """The actor role: it plays with the learner's newest weights, and sends the experience to the replay server."""
 
+import logging
 import time
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from actors.reservation import Reservation, group_sizes
 from actors.runner import Runner, exploration_ranks
 from actors.weights import WeightsClient
+from protocol.compiling.compiled import Compiler
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
 from protocol.messages import Report
@@ -34,6 +36,10 @@ class Actor:
         torch.manual_seed(int(seed.generate_state(1)[0]))
         self._replay = ReplayClient(Channel(role_context.connect()))
         self._weights = WeightsClient(experiment, self._replay, device)
+        # Its lines go to the role's own log, as the run folder may be on another host.
+        self._compiler = Compiler(
+            experiment.run.learner.compile, role_context.repeatable, logging.getLogger(__name__).info
+        )
         self._runners: list[Runner] = []
         for algorithm in experiment.algorithms.values():
             self._start(algorithm, experiment.multitask, role_context.slot, seed)
@@ -47,7 +53,9 @@ class Actor:
         queue = algorithm.bounded_queue()
         reservation = Reservation(queue, slot, self._replay, self._weights) if queue else None
         for ranks in np.split(exploration_ranks(slot, sum(sizes)), np.cumsum(sizes)[:-1]):
-            self._runners.append(Runner(algorithm, multitask, self._weights, self._replay, reservation, ranks, seed))
+            self._runners.append(
+                Runner(algorithm, multitask, self._weights, self._replay, reservation, ranks, seed, self._compiler)
+            )
         if reservation:
             reservation.renew()  # only now that the environments are ready, as other actors may wait for this one
 

@@ -12,6 +12,7 @@ from actors.reanalyse import Reanalyser
 from actors.reservation import Reservation
 from actors.seat_rollout import SeatRollout, failed_episode
 from actors.weights import WeightsClient
+from protocol.compiling.compiled import Compiler
 from protocol.finite import FINITE_FIELDS, check_finite
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.policy import Explore
@@ -96,6 +97,7 @@ class Runner:
         reservation: Reservation | None,
         ranks: Array,
         seed: np.random.SeedSequence,
+        compiler: Compiler | None = None,
     ) -> None:
         self.count = len(ranks)
         # The tables that this runner inserts into. A table that only the learner fills must not block it.
@@ -110,7 +112,7 @@ class Runner:
         self._reservation = reservation
         self._group = reservation.join(self.count) if reservation else 0
         environment_seed, exploration_seed = seed.spawn(2)
-        explore = Explore(np.random.default_rng(exploration_seed), ranks)
+        explore = Explore(np.random.default_rng(exploration_seed), ranks, compiler)
         rollout = SeatRollout if algorithm.task.agents else Rollout
         self._rollout = rollout(algorithm, weights.networks, explore, environment_seed)
         reanalysis = algorithm.reanalysis(weights.networks, explore)

@@ -16,7 +16,8 @@ from support.steps import pong_steps
 from protocol.tables import Field
 from repertory.networks.policy_value import ResNet
 
-ROUND = ("replay", "reverb", "cpprb", "search", "mctx", "openspiel", "training", "rllib", "sb3", "replay_limits")
+ROUND = ("replay", "reverb", "cpprb", "search", "mctx", "openspiel", "replay_limits")
+ROUND += ("training", "rllib", "sb3", "sbx", "rejax", "rl_games")
 # The work, our figure's name, and whose figure it is divided by.
 RATIOS = [
     ("Streamed prioritized sampling, 256 items of 25 B (items/s)", "sample 25", "reverb"),
@@ -36,6 +37,14 @@ RATIOS = [
     ("IMPALA on CartPole (steps/s)", "impala", "rllib"),
     ("PPO on CartPole (steps/s)", "ppo", "sb3"),
     ("The same", "ppo", "rllib"),
+    ("The same", "ppo", "sbx"),
+    ("The same", "ppo", "rejax"),
+    ("The same", "ppo", "rl_games"),
+    ("The same with 512 copies", "ppo 512", "sbx"),
+    ("The same", "ppo 512", "rejax"),
+    ("The same", "ppo 512", "rl_games"),
+    ("SAC on HalfCheetah, width 128 (steps/s)", "sac 128", "sbx"),
+    ("The same at width 256", "sac 256", "sbx"),
     ("From the command to the first update (s)", "first update", "rllib"),
     ("Sampling from 10 million steps (items/s)", "sample 10M", "sample 1M"),
     ("Memory for each of 10 million steps (B)", "memory 10M", "memory 1M"),
@@ -52,6 +61,7 @@ FIGURES = [
     ("Those writers' inserts (steps/s)", "latency inserts"),
 ]
 NAMES = {"reverb": "Reverb", "openspiel": "OpenSpiel", "rllib": "RLlib", "sb3": "Stable-Baselines3"}
+NAMES |= {"sbx": "SBX", "rejax": "Rejax"}
 NAMES |= {f"{what} 1M": "1 million" for what in ("sample", "memory", "recovery")}
 Round = dict[str, dict[str, float]]
 

@@ -25,12 +25,16 @@ from torch.profiler import ProfilerActivity, profile
 
 import repertory
 from deploy.shards import open_server
+from learner.job_modules import jobs_on_device
 from learner.loop import Learner
+from learner.update import TrainingContext
+from protocol.compiling.compiled import Compiler
 from protocol.formats.run_folder import RunFolder
 from protocol.process.devices import choose_device
 from protocol.process.role import RoleContext
 from protocol.transport.access import Access
 from protocol.transport.link import SocketLink
+from repertory._commands.contract import moved, open_trial
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 
@@ -46,6 +50,22 @@ ALGORITHMS = {
     "alphazero-connect-four": {"algorithm.simulations": 4},
     "mpv-connect-four": {"algorithm.simulations": 8},
     "muzero-cartpole": {"learner.precision": "auto"},
+    "magic-light-dark": {"env.kwargs.expansions": 5},
+}
+WARM_UP_UPDATES = 30  # after which every function of a job has its fast form
+UPDATES = {
+    "ppo": {"env.id": "CartPole-v1"},
+    "sac": {"env.id": "Pendulum-v1"},
+    "dqn": {"env.id": "CartPole-v1"},
+    "r2d2": {"env.id": "CartPole-v1"},
+    "impala": {"env.id": "CartPole-v1"},
+    "ppo-self-play": {"env.id": "openspiel:kuhn_poker"},
+    "bc": {"env.id": "CartPole-v1"},
+    "dqn-atari": {"actors.environments": 8, "replay.capacity": 10_000},
+    "rainbow-minatar": {},
+    "alphazero-connect-four": {"algorithm.simulations": 2},
+    "mpv-connect-four": {"algorithm.simulations": 8, "algorithm.hand_on_every": 1},
+    "muzero-cartpole": {},
     "magic-light-dark": {"env.kwargs.expansions": 5},
 }
 # Self-play with a small network fills the table that the large one learns from.
@@ -151,6 +171,40 @@ def learner_speed(preset, filling, learning, device, items, seconds):
     return f"{speed:,.1f} updates/s of {batch:,} items, {device} idle {max(0.0, 1 - busy * speed):.0%}"
 
 
+def update_speed(preset, changes, device, seconds):
+    """Updates per second on one real batch, without replay: eager, and then compiled or captured."""
+    filled = {"replay.samples_per_insert": 0, "replay.min_size": 64, "learner.device": "cpu", "learner.compile": False}
+    experiment = build_experiment(read_settings(preset, ENDLESS | filled | changes))
+    with open_trial(experiment) as trial:
+        trial.train()
+    speeds, lines = [], []
+    for mode in (False, True):
+        compiler = Compiler(mode, repeatable=True, log=lines.append)
+        context = TrainingContext(
+            experiment.run.learner, torch.device(device), None, experiment.mixed_precision, compiler
+        )
+        jobs = jobs_on_device(experiment, experiment.networks(), context.device)
+        batches = {name: {key: moved(one, device) for key, one in own.items()} for name, own in trial.batches.items()}
+        update = partial(update_all, context, jobs, batches)
+        for _ in range(WARM_UP_UPDATES):
+            update()
+        speeds.append(rate(update, seconds))
+    refusals = [line for line in lines if "stays eager" in line]
+    if refusals:
+        raise RuntimeError("\n".join(refusals))
+    fast = "captured" if device == "cuda" else "compiled"
+    return f"{speeds[0]:,.1f} updates/s eager, {speeds[1]:,.1f} {fast}: {speeds[1] / speeds[0]:.2f} times as many"
+
+
+def update_all(context, jobs, batches):
+    for name, own in batches.items():
+        context.steps = context.updates
+        context.run(jobs[name], own)
+    if context.updates % 16 == 0:
+        context.check_finite({})  # which waits for the device
+    return 1
+
+
 def stages(device, brief):
     """The benchmark's stages by name. Each is a function that returns a line of results."""
     small = brief or device == "cpu"
@@ -162,6 +216,11 @@ def stages(device, brief):
     return {
         "tests": partial(gpu_tests, device),
         **{preset: partial(short_run, preset, device, 10 if brief else 50) for preset in ALGORITHMS},
+        **{
+            f"update of {preset}": partial(update_speed, preset, changes, device, 0.1 if brief else 2)
+            for preset, changes in UPDATES.items()
+            if not brief or device == "cuda"
+        },
         "apex-atari": partial(speed, "apex-atari", {}, {"learner.batch_size": 16} if brief else {}),
         f"alphazero-othello, ResNet {size}": partial(speed, "alphazero-othello", SMALL_RESNET, resnet),
     }

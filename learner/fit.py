@@ -13,6 +13,7 @@ from learner.checkpoints import Checkpoints, copy_matching, warm_start_jobs
 from learner.job_modules import jobs_on_device
 from learner.log import describe_metrics
 from learner.update import Trainer, TrainingContext
+from protocol.compiling.compiled import Compiler
 from protocol.errors import RunError
 from protocol.formats.checkpoint import Checkpoint, Counters, Tensors
 from protocol.formats.metrics import prefix_collisions
@@ -48,7 +49,8 @@ class Fitter:
         self._networks = experiment.networks()
         self._copy_networks(fit.start.networks, experiment.multitask)
         device = choose_device(settings.device, "learner.device")
-        self._context = TrainingContext(settings, device, mixed_precision=experiment.mixed_precision)
+        compiler = Compiler(settings.compile, role_context.repeatable, role_context.folder.log)
+        self._context = TrainingContext(settings, device, None, experiment.mixed_precision, compiler)
         jobs = jobs_on_device(experiment, self._networks, device)
         warm_start_jobs(jobs, fit.start.state)
         self._checkpoints = Checkpoints(role_context.folder, experiment.run, self._networks, jobs, self._context)

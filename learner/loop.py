@@ -15,6 +15,7 @@ from learner.lag import LagBound
 from learner.prefetcher import Prefetcher, prefetch_depth
 from learner.publisher import EvaluationMarks, Publisher
 from learner.update import Trainer, TrainingContext
+from protocol.compiling.compiled import Compiler
 from protocol.errors import PeerLostError
 from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, prefixed
 from protocol.interfaces.experiment import Experiment
@@ -72,7 +73,9 @@ class Learner:
         saved = latest.counters if latest else Counters(WeightsInfo())
 
         self._build_jobs(experiment, device, saved.updates, resuming=latest is not None)
-        self._context = context = TrainingContext(settings, device, self._group, experiment.mixed_precision)
+        # An all-reduce cannot be recorded.
+        compiler = None if self._group else Compiler(settings.compile, role_context.repeatable, folder.log)
+        self._context = context = TrainingContext(settings, device, self._group, experiment.mixed_precision, compiler)
         if self._group:  # hosts may differ in their hardware, and an optimizer's step can depend on the precision
             context.mixed = all(mixed for (mixed,) in self._group.gather([context.mixed]))
         self._checkpoints = checkpoints = Checkpoints(folder, self._run, self._networks, self._jobs, context)

@@ -5,7 +5,8 @@ in where their batches come from.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -16,14 +17,18 @@ from torch.optim import Optimizer
 
 from learner.group import Collectives
 from learner.write_back import WriteBack
+from protocol.compiling.compiled import Compiled, Compiler
+from protocol.compiling.recording import Function
 from protocol.interfaces.clock import Clock
-from protocol.interfaces.job import Context, Job, Outcome
+from protocol.interfaces.job import Columns, Context, Job, Loss, Outcome, Update
 from protocol.messages import WeightsInfo
 from protocol.process.devices import has_bfloat16, subnormals_as_zero
 from protocol.settings import LearnerSettings, Schedule
 from protocol.tables import Batch
 from protocol.transport.client import ReplayClient
 from protocol.transport.packing import Array
+
+MAX_COMPILED = 64  # a job that builds a new function for each update would otherwise leak them
 
 
 class DivergedError(ArithmeticError):
@@ -62,6 +67,7 @@ class TrainingContext(Context):
         device: torch.device,
         group: Collectives | None = None,
         mixed_precision: bool = True,
+        compiler: Compiler | None = None,
     ) -> None:
         self.updates = 0
         self.steps = 0  # of the job that is being run
@@ -79,6 +85,8 @@ class TrainingContext(Context):
             self.mixed = mixed_precision and has_bfloat16(device)
         self._settings = settings
         self._group = group
+        self._compiler = compiler
+        self._compiled: dict[object, Function] = {}  # by the loss or the function that each stands in for
         self._autocast_device = "cuda" if device.type == "cuda" else "cpu"
         self._unchecked: list[tuple[int, Tensor]] = []  # an update's number, and its loss plus its gradient norm
 
@@ -89,7 +97,7 @@ class TrainingContext(Context):
 
     @property
     def learning_rate(self) -> float:
-        return self._learning_rate_of({})
+        return self._learning_rate_of({}).at(self.progress)
 
     def run(self, job: Job, batches: Mapping[str, Batch[Tensor]]) -> Outcome:
         """Call the job's `step` in the run's precision, and count the update."""
@@ -102,15 +110,52 @@ class TrainingContext(Context):
         self.steps += 1
         return outcome
 
+    def apply(self, update: Update, columns: Columns) -> Loss:
+        groups = (param_group for optimizer in update.optimizers.values() for param_group in optimizer.param_groups)
+        if not all(param_group.get("capturable") for param_group in groups):
+            return super().apply(update, columns)
+        key = (update.loss, *update.optimizers.values())
+        results = self._fast(key, update.loss, partial(self._whole_update, update))(columns)
+        self._unchecked.append((self.updates + 1, results["to check"]))
+        return Loss(results["total"], _under("metric/", results), _under("column/", results))
+
+    def compute(self, function: Callable[[Columns, Context], Columns], columns: Columns) -> Columns:
+        return self._fast(function, function, lambda given: Context.compute(self, function, given))(columns)
+
+    def _fast(self, key: object, named: object, function: Function) -> Function:
+        """`function`, in the fastest form that it has so far. `named` is what the log calls it by."""
+        if not self._compiler:
+            return function
+        if key not in self._compiled:
+            if len(self._compiled) >= MAX_COMPILED:
+                return function
+            name = getattr(named, "__qualname__", "A loss")
+            self._compiled[key] = Compiled(name, function, self._compiler, self.clock)
+        return self._compiled[key]
+
+    def _whole_update(self, update: Update, columns: Columns) -> Columns:
+        loss = update.loss(columns, self.clock)
+        results = {"total": loss.total, "to check": self._step(loss.total, list(update.optimizers.values()))}
+        results |= {f"metric/{name}": metric.clone() for name, metric in loss.metrics.items()}
+        results |= {f"column/{name}": column for name, column in loss.columns.items()}
+        return {name: result.detach() for name, result in results.items()}
+
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
-        """Backpropagate `loss`, average the gradients over all ranks, clip them, and step the optimizers."""
+        self._unchecked.append((self.updates + 1, self._step(loss, optimizers)))
+
+    def _step(self, loss: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:
+        """Backpropagate `loss`, average the gradients over all ranks, clip them, and step the optimizers.
+
+        Returns a scalar that is finite only if the loss and the gradients are.
+        """
         param_groups = [param_group for optimizer in optimizers for param_group in optimizer.param_groups]
         parameters = [parameter for param_group in param_groups for parameter in param_group["params"]]
         for parameter in parameters:
             parameter.grad = None
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         for param_group in param_groups:
-            param_group["lr"] = self._learning_rate_of(param_group)
+            rate = self._learning_rate_of(param_group)
+            param_group["lr"] = self.clock.at(rate) if param_group.get("capturable") else rate.at(self.progress)
             param_group["mixed"] = self.mixed  # tells Muon whether it may orthogonalise in bfloat16
         with torch.autocast(self._autocast_device, enabled=False):
             if self._group:
@@ -120,16 +165,18 @@ class TrainingContext(Context):
                 loss.backward(inputs=trained)
             to_check = loss.detach().float()
             for gradient_norm in self._clip(param_groups):
-                to_check = to_check + gradient_norm  # the sum is finite only if both are
+                to_check = to_check + gradient_norm
             for optimizer in optimizers:
                 optimizer.step()
-        self._unchecked.append((self.updates + 1, to_check))
+        return to_check
 
-    def _learning_rate_of(self, param_group: Mapping[str, Any]) -> float:
+    def _learning_rate_of(self, param_group: Mapping[str, Any]) -> Schedule:
         rate = param_group.get("learning_rate", self._settings.learning_rate)
-        if isinstance(rate, Schedule):
-            rate = rate.start if self.holds_learning_rate else rate.at(self.progress)
-        return float(rate * param_group.get("learning_rate_scale", 1.0))
+        if not isinstance(rate, Schedule):
+            rate = Schedule(start=rate, end=rate)
+        scale = param_group.get("learning_rate_scale", 1.0)
+        end = rate.start if self.holds_learning_rate else rate.end
+        return Schedule(start=float(scale * rate.start), end=float(scale * end), over=rate.over)
 
     def _clip(self, param_groups: list[dict[str, Any]]) -> list[Tensor]:
         """Clip each group that has a `max_grad_norm` alone, and the others together. Returns the gradients' norms."""
@@ -197,6 +244,10 @@ class TrainingContext(Context):
         return tensor.to(self.device, non_blocking=True)
 
 
+def _under(prefix: str, tensors: Columns) -> Columns:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
 class MetricMeans:
     """Averages the metrics of many updates. Tensors stay on their device until the means are taken."""
 
@@ -205,7 +256,8 @@ class MetricMeans:
 
     def add(self, metrics: Mapping[str, Tensor | float]) -> None:
         for name, value in metrics.items():
-            self._values[name].append(value.detach() if isinstance(value, Tensor) else value)
+            # A copy, since a buffer or a schedule's tensor changes in place.
+            self._values[name].append(value.detach().clone() if isinstance(value, Tensor) else value)
 
     def clear(self) -> None:
         self._values.clear()

@@ -273,6 +273,13 @@ class LearnerSettings(Section, frozen=True):
     threads: Annotated[
         int, Meta(ge=1, le=1024, description="Number of CPU threads that each learner uses for torch.")
     ] = 1
+    compile: Annotated[
+        Literal["auto"] | bool,
+        Meta(
+            description="Compile updates and policies on a CPU, and capture them as graphs on CUDA. `auto` does so "
+            "where the rest of the run repays it."
+        ),
+    ] = "auto"
     prefetch: ClassVar[int] = 6  # the most batches that one read asks for ahead. As many again may be in hand
     publish_every: Annotated[
         int,

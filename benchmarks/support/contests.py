@@ -54,6 +54,7 @@ def contest(folder: Path, name: str, *arguments: str, script: str = "") -> dict[
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         path = os.pathsep.join(filter(None, [str(BENCHMARKS), "" if name in PEERS else os.environ.get("PYTHONPATH")]))
         variables = {"HOME": home, "PYTHONPATH": path, "COMMAND_START": str(time.time())}
+        variables |= {"XDG_CACHE_HOME": str(folder / "cache")}  # compiled code is kept from round to round
         variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         result = subprocess.run(
             [*isolated, *command, folder, *arguments], env=os.environ | variables, capture_output=True, text=True

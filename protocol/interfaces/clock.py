@@ -11,18 +11,18 @@ class Clock:
 
     def __init__(self, device: torch.device, progress: float = 0.0) -> None:
         self._device = device
-        self._progress = progress
+        self.progress = progress
         self._values: dict[Schedule, Tensor] = {}
 
     def at(self, schedule: Schedule) -> Tensor:
         """The schedule's present value, as a scalar."""
         if schedule not in self._values:
-            self._values[schedule] = torch.full((), schedule.at(self._progress), device=self._device)
+            self._values[schedule] = torch.full((), schedule.at(self.progress), device=self._device)
         return self._values[schedule]
 
     def set(self, progress: float) -> None:
         """Move every schedule to this fraction of the run's budget."""
-        if progress != self._progress:
-            self._progress = progress
+        if progress != self.progress:
+            self.progress = progress
             for schedule, value in self._values.items():
                 value.fill_(schedule.at(progress))

@@ -1,6 +1,7 @@
 """A network's input, from a sampled batch, from a policy's `Situation` or from an exported graph's ports."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -69,8 +70,14 @@ def legal_input(situation: Situation, device: torch.device) -> Tensor | None:
 
 def _expand(stored: Tensor, one_hots: OneHots) -> Tensor:
     """`OneHots.expand`, on the tensor's device."""
-    starts = torch.from_numpy(one_hots.starts).to(stored.device, non_blocking=True)
-    is_index = torch.from_numpy(one_hots.is_index).to(stored.device, non_blocking=True)
+    starts, is_index = _on_device(one_hots, stored.device)
     values = torch.where(is_index, 1, stored if stored.is_floating_point() else stored.float())
     flat = values.new_zeros((*stored.shape[:-1], len(one_hots.category)))
     return flat.scatter_(-1, starts + torch.where(is_index, stored, 0).long(), values)
+
+
+@lru_cache(maxsize=256)
+def _on_device(one_hots: OneHots, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Kept, as a CUDA graph can hold no copy from the host."""
+    with torch.inference_mode(False):
+        return torch.from_numpy(one_hots.starts).to(device), torch.from_numpy(one_hots.is_index).to(device)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -100,6 +101,14 @@ class Context(Protocol):
         self.optimize(loss.total, *update.optimizers.values())
         metrics = {name: metric.detach() for name, metric in loss.metrics.items()}
         return Loss(loss.total.detach(), metrics, {name: column.detach() for name, column in loss.columns.items()})
+
+    def compute(self, function: Callable[[Columns, "Context"], Columns], columns: Columns) -> Columns:
+        """Call `function` without gradients, and compile it as a loss is: for targets and running statistics.
+
+        It keeps to the rules of an `Update`'s loss, except that it may change buffers and weights in place.
+        """
+        with torch.no_grad():
+            return function(columns, self)
 
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
         """Take one step of these optimizers on the gradient of `loss`, averaged over all learners and tasks.

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from protocol.compiling.compiled import Compiler
 from protocol.interfaces.task import Situation
 from protocol.transport.packing import Array
 
@@ -17,6 +18,7 @@ class Explore:
 
     random: np.random.Generator
     rank: Array  # [environments], in [0, 1): how much each one explores, as for Ape-X's ladder of epsilons
+    compiler: Compiler | None = None  # with which the runtime speeds up a `TensorPolicy`
 
 
 @dataclass(frozen=True, slots=True)

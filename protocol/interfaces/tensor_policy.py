@@ -8,13 +8,16 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from protocol.compiling.compiled import Compiled
+from protocol.compiling.recording import Function, Tensors
 from protocol.interfaces.clock import Clock
 from protocol.interfaces.graphs import Graph, Port, seen_ports
-from protocol.interfaces.inputs import Input, legal_input, network_input
+from protocol.interfaces.inputs import Input, network_input
 from protocol.interfaces.policy import Decision, Explore, Prediction
 from protocol.interfaces.task import Situation, Task
 
 STATE = "state"  # the column, and the exported input, that holds the recurrent state before a step
+NEXT_STATE = "next_state"
 
 
 @dataclass(frozen=True)
@@ -60,35 +63,52 @@ class Acting:
         self._task = task
         self._device = next(policy.parameters(), torch.empty(0)).device
         self._records_state = explore is not None and policy.state_size > 0
+        self._clock = Clock(self._device)
         self._noise = None
         if explore or policy.always_samples:
             rank = torch.tensor(explore.rank if explore else [0], dtype=torch.float32, device=self._device)
-            self._noise = Noise(Clock(self._device), rank)
+            self._noise = Noise(self._clock, rank)
+        self._step: Function = self._decide
+        if explore and explore.compiler:
+            self._step = Compiled(type(policy).__name__, self._decide, explore.compiler, self._clock)
         self.state = torch.zeros(0, policy.state_size, device=self._device)  # after the latest step
 
     @torch.inference_mode()
     def act(self, situation: Situation, progress: float) -> Decision:
-        if self._noise:
-            self._noise.clock.set(progress)
-        state, output = self._step(situation, self._noise)
-        if output.state is not None:
-            self.state = output.state
-        columns = {**output.columns, STATE: state} if self._records_state else output.columns
-        return Decision(output.action.cpu().numpy(), {name: column.cpu().numpy() for name, column in columns.items()})
+        self._clock.set(progress)
+        inputs = self._inputs(situation)
+        columns = dict(self._step(inputs))
+        self.state = columns.pop(NEXT_STATE, self.state)
+        if self._records_state:
+            columns[STATE] = inputs[STATE]
+        arrays = {name: column.cpu().numpy() for name, column in columns.items()}
+        return Decision(arrays.pop("action"), arrays)
 
     @torch.inference_mode()
     def predict(self, situation: Situation) -> Prediction:
-        estimates = self._step(situation, None)[1].estimates
+        estimates = _forward(self._policy, self._task, self._inputs(situation), None).estimates
         return Prediction(**{name: estimates[name]() for name in ("probabilities", "value") if name in estimates})
 
-    def _step(self, situation: Situation, noise: Noise | None) -> tuple[Tensor, Output]:
-        """The state with which the policy meets this situation, and its output."""
-        if not self._policy.state_size or situation.first.all():  # an evaluation may bring more environments, or fewer
-            state = self.state.new_zeros(len(situation.first), self._policy.state_size)
-        else:
-            state = self.state * ~torch.from_numpy(situation.first).to(self._device)[:, None]
-        observation = network_input(self._task, situation, self._device)
-        return state, self._policy(observation, legal_input(situation, self._device), state, noise)
+    def _inputs(self, situation: Situation) -> dict[str, Tensor]:
+        """The situation, and the state with which the policy meets it, under the names of an export's inputs."""
+        arrays = situation.frames if situation.legal is None else situation.frames | {"legal": situation.legal}
+        inputs = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
+        if not self._policy.state_size:
+            return inputs
+        if situation.first.all():  # an evaluation may bring another number of environments
+            return inputs | {STATE: self.state.new_zeros(len(situation.first), self._policy.state_size)}
+        return inputs | {STATE: self.state * ~torch.from_numpy(situation.first).to(self._device)[:, None]}
+
+    def _decide(self, inputs: Tensors) -> Tensors:
+        output = _forward(self._policy, self._task, inputs, self._noise)
+        results = {"action": output.action, **output.columns}
+        return results | {NEXT_STATE: cast(Tensor, output.state)} if self._policy.state_size else results
+
+
+def _forward(policy: TensorPolicy, task: Task, inputs: Tensors, noise: Noise | None) -> Output:
+    state = inputs[STATE] if policy.state_size else inputs["observation"].flatten(1)[:, :0].float()
+    output: Output = policy(network_input(task, inputs), inputs.get("legal"), state, noise)
+    return output
 
 
 def graph_of(policy: TensorPolicy, task: Task, samples: bool) -> Graph:
@@ -97,11 +117,10 @@ def graph_of(policy: TensorPolicy, task: Task, samples: bool) -> Graph:
     outputs = {"action": "", **policy.exported}
     if policy.state_size:
         inputs[STATE] = Port("float32", (policy.state_size,), "Zeros at an episode's start, then `next_state`.")
-        outputs["next_state"] = "The recurrent state, to pass as `state` at the next step."
+        outputs[NEXT_STATE] = "The recurrent state, to pass as `state` at the next step."
 
     def step(noise: Noise | None, **ports: Tensor) -> Sequence[Tensor]:
-        state = ports[STATE] if policy.state_size else ports["observation"].flatten(1)[:, :0].float()
-        output = policy(network_input(task, ports), ports.get("legal"), state, noise)
+        output = _forward(policy, task, ports, noise)
         results = [output.action, *(output.estimates[name]() for name in policy.exported)]
         return cast(list[Tensor], [*results, output.state] if policy.state_size else results)
 

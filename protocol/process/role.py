@@ -42,6 +42,11 @@ class RoleContext:
     clock: Callable[[], float] = time.monotonic  # a serial run counts turns, to repeat exactly
 
     @property
+    def repeatable(self) -> bool:
+        """Whether the run is serial, and so must decide nothing by the time."""
+        return self.clock is not time.monotonic
+
+    @property
     def seconds(self) -> float:
         """How long the run has been going, over all its launches. It means nothing on a host other than the head."""
         return time.monotonic() - self.origin

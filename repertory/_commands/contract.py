@@ -61,7 +61,7 @@ def check_contract(experiment: Experiment) -> Iterator[str]:
     A failure to train or resume is raised. Any other gives a line that starts with "Warning", since a run may never
     need that part.
     """
-    with _trial(experiment) as trial:
+    with open_trial(experiment) as trial:
         trained = trial.train()
         _compare(trained, trial.restored(), "after a resume")
         trial.train()
@@ -140,7 +140,7 @@ class _LockedLink(DirectLink):
 
 
 @contextmanager
-def _trial(experiment: Experiment) -> Iterator[_Trial]:
+def open_trial(experiment: Experiment) -> Iterator[_Trial]:
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -182,7 +182,7 @@ def _on_meta_device(trial: _Trial) -> str:
     finally:
         torch.__future__.set_swap_module_params_on_conversion(swapping)
     for name, batches in trial.batches.items():
-        on_device = {key: _on_meta(batch) for key, batch in batches.items()}
+        on_device = {key: moved(batch, "meta") for key, batch in batches.items()}
         context.steps = 0
         try:
             for _ in range(UPDATES):
@@ -194,12 +194,12 @@ def _on_meta_device(trial: _Trial) -> str:
     return "Updated on torch's meta device, which stands in for a GPU"
 
 
-def _on_meta(batch: Batch[Tensor]) -> Batch[Tensor]:
+def moved(batch: Batch[Tensor], device: str) -> Batch[Tensor]:
     return replace(
         batch,
-        data={name: tensor.to("meta") for name, tensor in batch.data.items()},
-        mask={name: tensor.to("meta") for name, tensor in batch.mask.items()},
-        probability=batch.probability.to("meta"),
+        data={name: tensor.to(device) for name, tensor in batch.data.items()},
+        mask={name: tensor.to(device) for name, tensor in batch.mask.items()},
+        probability=batch.probability.to(device),
     )
 
 
@@ -215,7 +215,7 @@ def _two_learners(experiment: Experiment, success: str) -> str:
             meeting.barrier.abort()
             raise
 
-    with _trial(experiment) as trial, ThreadPoolExecutor(1) as pool:
+    with open_trial(experiment) as trial, ThreadPoolExecutor(1) as pool:
         other = pool.submit(train, trial, 1)
         first = train(trial, 0)
         second = other.result()
@@ -225,6 +225,6 @@ def _two_learners(experiment: Experiment, success: str) -> str:
 
 
 def _two_tasks(experiment: Experiment) -> str:
-    with _trial(experiment) as trial:
+    with open_trial(experiment) as trial:
         _compare(trial.train(), trial.restored(), "after a resume")
     return _two_learners(experiment, "Trained on two tasks, with one learner and with two")

@@ -280,8 +280,9 @@ class QLearning:
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         settings, batch = self._settings, batches[TABLE]
         if settings.normalize_observations and statistics_due(context):
-            self._update_normalizer(batch.data, context)
-        self._online.rewards.update(batch.data["reward"], batch.data["discount"], batch.data["last"], context)
+            context.compute(self._count_observations, batch.data)
+        if settings.normalize_rewards:
+            context.compute(self._count_rewards, batch.data)
         if settings.target_period and context.updates % settings.target_period == 0:
             follow(self._target, self._online)
         columns = dict(batch.data)
@@ -299,9 +300,14 @@ class QLearning:
         losses = terms["loss"] * data["weight"] if "weight" in data else terms["loss"]
         return Loss(losses.mean(), metrics, {"td_error": terms["td_error"]})
 
-    def _update_normalizer(self, data: Mapping[str, Tensor], context: Context) -> None:
-        """Give it the observations whose Q-values are trained."""
+    def _count_observations(self, data: Columns, context: Context) -> Columns:
+        """Give the normaliser the observations whose Q-values are trained."""
         self._online.normalizer.update(network_input(self._task, data)[:, 0], context)
+        return {}
+
+    def _count_rewards(self, data: Columns, context: Context) -> Columns:
+        self._online.rewards.update(data["reward"], data["discount"], data["last"], context)
+        return {}
 
     def terms(self, data: Columns) -> tuple[dict[str, Tensor], Tensor]:
         """Return each item's `_td_terms`, and its Q-values, [batch, actions].

@@ -225,9 +225,7 @@ class PolicyGradient:
         main_batch = next(iter(batches.values()))
         data = {name: torch.cat([batch.data[name] for batch in batches.values()]) for name in main_batch.data}
         policy_lag = context.weights_version - data.pop("weights_version").float().mean()
-        if settings.normalize_observations:
-            self._network.normalizer.update(network_input(self._task, data), context, counted=~data["last"])
-        self._network.rewards.update(data["reward"], data["discount"], data["last"], context)
+        context.compute(self._count, data)
         if main_batch.lengths is None:
             steps = len(data["last"]) * settings.unroll_length
         else:  # whole episodes
@@ -237,6 +235,13 @@ class PolicyGradient:
         # `steps` includes `last` rows, so that the means of several learners' parts combine into the whole batch's.
         data["steps"] = data["reward"].new_full((), steps)
         return Outcome({**context.apply(self._update, data).metrics, "policy_lag": policy_lag})
+
+    def _count(self, data: Columns, context: Context) -> Columns:
+        """Add the batch to the normalisers."""
+        if self._settings.normalize_observations:
+            self._network.normalizer.update(network_input(self._task, data), context, counted=~data["last"])
+        self._network.rewards.update(data["reward"], data["discount"], data["last"], context)
+        return {}
 
     def loss(self, data: Columns, clock: Clock) -> Loss:
         means = {name: term.sum() / data["steps"] for name, term in self.terms(data).items()}

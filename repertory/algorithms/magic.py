@@ -189,12 +189,9 @@ class MagicPolicy(TensorPolicy):
         particles = parts["state"].reshape(-1, *layout["state"]) if "state" in parts else None
         inputs = generator.normalizer(parts["context"], particles)
         distribution = self._settings.distribution(generator(*inputs))
-        if noise is None:
-            params = distribution.mode
-        elif generator.trained:
-            params = distribution.sample()
-        else:
-            params = distribution.uniform(distribution.mode)
+        params = distribution.mode
+        if noise:
+            params = distribution.sample().where(generator.trained, distribution.uniform(params))
 
         def value() -> Tensor:
             mean: Tensor = self.networks["critic"](*inputs, params.flatten(1))[0]

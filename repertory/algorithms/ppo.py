@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, cast
 import torch
 from msgspec import Meta
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.optim import Optimizer
 
 from protocol.interfaces.inputs import tensors_of
@@ -95,12 +96,15 @@ def generalised_advantages(value: Tensor, reward: Tensor, discount: Tensor, play
     `discount` includes gamma. `played` is False on an episode's `last` row, whose advantage is 0: the step before it
     then bootstraps from that row's value, and nothing crosses into the next episode.
     """
-    td_errors = (reward + discount * value[:, 1:] - value[:, :-1]) * played
+    advantages = (reward + discount * value[:, 1:] - value[:, :-1]) * played
     decays = lambda_ * discount * played
-    advantages = [torch.zeros_like(value[:, 0])]
-    for td_error, decay in zip(reversed(td_errors.unbind(1)), reversed(decays.unbind(1)), strict=True):
-        advantages.append(td_error.addcmul(decay, advantages[-1]))
-    return torch.stack(advantages[:0:-1], 1)
+    # Each pass doubles the number of TD errors that an advantage sums. `decays` is the weight of the next one.
+    span = 1
+    while span < advantages.shape[1]:
+        advantages = advantages + decays * functional.pad(advantages[:, span:], (0, span))
+        decays = decays * functional.pad(decays[:, span:], (0, span))
+        span *= 2
+    return advantages
 
 
 def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -259,41 +263,53 @@ class PPOJob:
         self.state: dict[str, nn.Module | Optimizer] = {**self._update.optimizers}
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        network, settings, data = self._network, self._settings, batches[QUEUE].data
-        observation = network_input(self._task, data)
-        network.normalizer.update(observation, context, counted=~data["last"])
-        network.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
-        observation = network.normalizer(observation)
-        first = episode_starts(data["last"])
-        state = data["state"] if settings.lstm else data["reward"][:, :0]
-        # An unroll's final row is there only for its value. Every column below is [batch, time, ...].
-        steps = {"first": first[:, :-1], "played": (~data["last"][:, :-1]).float(), **tensors_of(observation[:, :-1])}
-        steps |= {name: data[name][:, :-1] for name in ("action", "log_probability", "legal") if name in data}
-        sequences = {name: self._as_sequences(column) for name, column in steps.items()}
+        settings, data = self._settings, batches[QUEUE].data
+        data = {**data, **context.compute(self._normalised, data)}
+        # An unroll's final row is there only for its value.
+        names = (*self._task.frames, "first", "played", "action", "log_probability", "legal")
+        sequences = {name: self._as_sequences(data[name][:, :-1]) for name in names if name in data}
         if settings.lstm:
-            sequences["state"] = state
-        reward = network.reward_normalizer(data["reward"][:, :-1])
-        discount = settings.gamma * data["discount"][:, :-1]
-
+            sequences["state"] = data["state"]
         for epoch in range(settings.epochs):
-            with torch.no_grad():
-                features = None if network.critic_body else network(observation, first, state)[0]
-                value = self.trusted_values(network.values(observation, features), data)
-                advantage = generalised_advantages(value, reward, discount, steps["played"], settings.gae_lambda)
-                returns = value[:, :-1] + advantage
-                mean, variance = mean_and_variance(advantage, steps["played"], context)
-                if epoch == 0:
-                    network.value.update(*mean_and_variance(returns, steps["played"], context))
-                    network.value.track_advantages(variance)
-                advantage = standardised(advantage, mean, network.value.advantage_variance.sqrt())
-                sequences["advantage"] = self._as_sequences(advantage)
-                sequences["target"] = self._as_sequences(standardised(returns, network.value.mean, network.value.std))
-            order = torch.randperm(len(sequences["played"]), device=first.device)
-            for indices in order.tensor_split(min(settings.minibatches, len(order))):
-                minibatch = {name: column[indices] for name, column in sequences.items()}
+            sequences |= context.compute(self._targets if epoch else self._first_targets, data)
+            order = torch.randperm(len(sequences["played"]), device=data["last"].device)
+            parts = min(settings.minibatches, len(order))
+            shuffled = [column.index_select(0, order).tensor_split(parts) for column in sequences.values()]
+            for columns in zip(*shuffled, strict=True):
+                minibatch = dict(zip(sequences, columns, strict=True))
                 terms = context.apply(self._update, minibatch).columns
         played = minibatch["played"]  # the log shows the last minibatch, on which the policy has moved furthest
         return Outcome({name: (term * played).sum() / played.sum().clamp(min=1) for name, term in terms.items()})
+
+    def _normalised(self, data: Columns, context: Context) -> Columns:
+        """Add the batch to the normalisers, and give its columns as the networks take them, [batch, time + 1, ...]."""
+        network, last = self._network, data["last"]
+        observation = network_input(self._task, data)
+        network.normalizer.update(observation, context, counted=~last)
+        network.reward_normalizer.update(data["reward"], data["discount"], last, context)
+        columns = {"reward": network.reward_normalizer(data["reward"]), "first": episode_starts(last)}
+        return {**tensors_of(network.normalizer(observation)), **columns, "played": (~last).float()}
+
+    def _first_targets(self, data: Columns, context: Context) -> Columns:
+        return self._targets(data, context, first_epoch=True)
+
+    def _targets(self, data: Columns, context: Context, first_epoch: bool = False) -> Columns:
+        """Each step's standardised `advantage` and value `target`. The first epoch moves their statistics."""
+        network, settings = self._network, self._settings
+        observation = network_input(self._task, data)
+        features = None if network.critic_body else network(observation, data["first"], data.get("state"))[0]
+        value = self.trusted_values(network.values(observation, features), data)
+        reward, discount, played = (data[name][:, :-1] for name in ("reward", "discount", "played"))
+        advantage = generalised_advantages(value, reward, settings.gamma * discount, played, settings.gae_lambda)
+        returns = value[:, :-1] + advantage
+        mean, variance = mean_and_variance(advantage, played, context)
+        if first_epoch:
+            network.value.update(*mean_and_variance(returns, played, context))
+            network.value.track_advantages(variance)
+        return {
+            "advantage": self._as_sequences(standardised(advantage, mean, network.value.advantage_variance.sqrt())),
+            "target": self._as_sequences(standardised(returns, network.value.mean, network.value.std)),
+        }
 
     def _as_sequences(self, column: Tensor) -> Tensor:
         """What minibatches are drawn from: whole unrolls for an LSTM, and otherwise sequences of one step."""

@@ -155,10 +155,11 @@ class RecurrentQLearning(QLearning):
 
     _settings: R2D2Settings
 
-    def _update_normalizer(self, data: Mapping[str, Tensor], context: Context) -> None:
+    def _count_observations(self, data: Columns, context: Context) -> Columns:
         burn_in, n_step = self._settings.burn_in, self._settings.n_step
         frames = network_input(self._task, data)[:, burn_in:-n_step]
         self._online.normalizer.update(frames, context, counted=~data["last"][:, 1 + burn_in : -n_step])
+        return {}
 
     def terms(self, data: Columns) -> tuple[dict[str, Tensor], Tensor]:
         """Return each sequence's mean `loss`, its priority as `td_error`, and its Q-values, [batch, time, actions].

@@ -262,17 +262,24 @@ class SACJob:
         return log_temperature.detach().exp()
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        actor, settings, data = self._actor, self._settings, batches[TABLE].data
-        observations = network_input(self._task, data)
+        data = batches[TABLE].data
         if statistics_due(context):
-            actor.normalizer.update(observations[:, 0], context)
-        actor.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
-        columns = data | tensors_of(actor.normalizer(observations))
-        metrics: dict[str, Tensor | float] = {**context.apply(self._critic_update, columns).metrics}
-        follow(self.target, self.critic, settings.target_rate)
-        if context.steps % settings.policy_period == 0:
-            metrics |= context.apply(self._policy_update, columns).metrics
+            context.compute(self._count_observations, data)
+        columns = {**data, **context.compute(self._prepare, data)}
+        metrics = context.apply(self._critic_update, columns).metrics
+        if context.steps % self._settings.policy_period == 0:
+            metrics = {**metrics, **context.apply(self._policy_update, columns).metrics}
         return Outcome(metrics)
+
+    def _count_observations(self, data: Columns, context: Context) -> Columns:
+        self._actor.normalizer.update(network_input(self._task, data)[:, 0], context)
+        return {}
+
+    def _prepare(self, data: Columns, context: Context) -> Columns:
+        """Move the target critics and the rewards' scale, and give the normalised observations."""
+        follow(self.target, self.critic, self._settings.target_rate)
+        self._actor.reward_normalizer.update(data["reward"], data["discount"], data["last"], context)
+        return tensors_of(self._actor.normalizer(network_input(self._task, data)))
 
     def critic_loss(self, data: Columns, clock: Clock) -> Loss:
         """`data` has normalised observations, [batch, 2, history, *frame]: the item's, and the one n steps later."""

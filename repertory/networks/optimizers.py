@@ -55,6 +55,8 @@ class OptimizerOptions(TypedDict, total=False):
 class _SingleGroupOptimizer(Optimizer):
     """An optimizer with one parameter group, whose `lr` the learner sets before each step.
 
+    It is `capturable`, in torch's sense: that rate may be a tensor, and a step reads nothing back to the host.
+
     It overrides the three methods that the learner needs and that, in `Optimizer`, import torch's compiler.
     """
 
@@ -62,7 +64,7 @@ class _SingleGroupOptimizer(Optimizer):
         for name in options:
             if name not in OptimizerOptions.__annotations__:
                 raise unknown(f"option of {type(self).__name__}", name, OptimizerOptions.__annotations__)
-        super().__init__([{"params": list(parameters), **options}], defaults={"lr": 0.0})
+        super().__init__([{"params": list(parameters), **options}], defaults={"lr": 0.0, "capturable": True})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -156,7 +158,7 @@ class Muon(_SingleGroupOptimizer):
             matrix.mul_(1 - group["lr"] * self._weight_decay)
             # This gives the update a root mean square of about 0.2 times the learning rate, as is typical of Adam.
             step_size = group["lr"] * self._scale * 0.2 * max(direction.shape) ** 0.5
-            matrix.add_(direction.float().reshape(matrix.shape), alpha=-step_size)
+            matrix.sub_(step_size * direction.float().reshape(matrix.shape))
 
 
 def optimizers_for(

@@ -33,6 +33,8 @@ from replay_server.server import ReplayServer
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [str(Path(sys.executable).with_name("repertory"))]
+# Compiling takes half a minute for each function, so only its own tests get a compiler.
+os.environ["CXX"] = "no-compiler"
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(Path(__file__).parent),
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

@@ -1,0 +1,112 @@
+"""The process that turns a recording into a shared library, with torch's ahead-of-time compiler.
+
+It reads its job as a line of JSON, and ends with all its children once its standard input closes.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # a process that waits for the lock needs no torch
+    from torch import Tensor
+
+LIBRARY = "step.so"
+NICENESS = 10  # as an actor has, so that the learner keeps its core
+OPTIONS = {
+    "fallback_random": True,  # the same random numbers as eager torch, or the two could not be compared
+    "cpp.use_decompose_tanh": True,
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "compile_threads": 1,
+}
+
+
+def adam(
+    parameters: "list[Tensor]",
+    gradients: "list[Tensor]",
+    means: "list[Tensor]",
+    squares: "list[Tensor]",
+    largest_squares: "list[Tensor]",
+    steps: "list[Tensor]",
+    *,
+    lr: "Tensor",
+    beta1: float,
+    beta2: float,
+    eps: float,
+    **others: Any,
+) -> None:
+    """Torch's fused Adam in plain operators, which the compiler can join with the rest of the step."""
+    if largest_squares or any(others.values()):
+        raise NotImplementedError(f"Adam with {others}")
+    for parameter, gradient, mean, square, step in zip(parameters, gradients, means, squares, steps, strict=True):
+        mean.lerp_(gradient, 1 - beta1)
+        square.lerp_(gradient.square(), 1 - beta2)
+        step_size = (lr / (1 - beta1 ** step.double())).float()
+        correction = (1 - beta2 ** step.double()).rsqrt().float()
+        parameter.sub_(step_size * mean / (square.sqrt() * correction + eps))
+
+
+def norms(tensors: "list[Tensor]", order: float = 2) -> "list[Tensor]":
+    return [tensor.norm(order) for tensor in tensors]
+
+
+# The operators that the compiler would only call, and not join with their neighbours.
+SUBSTITUTES = {"torch.ops.aten._fused_adam_.tensor_lr(": adam, "torch.ops.aten._foreach_norm.Scalar(": norms}
+
+
+def build(job: dict[str, Any], library: Path) -> None:
+    import torch
+    from torch._inductor import aot_compile
+
+    from protocol.compiling.recording import define
+
+    source = job["source"]
+    for call, substitute in SUBSTITUTES.items():
+        source = source.replace(call, f"{substitute.__name__}(")
+    step = define(source)
+    step.__globals__.update({substitute.__name__: substitute for substitute in SUBSTITUTES.values()})
+
+    class Step(torch.nn.Module):
+        def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+            return step(*tensors)
+
+    torch.set_num_threads(job["threads"])
+    examples = tuple(
+        torch.empty_strided(shape, strides, dtype=getattr(torch, dtype)).zero_()
+        for dtype, shape, strides in job["tensors"]
+    )
+    with torch.no_grad():
+        module = torch.export.export(Step(), examples).module()
+        aot_compile(module, examples, options=OPTIONS | {"aot_inductor.output_path": str(library)})
+
+
+def main() -> None:
+    job = json.loads(sys.stdin.readline())
+    folder = Path(job["folder"])
+    os.nice(max(0, NICENESS - os.nice(0)))
+
+    def end_with_parent() -> None:
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # of several actors, one compiles
+        if folder.exists():
+            return
+        unfinished = folder.with_suffix(".unfinished")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.with_name("inductor"))
+        build(job, unfinished / LIBRARY)
+        unfinished.replace(folder)
+
+
+if __name__ == "__main__":
+    main()
