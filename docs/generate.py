@@ -38,7 +38,7 @@ MAX_LISTED_CHOICES = 4
 UNLISTED = {
     "Adam": "step",
     "Agent": "__init__",
-    "Algorithm": "agent_policy bounded_queue build_jobs whole_games",
+    "Algorithm": "agent_policy bounded_queue has_tensor_policy members whole_games",
     "Batch": "least_probability",
     "BoardAgent": "__init__",
     "BodySettings": "*",
@@ -57,6 +57,9 @@ UNLISTED = {
     "TableSpec": "* check check_batch",
     "Task": "agents has_states indexed layout notices one_hots outside scale scales spaces split stored_frame_bytes "
     "stored_situation value_unit",
+    "Update": "loss_on",
+    "Explore": "compiler",
+    "Clock": "__init__ set",
     "Writer": "__init__ forget send_ready",
 }
 

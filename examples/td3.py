@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from repertory.extend import (
-    Adam,
     Algorithm,
     Cut,
     Loss,
@@ -68,8 +67,9 @@ class TD3Job:
         self.actor, self.observations, self.rewards = networks["actor"], networks["observations"], networks["rewards"]
         self.critics = nn.ModuleList(Critic(settings.body_for(task), task.actions) for _ in range(2))
         self.target_actor, self.target_critics = frozen_copy(self.actor), frozen_copy(self.critics)
-        self.actor_update = Update(self.actor_loss, {"actor_adam": Adam(self.actor.parameters())})
-        self.critic_update = Update(self.critic_loss, {"critic_adam": Adam(self.critics.parameters())})
+        self.actor_update = Update(self.actor_loss, settings.optimizers(self.actor, self.actor[0], "actor-"))
+        hidden = [layer for critic in self.critics for layer in critic.body]
+        self.critic_update = Update(self.critic_loss, settings.optimizers(self.critics, hidden, "critic-"))
         self.state = {
             "critics": self.critics,
             "target_actor": self.target_actor,
@@ -81,7 +81,9 @@ class TD3Job:
     def critic_loss(self, data, clock):
         observation = self.observations(network_input(self.task, data))  # [batch, 2, history, *frame]
         now, following = observation[:, 0], observation[:, 1]
-        next_action = (self.target_actor(following) + data["smoothing"]).clamp(-1, 1)
+        noise = self.settings.target_noise * torch.randn_like(data["action"])
+        smoothing = noise.clamp(-self.settings.target_noise_clip, self.settings.target_noise_clip)
+        next_action = (self.target_actor(following) + smoothing).clamp(-1, 1)
         next_value = torch.minimum(*(critic(following, next_action) for critic in self.target_critics))
         target = self.rewards(data["reward"]) + self.settings.gamma * data["discount"] * next_value
         values = torch.stack([critic(now, data["action"]) for critic in self.critics])
@@ -96,10 +98,7 @@ class TD3Job:
         if statistics_due(context):
             self.observations.update(network_input(self.task, data)[:, 0], context)
         self.rewards.update(data["reward"], data["discount"], data["last"], context)
-
-        noise = settings.target_noise * torch.randn_like(data["action"])
-        smoothing = noise.clamp(-settings.target_noise_clip, settings.target_noise_clip)
-        loss = context.apply(self.critic_update, {**data, "smoothing": smoothing})
+        loss = context.apply(self.critic_update, data)
         if context.steps % settings.policy_period == 0:
             context.apply(self.actor_update, data)
             follow(self.target_actor, self.actor, settings.target_rate)

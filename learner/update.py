@@ -19,6 +19,7 @@ from learner.group import Collectives
 from learner.write_back import WriteBack
 from protocol.compiling.compiled import Compiled, Compiler
 from protocol.compiling.recording import Function
+from protocol.errors import InputError
 from protocol.interfaces.clock import Clock
 from protocol.interfaces.job import Columns, Context, Job, Loss, Outcome, Update
 from protocol.messages import WeightsInfo
@@ -40,6 +41,7 @@ class Trainer:
 
     def __init__(self, jobs: Mapping[str, Job], context: "TrainingContext", replay: ReplayClient) -> None:
         self.jobs = jobs
+        context.saved = {part for job in jobs.values() for part in job.state.values()}
         self.context = context
         self.metrics = MetricMeans()
         self.write_back = WriteBack(replay, context.device)
@@ -80,6 +82,7 @@ class TrainingContext(Context):
         self.batch_fraction = 1.0  # this rank's rows, divided by the rows of all ranks
         self.device = device
         self.clock = Clock(device)
+        self.saved: set[object] | None = None  # what the jobs give to checkpoints, if there are any
         self.mixed = settings.precision == "bfloat16"
         if settings.precision == "auto":
             self.mixed = mixed_precision and has_bfloat16(device)
@@ -134,7 +137,7 @@ class TrainingContext(Context):
         return self._compiled[key]
 
     def _whole_update(self, update: Update, columns: Columns) -> Columns:
-        loss = update.loss(columns, self.clock)
+        loss = update.loss_on(columns, self.clock)
         results = {"total": loss.total, "to check": self._step(loss.total, list(update.optimizers.values()))}
         results |= {f"metric/{name}": metric.clone() for name, metric in loss.metrics.items()}
         results |= {f"column/{name}": column for name, column in loss.columns.items()}
@@ -148,6 +151,11 @@ class TrainingContext(Context):
 
         Returns a scalar that is finite only if the loss and the gradients are.
         """
+        if self.saved is not None and not self.saved.issuperset(optimizers):
+            raise InputError(
+                "a job steps an optimizer that is not in its `state`, so a resume would lose it. List each one there, "
+                "under a name of its own"
+            )
         param_groups = [param_group for optimizer in optimizers for param_group in optimizer.param_groups]
         parameters = [parameter for param_group in param_groups for parameter in param_group["params"]]
         for parameter in parameters:

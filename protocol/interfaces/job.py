@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from protocol.errors import InputError
 from protocol.interfaces.clock import Clock
 from protocol.messages import Sample, Sequences, Share
 from protocol.tables import Batch, Window
@@ -78,12 +79,18 @@ class Loss:
 class Update:
     """One gradient step: a loss, and the optimizers whose parameters it trains.
 
-    `loss` is a function of tensors. It changes nothing, and reads no value back to the host. Whatever varies between
-    calls, other than weights and buffers, reaches it as a column or through the clock.
+    `loss` is a function of tensors, which may draw torch's random numbers. It changes nothing, and reads no value back
+    to the host. Whatever varies between calls, other than weights and buffers, reaches it as a column or by the clock.
     """
 
     loss: Callable[[Columns, Clock], Loss]
     optimizers: Mapping[str, Optimizer]
+
+    def loss_on(self, columns: Columns, clock: Clock) -> Loss:
+        loss = self.loss(columns, clock)
+        if not isinstance(loss, Loss) or loss.total.numel() != 1:
+            raise InputError("the loss of an Update must return Loss(total), where the total is one number")
+        return loss
 
 
 class Context(Protocol):
@@ -97,7 +104,7 @@ class Context(Protocol):
 
     def apply(self, update: Update, columns: Columns) -> Loss:
         """Compute the update's loss on `columns`, and `optimize` it. Returns that loss, without gradients."""
-        loss = update.loss(columns, self.clock)
+        loss = update.loss_on(columns, self.clock)
         self.optimize(loss.total, *update.optimizers.values())
         metrics = {name: metric.detach() for name, metric in loss.metrics.items()}
         return Loss(loss.total.detach(), metrics, {name: column.detach() for name, column in loss.columns.items()})

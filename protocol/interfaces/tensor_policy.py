@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from protocol.compiling.compiled import Compiled
 from protocol.compiling.recording import Function, Tensors
+from protocol.errors import InputError
 from protocol.interfaces.clock import Clock
 from protocol.interfaces.graphs import Graph, Port, seen_ports
 from protocol.interfaces.inputs import Input, network_input
@@ -108,6 +109,12 @@ class Acting:
 def _forward(policy: TensorPolicy, task: Task, inputs: Tensors, noise: Noise | None) -> Output:
     state = inputs[STATE] if policy.state_size else inputs["observation"].flatten(1)[:, :0].float()
     output: Output = policy(network_input(task, inputs), inputs.get("legal"), state, noise)
+    name, action_shape = type(policy).__name__, task.action_field.shape
+    if output.action.shape[1:] != action_shape:
+        found = list(output.action.shape[1:])
+        raise InputError(f"{name} gives each environment an action of shape {found}, not {list(action_shape)}")
+    if policy.state_size and (output.state is None or output.state.shape[1:] != (policy.state_size,)):
+        raise InputError(f"{name} has a state_size, so its Output needs a state of [environments, {policy.state_size}]")
     return output
 
 

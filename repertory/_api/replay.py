@@ -53,12 +53,13 @@ SETTLE_SECONDS = 1.0
 def connect(path: str | os.PathLike[str], *, timeout: float = 30.0) -> "Replay":
     """Connect to a replay server, or to a run, with its connection.json.
 
-    It waits for a run that is still starting to write that file. A call on the client raises TimeoutError once the
+    It waits for a run that is still starting. A call on the client raises TimeoutError once the
     server has been silent for `timeout` seconds.
     """
     file = Path(path).expanduser()
-    while file.name == "connection.json" and not file.exists() and RunFolder(file.parent).live:
-        time.sleep(0.05)
+    run = RunFolder(file.parent)
+    while file.name == "connection.json" and run.live and (not file.exists() or run.status().state == "starting"):
+        time.sleep(0.05)  # a resumed run has the file of its previous launch until then
     return Replay(Access.read(file), timeout)
 
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from actors.actor import Actor
 from deploy.shards import open_server
-from learner.job_modules import jobs_on_device
+from learner.job_modules import job_modules, jobs_on_device
 from learner.loop import Learner
 from learner.members.tasks import MultitaskExperiment
 from learner.thread_group import Meeting, ThreadGroup
@@ -66,6 +66,7 @@ def check_contract(experiment: Experiment) -> Iterator[str]:
         _compare(trained, trial.restored(), "after a resume")
         trial.train()
         yield "Resumed with the same weights, optimizers and step counts"
+        yield from _unsaved_modules(experiment)
         yield _attempt("export", lambda: _export(trial))
         yield _attempt("run on another device than the CPU", lambda: _on_meta_device(trial))
     yield _attempt("train on two learners", lambda: _two_learners(experiment, "Two learners stayed equal"))
@@ -155,6 +156,17 @@ def _compare(expected: Tensors, found: Tensors, when: str) -> None:
     for name in sorted(expected.keys() | found.keys()):
         if name not in expected or name not in found or not torch.equal(expected[name], found[name]):
             raise InputError(f"{name} differs {when}")
+
+
+def _unsaved_modules(experiment: Experiment) -> Iterator[str]:
+    """A warning for each module that a job keeps as an attribute, and that no checkpoint would hold."""
+    networks = experiment.networks()
+    jobs = experiment.jobs(networks)
+    saved = {tensor for module in (networks, *job_modules(jobs).values()) for tensor in module.parameters()}
+    for job_name, job in jobs.items():
+        for name, part in getattr(job, "__dict__", {}).items():
+            if isinstance(part, nn.Module) and not saved.issuperset(part.parameters()):
+                yield f"Warning: `{name}` is not in the `state` of job {job_name!r}, so a resume would build it anew"
 
 
 def _export(trial: _Trial) -> str:

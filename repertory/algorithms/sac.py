@@ -239,10 +239,10 @@ class SACJob:
         self.critic = TwinCritic(task, settings)
         self.target = frozen_copy(self.critic)
         self._temperature = nn.ParameterDict({"log": nn.Parameter(torch.tensor(settings.initial_temperature).log())})
-        critic_optimizers = settings.optimizers(self.critic, self.critic.trunks.modules())
-        policy_optimizers = settings.optimizers(actor, actor.body)
+        critic_optimizers = settings.optimizers(self.critic, self.critic.trunks.modules(), "critic-")
+        policy_optimizers = settings.optimizers(actor, actor.body, "policy-")
         # Its own clipping, so that the temperature's gradient does not count towards the policy's norm.
-        policy_optimizers["temperature"] = Adam(
+        policy_optimizers["policy-temperature"] = Adam(
             self._temperature.parameters(), learning_rate_scale=settings.temperature_rate, max_grad_norm=0
         )
         self._critic_update = Update(self.critic_loss, critic_optimizers)
@@ -252,8 +252,8 @@ class SACJob:
             "critic": self.critic,
             "target": self.target,
             "temperature": self._temperature,
-            **{f"critic-{name}": optimizer for name, optimizer in critic_optimizers.items()},
-            **{f"policy-{name}": optimizer for name, optimizer in policy_optimizers.items()},
+            **critic_optimizers,
+            **policy_optimizers,
         }
 
     @property

@@ -213,13 +213,14 @@ class BodySettings(Section, frozen=True):
     def body_for(self, task: Task, linear: Callable[[int, int], nn.Module] = nn.Linear) -> Body:
         return Body(task, self, linear)
 
-    def optimizers(self, network: nn.Module, body: Iterable[nn.Module]) -> dict[str, Optimizer]:
-        """Optimizers for all of `network`. If Muon is on, it takes the dense layers of `body`."""
+    def optimizers(self, network: nn.Module, body: Iterable[nn.Module], prefix: str = "") -> dict[str, Optimizer]:
+        """Optimizers for all of `network`, as `adam` and `muon` after `prefix`. Muon takes `body`'s dense layers."""
         hidden = [layer.weight for layer in body if isinstance(layer, nn.Linear)]
         if self.muon_convolutions:
             encoders = [module for module in network.modules() if isinstance(module, Convolutions)]
             hidden += [cast(Tensor, layer.weight) for encoder in encoders for layer in encoder.layers[1:]]
-        return optimizers_for(network, hidden, self.muon, self.muon_decay, self.adam_epsilon)
+        optimizers = optimizers_for(network, hidden, self.muon, self.muon_decay, self.adam_epsilon)
+        return {prefix + name: optimizer for name, optimizer in optimizers.items()}
 
 
 class NormalizedBodySettings(BodySettings, frozen=True):

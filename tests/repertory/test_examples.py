@@ -34,7 +34,12 @@ def commands(examples, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "updates", "score"),
-    [("own_environment.py", 10, 0.9), ("own_network.py", 900, 100), ("own_algorithm.py", 1500, 100)],
+    [
+        ("own_environment.py", 10, 0.9),
+        ("own_network.py", 900, 100),
+        ("own_algorithm.py", 1500, 100),
+        ("td3.py", 3000, -400),
+    ],
 )
 def test_an_example_learns(examples, name, updates, score):
     *checks, train = commands(examples, name)
@@ -49,13 +54,13 @@ def test_an_example_learns(examples, name, updates, score):
 
 def test_the_own_algorithm_is_short_and_made_of_public_names():
     text = (ROOT / "examples/own_algorithm.py").read_text()
-    page = (ROOT / "docs/extending.md").read_text()
+    page = (ROOT / "docs/python.md").read_text()
     assert len(text.splitlines()) < 100
     assert {node.module for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom)} == {
         "torch",
         "repertory.extend",
     }
-    assert [name for name in repertory.extend.__all__ if f"`{name}" not in page] == []
+    assert [name for name in repertory.extend.__all__ if not re.search(rf"^(class |def )?{name}\b", page, re.M)] == []
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from protocol.interfaces.job import Outcome
 from protocol.interfaces.policy import Decision
 from protocol.interfaces.task import Cut
 from repertory.algorithms.loss_job import LossJob
+from repertory.extend import Output, TensorPolicy, Update, frozen_copy
 from repertory.networks.bodies import BodySettings
 from repertory.networks.optimizers import Adam
 
@@ -109,3 +110,51 @@ def config_of(name):
     lines = {"algorithm.name": f'"user_algorithms:{name}"', "algorithm.hidden": "[8]", "evaluation.episodes": 0}
     lines |= {"learner.batch_size": 8, "actors.environments": 4, "learner.device": '"cpu"', "replay.min_size": 1}
     return "\n".join(f"{key} = {value}" for key, value in lines.items())
+
+
+class LosesItsOptimizer(Twice):
+    def jobs(self, networks):
+        jobs = super().jobs(networks)
+        job, unlisted = jobs["both"], Adam(networks.parameters())
+        job.step = lambda batches, context: context.optimize(job.policy[1].bias.sum(), unlisted)
+        return jobs
+
+
+class LosesItsTarget(Twice):
+    def jobs(self, networks):
+        jobs = super().jobs(networks)
+        jobs["both"].target = frozen_copy(networks["policy"])
+        return jobs
+
+
+class GivesABareLoss(Twice):
+    def jobs(self, networks):
+        jobs = super().jobs(networks)
+        job = jobs["both"]
+        update = Update(lambda data, clock: job.policy[1].bias.sum(), {"adam": job.state["policy-adam"]})
+        job.step = lambda batches, context: context.apply(update, batches["unrolls"].data)
+        return jobs
+
+
+class Forgetful(TensorPolicy):
+    state_size = 3
+
+    def forward(self, observation, legal, state, noise):
+        return Output(observation[:, 0].argmax(1) % 2)
+
+
+class Wide(TensorPolicy):
+    def forward(self, observation, legal, state, noise):
+        return Output(observation.argmax(2) % 2)
+
+
+class ForgetsItsState(Twice):
+    policy = Algorithm.policy
+
+    def tensor_policy(self, networks, exploring):
+        return Forgetful()
+
+
+class GivesWideActions(ForgetsItsState):
+    def tensor_policy(self, networks, exploring):
+        return Wide()

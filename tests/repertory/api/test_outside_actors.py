@@ -83,3 +83,14 @@ def test_a_client_waits_for_a_run_that_is_still_starting_and_not_for_one_that_is
             assert replay.status()["env_steps"] == 0
     finally:
         run.stop()
+
+
+def test_a_client_of_a_resumed_run_gets_the_addresses_of_that_launch(tmp_path):
+    settings = {"stop.updates": 1, "evaluation.episodes": 0}
+    run = repertory.train("ppo", env="CartPole-v1", out=tmp_path, settings=settings, serial=True)
+    run = repertory.resume(run, settings={"actors.count": 0, "stop.updates": 2}, serial=True, detach=True)
+    try:
+        with repertory.connect(tmp_path / "connection.json") as client:
+            assert client.act(np.zeros((3, 4))).action.shape == (3,)
+    finally:
+        run.stop()

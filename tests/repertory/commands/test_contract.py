@@ -3,6 +3,7 @@
 import pytest
 from user_algorithms import config_of
 
+from protocol.errors import InputError
 from repertory._commands.contract import check_contract, trial_changes
 from repertory._launch.build import build_experiment
 from repertory._launch.defaults import read_new_settings
@@ -56,3 +57,21 @@ def test_a_tensor_left_on_the_cpu_and_a_statistic_of_one_rank_are_reported(tmp_p
     _, _, device, learners, _ = users_lines(tmp_path, "Careless")
     assert device.startswith("Warning: it cannot run on another device")
     assert learners.endswith("both/critic/total differs between the learners")
+
+
+def test_a_module_that_no_checkpoint_would_hold_is_named(tmp_path):
+    assert "`target` is not in the `state` of job 'both'" in users_lines(tmp_path, "LosesItsTarget")[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("LosesItsOptimizer", "an optimizer that is not in its `state`"),
+        ("GivesABareLoss", r"must return Loss\(total\)"),
+        ("ForgetsItsState", r"Forgetful has a state_size, so its Output needs a state of \[environments, 3\]"),
+        ("GivesWideActions", r"Wide gives each environment an action of shape \[1\], not \[\]"),
+    ],
+)
+def test_a_mistake_in_an_algorithm_is_named(tmp_path, name, cause):
+    with pytest.raises(InputError, match=cause):
+        users_lines(tmp_path, name)
