@@ -1,6 +1,9 @@
 """Compares Repertory with other libraries (peers) on the same work, and writes a Markdown table.
 
 Each peer is installed in a venv of its own. Every benchmark runs in a network namespace that has only loopback.
+
+On CartPole, Repertory and SBX step Gymnasium's vectorised environment, Stable-Baselines3 Python copies, Rejax gymnax's,
+which is compiled with its updates, and rl_games EnvPool's. Repertory's journal and keys are on.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Races presets against Stable-Baselines3 to a score, and PPO's speed against Sample Factory's.
+"""Races presets against Stable-Baselines3 or SBX to a score, and PPO's speed against Sample Factory's.
 
 A side has reached the score when the mean return of its recent training episodes has. DQN's are played with random
 moves, so it is judged by 100 greedy episodes. Repertory goes first, with the preset untouched but for its budget, which
@@ -6,9 +6,12 @@ sets the learning rate's fall. The peer then gets `--patience` times as long, an
 """
 
 import argparse
+import math
+import os
 import re
 import time
 from pathlib import Path
+from statistics import median
 
 from support.commands import metrics, scratch_training
 from support.contests import contest, install
@@ -22,6 +25,8 @@ RACES = [
     ("sac", "HalfCheetah-v5", 1_000_000, 5000, 10, 1),
     ("rainbow-minatar", "MinAtar/Breakout-v1", 1_500_000, 25, 0, 3),
 ]
+SBX_RACES = [RACES[0], (*RACES[2][:-1], 2)]
+SEEDS = (0, 1, 2)
 GREEDY = "evaluation.episodes=100 evaluation.every=100000"
 SAMPLE_FACTORY_RECIPE = (
     "actors.environments=32 learner.batch_size=64 algorithm.epochs=2 algorithm.minibatches=4 algorithm.kl_penalty=0.1 "
@@ -58,6 +63,26 @@ def race(folder, preset, environment, budget, score, window, settings, patience)
         limit = min(limit, theirs["seconds"])
 
 
+def race_sbx(folder, preset, environment, budget, score, window, settings, patience):
+    """The medians of three seeds. Each side's time includes whatever it compiles, and our later seeds find a cache."""
+    peer, ours, theirs = install(folder, "sbx"), [], []
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+    for seed in SEEDS:
+        began = time.monotonic()
+        changes = f"env.id={environment} seed={seed} stop.minutes=0 stop.steps={budget} learner.log_seconds=1"
+        with scratch_training(preset, changes) as training:
+            row = first_row(*training, "mean_return", score)
+            ours.append(time.monotonic() - began)
+        print(f"seed {seed}: {ours[-1]:.0f} s, {row['env_steps']:,} steps and {row['step']:,} updates", flush=True)
+    limit = patience * median(ours)
+    for seed in SEEDS:
+        arguments = ((score, window, limit, setting, seed) for setting in range(settings))
+        tries = [contest(folder, "sbx", environment, *map(str, one), script="sbx_zoo") for one in arguments]
+        theirs.append(min(one["seconds"] if one["return"] >= score else math.inf for one in tries))
+    outcome = f"{median(theirs):.0f} s" if median(theirs) < math.inf else f"over {limit:.0f} s"
+    print(f"{preset} reaches {score} on {environment} in {median(ours):.0f} s, and {peer} in {outcome}")
+
+
 def speed(folder):
     """Both sides play Hopper-v4, as Sample Factory needs a Gymnasium that is older than v5."""
     peer = install(folder, "sample_factory")
@@ -73,10 +98,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the peers' venvs, which are kept")
     parser.add_argument("--only", default="", help="a regular expression that picks among the environments and `speed`")
     parser.add_argument("--patience", type=float, default=10)
+    parser.add_argument("--peer", choices=("sb3", "sbx"), default="sb3")
     arguments = parser.parse_args()
-    for one in RACES:
+    races, run = (SBX_RACES, race_sbx) if arguments.peer == "sbx" else (RACES, race)
+    for one in races:
         if re.search(arguments.only, one[1]):
-            race(arguments.folder.absolute(), *one, arguments.patience)
+            run(arguments.folder.absolute(), *one, arguments.patience)
     if re.search(arguments.only, "speed"):
         speed(arguments.folder.absolute())
 

@@ -22,6 +22,9 @@ PEERS = {
     "openspiel": [[TORCH], ["open_spiel"]],
     "rllib": [[TORCH], ["ray[rllib]"]],
     "sb3": [[TORCH], ["stable-baselines3", "minatar", "gymnasium[mujoco]", "box2d", "pygame-ce"]],
+    "sbx": [[TORCH], ["sbx-rl", "gymnasium[mujoco]", "box2d", "pygame-ce"]],
+    "rejax": [["rejax", "gymnax==0.0.9"]],
+    "rl_games": [[TORCH], ["rl-games", "envpool"]],
     "sample_factory": [[TORCH], ["sample-factory", "mujoco", "imageio"]],
 }
 
