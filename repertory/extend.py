@@ -4,7 +4,7 @@ from protocol.errors import InputError
 from protocol.interfaces.algorithm import Algorithm, Reanalysis
 from protocol.interfaces.clock import Clock
 from protocol.interfaces.graphs import Graph, Port, seen_ports
-from protocol.interfaces.inputs import Input, legal_input, network_input
+from protocol.interfaces.inputs import Input, legal_input, network_input, tensors_of
 from protocol.interfaces.job import Add, Columns, Context, Job, Loss, Outcome, Read, Update, Write
 from protocol.interfaces.policy import Decision, Explore, Opponents, Policy, Prediction
 from protocol.interfaces.task import Cut, Situation, Task
@@ -13,6 +13,7 @@ from protocol.settings import Schedule, Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from repertory.algorithms.loss_job import LossJob
 from repertory.estimators.targets import n_step
+from repertory.networks.actor_critic import ActorCritic, ActorCriticPolicy, episode_starts
 from repertory.networks.bodies import BodySettings, NormalizedBodySettings, full_precision
 from repertory.networks.distributions import ActionDistribution
 from repertory.networks.heads import ActionHead
@@ -25,6 +26,8 @@ from repertory.networks.target import follow, frozen_copy
 __all__ = [
     "ActionDistribution",
     "ActionHead",
+    "ActorCritic",
+    "ActorCriticPolicy",
     "Adam",
     "Add",
     "Algorithm",
@@ -66,6 +69,7 @@ __all__ = [
     "Update",
     "Window",
     "Write",
+    "episode_starts",
     "follow",
     "frozen_copy",
     "full_precision",
@@ -74,5 +78,6 @@ __all__ = [
     "network_input",
     "seen_ports",
     "statistics_due",
+    "tensors_of",
     "unroll_lstm",
 ]

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.interfaces.inputs import tensors_of
 from repertory.extend import (
     ActionDistribution,
     ActionHead,
+    ActorCritic,
+    ActorCriticPolicy,
     Algorithm,
     Batch,
     Clock,
@@ -37,10 +38,11 @@ from repertory.extend import (
     Task,
     TensorPolicy,
     Update,
+    episode_starts,
     full_precision,
     network_input,
+    tensors_of,
 )
-from repertory.networks.actor_critic import ActorCritic, ActorCriticPolicy, episode_starts
 
 QUEUE = "unrolls"
 RETURN_STATISTICS_RATE = 0.05  # of the moving average of the returns' moments, for each update

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from protocol.interfaces.inputs import tensors_of
-from protocol.interfaces.tensor_policy import Acting
 from repertory.extend import (
     Adam,
     Algorithm,
@@ -44,6 +42,7 @@ from repertory.extend import (
     n_step,
     network_input,
     statistics_due,
+    tensors_of,
 )
 
 TABLE = "steps"
@@ -192,15 +191,14 @@ class SAC(Algorithm[SACSettings]):
         return {TABLE: self.table(self.task.row_fields())}
 
     def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> "SACPolicy":
-        return SACPolicy(cast(SACActor, networks["actor"]))
+        return SACPolicy(cast(SACActor, networks["actor"]), dict(networks.items()).get("critic"))
 
     def agent_policy(self, networks: nn.ModuleDict, explore: Explore | None, state: Mapping[str, Tensor]) -> Policy:
-        policy = self.tensor_policy(networks, explore is not None)
         prefix = "sac/critic/"
         if saved := {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}:
-            policy.critic = TwinCritic(self.task, self.settings).eval()
-            policy.critic.load_state_dict(saved)
-        return Acting(policy, self.task, explore)
+            networks = nn.ModuleDict({"actor": networks["actor"], "critic": TwinCritic(self.task, self.settings)})
+            networks["critic"].eval().load_state_dict(saved)
+        return self.policy(networks, explore)
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "SACJob"]:
         steps = self.settings.n_step
@@ -212,10 +210,10 @@ class SAC(Algorithm[SACSettings]):
 class SACPolicy(TensorPolicy):
     """Samples actions while collecting, and takes the squashed mean in evaluation."""
 
-    def __init__(self, actor: SACActor) -> None:
+    def __init__(self, actor: SACActor, critic: nn.Module | None) -> None:
         super().__init__()
         self.actor = actor
-        self.critic: TwinCritic | None = None  # only a loaded agent's policy has it
+        self.critic = critic  # only a loaded agent's policy has it
 
     def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
         observation = self.actor.normalizer(observation)

@@ -18,6 +18,7 @@ from repertory.algorithms.ppo import PPO, QUEUE, PPOJob, PPONetwork, PPOSettings
 from repertory.extend import (
     ActionDistribution,
     ActionHead,
+    ActorCriticPolicy,
     Batch,
     Clock,
     Context,
@@ -32,7 +33,6 @@ from repertory.extend import (
     TensorPolicy,
     follow,
 )
-from repertory.networks.actor_critic import ActorCriticPolicy
 
 RESULT_DECAY = 0.97  # of the results against each member of the pool, for each update
 Age = Annotated[float, Meta(ge=0, le=0.5)]

@@ -127,7 +127,8 @@ def test_acting_changes_no_batch_norm_buffer_and_publishing_and_target_sync_copy
 
 
 @pytest.mark.slow
-def test_a_thousand_publish_and_reload_cycles_keep_memory_and_disk_bounded(stage):
+def test_a_thousand_publish_and_reload_cycles_keep_memory_and_disk_bounded(stage, monkeypatch):
+    monkeypatch.setattr("protocol.settings.LearnerSettings.prefetch", 1)  # so that every update is published
     changes = {
         "learner.publish_every": 1,
         "algorithm.chunk_length": 1,

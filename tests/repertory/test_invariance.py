@@ -105,8 +105,8 @@ def load(name, run):
 
 def likeliest(name, run, observation):
     if name == "magic":  # its critic is judged, as its generator can come to rest at a bound in any units
-        experiment, networks, _ = open_checkpoint(run.path, "latest")
-        inputs = experiment.algorithm().inputs(networks["generator"], torch.from_numpy(observation).expand(2, 1, 1))
+        _, networks, _ = open_checkpoint(run.path, "latest")
+        inputs = networks["generator"].normalizer(torch.from_numpy(observation).expand(2, 1), None)
         return int(networks["critic"](*inputs, torch.tensor([[-0.8], [0.8]]))[0].argmax())
     agent = load(name, run)
     return int(agent.probabilities(observation).argmax()) if name == "self-play" else choice(agent.act(observation))

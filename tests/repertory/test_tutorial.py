@@ -32,8 +32,8 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
                 (tmp_path / file).write_text(text)
             elif language == "text":
                 code, output = list(printed.items())[-1]
-                # A status's advice depends on the machine's load.
-                shown = re.sub(r"(?m)^(bottleneck|actors):.*|\bvm\b", "", text) if "status" in code else text
+                # A status's advice, and the unit of a queue's size, depend on the machine's load.
+                shown = re.sub(r"(?m)^(bottleneck|actors):.*|\b(vm|bytes)\b", "", text) if "status" in code else text
                 assert words(shown) - words(output) == set(), output
             else:
                 if "repertory status" in text:

@@ -38,6 +38,9 @@ class Starved(DQN):
         tables = super().tables()
         return tables | {"empty": tables["steps"]}
 
+    def record(self, chunks):
+        return {"steps": chunks}
+
     def jobs(self, networks):
         starved = super().jobs(networks)["q"]
         read = starved.reads["steps"]

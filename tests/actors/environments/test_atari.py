@@ -53,7 +53,7 @@ def test_a_run_is_loaded_to_see_the_stacks_of_its_training_and_is_filmed_in_colo
     changes |= {"stop.updates": 2, "evaluation.episodes": 0, "evaluation.max_steps": 20}
     run = repertory.train("dqn-atari", out=tmp_path, settings=changes, serial=True)
     agent, seen = repertory.load(run), []
-    agent._policy._network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numpy()))
+    agent._policy._policy.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numpy()))
     for trained_on, screen in side_by_side("Pong", 60, render_mode="rgb_array"):
         assert agent.act(screen) in range(6)
         np.testing.assert_array_equal(seen[-1], trained_on.situation.observation)

@@ -169,7 +169,7 @@ def test_a_released_magic_gives_its_critics_value():
 
 
 def test_a_policy_without_predict_acts_in_batches_and_refuses_the_rest(tmp_path, monkeypatch):
-    monkeypatch.delattr("repertory.algorithms.dqn.EpsilonGreedy.predict")
+    monkeypatch.delattr("protocol.interfaces.tensor_policy.Acting.predict")
     agent = repertory.load(train_small(tmp_path, TINY))
     assert agent.act_batch(OBSERVATIONS[0]).tolist() == [agent.act(observation) for observation in OBSERVATIONS[0]]
     with pytest.raises(repertory.InputError, match="gives no value, as its policy has no method `predict`"):
