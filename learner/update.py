@@ -163,7 +163,8 @@ class TrainingContext(Context):
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         for param_group in param_groups:
             rate = self._learning_rate_of(param_group)
-            param_group["lr"] = self.clock.at(rate) if param_group.get("capturable") else rate.at(self.progress)
+            as_tensor = self._compiler and param_group.get("capturable")
+            param_group["lr"] = self.clock.at(rate) if as_tensor else rate.at(self.progress)
             param_group["mixed"] = self.mixed  # tells Muon whether it may orthogonalise in bfloat16
         with torch.autocast(self._autocast_device, enabled=False):
             if self._group:

@@ -22,8 +22,7 @@ OPTIONS = {
     "fallback_random": True,  # the same random numbers as eager torch, or the two could not be compared
     "cpp.use_decompose_tanh": True,
     "cpp.enable_floating_point_contract_flag": "fast",
-    "aot_inductor.precompile_headers": False,
-    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.precompile_headers": False,  # they take 400 MB, and save a fifth of the time
     "compile_threads": 1,
 }
 

@@ -41,7 +41,7 @@ def cache_folder() -> Path:
 class Library:
     """Machine code for this CPU. Another process compiles it, and it is kept for later runs."""
 
-    seconds_to_build = 15.0
+    seconds_to_build = 20.0
 
     def __init__(self, recording: Recording, inputs: Sequence[Tensor]) -> None:
         self._captured = recording.captured

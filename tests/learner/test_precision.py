@@ -70,6 +70,7 @@ class Counting:
 
     def __init__(self):
         self.reads = {"t": Read("t", 2, ["n"])}
+        self.state = {}
 
     def step(self, batches, context):
         return Outcome({}, [Write("t", batches["t"].ids, columns={"n": batches["t"].data["n"] + 1})])
