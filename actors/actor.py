@@ -10,10 +10,10 @@ from actors.reservation import Reservation, group_sizes
 from actors.runner import Runner, exploration_ranks
 from actors.weights import WeightsClient
 from protocol.compiling.compiled import Compiler
+from protocol.devices import choose_device, prepare_process
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
 from protocol.messages import Report
-from protocol.process.devices import choose_device, prepare_process
 from protocol.process.meters import Heartbeat
 from protocol.process.role import RoleContext, seeds
 from protocol.settings import Section

@@ -14,6 +14,7 @@ from actors.environments.multi_agent.agent_ids import member_playing, playing_as
 from actors.environments.trial import recorded_task
 from actors.runner import exploration_ranks
 from actors.weights import WeightsClient
+from protocol.devices import choose_device, prepare_process
 from protocol.errors import InputError, unknown
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
@@ -21,7 +22,6 @@ from protocol.interfaces.policy import Explore
 from protocol.interfaces.task import Situation, Task
 from protocol.interfaces.tensor_policy import Acting
 from protocol.messages import MAX_ACTORS, Act, Report
-from protocol.process.devices import choose_device, prepare_process
 from protocol.process.meters import Heartbeat
 from protocol.process.role import RoleContext, seeds
 from protocol.settings import Section

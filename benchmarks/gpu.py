@@ -29,8 +29,8 @@ from learner.job_modules import jobs_on_device
 from learner.loop import Learner
 from learner.update import TrainingContext
 from protocol.compiling.compiled import Compiler
+from protocol.devices import choose_device
 from protocol.formats.run_folder import RunFolder
-from protocol.process.devices import choose_device
 from protocol.process.role import RoleContext
 from protocol.transport.access import Access
 from protocol.transport.link import SocketLink

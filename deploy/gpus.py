@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from typing import NamedTuple
 
-from protocol.process.devices import gpu_fault, gpus_present
+from protocol.devices import gpu_fault, gpus_present
 
 TRIAL_SECONDS = 120
 

@@ -13,9 +13,9 @@ from deploy.placement import Placement
 from deploy.role_kinds import RoleId
 from deploy.shards import open_run_shard
 from learner.loop import Learner
+from protocol.devices import cpu_instead, no_such_gpu
 from protocol.errors import InputError
 from protocol.interfaces.experiment import Experiment
-from protocol.process.devices import cpu_instead, no_such_gpu
 from protocol.process.role import Role, RoleContext
 from protocol.settings import Settings
 from protocol.tables import TableSpec

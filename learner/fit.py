@@ -14,13 +14,13 @@ from learner.job_modules import jobs_on_device
 from learner.log import describe_metrics
 from learner.update import Trainer, TrainingContext
 from protocol.compiling.compiled import Compiler
+from protocol.devices import choose_device, prepare_process
 from protocol.errors import RunError
 from protocol.formats.checkpoint import Checkpoint, Counters, Tensors
 from protocol.formats.metrics import prefix_collisions
 from protocol.interfaces.experiment import Experiment
 from protocol.interfaces.job import Job
 from protocol.messages import Report, Sample, Sampled, ServerStatus, Status, WeightsInfo
-from protocol.process.devices import choose_device, prepare_process
 from protocol.process.meters import Heartbeat
 from protocol.process.role import RoleContext, seeds
 from protocol.tables import Batch

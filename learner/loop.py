@@ -16,11 +16,11 @@ from learner.prefetcher import Prefetcher, prefetch_depth
 from learner.publisher import EvaluationMarks, Publisher
 from learner.update import Trainer, TrainingContext
 from protocol.compiling.compiled import Compiler
+from protocol.devices import choose_device, prepare_process
 from protocol.errors import PeerLostError
 from protocol.formats.checkpoint import Checkpoint, Counters, Tensors, prefixed
 from protocol.interfaces.experiment import Experiment
 from protocol.messages import Report, WeightsInfo
-from protocol.process.devices import choose_device, prepare_process
 from protocol.process.meters import Heartbeat
 from protocol.process.role import RoleContext, seeds
 from protocol.settings import StopSettings

@@ -19,11 +19,11 @@ from learner.group import Collectives
 from learner.write_back import WriteBack
 from protocol.compiling.compiled import Compiled, Compiler
 from protocol.compiling.recording import Function
+from protocol.devices import has_bfloat16, subnormals_as_zero
 from protocol.errors import InputError
 from protocol.interfaces.clock import Clock
 from protocol.interfaces.job import Columns, Context, Job, Loss, Outcome, Update
 from protocol.messages import WeightsInfo
-from protocol.process.devices import has_bfloat16, subnormals_as_zero
 from protocol.settings import LearnerSettings, Schedule
 from protocol.tables import Batch
 from protocol.transport.client import ReplayClient

@@ -18,6 +18,7 @@ from actors.evaluation.several_agents import SeveralAgents
 from actors.evaluation.single_agent import SingleAgent
 from actors.evaluation.two_players import TwoPlayers
 from actors.weights import WeightsClient
+from protocol.devices import prepare_process
 from protocol.formats.checkpoint import SET_ASIDE, Checkpoint, Counters, load_into
 from protocol.formats.evaluation_queue import EvaluationQueue
 from protocol.formats.metrics import format_score
@@ -25,7 +26,6 @@ from protocol.formats.run_folder import config_text
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
 from protocol.messages import Report
-from protocol.process.devices import prepare_process
 from protocol.process.meters import Heartbeat
 from protocol.process.role import RoleContext, seeds
 from protocol.settings import Section

@@ -9,7 +9,7 @@ import numpy as np
 from PIL.Image import Image
 from torch import nn
 
-from actors.environments.multi_agent.one_game import openspiel_env
+from actors.environments.multi_agent.making import openspiel_env
 from actors.environments.multi_agent.seats import RandomPolicy, Seats
 from actors.evaluation import pictures
 from actors.evaluation.elo import match_rating

@@ -12,7 +12,7 @@ from support.commands import env_settings
 import repertory
 from measures.figure import Figure
 from measures.perfect_play import best_moves, optimal_pig, solve
-from protocol.process.devices import prepare_process
+from protocol.devices import prepare_process
 from repertory._api.agent import BoardAgent
 from repertory._api.loading import open_checkpoint
 

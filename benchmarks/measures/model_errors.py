@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from measures.figure import Figure
+from protocol.devices import prepare_process
 from protocol.interfaces.game import OVER
-from protocol.process.devices import prepare_process
 from repertory._api.loading import open_checkpoint
 
 

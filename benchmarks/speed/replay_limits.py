@@ -14,8 +14,8 @@ from support.timing import rate, report
 
 import repertory
 from learner.update import TrainingContext
+from protocol.devices import prepare_process
 from protocol.interfaces.job import Read
-from protocol.process.devices import prepare_process
 from protocol.settings import LearnerSettings
 from protocol.transport.access import Access
 from protocol.transport.channel import Channel

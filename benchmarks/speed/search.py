@@ -13,8 +13,8 @@ from torch import nn
 
 from actors.chunker import EpisodeChunker
 from actors.environments.batched import make_environments
+from protocol.devices import prepare_process
 from protocol.interfaces.policy import Explore
-from protocol.process.devices import prepare_process
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory.search.game_model import GameModel

@@ -16,7 +16,6 @@ from protocol.process.lifecycle import building
 
 WARM_UP_CALLS = 10  # optimizers make their state in the first, and a shape that is this rare is left alone
 MAX_SHAPES = 16  # of a function's inputs. Further ones stay eager
-SECONDS_SAVED_PER_OPERATOR = 6e-6  # about what eager torch spends on dispatching one
 LEAST_GAIN_SECONDS = 0.5
 FIRST_CHECKS = 3  # in a row, which finds a function that takes turns between two things
 ATTEMPTS = 3  # at one check. Rounding can tip an argmax or a ReLU, but hardly on this many batches in a row
@@ -122,7 +121,7 @@ class _Plan:
         progress = self._clock.progress
         if progress <= began:
             return 0.0
-        return calls * (1 - progress) / (progress - began) * self._recording.operators * SECONDS_SAVED_PER_OPERATOR
+        return calls * (1 - progress) / (progress - began) * self._program.seconds_saved
 
     def _check(self) -> Generator[Function, None, None]:
         for _ in range(ATTEMPTS):

@@ -84,6 +84,8 @@ def build(job: dict[str, Any], library: Path) -> None:
     with torch.no_grad():
         module = torch.export.export(Step(), examples).module()
         aot_compile(module, examples, options=OPTIONS | {"aot_inductor.output_path": str(library)})
+    for other_operators in library.parent.glob("*.wrapper.json"):  # which the library calls through torch's dispatcher
+        other_operators.rename(library.with_suffix(".json"))
 
 
 def main() -> None:

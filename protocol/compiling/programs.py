@@ -20,10 +20,13 @@ from protocol.compiling.recording import Recording, define
 
 # Checks run the function eagerly while a graph holds as much memory again.
 MAX_GPU_MEMORY_SHARE = 0.4
+SECONDS_SAVED_PER_OPERATOR = 6e-6  # about what eager torch spends on dispatching one
+SECONDS_LOST_PER_MULTIPLICATION = 1e-11  # in a convolution, which can be a tenth slower compiled
 
 
 class Program(Protocol):
     seconds_to_build: float  # about how long `start` will take to make it ready
+    seconds_saved: float  # in each call, by estimate
     cached: bool  # it was built before, and is ready at once
 
     def start(self) -> None:
@@ -45,6 +48,8 @@ class Library:
 
     def __init__(self, recording: Recording, inputs: Sequence[Tensor]) -> None:
         self._captured = recording.captured
+        lost = recording.convolved * SECONDS_LOST_PER_MULTIPLICATION
+        self.seconds_saved = recording.operators * SECONDS_SAVED_PER_OPERATOR - lost
         tensors = [
             (str(tensor.dtype).removeprefix("torch."), tensor.shape, tensor.stride())
             for tensor in (*inputs, *recording.captured)
@@ -107,6 +112,7 @@ class CudaGraph:
 
     def __init__(self, recording: Recording, inputs: Sequence[Tensor]) -> None:
         self._recording = recording
+        self.seconds_saved = recording.operators * SECONDS_SAVED_PER_OPERATOR
         self._inputs = [tensor.clone() for tensor in inputs]
 
     def start(self) -> None:

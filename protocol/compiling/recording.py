@@ -30,6 +30,7 @@ class Recording:
     captured: Sequence[Tensor]  # the other tensors that it read or changed, such as weights and optimizer state
     outputs: Sequence[str]
     operators: int
+    convolved: int  # the multiplications in its forward convolutions
     fault: str  # why `step` cannot stand in for the function, or nothing
 
     def repeats(self, other: "Recording") -> bool:
@@ -55,7 +56,9 @@ def record(function: Function, inputs: Tensors) -> tuple[Tensors, Recording]:
     returned = recorder.text(list(outputs.values()))
     lines = [f"def step({', '.join(recorder.parameters)}):", *_freeing([*recorder.lines, f"return {returned}"])]
     captured = [tensor.detach() for tensor in recorder.captured]
-    return outputs, Recording("\n    ".join(lines), captured, list(outputs), len(recorder.lines), recorder.fault)
+    return outputs, Recording(
+        "\n    ".join(lines), captured, list(outputs), len(recorder.lines), recorder.convolved, recorder.fault
+    )
 
 
 def _freeing(lines: Sequence[str]) -> Iterator[str]:
@@ -80,6 +83,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.lines: list[str] = []
         self.captured: list[Tensor] = []
+        self.convolved = 0
         self.fault = ""
         self._names = WeakTensorKeyDictionary()
         self._numbers = count()
@@ -98,6 +102,8 @@ class _Recorder(TorchDispatchMode):
             self.fault = HOST_READ
         elif _has_dynamic_shape(operator, args):
             self.fault = f"the shape that {operator} gives depends on the values"
+        if operator in (aten.convolution.default, aten.conv2d.default):
+            self.convolved += result.numel() * math.prod(args[1].shape[1:])
         if operator is aten.lift_fresh.default:  # a new constant, which the function is free to change
             operator = aten.clone.default
         if operator.namespace != "profiler":

@@ -1,1 +1,1 @@
-"""What every process of a run needs: its device, its seeds, its health, and the role that it hosts."""
+"""What every process of a run needs: its seeds, its health, and the role that it hosts."""

@@ -13,10 +13,10 @@ from actors.evaluation.play import finish
 from actors.evaluation.scoring import exploring
 from actors.evaluation.single_agent import remarks
 from actors.evaluation.video import Recording
+from protocol.devices import prepare_process
 from protocol.errors import InputError
 from protocol.formats.metrics import format_score
 from protocol.interfaces.algorithm import Algorithm
-from protocol.process.devices import prepare_process
 from protocol.process.global_random import keeping_global_generators, seed_global_generators
 from protocol.process.role import seeds
 from protocol.settings import Section

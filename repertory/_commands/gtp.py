@@ -15,8 +15,8 @@ from actors.evaluation.matches import decide
 from actors.games.go import Go
 from actors.games.gtp_names import COLOURS, GtpNames
 from actors.games.othello import Othello
+from protocol.devices import prepare_process
 from protocol.interfaces.game import State
-from protocol.process.devices import prepare_process
 from repertory._api.loading import open_checkpoint
 
 # OpenSpiel ends a game of Go at a limit of moves, and a controller knows of none. This one is out of a game's reach.

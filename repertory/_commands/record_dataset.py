@@ -22,9 +22,9 @@ from actors.environments.spaces.comparison import check_spaces
 from actors.environments.spaces.observations import MASK_KEY, Observations
 from actors.environments.spaces.records import AnySpace, Keys, leaves, name_of, nested, part_at
 from actors.environments.trial import adapters
+from protocol.devices import prepare_process
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
-from protocol.process.devices import prepare_process
 from protocol.process.global_random import seed_global_generators
 from protocol.process.role import seeds
 from protocol.settings import EnvSettings

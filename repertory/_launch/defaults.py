@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from actors.environments.batched import make_environments
 from actors.environments.builtin import outside
-from actors.environments.multi_agent.one_game import needs_self_play
+from actors.environments.multi_agent.making import needs_self_play
 from actors.environments.multi_agent.seats import Seats
 from actors.environments.registry import find_game
 from protocol.errors import InputError

@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from protocol.process.devices import has_bfloat16
+from protocol.devices import has_bfloat16
 from protocol.transport.packing import Array
 from repertory.networks.quantization import Calibration, quantized
 from repertory.networks.tracing import trace

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adam import adam
 
+from protocol.devices import has_bfloat16
 from protocol.errors import unknown
-from protocol.process.devices import has_bfloat16
 from protocol.settings import Schedule
 
 # The optimizer's settings, which each algorithm includes with a default of its own.

@@ -11,7 +11,7 @@ from harness import Stage, build_algorithm, turns
 from msgspec.structs import replace
 
 from actors.actor import Actor
-from actors.environments.multi_agent.one_game import make_env
+from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.openspiel import OpenSpielEnv
 from actors.environments.multi_agent.seats import Seats
 from actors.evaluation.exploitability import Exploitability

@@ -14,7 +14,7 @@ from deploy.placement import LOCAL, Placement
 from deploy.ray.places import Node, actor_request
 from deploy.role_kinds import RoleId
 from deploy.roles import check_devices
-from protocol.process.devices import choose_device
+from protocol.devices import choose_device
 from repertory import InputError
 from repertory._launch.config import read_settings
 
@@ -126,7 +126,7 @@ def test_a_gpu_that_is_only_full_counts_as_usable_and_the_count_ends_at_one_that
 
 def test_a_gpu_is_noticed_by_a_torch_without_cuda_unless_it_is_hidden(monkeypatch, tmp_path):
     (tmp_path / "nvidia3").touch()
-    monkeypatch.setattr("protocol.process.devices.DEVICE_FILES", tmp_path)
+    monkeypatch.setattr("protocol.devices.DEVICE_FILES", tmp_path)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -16,8 +16,8 @@ from torch import nn
 import repertory
 from learner.update import TrainingContext
 from protocol.compiling.compiled import WARM_UP_CALLS, Compiler
-from protocol.compiling.programs import cache_folder
-from protocol.compiling.recording import define
+from protocol.compiling.programs import Library, cache_folder
+from protocol.compiling.recording import define, record
 from protocol.formats.checkpoint import Checkpoint
 from protocol.settings import LearnerSettings, Schedule
 from repertory._launch.plugins import ALGORITHMS
@@ -30,7 +30,7 @@ on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no
 class Interpreted:
     """Stands in for a compiled library: it runs the recording as it is, which takes no time to build."""
 
-    seconds_to_build, cached = 15.0, False
+    seconds_to_build, seconds_saved, cached = 20.0, 1e-3, False
 
     def __init__(self, recording, inputs):
         self.step, self.captured = define(recording.source), recording.captured
@@ -264,3 +264,13 @@ def test_every_built_in_update_is_captured_on_a_gpu(name, tmp_path, monkeypatch,
     _, log = run_of(name, tmp_path, monkeypatch, learner={"compile": True, "device": "cuda"}, actors={"device": "cuda"})
     assert "loss now runs as a CUDA graph" in log
     assert "stays eager" not in log + caplog.text
+
+
+def test_auto_expects_no_gain_where_convolutions_take_the_time():
+    def saved(side):
+        network, images = nn.Conv2d(16, 32, 3), torch.zeros(32, 16, side, side)
+        _, recording = record(lambda given: {"features": network(given["images"])}, {"images": images})
+        assert recording.convolved == 32 * 32 * (side - 2) ** 2 * 16 * 3 * 3
+        return Library(recording, [images]).seconds_saved
+
+    assert saved(3) > 0 > saved(20)

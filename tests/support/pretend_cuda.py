@@ -89,8 +89,8 @@ def pretend_cuda():
         patch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(record_event=lambda: finished))
         patch.setattr(torch.cuda, "device", lambda _: nullcontext())
         patch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: False)
-        patch.setattr("protocol.process.devices.gpus_present", lambda: 1)
-        patch.setattr("protocol.process.devices.gpu_fault", lambda index: "")
+        patch.setattr("protocol.devices.gpus_present", lambda: 1)
+        patch.setattr("protocol.devices.gpu_fault", lambda index: "")
         for module in ("deploy.gpus", "deploy.roles"):
             patch.setattr(f"{module}.survey_gpus", lambda: Gpus(1, ""))
         with Places():

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from actors.environments.contract import refusing_breaches
 from actors.environments.ids import Kind, kind_of
 from actors.environments.multi_agent.agent_ids import widened
-from actors.environments.multi_agent.one_game import make_env
+from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.seats import Seats
 from actors.environments.spaces.actions import Actions
 from actors.environments.spaces.comparison import change_of_spaces

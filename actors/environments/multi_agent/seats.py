@@ -14,7 +14,7 @@ from actors.environments.info_columns import InfoColumns
 from actors.environments.masks import MaskReader
 from actors.environments.multi_agent.agent_ids import agent_codes, with_codes
 from actors.environments.multi_agent.interface import MultiAgentEnv, Turn
-from actors.environments.multi_agent.one_game import TURN, GameCopy
+from actors.environments.multi_agent.making import TURN, GameCopy
 from actors.environments.spaces.observations import FrameStack
 from actors.environments.spaces.records import from_record
 from actors.environments.trial import adapters
