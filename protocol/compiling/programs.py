@@ -73,7 +73,7 @@ class Library:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=self._errors,
-            start_new_session=True,
+            process_group=0,  # not a session of its own, which Linux would give a full share whatever its niceness
         )
         assert self._process.stdin
         self._end = weakref.finalize(self, self._process.communicate)  # which closes its input, and so ends it
