@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # a process that waits for the lock needs no torch
     from torch import Tensor
 
 LIBRARY = "step.so"
+MAX_COMPILERS = 4
 NICENESS = 10  # as an actor has, so that the learner keeps its core
 OPTIONS = {
     "fallback_random": True,  # the same random numbers as eager torch, or the two could not be compared
@@ -98,11 +99,13 @@ def main() -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # of several actors, one compiles
+    # Compilers take at most half of the cores, and about a gigabyte each. Equal jobs wait for the same lock.
+    slot = int(folder.name, 16) % max(1, min((os.cpu_count() or 1) // 2, MAX_COMPILERS))
+    with folder.with_name(f"{slot}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if folder.exists():
             return
-        unfinished = folder.with_suffix(".unfinished")
+        unfinished = folder.with_name(f"{slot}.unfinished")
         shutil.rmtree(unfinished, ignore_errors=True)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.with_name("inductor"))
         build(job, unfinished / LIBRARY)
