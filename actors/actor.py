@@ -37,9 +37,7 @@ class Actor:
         self._replay = ReplayClient(Channel(role_context.connect()))
         self._weights = WeightsClient(experiment, self._replay, device)
         # Its lines go to the role's own log, as the run folder may be on another host.
-        self._compiler = Compiler(
-            experiment.run.learner.compile, role_context.repeatable, logging.getLogger(__name__).info
-        )
+        self._compiler = Compiler.of(experiment.run, role_context.repeatable, logging.getLogger(__name__).info)
         self._runners: list[Runner] = []
         for algorithm in experiment.algorithms.values():
             self._start(algorithm, experiment.multitask, role_context.slot, seed)

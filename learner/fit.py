@@ -49,7 +49,7 @@ class Fitter:
         self._networks = experiment.networks()
         self._copy_networks(fit.start.networks, experiment.multitask)
         device = choose_device(settings.device, "learner.device")
-        compiler = Compiler(settings.compile, role_context.repeatable, role_context.folder.log)
+        compiler = Compiler.of(experiment.run, role_context.repeatable, role_context.folder.log)
         self._context = TrainingContext(settings, device, None, experiment.mixed_precision, compiler)
         jobs = jobs_on_device(experiment, self._networks, device)
         warm_start_jobs(jobs, fit.start.state)

@@ -74,7 +74,7 @@ class Learner:
 
         self._build_jobs(experiment, device, saved.updates, resuming=latest is not None)
         # An all-reduce cannot be recorded.
-        compiler = None if self._group else Compiler(settings.compile, role_context.repeatable, folder.log)
+        compiler = None if self._group else Compiler.of(self._run, role_context.repeatable, folder.log)
         self._context = context = TrainingContext(settings, device, self._group, experiment.mixed_precision, compiler)
         if self._group:  # hosts may differ in their hardware, and an optimizer's step can depend on the precision
             context.mixed = all(mixed for (mixed,) in self._group.gather([context.mixed]))

@@ -1,8 +1,10 @@
 """Decides when a function is worth its fast form, and keeps that form only while it agrees with eager torch."""
 
+import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
 from typing import Literal
 
@@ -13,6 +15,7 @@ from protocol.compiling.programs import CudaGraph, Library, Program
 from protocol.compiling.recording import Function, Recording, Tensors, record
 from protocol.interfaces.clock import Clock
 from protocol.process.lifecycle import building
+from protocol.settings import Settings
 
 WARM_UP_CALLS = 10  # optimizers make their state in the first, and a shape that is this rare is left alone
 MAX_SHAPES = 16  # of a function's inputs. Further ones stay eager
@@ -34,6 +37,11 @@ class Compiler:
     mode: Literal["auto"] | bool
     repeatable: bool
     log: Callable[[str], None]
+    may_end_early: bool = False  # at a score, so that the budget says little of how much is left
+
+    @staticmethod
+    def of(run: Settings, repeatable: bool, log: Callable[[str], None]) -> "Compiler":
+        return Compiler(run.learner.compile, repeatable, log, math.isfinite(run.stop.score))
 
 
 class Compiled:
@@ -43,7 +51,7 @@ class Compiled:
     """
 
     def __init__(self, name: str, function: Function, compiler: Compiler, clock: Clock) -> None:
-        self._new_plan = lambda: iter(_Plan(name, function, compiler, clock))
+        self._new_plan = partial(_Plan, name, function, compiler, clock)
         self._function = function
         self._plans: dict[tuple[object, ...], Iterator[Function]] = {}
 
@@ -52,7 +60,7 @@ class Compiled:
         if shapes not in self._plans:
             if len(self._plans) >= MAX_SHAPES:
                 return self._function(inputs)
-            self._plans[shapes] = self._new_plan()
+            self._plans[shapes] = iter(self._new_plan())
         return next(self._plans[shapes])(inputs)
 
 
@@ -121,7 +129,10 @@ class _Plan:
         progress = self._clock.progress
         if progress <= began:
             return 0.0
-        return calls * (1 - progress) / (progress - began) * self._program.seconds_saved
+        calls_left = calls * (1 - progress) / (progress - began)
+        if self._compiler.may_end_early:
+            calls_left = min(calls_left, calls)
+        return calls_left * self._program.seconds_saved
 
     def _check(self) -> Generator[Function, None, None]:
         for _ in range(ATTEMPTS):
@@ -134,7 +145,11 @@ class _Plan:
 
     def _record(self, inputs: Tensors) -> Tensors:
         self._inputs = [tensor.contiguous() for tensor in inputs.values()]
-        outputs, self._recording = record(self._function, inputs)
+        try:
+            outputs, self._recording = record(self._function, inputs)
+        except Exception as error:  # if recording is not the cause, the function raises again
+            self._recording = Recording("", [], [], 0, 0, f"recording it raised {error!r}")
+            return self._function(inputs)
         return outputs
 
     def _run(self, inputs: Tensors) -> Tensors:
@@ -162,8 +177,8 @@ class _Plan:
             tolerance = TOLERANCE["bfloat16" if "bfloat16" in again.source else "float32"]
             results = [(repr(name), fast[name], output, torch.zeros_like(output)) for name, output in outputs.items()]
             results += zip(repeat("a weight or a buffer"), after_fast, captured, before, strict=False)
-            for name, *tensors in results:
-                if not _agree(*tensors, tolerance=tolerance):
+            for name, ours, eager, start in results:
+                if not _agree(ours, eager, start, tolerance):
                     self._difference = f"its fast form gives another value for {name}"
         return outputs
 

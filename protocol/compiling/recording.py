@@ -80,7 +80,7 @@ def define(source: str) -> Callable[..., list[Tensor]]:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self.lines: list[str] = []
         self.captured: list[Tensor] = []
         self.convolved = 0

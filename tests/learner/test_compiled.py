@@ -12,6 +12,7 @@ import torch
 from harness import ENVIRONMENT, alive, wait_for
 from tiny_runs import tiny_config
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import repertory
 from learner.update import TrainingContext
@@ -79,12 +80,14 @@ class Regression:
         return Outcome({"loss": loss.total, **loss.metrics, **loss.columns})
 
 
-def trained(kind=Regression, mode=True, device="cpu", steps=STEPS, budget=None):
+def trained(kind=Regression, mode=True, device="cpu", steps=STEPS, budget=None, may_end_early=False):
     """The job after some updates on new batches, each update's results, and the lines of the log."""
     torch.manual_seed(0)
     job, lines, results = kind(device), [], []
     settings = LearnerSettings(learning_rate=Schedule(start=0.02, end=0), max_grad_norm=0.5, precision="float32")
-    context = TrainingContext(settings, torch.device(device), compiler=Compiler(mode, True, lines.append))
+    context = TrainingContext(
+        settings, torch.device(device), compiler=Compiler(mode, True, lines.append, may_end_early)
+    )
     for step in range(steps):
         context.progress = step / (budget or steps - 1)
         results.append(context.run(job, {"x": torch.randn(16, 3, device=device)}).metrics)
@@ -155,6 +158,16 @@ def test_auto_compiles_only_where_the_rest_of_the_run_repays_it(interpreted, bud
     assert [line for line in trained(mode="auto", budget=budget)[2] if "Compiling" not in line] == lines
 
 
+def test_a_run_that_may_end_at_a_score_does_not_count_on_its_budget(interpreted):
+    assert trained(mode="auto", budget=10**6, may_end_early=True)[2] == []
+
+
+class Unrecordable(Regression):
+    def loss(self, data, clock):
+        assert not is_in_torch_dispatch_mode()
+        return super().loss(data, clock)
+
+
 class ReadsAnItem(Regression):
     def loss(self, data, clock):
         return super().loss({"x": data["x"] / data["x"].std().item()}, clock)
@@ -191,6 +204,7 @@ class Alternates(Counts):
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
+        (Unrecordable, "recording it raised"),
         (ReadsAnItem, "reads a tensor's value back"),
         (ReadsAnArray, "reads a tensor's value back"),
         (Filters, "depends on the values"),
