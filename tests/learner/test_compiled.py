@@ -34,10 +34,10 @@ class Interpreted:
     seconds_to_build, seconds_saved, cached = 20.0, 1e-3, False
 
     def __init__(self, recording, inputs):
-        self.step, self.captured = define(recording.source), recording.captured
+        self.source, self.captured = recording.source, recording.captured
 
     def start(self):
-        pass
+        self.step = define(self.source)
 
     def ready(self):
         return True
