@@ -2,7 +2,6 @@
 
 repertory check td3.toml
 repertory train td3.toml --out runs/td3
-repertory eval runs/td3
 """
 
 from typing import ClassVar

@@ -115,7 +115,7 @@ class TrainingContext(Context):
 
     def apply(self, update: Update, columns: Columns) -> Loss:
         groups = (param_group for optimizer in update.optimizers.values() for param_group in optimizer.param_groups)
-        if not all(param_group.get("capturable") for param_group in groups):
+        if not self._compiler or not all(param_group.get("capturable") for param_group in groups):
             return super().apply(update, columns)
         key = (update.loss, *update.optimizers.values())
         results = self._fast(key, update.loss, partial(self._whole_update, update))(columns)

@@ -188,7 +188,9 @@ class MagicPolicy(TensorPolicy):
         parts = dict(zip(layout, observation[:, -1].split_with_sizes(sizes, 1), strict=True))
         particles = parts["state"].reshape(-1, *layout["state"]) if "state" in parts else None
         inputs = generator.normalizer(parts["context"], particles)
-        distribution = self._settings.distribution(generator(*inputs))
+        outputs = generator(*inputs)
+        # A Beta's draw takes a varying count of random numbers. A discarded one must not depend on the observation.
+        distribution = self._settings.distribution(outputs * generator.trained if noise else outputs)
         params = distribution.mode
         if noise:
             params = distribution.sample().where(generator.trained, distribution.uniform(params))

@@ -55,6 +55,7 @@ def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(
     )
     write_cluster(lab, "alpha", "beta", "nowhere", {"ssh": "gamma", "python": "/no/python"})
     slow = ("--set=replay.samples_per_insert=16", "--set=learner.learning_rate=5e-4", "--set=evaluation.share=0.05")
+    slow += ("--set=learner.compile=false",)  # these hosts have a compiler, whose cache would stay in their homes
     first = lab.run(LAUNCH, "cluster.toml", "run.toml", "--env", "mine:Pole-v0", "--actors", 1, *slow)
     assert first.returncode == 2 and "beta: started at 192.0.2.12" in first.stdout, first.stdout + first.stderr
     assert "nowhere: ssh cannot reach it" in first.stderr and "gamma: it has no '/no/python'" in first.stderr
