@@ -138,18 +138,22 @@ class TrainingContext(Context):
 
     def _whole_update(self, update: Update, columns: Columns) -> Columns:
         loss = update.loss_on(columns, self.clock)
-        results = {"total": loss.total, "to check": self._step(loss.total, list(update.optimizers.values()))}
+        to_check = self._step(loss.total, list(update.optimizers.values()), self.clock.at)
+        results = {"total": loss.total, "to check": to_check}
         results |= {f"metric/{name}": metric.clone() for name, metric in loss.metrics.items()}
         results |= {f"column/{name}": column for name, column in loss.columns.items()}
         return {name: result.detach() for name, result in results.items()}
 
     def optimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
-        self._unchecked.append((self.updates + 1, self._step(loss, optimizers)))
+        to_check = self._step(loss, optimizers, lambda rate: rate.at(self.progress))
+        self._unchecked.append((self.updates + 1, to_check))
 
-    def _step(self, loss: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:
+    def _step(
+        self, loss: Tensor, optimizers: Sequence[Optimizer], present: Callable[[Schedule], Tensor | float]
+    ) -> Tensor:
         """Backpropagate `loss`, average the gradients over all ranks, clip them, and step the optimizers.
 
-        Returns a scalar that is finite only if the loss and the gradients are.
+        `present` gives a learning rate's value. Returns a scalar that is finite only if the loss and the gradients are.
         """
         if self.saved is not None and not self.saved.issuperset(optimizers):
             raise InputError(
@@ -162,9 +166,7 @@ class TrainingContext(Context):
             parameter.grad = None
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         for param_group in param_groups:
-            rate = self._learning_rate_of(param_group)
-            as_tensor = self._compiler and param_group.get("capturable")
-            param_group["lr"] = self.clock.at(rate) if as_tensor else rate.at(self.progress)
+            param_group["lr"] = present(self._learning_rate_of(param_group))
             param_group["mixed"] = self.mixed  # tells Muon whether it may orthogonalise in bfloat16
         with torch.autocast(self._autocast_device, enabled=False):
             if self._group:
