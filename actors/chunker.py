@@ -98,6 +98,27 @@ class UnrollChunker(Chunker):
         item = np.arange(self._width) == self._cut.before
         return Chunks(rows, np.full(count, self._width), np.tile(item, count))
 
+    def take_short(self) -> Chunks | None:
+        """Cut an unroll now, however few rows there are, or None if there has never been one. No step is lost.
+
+        The newest row only gives its observation to bootstrap from, and stays to begin the next unroll. So it is
+        flagged `last`, as after a truncation, and is repeated to fill the unroll.
+        """
+        if self.full or not self._block:
+            return self.take() if self._block else None
+        cut, newest = self._cut, self._filled - 1
+        for column in self._block.values():
+            column[:, self._filled :] = column[:, newest, None]
+        unrolls = self._cut_block()
+        padding = np.tile(np.arange(self._width) >= newest, len(self._block["last"]))
+        for name, value in (("reward", 0), ("discount", 0), ("last", True)):
+            unrolls.rows[name][padding] = value
+        taken = min(max(newest - cut.before, 0), cut.length)
+        for column in self._block.values():
+            column[:, : self._filled - taken] = column[:, taken : self._filled]
+        self._filled -= taken
+        return unrolls
+
     def drain(self) -> None:
         """Drop the unfinished unrolls, because all unrolls in a batch must have the same length."""
 

@@ -16,6 +16,7 @@ from protocol.interfaces.graphs import Graph, Port, seen_ports
 from protocol.interfaces.inputs import Input, network_input
 from protocol.interfaces.policy import Decision, Explore, Prediction
 from protocol.interfaces.task import Situation, Task
+from protocol.transport.packing import Array
 
 STATE = "state"  # the column, and the exported input, that holds the recurrent state before a step
 NEXT_STATE = "next_state"
@@ -84,6 +85,19 @@ class Acting:
             columns[STATE] = inputs[STATE]
         arrays = {name: column.cpu().numpy() for name, column in columns.items()}
         return Decision(arrays.pop("action"), arrays)
+
+    @torch.inference_mode()
+    def act_in(self, copies: Array, situation: Situation, progress: float) -> Decision:
+        """As `act` while exploring, for only some of the environments. `situation` has a row for each of `copies`."""
+        noise, states = self._noise, self.state
+        assert noise
+        if len(states) != len(noise.rank):
+            states = states.new_zeros(len(noise.rank), self._policy.state_size)
+        self._noise, self.state = Noise(self._clock, noise.rank[copies]), states[copies]
+        decision = self.act(situation, progress)
+        states[copies] = self.state
+        self._noise, self.state = noise, states
+        return decision
 
     @torch.inference_mode()
     def predict(self, situation: Situation) -> Prediction:
