@@ -2,6 +2,8 @@
 
 import logging
 import time
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,6 +27,21 @@ MAX_UNACKNOWLEDGED = 8
 FIRST_PAUSE = 0.002  # seconds. A blocked actor backs off exponentially from this
 
 
+@dataclass(frozen=True)
+class _Player:
+    """An actor's copies of one task: a runner for each group of them, and their reservation if the lag is bounded."""
+
+    algorithm: Algorithm[Section]
+    runners: list[Runner]
+    reservation: Reservation | None
+
+    @property
+    def must_resize(self) -> bool:
+        """Whether the run wants another number of copies. It says so with a grant, so no unroll is under way."""
+        wanted = self.reservation.wanted_copies if self.reservation else 0
+        return wanted not in (0, sum(runner.count for runner in self.runners))
+
+
 class Actor:
     """Steps each task's `Runner`s, whenever the rate limiter of that task's tables allows more inserts."""
 
@@ -32,30 +49,43 @@ class Actor:
         settings = experiment.run.actors
         prepare_process(settings.threads)
         device = choose_device(settings.device, "actors.device")
-        seed = seeds(experiment.run.seed, "actor", role_context.slot, *role_context.incarnation)
-        torch.manual_seed(int(seed.generate_state(1)[0]))
+        self._slot = role_context.slot
+        self._multitask = experiment.multitask
+        self._seed = seeds(experiment.run.seed, "actor", role_context.slot, *role_context.incarnation)
+        torch.manual_seed(int(self._seed.generate_state(1)[0]))
         self._replay = ReplayClient(Channel(role_context.connect()))
         self._weights = WeightsClient(experiment, self._replay, device)
         # Its lines go to the role's own log, as the run folder may be on another host.
         self._compiler = Compiler.of(experiment.run, role_context.repeatable, logging.getLogger(__name__).info)
-        self._runners: list[Runner] = []
-        for algorithm in experiment.algorithms.values():
-            self._start(algorithm, experiment.multitask, role_context.slot, seed)
+        self._players = [self._start(algorithm, role_context.copies) for algorithm in experiment.algorithms.values()]
         self._pause = FIRST_PAUSE
         report = Report("actor", role_context.slot, device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
 
-    def _start(self, algorithm: Algorithm[Section], multitask: bool, slot: int, seed: np.random.SeedSequence) -> None:
-        """Build a runner for each group of a task's environments. They share one reservation, if there is a bound."""
-        sizes = group_sizes(algorithm)
+    @property
+    def _runners(self) -> list[Runner]:
+        return [runner for player in self._players for runner in player.runners]
+
+    def _start(self, algorithm: Algorithm[Section], copies: int) -> _Player:
+        """Build this many copies of a task's environment, or with 0 as many as `actors.environments` says."""
+        sizes = group_sizes(algorithm, copies)
         queue = algorithm.bounded_queue()
-        reservation = Reservation(queue, slot, self._replay, self._weights) if queue else None
-        for ranks in np.split(exploration_ranks(slot, sum(sizes)), np.cumsum(sizes)[:-1]):
-            self._runners.append(
-                Runner(algorithm, multitask, self._weights, self._replay, reservation, ranks, seed, self._compiler)
-            )
+        reservation = Reservation(queue, self._slot, self._replay, self._weights) if queue else None
+        build = partial(Runner, algorithm, self._multitask, self._weights, self._replay, reservation)
+        groups = np.split(exploration_ranks(self._slot, sum(sizes)), np.cumsum(sizes)[:-1])
+        runners = [build(ranks, self._seed, self._compiler) for ranks in groups]
         if reservation:
             reservation.renew()  # only now that the environments are ready, as other actors may wait for this one
+        return _Player(algorithm, runners, reservation)
+
+    def _resize(self) -> None:
+        """Replace each task's copies, if the run now wants another number of them."""
+        for index, player in enumerate(self._players):
+            if player.reservation and player.must_resize:
+                for runner in player.runners:
+                    runner.close()
+                self._players[index] = self._start(player.algorithm, player.reservation.wanted_copies)
+        self._heartbeat.report.copies = self._players[0].runners[0].count
 
     def step(self, wait: float) -> bool:
         """Handle the server's replies, then advance every task that can, or back off if none can."""
@@ -63,6 +93,7 @@ class Actor:
         # Before the poll, or its reply would cut a back-off short, and a serial run would depend on the time.
         self._heartbeat.beat(self._weights.info)
         replay.poll()
+        self._resize()
         if replay.newest_weights > self._weights.info.version:
             self._weights.ask()
         worked = []

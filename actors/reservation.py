@@ -13,13 +13,14 @@ from protocol.transport.client import ReplayClient
 from protocol.transport.wire import Message
 
 
-def group_sizes(algorithm: Algorithm[Section]) -> list[int]:
+def group_sizes(algorithm: Algorithm[Section], copies: int = 0) -> list[int]:
     """The sizes of the groups in which an actor's environments take turns, so that each group's unrolls fit the bound.
 
     A learner that lacks a batch leaves room for `max_lag` batches and for what it lacks. That is at least one unroll,
     or with groups of one size, their greatest common divisor with the batch.
+    `copies`, if given, stands in for `actors.environments`.
     """
-    environments = algorithm.run.actors.environments
+    environments = copies or algorithm.run.actors.environments
     if algorithm.max_lag is None:
         return [environments]
     learner = algorithm.run.learner
@@ -36,6 +37,7 @@ class Reservation:
 
     def __init__(self, table: str, slot: int, replay: ReplayClient, weights: WeightsClient) -> None:
         self.table = table
+        self.wanted_copies = 0  # how many the run wants each actor to have, or 0 if it has not said
         self._turn = -1  # the index of the group that the room is for
         self._requests: list[Reserve] = []  # one for each group
         self._slot = slot
@@ -60,14 +62,16 @@ class Reservation:
         self._replay.channel.send(self._requests[self._turn], on_reply=self._on_reserved)
 
     def _on_reserved(self, reply: Message) -> None:
-        self._count = reply.body(Reserved).count
+        reserved = reply.body(Reserved)
+        self._count = reserved.count
+        self.wanted_copies = reserved.copies
         self._version = reply.header.weights_version
         self._replay.newest_weights = self._version
 
     def admitted(self, unrolls: Chunks) -> Chunks:
         """Keep as many of these unrolls, one for each environment, as were granted.
 
-        That is all of them, but for once after a restart has left the queue with a part of some group's unrolls.
+        That is all of them, unless a restart or a resize has left a synchronous queue with room for only some.
         """
         assert unrolls.lengths is not None and unrolls.item is not None
         environments = len(unrolls.lengths)

@@ -205,18 +205,15 @@ class Learner:
     def _update(self, job_name: str, rows_by_rank: tuple[float, ...]) -> None:
         context = self._context
         batches = self._batches.pop(job_name)
-        too_old = False
         if self._lag_bound and job_name == self._lag_bound.job_name:
-            too_old = not self._lag_bound.admits(
-                batches, context.job_steps[job_name], self._group, self._trainer.metrics
-            )
+            batches = self._lag_bound.collect(batches, context.job_steps[job_name], self._group, self._trainer.metrics)
         env_steps = max(context.env_steps, self._batches.env_steps(job_name))
         if self._marks:
             self._marks.advance(env_steps)
         context.env_steps = env_steps
         if self._publisher and any(batch.sweep_end for batch in batches.values()):
             self._publisher.sweep_ended = True
-        if too_old or min(rows_by_rank) == 0:  # the last batch of a sweep may have fewer items than there are ranks
+        if not batches or min(rows_by_rank) == 0:  # the last batch of a sweep may have fewer items than there are ranks
             return
         if self.on_update:
             self.on_update(job_name, batches)

@@ -117,6 +117,22 @@ class BoundLag(Request):
     last_id: Annotated[int, Meta(ge=0)] | None = None  # the newest item used. None: all that have left the queue
 
 
+class Bounded(Struct):
+    """The reply to BOUND_LAG."""
+
+    growth: int  # as in the newest RESIZE. 0 if there has been none
+
+
+class Resize(Request):
+    """The sizes that the supervisor has chosen, which the server passes on in its replies to RESERVE and BOUND_LAG."""
+
+    instruction = "RESIZE"
+    needs_control = True
+    copies: Count  # of the environment, in each actor
+    growth: Positive  # batches of `learner.batch_size` that one update takes
+    silent: Annotated[list[Count], Meta(max_length=MAX_ACTORS)] = []  # slots of actors whose room goes to others
+
+
 class Reserve(Request):
     """Asks for room for unrolls that the actor is about to play. It replaces that actor's earlier reservation."""
 
@@ -130,6 +146,7 @@ class Reserved(Struct):
     """The reply to RESERVE. It holds for weights at least as new as the version in its header."""
 
     count: int  # from 1 to the count asked for
+    copies: int = 0  # as in the newest RESIZE. 0 if there has been none
 
 
 class UpdateExperience(Request):
@@ -203,6 +220,9 @@ class Report(Struct, forbid_unknown_fields=True):
     updates: Count = 0  # the learner's update count when it published the weights that this role holds
     rate: Real = 0.0  # steps or updates per second
     waiting: Real = 0.0  # the fraction of its time that it spends waiting
+    cpu: Real = 0.0  # the cores that its process keeps busy
+    cores: Real = 0.0  # that its process may use
+    copies: Count = 0  # of the environment, that an actor plays at once
     device: Name = ""
     threads: Count = 0
     outside: bool = False  # the supervisor did not start it

@@ -185,6 +185,7 @@ class Batch(Generic[T]):
     sweep_end: bool = False  # it finishes a pass over a `sweep` table
     lengths: Array | None = None  # [sequences], if it holds whole chunks. Their rows are then laid end to end
     least_probability: float | None = None  # of the whole draw, if this is one rank's slice of it
+    growth: int = 1  # how many reads were joined into it, in a run that has grown its batch to suit its actors
 
     @property
     def sequences(self) -> int:

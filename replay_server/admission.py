@@ -3,6 +3,9 @@
 A queue is read in order, one batch for each update, so an item's position says which update will use it. Weights that
 were trained up to position `used` may therefore fill the positions below `used + (max_lag + 1) * batch`.
 
+Nobody waits for a slow actor. Others overtake it, and once its unrolls can only come late, its room is theirs too. The
+learner still trains on those unrolls. With a `max_lag` of 0 there is room for one batch alone, so nobody can overtake.
+
 None of this is stored. After a restart the learner sets the bound again, and skips any batch that came too late.
 """
 
@@ -11,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from protocol.errors import InputError
-from protocol.messages import MAX_ACTORS, BoundLag, Reserve, Reserved
+from protocol.messages import MAX_ACTORS, Bounded, BoundLag, Reserve, Reserved, Resize
 from protocol.transport.listener import Call
 from protocol.transport.peers import Peer
 from replay_server.table import EPOCH_SHIFT, Table
@@ -21,7 +24,7 @@ from replay_server.table import EPOCH_SHIFT, Table
 class _Reservation:
     peer: Peer
     count: int  # items that have yet to arrive
-    limit: int  # they must all take positions below this
+    limit: int  # they come late if they take positions from this one on
 
 
 @dataclass
@@ -33,6 +36,10 @@ class _Gate:
     reservations: dict[int, _Reservation] = field(default_factory=dict)  # by actor
     waiting: dict[int, tuple[Call, Reserve]] = field(default_factory=dict)  # by actor, oldest first
 
+    @property
+    def synchronous(self) -> bool:
+        return self.limit == self.next_batch_end
+
 
 class Admission:
     """Answers RESERVE requests in the order of their arrival, each as soon as its table's bound allows."""
@@ -41,6 +48,7 @@ class Admission:
         self._table = table
         self._epoch = epoch
         self._gates: dict[str, _Gate] = defaultdict(_Gate)
+        self._sizes = Resize(copies=0, growth=0)
 
     def _gate(self, name: str) -> _Gate:
         if self._table(name).spec.order != "queue":
@@ -56,8 +64,21 @@ class Admission:
             used = table.inserted - table.size
         gate.next_batch_end = used + request.batch
         gate.limit = gate.next_batch_end + request.max_lag * request.batch
-        call.reply({})
+        if not gate.synchronous:
+            gate.reservations = {
+                actor: held for actor, held in gate.reservations.items() if held.limit >= gate.next_batch_end
+            }
+        call.reply(Bounded(self._sizes.growth))
         self._admit(request.table)
+
+    def resize(self, call: Call, request: Resize) -> None:
+        self._sizes = request
+        call.reply({})
+        for name, gate in self._gates.items():
+            if not gate.synchronous:
+                for actor in request.silent:
+                    gate.reservations.pop(actor, None)
+                self._admit(name)
 
     def reserve(self, call: Call, request: Reserve) -> None:
         gate = self._gate(request.table)
@@ -90,18 +111,16 @@ class Admission:
 
     def _admit(self, name: str) -> None:
         gate = self._gates[name]
+        admitted = self._table(name).inserted + sum(held.count for held in gate.reservations.values())
         while gate.waiting:
             call, request = next(iter(gate.waiting.values()))
-            held = gate.reservations.values()
-            admitted = self._table(name).inserted + sum(reservation.count for reservation in held)
-            # A later unroll may overtake those being played, and must not push them past their own limit.
-            room = min([gate.limit, *(reservation.limit for reservation in held)]) - admitted
-            if room < request.count:
-                # A partial grant wastes steps. Actors ask for counts that fit, so only a restart can call for one.
-                learner_would_starve = not held and admitted < gate.next_batch_end
-                if room <= 0 or not learner_would_starve:
-                    return
+            room = gate.limit - admitted
+            learner_would_starve = not gate.reservations and admitted < gate.next_batch_end
+            if room < request.count and not learner_would_starve:
+                return
             del gate.waiting[request.actor]
-            count = min(room, request.count)
+            # A partial grant wastes steps. Actors ask for counts that fit, so only a restart or a resize calls for one.
+            count = min(room, request.count) if gate.synchronous else request.count
+            admitted += count
             gate.reservations[request.actor] = _Reservation(call.peer, count, gate.limit)
-            call.reply(Reserved(count))
+            call.reply(Reserved(count, self._sizes.copies))

@@ -40,6 +40,7 @@ class RoleContext:
     slot: int = 0  # an actor's index, or a learner's rank
     incarnation: tuple[int, int] = (0, 0)  # how often the run has been resumed, and this role restarted since
     clock: Callable[[], float] = time.monotonic  # a serial run counts turns, to repeat exactly
+    copies: int = 0  # that an actor starts with, if the run has chosen fewer than `actors.environments`
 
     @property
     def repeatable(self) -> bool:

@@ -87,7 +87,8 @@ class PPOSettings(NormalizedBodySettings, frozen=True):
             ge=0,
             le=100,
             description="Most updates by which the weights that play an unroll may trail those that learn from it. "
-            "0 is synchronous. With 1, actors play the next batch while the learner works.",
+            "0 is synchronous. With 1, actors play the next batch while the learner works, and one that falls behind "
+            "the others delivers late.",
         ),
     ] = 1
 
@@ -275,7 +276,7 @@ class PPOJob:
         for epoch in range(settings.epochs):
             sequences |= context.compute(self._targets if epoch else self._first_targets, data)
             order = torch.randperm(len(sequences["played"]), device=data["last"].device)
-            parts = min(settings.minibatches, len(order))
+            parts = min(settings.minibatches * batches[QUEUE].growth, len(order))
             shuffled = [column.index_select(0, order).tensor_split(parts) for column in sequences.values()]
             for columns in zip(*shuffled, strict=True):
                 minibatch = dict(zip(sequences, columns, strict=True))

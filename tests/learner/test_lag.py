@@ -16,7 +16,7 @@ from learner.lag import LagBound
 from learner.loop import Learner
 from protocol.formats.run_folder import RunFolder
 from protocol.interfaces.job import Read
-from protocol.messages import GetWeights, WeightsPart
+from protocol.messages import GetWeights, Resize, WeightsPart
 from protocol.process.role import RoleContext
 from repertory import InputError
 from repertory._launch.build import build_experiment
@@ -79,13 +79,63 @@ def start(tmp_path):
 
 
 @pytest.mark.parametrize("max_lag", [0, 1, 2])
-@pytest.mark.parametrize(("speeds", "environments"), [([1], 4), ([1, 1, 0.1], 4), ([1, 0.5], 3), ([1], 30)])
-def test_the_bound_holds_and_no_batch_is_skipped_for_any_actors(start, max_lag, speeds, environments):
+@pytest.mark.parametrize(("speeds", "environments"), [([1], 4), ([1, 1, 1], 4), ([1, 1], 3), ([1], 30)])
+def test_the_bound_holds_and_no_batch_is_skipped_for_actors_of_one_speed(start, max_lag, speeds, environments):
     run = start(max_lag, {"actors.environments": environments})
     run.train(8, [run.actor(slot) for slot in range(len(speeds))], speeds)
     assert min(max_lag, 1) <= max(run.lags) <= max_lag
     means = run.learner._trainer.metrics.take()
     assert (means["skipped_batches"], means["unroll_lag"]) == (0, pytest.approx(np.mean(run.lags)))
+
+
+@pytest.mark.parametrize(("speeds", "environments"), [([1, 1, 0.1], 4), ([1, 0.5], 3)])
+def test_a_synchronous_run_waits_for_its_slowest_actor(start, speeds, environments):
+    run = start(0, {"actors.environments": environments})
+    run.train(8, [run.actor(slot) for slot in range(len(speeds))], speeds)
+    assert (max(run.lags), run.skipped()) == (0, 0)
+
+
+def begun(actor):
+    """The actor, in the middle of an unroll."""
+    while not actor._heartbeat.work:
+        turns(1, actor)
+    return actor
+
+
+def test_the_run_goes_on_without_a_frozen_actor_and_learns_from_its_unrolls_once_they_come(start):
+    run = start(1)
+    frozen, other = begun(run.actor(0)), run.actor(1)
+    run.train(6, [other])
+    assert max(run.lags) == 1
+    turns(4, frozen)
+    run.train(3, [other])
+    assert sum(lag >= 6 for lag in run.lags) == 4
+    assert run.skipped() == 0
+
+
+def test_silent_actors_that_hold_all_the_room_lose_it(start):
+    run = start(1)
+    silent = [begun(run.actor(slot)) for slot in range(4)]
+    other = run.actor(4)
+    turns(20, other)
+    assert not other._heartbeat.work
+    run.client.channel.call(Resize(4, 1, silent=list(range(len(silent)))))
+    run.train(3, [other])
+
+
+@pytest.mark.parametrize("max_lag", [0, 1])
+def test_actors_take_the_copies_and_the_learner_the_batch_that_the_run_chooses(start, max_lag):
+    run = start(max_lag)
+    sizes = []
+    run.learner.on_update = lambda _, batches: sizes.append(len(batches["unrolls"].data["reward"]))
+    actors = [run.actor(0), run.actor(1)]
+    run.train(2, actors)
+    for copies, growth in ((1, 3), (4, 1)):
+        run.client.channel.call(Resize(copies, growth))
+        run.train(4, actors)
+        assert [actor._heartbeat.report.copies for actor in actors] == [copies, copies]
+        assert sizes[-2:] == [growth * BATCH] * 2
+    assert run.skipped() == 0
 
 
 def test_a_synchronous_run_plays_no_step_that_it_does_not_train_on(start):
@@ -112,16 +162,14 @@ def test_every_step_that_is_played_reaches_the_queue(start, max_lag, speeds, env
 
 def test_the_bound_holds_for_each_of_two_tasks(start):
     run = start(1, {"env.id": ["CartPole-v1", "Acrobot-v1"]})
-    run.train(6, [run.actor(0), run.actor(1)], [1, 0.3])
+    run.train(6, [run.actor(0), run.actor(1)], [1, 1])
     assert (max(run.lags), run.skipped()) == (1, 0)
 
 
 @pytest.mark.parametrize("disconnects", [True, False], ids=["killed", "fell silent and was restarted"])
 def test_the_room_of_a_lost_actor_goes_to_others(start, disconnects):
     run = start(0)
-    lost, other = run.actor(0), run.actor(1)
-    while not lost._heartbeat.work:
-        turns(1, lost)
+    lost, other = begun(run.actor(0)), run.actor(1)
     if disconnects:
         lost._replay.channel.close()
     run.train(4, [other] if disconnects else [other, run.actor(0)])
@@ -132,12 +180,12 @@ def test_the_room_of_a_lost_actor_goes_to_others(start, disconnects):
 def test_the_bound_holds_after_the_learner_returns_to_an_older_checkpoint(start, max_lag):
     run = start(max_lag)
     actors = [run.actor(0), run.actor(1)]
-    run.train(5, actors)
+    run.train(5, actors, [1, 1])
     turns(3, *actors)
     run.learner._replay.channel.close()
     run.start_learner()
     assert run.learner.updates == 1
-    run.train(4, actors)
+    run.train(4, actors, [1, 1])
     assert set(run.lags) <= set(range(max_lag + 1))
     assert run.skipped() > 0
 
@@ -196,7 +244,9 @@ def test_the_bound_holds_on_sockets_through_restarts_of_the_server(tmp_path, wor
         for actor in actors:
             actor.result()
     served.stop()
-    assert {update - updates_of_version[version] for update, version in trained} <= set(range(max_lag + 1))
+    lags = [update - updates_of_version[version] for update, version in trained]
+    assert min(lags) >= 0
+    assert (np.median(lags) if max_lag else max(lags)) <= max_lag  # above 0, a thread that falls behind delivers late
     torch.testing.assert_close(states[0], states[-1], rtol=0, atol=0)
 
 
