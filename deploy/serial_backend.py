@@ -19,6 +19,7 @@ from protocol.process.global_random import (
     seed_global_generators,
     set_global_states,
 )
+from protocol.process.kept import keeping_open
 from protocol.process.lifecycle import building, closing_leftovers, outage_seconds, waiting_out_outages
 from protocol.process.role import Role
 from protocol.transport.access import LOOPBACK, Access
@@ -49,6 +50,7 @@ class SerialBackend:
         self._watchdog = self._cleanup.enter_context(closing(Watchdog(patience, log)))
         self._cleanup.enter_context(waiting_out_outages(outage_seconds(patience)))
         self._cleanup.enter_context(closing_leftovers())
+        self._cleanup.enter_context(keeping_open())
 
     @contextmanager
     def _roles_generators(self) -> Iterator[None]:

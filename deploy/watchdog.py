@@ -1,4 +1,4 @@
-"""Applies `patience` to a `--serial` run, which has no process to restart: a step that hangs is interrupted."""
+"""Applies `patience` inside a process: a call that hangs is interrupted, so that its environment can be rebuilt."""
 
 import signal
 import sys
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from protocol.errors import RunError
+from protocol.errors import HangError
 from protocol.process.lifecycle import BUILDING_PATIENCE_FACTOR, PROGRESS
 
 CHECK_SECONDS = 0.5
@@ -19,7 +19,7 @@ SHOWN_FRAMES = 6
 
 
 class Watchdog:
-    """Logs where a watched block hangs, and raises a RunError there. A `patience` of 0 waits for ever.
+    """Logs where a watched block hangs, and raises a HangError there. A `patience` of 0 waits for ever.
 
     Python can raise only on the main thread, and only once native code returns to it. Otherwise the log is all.
     """
@@ -81,7 +81,7 @@ class Watchdog:
     def _raise(self, number: int, frame: object) -> None:
         hang, self._hang = self._hang, None
         if hang and hang[0] == PROGRESS.count:  # or the step has ended meanwhile
-            raise RunError(hang[1])
+            raise HangError(hang[1])
 
     def close(self) -> None:
         self._closed.set()

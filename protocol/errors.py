@@ -28,6 +28,10 @@ class RunError(_Redacted, RuntimeError):
     """A run failed. The message holds the failing role's traceback."""
 
 
+class HangError(RunError):
+    """Raised inside a call that has made no progress for `patience` seconds."""
+
+
 class StorageError(OSError):
     """The replay server could not write its journal."""
 

@@ -81,6 +81,14 @@ class EnvSettings(Section, frozen=True):
             "text. If it is empty, agents with equal spaces share a policy."
         ),
     ] = {}
+    instances: Annotated[
+        int,
+        Meta(
+            ge=0,
+            description="Largest number of instances of the environment that may be open at once, over the whole run "
+            "and all its tasks. Where they are too few for both, training and evaluation take turns. 0 is no limit.",
+        ),
+    ] = 0
     history: Annotated[
         int,
         Meta(

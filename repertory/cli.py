@@ -17,6 +17,7 @@ from deploy.placement import Placement
 from protocol.errors import InputError, RunError, exit_as_error, redact_tracebacks
 from protocol.finite import NotFiniteError
 from protocol.formats.run_folder import RunFolder, Tail
+from protocol.process.kept import keeping_open
 from protocol.process.role import YOUNG_OBJECTS
 from protocol.secrets import redacted_text
 from repertory._api.functions import check_minutes, flag_changes
@@ -160,8 +161,9 @@ def train(
 
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from, dataset, tracker)
-    if launch := prepare_train(config, settings, out, COMMAND_START, placement, resume, trust):
-        _start(launch, placement, detach)
+    with keeping_open():
+        if launch := prepare_train(config, settings, out, COMMAND_START, placement, resume, trust):
+            _start(launch, placement, detach)
 
 
 @app.command()
@@ -186,7 +188,7 @@ def resume(
     check_minutes(minutes)
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or [])
-    with trusting(trust, env, settings), giving(environments_of(run, env or None)):
+    with trusting(trust, env, settings), giving(environments_of(run, env or None)), keeping_open():
         launch = prepare_resume(run, settings, minutes, COMMAND_START, placement, checkpoint)
         _start(launch, placement, detach)
 
@@ -290,7 +292,7 @@ def evaluate(
     from repertory._launch.trust import trusting
 
     given = parse_changes(changes or [])
-    with trusting(trust, env, given), conditions(run, env or None, given) as settings:
+    with trusting(trust, env, given), keeping_open(), conditions(run, env or None, given) as settings:
         if video:
             check_video(video.expanduser())
         result = evaluation.evaluate(run, checkpoint, episodes, seed, against, simulations, task, settings, sample)
@@ -379,8 +381,9 @@ def check(config: Config = None, env: Env = None, changes: Changes = None, datas
     """Try a config in seconds: test its environment, act, learn, save and load."""
     from repertory._commands.check import rehearse
 
-    for line in rehearse(config, parse_changes(changes or []) | flag_changes(env=env, dataset=dataset)):
-        print(f"ok  {line}", flush=True)
+    with keeping_open():
+        for line in rehearse(config, parse_changes(changes or []) | flag_changes(env=env, dataset=dataset)):
+            print(f"ok  {line}", flush=True)
 
 
 @app.command()

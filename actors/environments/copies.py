@@ -2,9 +2,11 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -21,7 +23,7 @@ from actors.environments.contract import (
     stack_observations,
     stack_scalars,
 )
-from protocol.errors import InputError, redacted_traceback
+from protocol.errors import HangError, InputError, RunError, redacted_traceback
 from protocol.process.lifecycle import building, has_worked, wait_to_retry
 from protocol.secrets import redacted_text
 from protocol.transport.packing import Array
@@ -31,8 +33,24 @@ T = TypeVar("T")
 # A copy's error is passed on if it is this many in a row. Errors further apart than HEALTHY_STEPS are not in a row.
 MAX_ERRORS = 3
 HEALTHY_STEPS = 1000
+# The errors of a simulator that is out of reach. They are in a row only while no step works in between.
+LOST_CONTACT = (ConnectionError, TimeoutError, EOFError, HangError)
 
 _log = logging.getLogger(__name__)
+_vectors: WeakSet["Copies"] = WeakSet()  # all of this process
+_most_open: Counter[str] = Counter()  # by name: the most copies that have worked at once in this process
+
+
+def _one_line(error: Exception) -> str:
+    return redacted_text(f"{type(error).__name__}: {error}").splitlines()[0].removesuffix(": ")
+
+
+def too_many(name: str, others: int, error: Exception) -> RunError:
+    """The error for a copy that could not be opened beside `others` that are open."""
+    return RunError(
+        f"environment {name!r} could not be opened beside {others:,} that {'is' if others == 1 else 'are'} open "
+        f"({_one_line(error)}). If it allows only so many at once, set env.instances = {others}"
+    )
 
 
 def build_patiently(name: str, build: Callable[[], T], since: float) -> T:
@@ -62,18 +80,24 @@ class Copies(VectorEnv[Any, Any, Any]):
     The info of `reset` and `step` is `{"copies": [each copy's own info], "broken": bool [count]}`. A broken copy raised
     in this step, and was rebuilt and reset: its observation and info are those of the new episode, its reward is 0, and
     it has not ended. The rebuilt copy takes the old one's place in `envs`, and `errors` has its error in one line.
+
+    `instances` is the setting. With it, the copies are taken for clients of a rig or a simulator, so any error
+    may stand for lost contact.
     """
 
-    def __init__(self, name: str, build: Callable[[], AnyEnv], count: int) -> None:
+    def __init__(self, name: str, build: Callable[[], AnyEnv], count: int, instances: int = 0) -> None:
         self._name = name
+        self._instances = instances
+        self._lost_contact = Exception if instances else LOST_CONTACT
         self._build = build
         self.num_envs = count
         self.envs: list[AnyEnv] = []
         self.errors: dict[int, str] = {}  # the latest of each copy that has raised in a step
         self._discarded: set[int] = set()  # the copies that are closed and have not been rebuilt
+        _vectors.add(self)
         try:
             for _ in range(count):
-                self.envs.append(build_patiently(name, build, time.monotonic()))
+                self.envs.append(self._open())
             self._declare_spaces()
         except BaseException:
             self.close()
@@ -87,6 +111,25 @@ class Copies(VectorEnv[Any, Any, Any]):
         self._errors_in_a_row = [0] * count
         self._last_error_step = [0] * count
         self._failing_since = [0.0] * count  # when each copy last raised after a step that had worked
+
+    def _open(self) -> AnyEnv:
+        """Build a further copy. More than have ever worked at once may be too many, which no waiting would cure."""
+        others = self._open_copies()
+        try:
+            if self._instances or not others or others < _most_open[self._name]:
+                return build_patiently(self._name, self._build, time.monotonic())
+            with building():
+                return self._build()
+        except (ContractError, InputError):
+            raise
+        except Exception as error:
+            if not others:
+                raise
+            raise too_many(self._name, others, error) from error
+
+    def _open_copies(self) -> int:
+        """Those of this environment in the whole process."""
+        return sum(len(one.envs) - len(one._discarded) for one in _vectors if one._name == self._name)
 
     def _declare_spaces(self) -> None:
         self.single_observation_space = self.envs[0].observation_space
@@ -111,10 +154,21 @@ class Copies(VectorEnv[Any, Any, Any]):
                     with building():
                         results.append(checked_result(self.envs[index].reset(seed=own_seed), 2, RESET_FORM))
                 except Exception as error:
-                    results.append(self._recover(index, error))
+                    results.append(self._recover_from_reset(index, error))
+            _most_open[self._name] = max(_most_open[self._name], self._open_copies())
             observations, infos = zip(*results, strict=True)
             stacked = stack_observations(self.single_observation_space, observations)
         return stacked, {"copies": list(infos), "broken": np.zeros(self.num_envs, np.bool_)}
+
+    def _recover_from_reset(self, index: int, error: Exception) -> Any:
+        """As `_recover`. A client that connects only as it is reset may turn out here to be one too many."""
+        others = self._open_copies() - self.num_envs + index
+        try:
+            return self._recover(index, error)
+        except LOST_CONTACT as last_error:
+            if not others or others < _most_open[self._name]:
+                raise
+            raise too_many(self._name, others, last_error) from last_error
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         """Play a batch of actions, or a list with each copy's action. A copy whose episode has ended resets instead."""
@@ -147,8 +201,7 @@ class Copies(VectorEnv[Any, Any, Any]):
                 index = len(results)
                 observation, info = self._recover(index, error)
                 broken[index] = True
-                cause = redacted_text(f"{type(error).__name__}: {error}")
-                self.errors[index] = cause.splitlines()[0].removesuffix(": ")
+                self.errors[index] = _one_line(error)
             results.append((observation, 0.0, False, False, info))
         return results
 
@@ -160,12 +213,14 @@ class Copies(VectorEnv[Any, Any, Any]):
         if self._steps - self._last_error_step[index] > HEALTHY_STEPS:
             self._errors_in_a_row[index] = 0
         at_once = self._errors_in_a_row[index] > 0 and self._steps - self._last_error_step[index] <= 1
+        lost_contact = isinstance(error, self._lost_contact)
         if not at_once:
             self._failing_since[index] = time.monotonic()
+            if lost_contact:
+                self._errors_in_a_row[index] = 0
         self._last_error_step[index] = self._steps
         # A client that connects only when it is stepped can be rebuilt while its simulator is still down.
-        disconnected = at_once and isinstance(error, ConnectionError)
-        if not (disconnected and wait_to_retry(self._name, self._failing_since[index])):
+        if not (at_once and lost_contact and wait_to_retry(self._name, self._failing_since[index])):
             self._errors_in_a_row[index] += 1
         if self._errors_in_a_row[index] >= MAX_ERRORS:
             raise error

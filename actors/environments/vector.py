@@ -5,6 +5,7 @@ is the episode's `last`: the final observation, and nothing else.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from actors.environments.atari import ENDS_AT_LOST_LIFE, LIFE_OPTIONS, ShrunkScreens
 from actors.environments.copies import Copies
 from actors.environments.info_columns import InfoColumns
+from actors.environments.instances import is_batched, is_scarce
 from actors.environments.masks import Masks
 from actors.environments.native import AnyVectorEnv, checked_reset, checked_step, native_vector
 from actors.environments.one_copy import copy_builder
@@ -25,7 +27,7 @@ from protocol.finite import check_finite
 from protocol.formats.spaces import UNTRIED, Reading, Spaces
 from protocol.interfaces.task import Situation, compacted
 from protocol.messages import Episode
-from protocol.process.lifecycle import close_with_role
+from protocol.process.kept import Loan, borrow
 from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
 
@@ -34,9 +36,17 @@ def make_vector(settings: EnvSettings, count: int, threads: int, reading: Readin
     """Make `count` environments with next-step autoreset: natively vectorised if possible, and otherwise `Copies`."""
     vector = native_vector(settings, count, threads, reading)
     if vector is None:
-        vector = Copies(settings.name, copy_builder(settings, reading), count)
-    close_with_role(vector)
+        vector = Copies(settings.name, copy_builder(settings, reading), count, settings.instances)
     return vector
+
+
+def borrow_vector(settings: EnvSettings, count: int, threads: int, reading: Reading) -> Loan[AnyVectorEnv]:
+    """The result of `make_vector`. A scarce simulator is built only if this process has not kept one that suits."""
+    recipe = None
+    if is_scarce(settings):
+        width = None if is_batched(settings) else count
+        recipe = (settings, width, reading.form == "copies", reading.replaces, reading.preprocesses_atari)
+    return borrow(settings.name, recipe, partial(make_vector, settings, count, threads, reading))
 
 
 class Environments:
@@ -62,7 +72,8 @@ class Environments:
         self._info_keys = info_keys
         self._name = settings.name
         self._history = settings.history
-        self.vector = make_vector(settings, count, threads, reading)
+        self._loan = borrow_vector(settings, count, threads, reading)
+        self.vector = self._loan.simulator
         self._copies = self.vector if isinstance(self.vector, Copies) else None
         try:
             ale = is_atari(settings)
@@ -165,4 +176,4 @@ class Environments:
         return np.asarray(pictures[0])
 
     def close(self) -> None:
-        self.vector.close()
+        self._loan.close()

@@ -24,6 +24,7 @@ from actors.evaluation.play import Work
 from actors.evaluation.scoring import Mode, Seed, exploring
 from actors.evaluation.video import Recording, write_video
 from protocol.interfaces.task_names import task_key
+from protocol.process.kept import close_kept
 from protocol.process.role import RoleContext
 from protocol.secrets import redacted_text
 
@@ -100,7 +101,11 @@ class RunVideos:
             path.parent.mkdir(exist_ok=True)
             write_video(_dated(recording, updates), path)
 
-        if task not in self._failed and (problem := (yield from forked(work, self._patience, limit))):
+        if task in self._failed:
+            return
+        if mode.run.env.instances:
+            close_kept()
+        if problem := (yield from forked(work, self._patience, limit)):
             self._failed.add(task)
             note = f"no video of {task} could be rendered, which does not affect the run: {problem}"
             self._folder.log(f"Warning: {note}" if asked_for else f"For the report, {note}")

@@ -28,6 +28,7 @@ from deploy.role_kinds import RoleId
 from protocol.errors import InputError, PeerLostError, StorageError, exit_as_error, redacted_traceback
 from protocol.process import variables
 from protocol.process.global_random import seed_global_generators
+from protocol.process.kept import keeping_open
 from protocol.process.lifecycle import PROGRESS, building, closing_leftovers, waiting_out_outages
 from protocol.process.role import YOUNG_OBJECTS, Role
 from protocol.secrets import redacted_text
@@ -134,6 +135,7 @@ class Worker:
             with (
                 exit_as_error(),
                 closing_leftovers(),
+                keeping_open(),
                 waiting_out_outages(0.0) as worked,
             ):  # it can be restarted instead
                 with building():

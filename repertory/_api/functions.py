@@ -148,9 +148,10 @@ def _in_callers_process(creators: "Creators", to_send: bool = False) -> Iterator
 
     from actors.environments.ids import pack_given
     from protocol.process.global_random import keeping_global_generators
+    from protocol.process.kept import keeping_open
     from repertory._launch.own_environments import giving
 
-    with giving(creators), keeping_global_generators(), torch.random.fork_rng(devices=[]):
+    with giving(creators), keeping_global_generators(), torch.random.fork_rng(devices=[]), keeping_open():
         if to_send:
             pack_given()
         yield

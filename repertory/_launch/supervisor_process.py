@@ -17,6 +17,7 @@ from protocol.errors import redact_tracebacks
 from protocol.formats.files import keep_from_children
 from protocol.formats.run_folder import RunFolder
 from protocol.interfaces.experiment import Experiment
+from protocol.process.kept import close_kept, keeping_open
 from repertory._launch.build import stored_experiment
 from repertory._launch.stored_run import open_run
 from repertory._launch.trackers.processes import tracking
@@ -42,6 +43,8 @@ class Launch:
         supervisor: Callable[..., Supervisor] = Supervisor,
     ) -> None:
         """Run the supervisor in this process until the run ends, then release the lock."""
+        if not placement.serial:
+            close_kept()  # the roles have processes of their own
         with tracking(self.experiment.run, self.folder):  # outermost, so that no tracker keeps the run locked
             try:
                 with RunConsole(self.folder, self.log_start) as console:
@@ -52,6 +55,7 @@ class Launch:
 
     def spawn(self, placement: Placement, detach: bool) -> "subprocess.Popen[bytes]":
         """Run the supervisor in a child process, which inherits the lock, and reads given environments from a pipe."""
+        close_kept()
         given = pack_given()
         import_path = [str(Path(entry).absolute()) for entry in sys.path]
         arguments = [str(self.folder.path), self.lock, self.origin, self.log_start, placement, import_path]
@@ -82,7 +86,9 @@ def main(arguments: str) -> None:
     try:
         unpack_given(sys.stdin.buffer.read())
         with trusting(True):  # the process that launched it has checked, and written the config
-            experiment = stored_experiment(folder, open_run(folder.path).settings(), try_environments=True)
+            settings = open_run(folder.path).settings()
+            # A rig is not moved at random a second time.
+            experiment = stored_experiment(folder, settings, try_environments=not settings.env.instances)
     except Exception as error:  # it worked in the launching script, so it needs something that exists only there
         reason = (
             f"{error}. The run has a process of its own: pass your environment's class or function as `env`, "
@@ -95,4 +101,5 @@ def main(arguments: str) -> None:
 
 if __name__ == "__main__":
     redact_tracebacks()
-    main(sys.argv[1])
+    with keeping_open():
+        main(sys.argv[1])

@@ -11,7 +11,7 @@ from actors.environments.info_columns import InfoColumns
 from actors.environments.vector import make_vector
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import EnvSettings
-from repertory import InputError
+from repertory import InputError, RunError
 from repertory._launch.config import parse_changes, read_settings
 
 ACTIONS = np.zeros(2, int)
@@ -112,10 +112,10 @@ def test_a_copy_that_no_rebuild_helps_raises_its_error_and_logs_no_tracebacks(ca
     assert not caplog.text
 
 
-def test_a_failed_build_closes_the_copies_before_it():
+def test_a_second_copy_that_fails_to_build_names_the_setting_and_closes_the_first():
     first = Plain()
-    with pytest.raises(IndexError):
-        Copies("script:Plain", [first].pop, 2)
+    with pytest.raises(RunError, match=r"IndexError.* set env\.instances = 1"):
+        Copies("script:Alone", [first].pop, 2)
     assert first.closes == 1
 
 
