@@ -1,0 +1,113 @@
+"""Gymnasium's spaces as TOML, with the names that their constructors use."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from gymnasium import spaces
+from msgspec import Meta, Struct
+
+from actors.environments.spaces.records import MAX_WIDTH, AnySpace
+from protocol.errors import InputError
+from protocol.tables import Dtype
+
+ShapeDtype = Literal["float32", "uint8", "bool"]
+_Size = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
+_Shape = Annotated[tuple[_Size, ...], Meta(min_length=1, max_length=4)]
+_Parts = Annotated[list[Any], Meta(min_length=1)]
+
+
+class _Typed(Struct, tag_field="type", tag=True, forbid_unknown_fields=True):
+    pass
+
+
+class Box(_Typed):
+    low: float | list[Any] | None = None  # by default, the dtype's own
+    high: float | list[Any] | None = None
+    shape: _Shape | None = None  # by default, that of the bounds
+    dtype: Dtype = "float32"
+
+
+class Discrete(_Typed):
+    n: _Size
+    start: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
+
+
+class MultiDiscrete(_Typed):
+    nvec: Annotated[list[_Size], Meta(min_length=1)]
+    start: list[int] | None = None
+
+
+class MultiBinary(_Typed):
+    n: _Size | _Shape
+
+
+class Text(_Typed):
+    max_length: _Size
+    min_length: Annotated[int, Meta(ge=0)] = 1
+    charset: Annotated[str, Meta(min_length=1)] = "".join(sorted(spaces.text.alphanumeric))
+
+
+class Tuple(_Typed):
+    spaces: _Parts
+
+
+class OneOf(_Typed):
+    spaces: _Parts
+
+
+def declared_space(given: Any, name: str, dtype: ShapeDtype = "float32") -> AnySpace:
+    """The space for a number, which is a Discrete; a shape, which is a Box of `dtype`; or a table.
+
+    A table with a `type` is that space, and any other is a Dict. `name` says in an error where `given` stands.
+    """
+    if isinstance(given, dict) and given and not isinstance(given.get("type"), str):
+        return spaces.Dict({key: declared_space(part, f"{name}.{key}") for key, part in given.items()})
+    kinds = _Size | _Shape | Box | Discrete | MultiDiscrete | MultiBinary | Text | Tuple | OneOf
+    try:
+        return _space(msgspec.convert(given, kinds), name, dtype)
+    except InputError:
+        raise
+    except (msgspec.ValidationError, ArithmeticError, AssertionError, TypeError, ValueError) as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _space(declared: Any, name: str, dtype: ShapeDtype) -> AnySpace:
+    match declared:
+        case int(count):
+            return spaces.Discrete(count)
+        case tuple(shape):
+            return _box(Box(-1, 1, shape) if dtype == "float32" else Box(shape=shape, dtype=dtype))
+        case Box():
+            return _box(declared)
+        case Discrete(count, start):
+            return spaces.Discrete(count, start=start)
+        case MultiDiscrete(counts, start):
+            return spaces.MultiDiscrete(counts, start=start)
+        case MultiBinary(shape):
+            _check_size(shape if isinstance(shape, tuple) else (shape,))
+            return spaces.MultiBinary(shape)
+        case Text(longest, shortest, charset):
+            return spaces.Text(longest, min_length=shortest, charset=charset)
+    parts = [declared_space(part, f"{name}.spaces[{index}]") for index, part in enumerate(declared.spaces)]
+    return spaces.Tuple(parts) if isinstance(declared, Tuple) else spaces.OneOf(parts)
+
+
+def _box(box: Box) -> spaces.Box:
+    dtype = np.dtype(box.dtype)
+    least, most = -math.inf, math.inf
+    if dtype.kind != "f":
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low = np.array(least if box.low is None else box.low, dtype)
+    high = np.array(most if box.high is None else box.high, dtype)
+    shape = box.shape or np.broadcast_shapes(low.shape, high.shape)
+    if not shape:
+        raise ValueError("a Box needs a `shape`, or a list as `low` or `high`")
+    _check_size(shape)
+    return spaces.Box(np.full(shape, low), np.full(shape, high), shape, dtype.type)
+
+
+def _check_size(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MAX_WIDTH:
+        raise ValueError(f"the shape {list(shape)} is past the limit of {MAX_WIDTH:,} values")
