@@ -22,8 +22,6 @@ from protocol.settings import Section
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 
-# Messages that may await the server's acknowledgement. This hides the round trip, and bounds memory if it is down.
-MAX_UNACKNOWLEDGED = 8
 FIRST_PAUSE = 0.002  # seconds. A blocked actor backs off exponentially from this
 
 
@@ -109,9 +107,7 @@ class Actor:
         """Reanalyse one batch if that is due, or else play one step. Returns False if the task is blocked."""
         if runner.reanalyser and runner.reanalyser.due:
             return runner.reanalyser.reanalyse(self._weights.info.progress)
-        if runner.awaits_room or self._replay.unacknowledged >= MAX_UNACKNOWLEDGED:
-            return False
-        if runner.tables.intersection(self._replay.without_credit()):
+        if runner.awaits_room or runner.sender.blocked:
             return False
         runner.play()
         self._heartbeat.work += runner.count

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from actors.chunker import chunker_for, divided
+from actors.chunker import chunker_for
 from actors.environments.batched import make_environments
 from actors.reanalyse import Reanalyser
 from actors.reservation import Reservation
 from actors.seat_rollout import SeatRollout, failed_episode
+from actors.sender import Sender
 from actors.weights import WeightsClient
 from protocol.compiling.compiled import Compiler
-from protocol.finite import FINITE_FIELDS, check_finite
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.policy import Explore
 from protocol.messages import Episode, WeightsInfo
@@ -23,8 +23,6 @@ from protocol.transport.client import ReplayClient
 from protocol.transport.packing import Array
 
 GOLDEN_RATIO_STEP = (math.sqrt(5) - 1) / 2
-# Episode results travel in a message's header, which fits this many even if each has the most statistics allowed.
-EPISODES_IN_MESSAGE = 200
 
 
 def exploration_ranks(slot: int, environments: int) -> Array:
@@ -46,13 +44,6 @@ def steps_between_checks(algorithm: Algorithm[Section]) -> int:
     if algorithm.max_lag is None and (on_policy or not paced):
         return 4
     return 25
-
-
-def first_items(chunks: Chunks) -> Array:
-    """[chunks]: the index of the row that holds each chunk's first item."""
-    assert chunks.lengths is not None and chunks.item is not None
-    items = np.flatnonzero(chunks.item)
-    return np.asarray(items[items.searchsorted(chunks.lengths.cumsum() - chunks.lengths)])
 
 
 class Rollout:
@@ -100,10 +91,7 @@ class Runner:
         compiler: Compiler | None = None,
     ) -> None:
         self.count = len(ranks)
-        # The tables that this runner inserts into. A table that only the learner fills must not block it.
-        self.tables: set[str] = set()
-        self._algorithm = algorithm
-        self._task = algorithm.task.name if multitask else ""  # as ADD_TRAJECTORY_RESULT names it
+        self.sender = Sender(algorithm, multitask, replay)
         self._weights = weights
         self._replay = replay
         self._episodes: list[Episode] = []
@@ -140,28 +128,9 @@ class Runner:
     def _send(self, played: Chunks | None) -> None:
         """Send these chunks, if any, and the results of the episodes that have ended since the last call."""
         if played is not None:
-            if self._reservation:
-                played = self._reservation.admitted(played)
-            for part in divided(played, self._algorithm.run.replay.capacity):
-                self._add(part, self._algorithm.cut.steps_in(part))
-        for start in range(0, len(self._episodes), EPISODES_IN_MESSAGE):
-            self._replay.add_results(self._episodes[start : start + EPISODES_IN_MESSAGE], self._task)
+            self.sender.add(self._reservation.admitted(played) if self._reservation else played)
+        self.sender.add_results(self._episodes)
         self._episodes = []
-
-    def _add(self, played: Chunks, steps: int) -> None:
-        """Let the algorithm turn played rows into rows of its tables, and insert those as `steps` environment steps."""
-        # The Gymnasium adapter checks its own values at each step. This covers a board game's, and the policy's.
-        for name in played.rows:
-            if name in FINITE_FIELDS:
-                check_finite(self._algorithm.task.name, f"a step with {name!r}", played.rows[name])
-        # An unroll's first `after` rows were played as the context of the one before, and so under its reservation.
-        carried_over = self._algorithm.cut.after if self._reservation else 0
-        played.per_chunk["weights_version"] = played.rows.pop("version")[first_items(played) + carried_over]
-        for table, chunks in self._algorithm.record(played).items():
-            if not (self._reservation and table == self._reservation.table):  # a reservation overrides its credit
-                self.tables.add(table)
-            self._replay.add(table, chunks, steps)
-            steps = 0  # count the environment steps once, however many tables store them
 
     def close(self) -> None:
         self._send(self._rollout.chunker.drain())

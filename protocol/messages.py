@@ -1,7 +1,7 @@
 """The body of each instruction and of its reply. docs/protocol.md describes them."""
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -11,6 +11,8 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Positive = Annotated[int, Meta(ge=1, le=2**32)]
 Name = Annotated[str, Meta(max_length=256)]
 Real = Annotated[float, Meta(ge=-1e300, le=1e300)]  # which rules out NaN
+Statistics = Annotated[dict[Name, Real], Meta(max_length=64)]
+End = Literal["", "terminated", "truncated", "failed"]
 MAX_ACTORS = 10_000
 MAX_WORLD = 4096
 MAX_TASKS = 256
@@ -138,7 +140,7 @@ class Reserve(Request):
 
     instruction = "RESERVE"
     table: Name
-    count: Positive
+    count: Annotated[int, Meta(ge=0, le=2**32)]  # 0 only gives the earlier room back
     actor: Count  # its slot
 
 
@@ -161,7 +163,7 @@ class Updated(Struct):
 class Episode(Struct, forbid_unknown_fields=True, omit_defaults=True):
     score: Real = field(name="return")
     length: Count
-    statistics: Annotated[dict[Name, Real], Meta(max_length=64)] = {}
+    statistics: Statistics = {}
     error: Name = ""  # what the environment raised, if that ended the episode
 
 
@@ -207,6 +209,28 @@ class Act(Request):
     instruction = "ACT"
     explore: bool = True
     task: Name = ""
+
+
+class Step(Request, omit_defaults=True):
+    """What a client observed in an episode whose loop it runs. `transport/values.py` gives the form of the values."""
+
+    instruction = "STEP"
+    episode: Count  # the client's own number for it
+    step: Count  # the actions that the client has received in it. A retry repeats it
+    task: Name = ""
+    observation: Any = None
+    action_mask: Any = None
+    reward: Real = 0.0
+    end: End = ""  # "failed" is a truncation whose return does not count
+    statistics: Statistics = {}
+
+
+class Stepped(Struct):
+    """The reply to a STEP that is not its episode's end."""
+
+    action: Any
+    evaluation: bool  # the episode is scored, and not learned from
+    weights: WeightsInfo
 
 
 class Report(Struct, forbid_unknown_fields=True):

@@ -87,7 +87,9 @@ class Admission:
         # Keying by slot lets a restarted actor free the room of a predecessor whose connection only fell silent.
         gate.reservations.pop(request.actor, None)
         gate.waiting.pop(request.actor, None)
-        if call.peer.connected:
+        if not request.count:
+            call.reply(Reserved(0))
+        elif call.peer.connected:
             gate.waiting[request.actor] = (call, request)
             call.peer.on_leave[self._leave] = None
         self._admit(request.table)

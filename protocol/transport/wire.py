@@ -62,7 +62,7 @@ class Message:
         """Decode the body, and check it against the type `kind`."""
         try:
             return msgspec.msgpack.decode(self.header.body, type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(f"bad {self.header.instruction} body: {error}") from None
 
 

@@ -9,9 +9,10 @@ import pytest
 import torch
 from harness import metrics, turns
 
-from actors.actor import MAX_UNACKNOWLEDGED, Actor
+from actors.actor import Actor
 from actors.evaluation.evaluator import Evaluator
 from actors.runner import exploration_ranks, steps_between_checks
+from actors.sender import MAX_UNACKNOWLEDGED
 from learner.loop import Learner
 from protocol.formats.checkpoint import Checkpoint
 from repertory._launch.build import build_experiment
