@@ -24,7 +24,7 @@ from actors.environments.contract import (
     stack_scalars,
 )
 from protocol.errors import HangError, InputError, RunError, redacted_traceback
-from protocol.process.lifecycle import building, has_worked, wait_to_retry
+from protocol.process.lifecycle import PROGRESS, building, has_worked, wait_to_retry
 from protocol.secrets import redacted_text
 from protocol.transport.packing import Array
 
@@ -147,6 +147,7 @@ class Copies(VectorEnv[Any, Any, Any]):
             seed = range(seed, seed + self.num_envs)
         self._seeds = [None] * self.num_envs if seed is None else list(seed)
         self._ended = [False] * self.num_envs
+        self._has_worked = False  # for its new user, if it has been kept
         results = []
         with refusing_breaches(self._name):
             for index, own_seed in zip(range(self.num_envs), self._seeds, strict=True):
@@ -224,6 +225,8 @@ class Copies(VectorEnv[Any, Any, Any]):
             self._errors_in_a_row[index] += 1
         if self._errors_in_a_row[index] >= MAX_ERRORS:
             raise error
+        PROGRESS.count += 1  # closing has a `patience` of its own, but not the longer one for building
+        self._discard(index)
         try:
             result = build_patiently(self._name, partial(self._rebuild, index), self._failing_since[index])
         except Exception as next_error:

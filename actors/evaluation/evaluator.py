@@ -26,6 +26,7 @@ from protocol.formats.run_folder import config_text
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
 from protocol.messages import Report
+from protocol.process.lifecycle import PROGRESS
 from protocol.process.meters import Heartbeat
 from protocol.process.role import RoleContext, seeds
 from protocol.settings import Section
@@ -51,6 +52,8 @@ class Evaluator:
 
     Under `evaluation.every`, it evaluates the weights that the learner has queued instead. With `final`, it evaluates
     what is left in that queue and `checkpoints/latest`, and finishes.
+
+    Where it shares its environments with an actor, it says that it `wants_turn`, and plays once it `has_turn`.
     """
 
     def __init__(self, experiment: Experiment, role_context: RoleContext, final: bool = False) -> None:
@@ -66,6 +69,8 @@ class Evaluator:
         self._seed = seeds(self._run.seed, "evaluator", *role_context.incarnation)
         self._random = np.random.default_rng(self._seed.spawn(1)[0])
         self._final = final
+        self.wants_turn = False
+        self.has_turn = True
         self._evaluations = 0
         self._modes = [evaluation_mode(one, self._weights.networks) for one in experiment.algorithms.values()]
         context = ScorerContext(role_context, self._seed, self._heartbeat)
@@ -86,6 +91,7 @@ class Evaluator:
         pieces = SERIAL_PIECES if self._run.evaluation.every and not wait else 1
         for _ in range(pieces):
             idle = next(self._work, None)
+            PROGRESS.count += 1
             if idle is not False:
                 break
         self._replay.poll()
@@ -113,12 +119,18 @@ class Evaluator:
                 self._weights.ask()
                 while self._weights.asking:
                     yield True
+            yield from self._await_turn()
             began = clock()
             if (yield from self._evaluate()):
                 return
             rest_until = began + (clock() - began) / self._run.evaluation.share
             while clock() < rest_until:
                 yield True
+
+    def _await_turn(self) -> Work[None]:
+        self.wants_turn = True
+        while not self.has_turn:
+            yield True
 
     def _follow_queue(self) -> Work[None]:
         while True:
@@ -167,6 +179,7 @@ class Evaluator:
         Queued weights are recorded at each of their `marks`, and at the `seconds` when they were queued. Returns
         whether the weights reached `stop.score`.
         """
+        yield from self._await_turn()
         settings = self._run.evaluation
         goal = self._run.stop.score
         info = self._weights.info
@@ -204,25 +217,26 @@ class Evaluator:
         for task, task_result in result.tasks.items():
             folder.log(f"  {task}: {task_result.text}")
         if settings.video_every and self._evaluations % settings.video_every == 0:
-            self._close_environments()  # a video takes a copy of its own, within `actors.environments`
+            self.close_environments()  # a video takes a copy of its own, within `actors.environments`
             yield from self._videos.record_each_task(info.updates, self._seed)
         self._videos.note(result.watched, info.updates)
         self._evaluations += 1
         if reached_goal and not self._final:
             self._render_last()
+        self.wants_turn = False
         return reached_goal
 
     def _render_last(self) -> None:
-        self._close_environments()
+        self.close_environments()
         self._videos.draw()
         self._videos.render_last(self._weights.info.updates)
 
-    def _close_environments(self) -> None:
+    def close_environments(self) -> None:
         for mode in self._modes:
             mode.close()
 
     def close(self) -> None:
         self._replay.channel.close()
         self._work.close()  # it may be recording a video
-        self._close_environments()
+        self.close_environments()
         self._videos.draw()

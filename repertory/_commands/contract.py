@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from actors.actor import Actor
+from actors.environments.instances import is_scarce
 from deploy.shards import open_server
 from learner.job_modules import job_modules, jobs_on_device
 from learner.loop import Learner
@@ -70,7 +71,9 @@ def check_contract(experiment: Experiment) -> Iterator[str]:
         yield _attempt("export", lambda: _export(trial))
         yield _attempt("run on another device than the CPU", lambda: _on_meta_device(trial))
     yield _attempt("train on two learners", lambda: _two_learners(experiment, "Two learners stayed equal"))
-    if not (experiment.multitask or experiment.algorithm().task.game or experiment.algorithm().task.agents):
+    if experiment.multitask or is_scarce(experiment.algorithm().run.env):  # a second task needs a second instance
+        return
+    if not (experiment.algorithm().task.game or experiment.algorithm().task.agents):
         twice = MultitaskExperiment(experiment.run, dict.fromkeys(("first", "second"), experiment.algorithm()))
         yield _attempt("train on two tasks", lambda: _two_tasks(twice))
 
