@@ -6,7 +6,7 @@
 FROM python:3.11-slim
 
 # Repertory's extras, separated by commas.
-ARG EXTRAS=atari,minatar
+ARG EXTRAS=atari,gcs,minatar,s3
 
 # KubeRay's probes call wget.
 RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -r /var/lib/apt/lists/*

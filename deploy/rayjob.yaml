@@ -1,6 +1,11 @@
 # One run on Kubernetes, under the KubeRay operator. Set `image` to where you have pushed the Dockerfile's image, then:
 #
 #   kubectl apply --filename deploy/rayjob.yaml
+#
+# For a mirror in place of the volume, add `--mirror s3://BUCKET/rainbow` to the entrypoint, delete the claim, and put
+# `emptyDir: {}` where the head mounts it. The head gets the store's keys from this secret:
+#
+#   kubectl create secret generic repertory-mirror --from-env-file=aws.env
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -17,7 +22,7 @@ metadata:
   name: repertory
 spec:
   entrypoint: repertory train rainbow-minatar --actors 8 --address auto --out /runs/rainbow --resume
-  # Each retry has a new Ray cluster and the same volume, so --resume continues the run.
+  # Each retry has a new Ray cluster and the same volume or mirror, so --resume continues the run.
   backoffLimit: 10
   shutdownAfterJobFinishes: true
   runtimeEnvYAML: |
@@ -39,6 +44,8 @@ spec:
           containers:
             - name: head
               image: &image repertory:latest
+              envFrom:
+                - secretRef: {name: repertory-mirror, optional: true}
               resources:
                 requests: {cpu: "4", memory: 8Gi}
                 limits: {memory: 8Gi}

@@ -1,23 +1,29 @@
 #!/bin/bash
-# One run on the nodes of a Slurm job, which must share this folder and have `repertory` on their PATH:
+# One run on the nodes of a Slurm job, each of which needs `repertory` on its PATH, and your modules:
 #
 #   sbatch --nodes 4 --time 2:00:00 deploy/slurm.sh rainbow-minatar --actors 48 --out runs/a --resume
 #
 # A minute before the time limit the run saves and stops. With --resume, a job that is requeued or submitted again
 # continues it. COMMAND=resume runs `repertory resume` in place of `repertory train`. TRUSTED_NETWORK=1 lets learners
 # span nodes, although their traffic is neither authenticated nor encrypted.
+#
+# The nodes need share no folder. With a mirror, a job continues the run whichever node is its head:
+#
+#   sbatch --nodes 4 --requeue deploy/slurm.sh rainbow-minatar --out /tmp/a --resume --mirror s3://bucket/a
 #SBATCH --job-name=repertory
 #SBATCH --open-mode=append
 #SBATCH --exclusive
 #SBATCH --signal=B:TERM@60
 set -euo pipefail
 
-private=$(mktemp -d "$PWD/.repertory-XXXXXX")
+private=$(mktemp -d)
 nodes=()
 # A signal to srun would kill the Ray nodes outright. scancel's signal reaches the job's steps, and not this script.
 trap 'scancel --signal=TERM "$SLURM_JOB_ID"; wait; rm -rf "$private"' EXIT
-export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=$private/token
-od -An -N32 -tx1 /dev/urandom | tr -d ' \n' > "$RAY_AUTH_TOKEN_PATH"
+# srun hands the token to each node in its environment, which only you can read.
+RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
+unset RAY_AUTH_TOKEN_PATH
 
 # address_of NODE [srun ...]: prints NODE's IPv4 address, looked up here, or on the host that the srun command names.
 # Loopback addresses are left out: Debian gives one to a host's own name, and other hosts cannot use it.

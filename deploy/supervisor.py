@@ -41,7 +41,7 @@ class Supervisor:
     """Runs one launch of a run to its end. The caller holds the run folder's lock.
 
     `origin` is as in `RoleContext`. `on_status` is called with the run's status twice a second. The run is
-    stopped once `should_stop` returns True.
+    stopped once `why_stop` returns a reason.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Supervisor:
         origin: float,
         placement: Placement,
         on_status: Callable[[RunStatus], None],
-        should_stop: Callable[[], bool] = lambda: False,
+        why_stop: Callable[[], str] = str,
     ) -> None:
         self._experiment = experiment
         self._folder = folder
@@ -59,7 +59,7 @@ class Supervisor:
         self._placement = placement
         self._serial = placement.serial
         self._on_status = on_status
-        self._should_stop = should_stop
+        self._why_stop = why_stop
         self._run = experiment.run
         self._status = replace(folder.saved_status(), pid=os.getpid(), actors_wanted=self._run.actors.count)
         self._dispatch = Dispatcher({Status: self._answer_status, Scale: self._scale, Stop: self._stop})
@@ -149,8 +149,8 @@ class Supervisor:
                 self._autoscale()
                 self._role_manager.scale(self._status.actors_wanted)
                 finished = self._tick()
-                if self._should_stop() and not self._stop_requests:
-                    self._stop_requests.append("on_evaluation")
+                if (reason := self._why_stop()) and not self._stop_requests:
+                    self._stop_requests.append(reason)
             requested = bool(self._stop_requests) and not finished
             score_reached = EVALUATOR in finished
             seconds = time.monotonic() - self._origin

@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 from typer import Argument, Option
 from typer.core import TyperGroup
@@ -27,6 +28,7 @@ from repertory._commands.dataset import app as dataset_commands
 from repertory._commands.options import Config, RunPath, Trust
 from repertory._commands.sweep import sweep
 from repertory._launch.config import parse_changes, preset_names, preset_path, read_tables
+from repertory._mirror.view import HISTORY, LOG, viewing
 from repertory._report.run_list import print_runs
 from repertory._views.console import describe_status, print_anything
 
@@ -102,6 +104,12 @@ Simulations = Annotated[
 Dataset = Annotated[
     str | None, Option(metavar="DATASET_ID", help="Fill replay from this local Minari data set before the first step.")
 ]
+MirrorUrl = Annotated[
+    str | None,
+    Option("--mirror", metavar="URL", help="Keep a copy of the run in a folder, s3://BUCKET/PATH or gs://BUCKET/PATH."),
+]
+MirrorReplay = Annotated[bool | None, Option("--mirror-replay/--no-mirror-replay", help="Copy replay there too.")]
+RunOrMirror = Annotated[str, Argument(metavar="RUN", help="A run's folder, or its mirror's URL.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -154,15 +162,19 @@ def train(
     address: Address = None,
     bind: Bind = None,
     profile: Profile = False,
+    mirror: MirrorUrl = None,
+    mirror_replay: MirrorReplay = None,
     trust: Trust = False,
 ) -> None:
     """Start a run."""
+    from repertory._launch.mirroring import MirrorFlags
     from repertory._launch.train import prepare_train
 
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or []) | flag_changes(env, actors, seed, minutes, init_from, dataset, tracker)
     with keeping_open():
-        if launch := prepare_train(config, settings, out, COMMAND_START, placement, resume, trust):
+        flags = MirrorFlags(mirror, mirror_replay)
+        if launch := prepare_train(config, settings, out, COMMAND_START, placement, resume, trust, flags):
             _start(launch, placement, detach)
 
 
@@ -178,9 +190,12 @@ def resume(
     address: Address = None,
     bind: Bind = None,
     profile: Profile = False,
+    mirror: MirrorUrl = None,
+    mirror_replay: MirrorReplay = None,
     trust: Trust = False,
 ) -> None:
     """Continue a run, with its weights, optimizer, counters and replay."""
+    from repertory._launch.mirroring import MirrorFlags, pair
     from repertory._launch.own_environments import environments_of, giving
     from repertory._launch.resume import prepare_resume
     from repertory._launch.trust import trusting
@@ -188,9 +203,11 @@ def resume(
     check_minutes(minutes)
     placement = Placement(serial, address, bind, profile).checked()
     settings = parse_changes(changes or [])
-    with trusting(trust, env, settings), giving(environments_of(run, env or None)), keeping_open():
-        launch = prepare_resume(run, settings, minutes, COMMAND_START, placement, checkpoint)
-        _start(launch, placement, detach)
+    with trusting(trust, env, settings), keeping_open():
+        pairing = pair(run, MirrorFlags(mirror, mirror_replay), resume=True)
+        with giving(environments_of(run, env or None)):
+            launch = prepare_resume(run, settings, minutes, COMMAND_START, placement, checkpoint)
+            _start(pairing.attach(launch) if pairing else launch, placement, detach)
 
 
 def _start(launch: "Launch", placement: Placement, detach: bool) -> None:
@@ -206,34 +223,36 @@ def _start(launch: "Launch", placement: Placement, detach: bool) -> None:
 
 @app.command()
 def status(
-    run: RunPath,
+    run: RunOrMirror,
     as_json: Json = False,
     watch: Annotated[bool, Option("--watch", help="Show one live screen until the run ends.")] = False,
 ) -> None:
     """Show a run's progress, its roles and its bottleneck."""
     if watch and as_json:
         raise InputError("--watch draws a screen, so it takes no --json")
-    if watch:
-        from repertory._views import watch as screen
+    with viewing(run, HISTORY if watch else ()) as folder:
+        if watch:
+            from repertory._views import watch as screen
 
-        screen.watch(RunFolder.open(run))
-    elif as_json:
-        print(json.dumps(Run(run).status(), indent=2))
-    else:
-        print(describe_status(RunFolder.open(run).status()))
+            screen.watch(folder)
+        elif as_json:
+            print(msgspec.json.format(msgspec.json.encode(folder.status())).decode())
+        else:
+            print(describe_status(folder.status()))
 
 
 @app.command()
 def logs(
-    run: RunPath,
+    run: RunOrMirror,
     follow: Annotated[bool, Option("--follow", help="Keep printing until the run ends.")] = False,
     role: Annotated[
         str, Option("--role", metavar="ROLE", help="Whose log to print: learner, replay, actor-0 and so on.")
     ] = "learner",
 ) -> None:
     """Print the learner's log, or another role's."""
-    for line in log_lines(RunFolder.open(run), role, follow):
-        print(line, flush=True)
+    with viewing(run, LOG) as folder:
+        for line in log_lines(folder, role, follow):
+            print(line, flush=True)
 
 
 @app.command()
@@ -309,8 +328,8 @@ def evaluate(
 
 
 @app.command()
-def report(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
-    """Compare runs, or all the runs in folders, grouped by seed. Writes report.html in the first folder."""
+def report(runs: Annotated[list[str], Argument(metavar="RUN...")]) -> None:
+    """Compare runs, mirrors, or all the runs in folders, grouped by seed. Writes report.html in the first folder."""
     from repertory._report.page import write_report
 
     print(write_report(runs))

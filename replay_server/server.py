@@ -153,6 +153,10 @@ class ReplayServer:
         """The epoch and the weights' version, which every reply carries."""
         return self._ledger.epoch, self._weights.version
 
+    def count_earlier_steps(self, steps: int) -> None:
+        """Add the environment steps of experience that this replay has never held."""
+        next(iter(self._tables.values())).counters.env_steps += steps
+
     def _env_steps(self) -> int:
         return sum(table.counters.env_steps for table in self._tables.values())
 

@@ -19,5 +19,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: s3
+          create-args: seaweedfs
+      - run: sudo ln -s "$MAMBA_ROOT_PREFIX/envs/s3/bin/weed" /usr/local/bin
       # As root, because the cluster tests build their hosts from Linux namespaces.
       - run: sudo env PYTHON="$(command -v python)" .ci/run

@@ -30,6 +30,11 @@ jobs:
           "${pip[@]}" install --no-deps --index-url https://download.pytorch.org/whl/cpu torch
           "${pip[@]}" install --editable ".[dev]"
           "${pip[@]}" list
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: s3
+          create-args: seaweedfs
+      - run: sudo ln -s "$MAMBA_ROOT_PREFIX/envs/s3/bin/weed" /usr/local/bin
       # As root, because the cluster tests build their hosts from Linux namespaces. With CI set, none of them skips.
       - name: Test
         run: sudo env CI=1 PATH="$RUNNER_TEMP/venv/bin:$PATH" pytest

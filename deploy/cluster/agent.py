@@ -14,6 +14,7 @@ import shlex
 import shutil
 import signal
 import site
+import socket
 import subprocess
 import sys
 import time
@@ -24,6 +25,7 @@ from typing import Any
 FORMAT = 1
 START_SECONDS = 180
 STOP_SECONDS = 30
+CONNECT_SECONDS = 5
 # How the lines begin that `repertory cluster node` prints, and that `HostAgent.start` looks for.
 READY = "Ray is up"
 WARNING = "Warning: "
@@ -67,10 +69,13 @@ class HostAgent:
     def survey(self) -> dict[str, Any]:
         """Describe the host: its Python, the ends of this ssh connection, its Ray node and its live runs."""
         node = self._node()
+        leads = bool(node and "--join-as" not in node.get("flags", ()))
         return {
             "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
             "ssh": os.environ.get("SSH_CONNECTION", "").split(),
             "node": node,
+            "leads": leads,
+            "orphaned": bool(node and not leads and not _answers(node["head"])),
             "token": self._token.read_text() if node else None,
             "runs": [run for run in self._read("runs").get("paths", []) if _is_locked(Path(run) / "lock")],
             "command": str(self._command),
@@ -151,7 +156,7 @@ class HostAgent:
             config = str(_write_atomically(self._root / "configs" / Path(config).name, text.encode()))
         address = self._read("node")["head"]
         arguments = [str(self._command), "train", *flags, "--detach", "--address", address, "--out", str(run), config]
-        self._write("runs", paths=[*self._read("runs").get("paths", []), str(run)])
+        self._write("runs", paths=list(dict.fromkeys([*self._read("runs").get("paths", []), str(run)])))
         _run(arguments, where)
         return str(run)
 
@@ -162,8 +167,8 @@ class HostAgent:
             _run([str(self._command), "stop", run])
         return runs
 
-    def remove(self) -> bool:
-        """Stop the Ray node and delete the installation. Returns whether a node was running."""
+    def stop_node(self) -> bool:
+        """Stop the Ray node. Returns whether one was running."""
         if node := self._node():
             os.kill(node["pid"], signal.SIGTERM)
             deadline = time.monotonic() + STOP_SECONDS
@@ -171,11 +176,26 @@ class HostAgent:
                 if time.monotonic() > deadline:
                     os.kill(node["pid"], signal.SIGKILL)  # its reaper then ends Ray's processes
                 time.sleep(0.1)
+        return node is not None
+
+    def remove(self) -> bool:
+        """Stop the Ray node and delete the installation. Returns whether a node was running."""
+        was_up = self.stop_node()
         if (self._root / "installation.json").exists():
             shutil.rmtree(self._root)
             with contextlib.suppress(OSError):  # the folder stays if it holds runs
                 self._folder.rmdir()
-        return node is not None
+        return was_up
+
+
+def _answers(address: str) -> bool:
+    """Whether anything listens at HOST:PORT."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), CONNECT_SECONDS).close()
+    except OSError:
+        return False
+    return True
 
 
 def _start_time(pid: int) -> str | None:

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from protocol.errors import InputError, unknown
 
 PACKAGES = ("actors", "deploy", "learner", "protocol", "replay_server", "repertory")
-EXTRAS = ("atari", "minatar")
+EXTRAS = ("atari", "gcs", "minatar", "s3")
 MAX_MODULE_BYTES = 64 * 2**20
 # Pinned to the launching machine's version on every host, because hosts exchange these libraries' pickles.
 SAME_VERSION = ("ray",)

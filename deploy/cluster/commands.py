@@ -2,6 +2,7 @@
 
 import ipaddress
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Job:
     text: str | None  # the config file's content. None for a preset.
     out: str | None
     flags: list[str]
+    mirrored: bool = False  # then it can go on under another head
+    extras: tuple[str, ...] = ()  # those that it needs beside the cluster's own
 
 
 def _address_seen_by_ssh(host: Remote, surveys: dict[Remote, Survey]) -> str:
@@ -47,6 +50,7 @@ class Cluster:
     """The hosts of the cluster file at `path`.
 
     A host that fails is skipped from then on, and reported at the end. Only the head's failure stops `up` at once.
+    The head is the first host, until a mirrored run has lost it and another has taken its place.
     """
 
     def __init__(self, spec: ClusterSpec, path: Path) -> None:
@@ -73,16 +77,50 @@ class Cluster:
         if self._failures:
             raise InputError("\n".join(self._failures[host] for host in self._hosts if host in self._failures))
 
+    def _survey(self) -> dict[Remote, Survey]:
+        """Survey all hosts, and take for the head the one whose node is."""
+        surveys = self._each(lambda host: host.call("survey"), self._hosts)
+        if heads := [host for host, survey in surveys.items() if survey["leads"]]:
+            # A head that was cut off and has come back has fewer nodes than the one that replaced it.
+            tokens = Counter(survey["token"] for survey in surveys.values())
+            self._head = max(heads, key=lambda host: (tokens[surveys[host]["token"]], bool(surveys[host]["runs"])))
+        return surveys
+
+    @property
+    def _others(self) -> list[Remote]:
+        return [host for host in self._hosts if host is not self._head]
+
+    def _replace_lost_head(self, surveys: dict[Remote, Survey]) -> Iterator[str]:
+        """If the head is lost, the first host that answers takes its place. `up` goes on without those that do not."""
+        if self._head in self._failures:
+            # A node that still hears its head shows that only this machine has lost sight of it.
+            if not surveys or any(survey["node"] and not survey["orphaned"] for survey in surveys.values()):
+                return
+            self._head = next(iter(surveys))
+        if self._head is not self._hosts[0]:
+            yield from self._failures.values()
+            yield f"{self._head.name} is the head, in place of {self._hosts[0].name}"
+            self._hosts = list(surveys)
+            self._failures.clear()
+
     def up(self, job: Job | None) -> Iterator[str]:
         """Install on every host, start the head and then the other nodes, and start `job` unless a run is live."""
         spec = self._spec
-        head = self._head
         for host in self._hosts[1:]:
             if host.host.learners and not spec.trusted_network:
                 raise InputError(f"{host.name} has learners = true. {UNTRUSTED}, set trusted_network = true")
-        bundle = make_bundle([self._path.parent / Path(module).expanduser() for module in spec.modules], spec.extras)
-        surveys = self._each(lambda host: host.call("survey"), self._hosts)
+        modules = [self._path.parent / Path(module).expanduser() for module in spec.modules]
+        bundle = make_bundle(modules, [*spec.extras, *(job.extras if job else ())])
+        surveys = self._survey()
+        if job and job.mirrored:
+            yield from self._replace_lost_head(surveys)
         self._raise_if_head_failed()
+        head = self._head
+        # Ray's nodes cannot change their head, and would wait for a lost one for minutes.
+        token = surveys[head]["token"] if surveys[head]["leads"] else secrets.token_hex(32)
+        orphans = [host for host, survey in surveys.items() if survey["orphaned"] and survey["token"] != token]
+        for host in self._each(lambda host: host.call("stop_node"), orphans):
+            surveys[host] |= {"node": None, "token": None}
         addresses = self._each(lambda host: self._check(host, surveys), self._hosts)
         self._raise_if_head_failed()
         yield f"Installing on {', '.join(host.name for host in addresses)}"
@@ -91,8 +129,7 @@ class Cluster:
 
         head_node = surveys[head]["node"]
         ray = head_node["head"] if head_node else f"{addresses[head]}:{spec.port}"
-        token = surveys[head]["token"] or secrets.token_hex(32)
-        for hosts in ([head], self._hosts[1:]):
+        for hosts in ([head], self._others):
             started = self._each(lambda host: self._start(host, surveys[host], addresses[host], ray, token), hosts)
             for host, lines in started.items():
                 yield from (f"{host.name}: {line}" for line in lines)
@@ -100,7 +137,8 @@ class Cluster:
 
         runs = surveys[head]["runs"]
         if job and not runs:
-            runs = [head.call("train", **vars(job), folder=str(Path.cwd()) if head.local else None)]
+            folder = str(Path.cwd()) if head.local else None
+            runs = [head.call("train", config=job.config, text=job.text, out=job.out, flags=job.flags, folder=folder)]
         elif job:
             yield "A run is live already, so no other was started. New hosts take their share of its actors."
         yield from self._advice(surveys[head]["command"], runs, ray)
@@ -162,7 +200,7 @@ class Cluster:
         yield f"Down:   repertory cluster down {shell_line([str(self._path)])}"
 
     def status(self) -> Iterator[str]:
-        surveys = self._each(lambda host: host.call("survey"), self._hosts)
+        surveys = self._survey()
         for host, survey in surveys.items():
             yield f"{host.name}: up at {survey['node']['address']}" if survey["node"] else f"{host.name}: down"
         if (head := surveys.get(self._head)) and head["node"]:
@@ -171,10 +209,12 @@ class Cluster:
 
     def down(self) -> Iterator[str]:
         """Stop the live runs, then take down the other nodes, and the head last."""
-        for runs in self._each(lambda host: host.call("stop_runs"), [self._head]).values():
+        training = [host for host, survey in self._survey().items() if survey["runs"]]
+        unreachable = dict(self._failures)
+        for runs in self._each(lambda host: host.call("stop_runs"), training).values():
             yield from (f"Stopped {run}" for run in runs)
-        self._failures.clear()  # a run that cannot be stopped ends with its Ray, and can be resumed
-        for hosts in (self._hosts[1:], [self._head]):
+        self._failures = unreachable  # a run that cannot be stopped ends with its Ray, and can be resumed
+        for hosts in (self._others, [self._head]):
             for host, was_up in self._each(lambda host: host.call("remove"), hosts).items():
                 yield f"{host.name}: {'taken down' if was_up else 'was not up'}"
         self._raise_failures()

@@ -67,7 +67,9 @@ class ClusterSpec(Section, frozen=True):
     modules: Annotated[
         tuple[str, ...], Meta(description="Your Python files and packages to copy to each host, relative to this file.")
     ] = ()
-    extras: Annotated[tuple[str, ...], Meta(description="Repertory's extras to install: `atari`, `minatar`.")] = ()
+    extras: Annotated[
+        tuple[str, ...], Meta(description="Repertory's extras to install: `atari`, `minatar`. A mirror's is added.")
+    ] = ()
     pip: Annotated[
         tuple[str, ...],
         Meta(description="More arguments for `pip install` on each host, such as packages or an index."),

@@ -17,6 +17,8 @@ from protocol.errors import DamagedFileError, InputError
 from protocol.formats import files
 from protocol.formats.files import keep_out_of_git
 from protocol.formats.metrics import METRICS_FORMAT, decode_metrics, evaluation_score
+from protocol.formats.mirror import FORMAT as MIRROR_FORMAT
+from protocol.formats.mirror import RECORD, MirrorRecord, MirrorStatus
 from protocol.messages import Report, ServerStatus
 from protocol.secrets import has_secrets, redacted, redacted_text
 from protocol.settings import Settings
@@ -84,6 +86,7 @@ class RunStatus(Struct):
     evaluators: list[Report] = []
     services: list[Report] = []
     replay: list[ServerStatus] = []
+    mirror: MirrorStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,11 @@ class RunFolder:
         return folder
 
     @property
+    def name(self) -> str:
+        """What messages and reports call the run."""
+        return str(self.path)
+
+    @property
     def config(self) -> Path:
         return self.path / "config.toml"
 
@@ -111,6 +119,11 @@ class RunFolder:
     @property
     def replay(self) -> Path:
         return self.path / "replay"
+
+    @property
+    def replay_left_out(self) -> Path:
+        """An empty file, which says that the run came from a mirror without replay, and has not been resumed since."""
+        return self.path / "replay-left-out"
 
     @property
     def checkpoints(self) -> Path:
@@ -192,6 +205,9 @@ class RunFolder:
         """The saved status, corrected for a supervisor that has died or has stopped writing it."""
         live = self.live  # before the status: a run saves how it ended before it releases its lock
         status = self.saved_status()
+        if record := self.mirror_record():
+            age = None if record.time is None else max(0.0, time.time() - record.time)
+            status.mirror = MirrorStatus(record.url, age, record.problem)
         if status.state in ENDED:
             return status
         if not live:
@@ -200,6 +216,13 @@ class RunFolder:
         elif status.pid and (age := time.time() - (self.path / "status.json").stat().st_mtime) > SILENT_SECONDS:
             status.silent = {"supervisor": age}
         return status
+
+    def mirror_record(self) -> MirrorRecord | None:
+        path = self.path / RECORD
+        return files.read_json(path, MirrorRecord, MIRROR_FORMAT) if path.exists() else None
+
+    def write_mirror_record(self, record: MirrorRecord) -> None:
+        files.write_json(self.path / RECORD, record)
 
     def log(self, line: str) -> None:
         """Append a timestamped line to learner.log, in one write, so that lines of different processes do not mix."""

@@ -40,6 +40,8 @@ def train(
     detach: bool = False,
     address: str | None = None,
     bind: str | None = None,
+    mirror: StrPath | None = None,
+    mirror_replay: bool | None = None,
     on_evaluation: OnEvaluation | None = None,
     trust: bool = False,
 ) -> Run:
@@ -51,6 +53,7 @@ def train(
     `on_evaluation` is called with each evaluation's row of `metrics()`, and stops the run by returning True.
     """
     began = time.monotonic()
+    from repertory._launch.mirroring import MirrorFlags
     from repertory._launch.own_environments import name_environments, remember
     from repertory._launch.train import prepare_train
 
@@ -60,7 +63,10 @@ def train(
     changes = {**(settings or {}), **flag_changes(env_id, actors, seed, minutes, init_from, dataset, tracker)}
     source = os.fspath(config) if isinstance(config, os.PathLike) else config
     with _in_callers_process(creators, to_send=detach or not serial):
-        launch = prepare_train(source, changes, None if out is None else Path(out), began, placement, resume, trust)
+        path = None if out is None else Path(out)
+        launch = prepare_train(
+            source, changes, path, began, placement, resume, trust, MirrorFlags(mirror, mirror_replay)
+        )
         run = Run(launch.folder.path if launch else Path(out or "").expanduser().absolute())
         remember(run.path, creators)
         return _start(launch, placement, detach, on_evaluation) if launch else run
@@ -78,6 +84,8 @@ def resume(
     detach: bool = False,
     address: str | None = None,
     bind: str | None = None,
+    mirror: StrPath | None = None,
+    mirror_replay: bool | None = None,
     on_evaluation: OnEvaluation | None = None,
     trust: bool = False,
 ) -> Run:
@@ -87,6 +95,7 @@ def resume(
     `trust` lets the run import what it names, although this user has not launched that on this machine.
     """
     began = time.monotonic()
+    from repertory._launch.mirroring import MirrorFlags, pair
     from repertory._launch.own_environments import environments_of, remember
     from repertory._launch.resume import prepare_resume
     from repertory._launch.trust import trusting
@@ -95,12 +104,13 @@ def resume(
     placement = Placement(serial, address, bind).checked()
     check_callback(on_evaluation, detach)
     with trusting(trust, env, settings):
+        pairing = pair(Path(run), MirrorFlags(mirror, mirror_replay), resume=True)
         creators = environments_of(Path(run), env)
     with _in_callers_process(creators, to_send=detach or not serial):
         with trusting(trust, env, settings):
             launch = prepare_resume(Path(run), settings or {}, minutes, began, placement, str(checkpoint))
         remember(launch.folder.path, creators)
-        return _start(launch, placement, detach, on_evaluation)
+        return _start(pairing.attach(launch) if pairing else launch, placement, detach, on_evaluation)
 
 
 @exit_as_error()
@@ -216,9 +226,10 @@ def load(
     agent: str | int | None = None,
     trust: bool = False,
 ) -> "Agent | BoardAgent | OpenSpielAgent":
-    """Load a run's trained policy as an agent. `checkpoint` is "latest", "best", or N for checkpoints/step-N.
+    """Load a run's trained policy as an agent. `run` is its folder, or its mirror's URL.
 
-    By default it is "latest", or the least exploitable one where a run has measured that exactly.
+    `checkpoint` is "latest", "best", or N for checkpoints/step-N. By default it is "latest", or the least exploitable
+    one where a run has measured that exactly.
     `simulations` is the number of search simulations per move; 0 uses the network without search.
     `task` is the id of one environment of a multi-task run. With `sample` the agent explores as actors do, and with
     `sample=False` it is greedy. By default it plays in the way that the run found better.
@@ -228,6 +239,8 @@ def load(
     from repertory._api.loading import open_agent
     from repertory._launch.own_environments import giving, remembered
     from repertory._launch.trust import trusting
+    from repertory._mirror.view import for_agent, viewing
 
-    with trusting(trust), giving(remembered(Path(run))):  # a board game's agent needs the rules
-        return open_agent(Path(run), checkpoint, simulations, task, sample, agent)
+    # A board game's agent needs the rules.
+    with viewing(run, for_agent(checkpoint)) as folder, trusting(trust), giving(remembered(folder.path)):
+        return open_agent(folder.path, checkpoint, simulations, task, sample, agent)

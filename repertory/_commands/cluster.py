@@ -1,5 +1,7 @@
 """The `repertory cluster` commands."""
 
+import hashlib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +14,7 @@ from deploy.cluster.node import run_node
 from deploy.cluster.spec import ClusterSpec
 from protocol.errors import InputError
 from repertory._launch.config import config_path, convert, preset_names, read_config, read_toml
+from repertory._mirror.stores import checked_url, extra_for
 
 app = typer.Typer(help="Bring a cluster of ssh hosts up or down.", no_args_is_help=True, rich_markup_mode=None)
 ClusterPath = Annotated[Path, Argument(metavar="CLUSTER.toml")]
@@ -32,12 +35,30 @@ def _show(lines: Iterable[str]) -> None:
         print(line, flush=True)
 
 
+def _mirrored(job: Job | None, mirror: str) -> Job:
+    """The job as one that starts or continues the mirror's run, in a folder that is the same on each head."""
+    if job is None:
+        raise InputError("--mirror needs a run to start: name a preset or a config file")
+    url = checked_url(mirror)
+    extra = extra_for(url)
+    if not (extra or mirror.startswith(("/", "file:///"))):
+        raise InputError(f"--mirror {mirror}: give the folder's absolute path, which must be the same on each host")
+    name = re.sub(r"\W+", "-", url.partition("?")[0].rpartition("/")[2])
+    out = job.out or f"runs/{name}-{hashlib.sha256(url.encode()).hexdigest()[:6]}"
+    flags = [*job.flags, "--resume", "--mirror", url]
+    return Job(job.config, job.text, out, flags, mirrored=True, extras=(extra,) if extra else ())
+
+
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def up(
     context: typer.Context,
     cluster: ClusterPath,
     config: Annotated[str | None, Argument(metavar="[PRESET|FILE.toml [train flags]]")] = None,
-    out: Annotated[str | None, Option(metavar="RUN", help="The run's folder on the head. It must be new.")] = None,
+    out: Annotated[str | None, Option(metavar="RUN", help="The run's folder on the head.")] = None,
+    mirror: Annotated[
+        str | None,
+        Option(metavar="URL", help="Mirror the run there. The same command then continues it, even on another head."),
+    ] = None,
 ) -> None:
     """Install on each host and start Ray, where that is not done yet. With a config, also start a run."""
     job = None
@@ -46,6 +67,8 @@ def up(
         read_config(path)  # to report a broken file before the slow installation
         text = None if config in preset_names() else path.read_text("utf-8-sig")
         job = Job(config, text, out, context.args)
+    if mirror is not None:
+        job = _mirrored(job, mirror)
     _show(_open(cluster).up(job))
 
 

@@ -14,6 +14,7 @@ from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment, stored_experiment
+from repertory._launch.config import check_secrets
 from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory._launch.stored_run import StoredRun
 from repertory._launch.trust import check_trusted
@@ -41,6 +42,7 @@ def rebuild(run: StoredRun, changes: Mapping[str, Any], saved: Checkpoint | None
     trained = run.trained_under(saved)
     settings = run.settings(changes)
     check_trusted(run.folder.path, [settings, replace(trained, trackers=(), env=settings.env)])
+    check_secrets(settings)  # before the environment is given a mask in place of its key
     advice = f"Start a new run with --init-from {run.folder.path}"
     for key in FIXED_BY_REPLAY:
         if key in changed_settings(trained, settings):

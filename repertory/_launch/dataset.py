@@ -1,9 +1,7 @@
 """`train --dataset`: checks a data set against a new run, and writes it into that run's replay."""
 
 import math
-import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,6 @@ from actors.chunker import chunker_for, divided
 from actors.environments.spaces.comparison import difference
 from actors.environments.spaces.records import from_record, leaves, name_of
 from actors.environments.trial import adapters
-from deploy.shards import open_server
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.interfaces.algorithm import Algorithm
@@ -28,6 +25,7 @@ from repertory._datasets.layout import stored_name, stored_space
 from repertory._datasets.rows import EpisodeRows
 from repertory._datasets.storage import open_dataset, reading
 from repertory._launch.defaults import with_values
+from repertory._launch.stored_replay import new_replay
 
 
 def check_dataset(experiment: Experiment, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -136,13 +134,10 @@ def dataset_chunks(algorithm: Algorithm[Section]) -> Iterator[Chunks]:
         yield chunks
 
 
-def fill_replay(experiment: Experiment, folder: RunFolder) -> None:
+def fill_replay(experiment: Experiment, folder: RunFolder, env_steps: int) -> None:
     """Create the run's replay, holding its data set. It appears whole or not at all, so no launch adds it twice."""
     algorithm = experiment.algorithm()
-    staging = RunFolder(folder.path / "filling")
-    shutil.rmtree(staging.path, ignore_errors=True)
-    staging.path.mkdir()
-    with closing(open_server(experiment.tables(), staging.path, "tcp://127.0.0.1:*", experiment.run.seed)) as server:
+    with new_replay(experiment, folder, env_steps) as server:
         replay = ReplayClient(Channel(DirectLink(server.handle)))
         for played in dataset_chunks(algorithm):
             for part in divided(played, experiment.run.replay.capacity):
@@ -152,8 +147,6 @@ def fill_replay(experiment: Experiment, folder: RunFolder) -> None:
                     replay.add(name, chunks, steps=0)
             replay.flush()
         tables = server.tables()
-    staging.replay.rename(folder.replay)
-    shutil.rmtree(staging.path)
     for name, table in tables.items():
         folder.log(f"Filled replay's table {name} with {table.inserted:,} items of {experiment.run.replay.dataset}")
         if table.size < table.inserted:

@@ -18,6 +18,7 @@ from deploy.placement import LOCAL, Placement
 from deploy.ray.setup import check_outlasts_job
 from deploy.roles import check_devices, check_playable, serves_act
 from protocol.errors import InputError
+from protocol.formats import files, spaces
 from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, config_text
 from protocol.interfaces.experiment import Experiment
 from repertory._launch.build import build_experiment, record_spaces
@@ -26,6 +27,7 @@ from repertory._launch.defaults import Source, read_new_settings, sized_for_spee
 from repertory._launch.limits import check_message_sizes
 from repertory._launch.memory import check_networks, check_room
 from repertory._launch.provenance import record_provenance
+from repertory._launch.stored_replay import new_replay
 from repertory._launch.summary import summary
 from repertory._launch.supervisor_process import Launch
 from repertory._launch.trackers.processes import check_trackers
@@ -98,6 +100,23 @@ def claim(path: Path) -> tuple[RunFolder, int]:
     return folder, lock
 
 
+def clear_killed_launch(folder: RunFolder) -> None:
+    """Empty a folder that holds only what a launch writes before config.toml. Any other folder stays as it is."""
+    if not (folder.path / "lock").exists():
+        return
+    lock = folder.lock()
+    try:
+        found = [path for path in folder.path.iterdir() if path.name != "lock"]
+        if all(
+            path.name in ("status.json", spaces.FILE_NAME, files.GITIGNORE) or path.match(".*.partial")
+            for path in found
+        ):
+            for path in found:
+                path.unlink()
+    finally:
+        os.close(lock)
+
+
 def _free_name(stem: str) -> Path:
     """The first of runs/STEM-1, runs/STEM-2, ... that does not exist."""
     return next(path for number in itertools.count(1) if not (path := Path("runs", f"{stem}-{number}")).exists())
@@ -159,5 +178,9 @@ def record_launch(
     if experiment.run.replay.dataset and not folder.replay.exists():
         from repertory._launch.dataset import fill_replay
 
-        fill_replay(experiment, folder)
+        fill_replay(experiment, folder, status.env_steps)
+    elif folder.replay_left_out.exists() and not folder.replay.exists():
+        with new_replay(experiment, folder, status.env_steps):
+            folder.log("The mirror held no replay, so the gate fills again")
+    folder.replay_left_out.unlink(missing_ok=True)
     return Launch(experiment, folder, lock, origin, log_start)

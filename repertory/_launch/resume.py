@@ -55,7 +55,7 @@ def prepare_resume(
     folder = RunFolder(RunFolder.open(run).path.absolute())
     lock = folder.lock()
     try:
-        stored = open_run(folder.path)
+        stored = open_run(folder.path).with_secrets_of(changes)
         status = folder.saved_status()
         time_limit = {} if minutes is None else {"stop.minutes": status.seconds / 60 + minutes}
         saved = read_trained(folder, status) if checkpoint == "latest" else read_kept(folder, checkpoint)
@@ -83,7 +83,8 @@ def prepare_resume(
             raise FinishedError(changed_settings(old.run, experiment.run))
         lines += check_runnable(experiment, folder.path, placement)
         check_access_files(folder)
-        if status.env_steps or (experiment.run.replay.dataset and folder.replay.exists()):
+        left_out = folder.replay_left_out.exists()
+        if (status.env_steps and not left_out) or (experiment.run.replay.dataset and folder.replay.exists()):
             check_replay(folder, experiment.tables())
         check_shards(folder, experiment)
 

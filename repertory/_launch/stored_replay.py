@@ -1,12 +1,14 @@
-"""Checks a run's replay journal before `resume` or `fit` relies on it, and migrates one of an older format."""
+"""A run's replay journal outside a live run: makes one, checks it for `resume` or `fit`, and migrates an older one."""
 
+import shutil
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
+from deploy.shards import open_server
 from protocol.errors import InputError
 from protocol.formats import migration
 from protocol.formats.files import read_json, write_atomically
@@ -20,9 +22,23 @@ from repertory._launch.config import read_toml
 from replay_server.journal import MAX_RECORD_ARRAYS
 from replay_server.ledger import FORMAT as LEDGER_FORMAT
 from replay_server.records import TornError, encode_record, read_records
+from replay_server.server import ReplayServer
 from replay_server.shards.integrity import RESTORE, check_all
 from replay_server.shards.layout import Layout, shard_folder
 from replay_server.snapshot import Snapshot
+
+
+@contextmanager
+def new_replay(experiment: Experiment, folder: RunFolder, env_steps: int) -> Iterator[ReplayServer]:
+    """Yield the server of an empty replay that counts on from `env_steps`. The run gets it whole or not at all."""
+    staging = RunFolder(folder.path / "filling")
+    shutil.rmtree(staging.path, ignore_errors=True)
+    staging.path.mkdir()
+    with closing(open_server(experiment.tables(), staging.path, "tcp://127.0.0.1:*", experiment.run.seed)) as server:
+        server.count_earlier_steps(env_steps)
+        yield server
+    staging.replay.rename(folder.replay)
+    shutil.rmtree(staging.path)
 
 
 def check_replay(folder: RunFolder, tables: Iterable[str]) -> None:

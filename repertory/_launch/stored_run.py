@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from protocol.formats import migration
-from protocol.formats.run_folder import RunFolder
-from protocol.secrets import with_secrets
+from protocol.formats.run_folder import RunFolder, config_text
+from protocol.secrets import masked_key, with_secrets
 from protocol.settings import Settings
 from repertory._launch.config import Tree, read_config, settings_of, without_toml_spellings
 
@@ -27,6 +27,13 @@ class StoredRun:
     def settings(self, changes: Mapping[str, Any] | None = None) -> Settings:
         """The settings in config.toml, with `changes` overriding them by dotted key."""
         return settings_of(str(self.folder.config), self.config, changes or {})
+
+    def with_secrets_of(self, changes: Mapping[str, Any]) -> "StoredRun":
+        """The run with the secrets that `changes` give, where its config has only their masks, as a mirror's does."""
+        if not masked_key(self.config):
+            return self
+        given = without_toml_spellings(tomllib.loads(config_text(self.settings(changes))), "the settings")
+        return replace(self, config=with_secrets(self.config, given))
 
     def trained_under(self, checkpoint: "Checkpoint | None") -> Settings:
         """The settings that the checkpoint holds, which differ from config.toml if that was edited since."""

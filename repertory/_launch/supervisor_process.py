@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from repertory._launch.build import stored_experiment
 from repertory._launch.stored_run import open_run
 from repertory._launch.trackers.processes import tracking
 from repertory._launch.trust import trusting
+from repertory._mirror.background import Mirroring
 from repertory._views.console import RunConsole, print_anything
 from repertory._views.history import write_scores
 
@@ -35,6 +36,7 @@ class Launch:
     lock: int  # file descriptor that holds the folder's lock
     origin: float  # `time.monotonic()` from which the run's elapsed time is counted
     log_start: int  # byte offset of this launch's first line in learner.log
+    mirrored: bool = False
 
     def supervise(
         self,
@@ -45,20 +47,36 @@ class Launch:
         """Run the supervisor in this process until the run ends, then release the lock."""
         if not placement.serial:
             close_kept()  # the roles have processes of their own
-        with tracking(self.experiment.run, self.folder):  # outermost, so that no tracker keeps the run locked
-            try:
-                with RunConsole(self.folder, self.log_start) as console:
-                    supervisor(self.experiment, self.folder, self.origin, placement, console.show, should_stop).run()
-                write_scores(self.folder)
-            finally:
-                os.close(self.lock)
+        mirroring = Mirroring(self.folder) if self.mirrored else None
+
+        def why_stop() -> str:
+            if mirroring and mirroring.taken_over():
+                return "another head has its mirror"
+            return "on_evaluation" if should_stop() else ""
+
+        # Outermost, so that no tracker keeps the run locked.
+        with tracking(self.experiment.run, self.folder), ExitStack() as stack:
+            stack.callback(os.close, self.lock)
+            if mirroring:
+                stack.callback(mirroring.close)
+            with RunConsole(self.folder, self.log_start) as console:
+                supervisor(self.experiment, self.folder, self.origin, placement, console.show, why_stop).run()
+            write_scores(self.folder)
 
     def spawn(self, placement: Placement, detach: bool) -> "subprocess.Popen[bytes]":
         """Run the supervisor in a child process, which inherits the lock, and reads given environments from a pipe."""
         close_kept()
         given = pack_given()
         import_path = [str(Path(entry).absolute()) for entry in sys.path]
-        arguments = [str(self.folder.path), self.lock, self.origin, self.log_start, placement, import_path]
+        arguments = [
+            str(self.folder.path),
+            self.lock,
+            self.origin,
+            self.log_start,
+            self.mirrored,
+            placement,
+            import_path,
+        ]
         self.folder.logs.mkdir(exist_ok=True)
         with (self.folder.logs / "supervisor.log").open("ab") as log:
             process = subprocess.Popen(
@@ -78,7 +96,7 @@ class Launch:
 
 def main(arguments: str) -> None:
     """Entry point of the child. `arguments` is the JSON list that `Launch.spawn` encodes."""
-    path, lock, origin, log_start, placement, import_path = msgspec.json.decode(arguments)
+    path, lock, origin, log_start, mirrored, placement, import_path = msgspec.json.decode(arguments)
     print_anything()
     keep_from_children(lock)
     sys.path += [entry for entry in import_path if entry not in sys.path]
@@ -96,7 +114,7 @@ def main(arguments: str) -> None:
         )
         folder.write_status(msgspec.structs.replace(folder.saved_status(), state="failed", reason=reason))
         raise
-    Launch(experiment, folder, lock, origin, log_start).supervise(Placement(**placement))
+    Launch(experiment, folder, lock, origin, log_start, mirrored).supervise(Placement(**placement))
 
 
 if __name__ == "__main__":

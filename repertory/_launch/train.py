@@ -1,18 +1,17 @@
 """Chooses between a new run and a resume, so that a scheduler can repeat `train --resume` until the run is done."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from deploy.placement import Placement
 from protocol.errors import InputError
-from protocol.formats import files, spaces
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import Settings
 from repertory._launch.config import settings_by_origin
 from repertory._launch.defaults import Source, read_new_settings
-from repertory._launch.prepare import prepare_new
+from repertory._launch.mirroring import NO_FLAGS, MirrorFlags, pair
+from repertory._launch.prepare import clear_killed_launch, prepare_new
 from repertory._launch.resume import FinishedError, prepare_resume
 from repertory._launch.stored_run import open_run
 from repertory._launch.supervisor_process import Launch
@@ -30,19 +29,32 @@ def prepare_train(
     placement: Placement,
     resume: bool,
     trust: bool,
+    mirror: MirrorFlags = NO_FLAGS,
 ) -> Launch | None:
     """Prepare a new run in `out`, or with `resume` the next launch of one that is there: None if that has finished.
 
     The arguments are those of `prepare_new`. A run that continues takes the settings that the user gave, in `changes`
     or in a config file. It keeps its own values for the rest, so a preset that has changed since does not affect it.
     """
-    if not resume:
-        return prepare_new(source, changes, out, began, placement)
-    if out is None:
+    if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to start or continue")
+    with trusting(trust):
+        pairing = pair(out, mirror, resume)
+    if out is None or not resume:
+        launch: Launch | None = prepare_new(source, changes, out, began, placement)
+    else:
+        launch = _start_or_continue(source, changes, out, began, placement, trust)
+        if pairing and not launch:
+            pairing.complete(RunFolder(Path(out).expanduser().absolute()))
+    return pairing.attach(launch) if pairing and launch else launch
+
+
+def _start_or_continue(
+    source: Source | None, changes: Mapping[str, Any], out: str | Path, began: float, placement: Placement, trust: bool
+) -> Launch | None:
     folder = RunFolder(Path(out).expanduser())
     if not folder.config.exists():
-        _clear_killed_launch(folder)
+        clear_killed_launch(folder)
         return prepare_new(source, changes, out, began, placement)
 
     _, given = settings_by_origin({} if source is None else source, changes)
@@ -69,20 +81,3 @@ def prepare_train(
 def _subject(run: Settings) -> str:
     """What a run trains, such as "dqn on CartPole-v1 with seed 0"."""
     return f"{run.algorithm['name']} on {', '.join(task.name for task in run.env.each())} with seed {run.seed}"
-
-
-def _clear_killed_launch(folder: RunFolder) -> None:
-    """Empty a folder that holds only what a launch writes before config.toml. Any other folder stays as it is."""
-    if not (folder.path / "lock").exists():
-        return
-    lock = folder.lock()
-    try:
-        found = [path for path in folder.path.iterdir() if path.name != "lock"]
-        if all(
-            path.name in ("status.json", spaces.FILE_NAME, files.GITIGNORE) or path.match(".*.partial")
-            for path in found
-        ):
-            for path in found:
-                path.unlink()
-    finally:
-        os.close(lock)

@@ -75,7 +75,7 @@ def record_launched(settings: Settings) -> None:
     """Let this user open any run that names what `settings` name."""
     for named in named_by(settings):
         if not _is_given(named) or _stands_for_itself(named):
-            _record(named)
+            record_named(named)
 
 
 def _is_given(named: Named) -> bool:
@@ -97,7 +97,7 @@ def _record_folder() -> Path:
     return (state if state.is_absolute() else Path.home() / ".local/state") / "repertory/launched"
 
 
-def _record(named: Named) -> None:
+def record_named(named: Named) -> None:
     marks = [_mark(named, place) for place in {"", *_places(named)}]
     _in_this_process.update(marks)
     with suppress(OSError, RuntimeError):  # the latter if the user has no home

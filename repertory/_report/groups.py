@@ -35,7 +35,7 @@ class RecordedRun:
 
     @property
     def name(self) -> str:
-        return str(self.folder.path)
+        return self.folder.name
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import base64
 import hashlib
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
 from html import escape
@@ -22,6 +22,7 @@ from protocol.formats.metrics import format_score
 from protocol.formats.run_folder import RunFolder
 from protocol.secrets import redacted_command, redacted_text
 from repertory._launch.provenance import read_provenance
+from repertory._mirror.view import HISTORY, is_mirror, viewing
 from repertory._report.figures import Figure, events, sections
 from repertory._report.groups import Group, RecordedRun, differing, group_runs
 from repertory._report.run_list import find_runs
@@ -32,9 +33,23 @@ from repertory._views.aggregate import estimate
 HERE = Path(__file__).parent
 
 
-def write_report(paths: Sequence[Path]) -> Path:
-    """Write report.html in the first of `paths`, each a run or a folder of runs. Returns the page's path."""
-    folders = {folder.path.resolve(): folder for path in paths for folder in _runs_at(path)}
+def write_report(runs: Sequence[str | Path]) -> Path:
+    """Write report.html in the first of `runs`, each a run, a folder of runs or a mirror. Returns the page's path.
+
+    Where the first is a mirror, the page goes in the current folder.
+    """
+    with ExitStack() as stack:
+        paths = [Path(run) for run in runs if not is_mirror(run)]
+        found = [folder for path in paths for folder in _runs_at(path)]
+        found += [stack.enter_context(viewing(run, HISTORY)) for run in runs if is_mirror(run)]
+        folders = {folder.path.resolve(): folder for folder in found}
+        text = _page(", ".join(map(str, runs)) if len(runs) <= 3 else f"{len(folders)} runs", paths, folders)
+    page = (Path() if is_mirror(runs[0]) else paths[0].expanduser()) / "report.html"
+    write_atomically(page, text.encode(errors="replace"))
+    return page
+
+
+def _page(title: str, paths: Sequence[Path], folders: Mapping[Path, RunFolder]) -> str:
     sweeps = _sweeps_at(paths, folders.values())
     groups = group_runs(_with_stages([RecordedRun.read(folder) for folder in folders.values()], sweeps))
     body = []
@@ -42,8 +57,8 @@ def write_report(paths: Sequence[Path]) -> Path:
         body.append(f'<h2>{heading}</h2><div class="panels">{"".join(map(_chart, figures))}</div>')
     body += [*_episode(groups), *_runs(groups), *_settings(groups)]
     scripts = (get_plotlyjs(), (HERE / "report.js").read_text(encoding="utf-8"))
-    text = Template((HERE / "report_page.html").read_text(encoding="utf-8")).substitute(
-        title=escape(", ".join(map(str, paths)) if len(paths) <= 3 else f"{len(folders)} runs"),
+    return Template((HERE / "report_page.html").read_text(encoding="utf-8")).substitute(
+        title=escape(title),
         verdicts="\n".join(map(_verdict, sweeps)),
         groups=_summary(groups),
         body="\n".join(body),
@@ -51,9 +66,6 @@ def write_report(paths: Sequence[Path]) -> Path:
         # The browser runs these two scripts and no other.
         script_hashes=" ".join(f"'sha256-{_base64(hashlib.sha256(one.encode()).digest())}'" for one in scripts),
     )
-    page = paths[0].expanduser() / "report.html"
-    write_atomically(page, text.encode(errors="replace"))
-    return page
 
 
 def _runs_at(path: Path) -> list[RunFolder]:

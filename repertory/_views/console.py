@@ -135,6 +135,9 @@ def describe_status(status: RunStatus) -> str:
     else:
         lines += [_describe_role(report, live) for report in status.actors]
     lines += _describe_pending(status.pending)
+    if mirror := status.mirror:
+        age = "has no copy yet" if mirror.age is None else f"is {mirror.age:,.0f} s old"
+        lines.append(f"{'mirror':<10} {mirror.url} {age}" + (f": {mirror.problem}" if mirror.problem else ""))
     if status.restarts:
         most_first = sorted(status.restarts.items(), key=lambda item: -item[1])
         lines.append("restarts: " + _some(f"{name} {count}" for name, count in most_first))

@@ -104,6 +104,10 @@ class Lab(ExitStack):
     def ssh(self, name, command):
         return self.run("ssh", *self.ssh_options, name, command)
 
+    def disk(self, name):
+        """The root of a host's files, as seen from outside."""
+        return Path(f"/proc/{self.hosts[name].pid}/root")
+
     def stray_packets(self):
         """Count the packets that hosts have sent to addresses outside the lab. The gateway drops them."""
         names, values = (line.split() for line in self.run("cat", "/proc/net/snmp").stdout.splitlines()[:2])

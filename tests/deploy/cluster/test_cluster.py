@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -16,7 +18,9 @@ import tomli_w
 from harness import ENVIRONMENT, ROOT, alive, command, flags, wait_for
 from lab import NAMES, Lab, obstacle
 
+from protocol.formats.metrics import decode_metrics
 from repertory._api.run import Run
+from repertory._mirror.mirror import Mirror
 
 LAUNCH = ROOT / "deploy/launch.sh"
 AWKWARD = "it's a $(touch pwned) folder; é"
@@ -46,21 +50,33 @@ def write_cluster(lab, *hosts):
     (lab.launcher / "cluster.toml").write_text(tomli_w.dumps(spec | {"ssh_options": lab.ssh_options}))
 
 
+def write_run(lab, updates):
+    stop = f"stop = {{ score = inf, steps = 0, updates = {updates} }}"
+    (lab.launcher / "run.toml").write_text(f'preset = "dqn-cartpole"\n{stop}\nreplay.capacity = 2e6')
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.slow
-def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(lab):
+def test_three_hosts_learn_scale_survive_a_cut_link_a_lost_host_and_a_lost_head_and_go_down(lab):
     (lab.launcher / "mine.py").write_text(MINE)
-    (lab.launcher / "run.toml").write_text(
-        'preset = "dqn-cartpole"\nstop = { score = inf, steps = 0 }\nreplay.capacity = 2e6'
-    )
+    write_run(lab, updates=0)
     write_cluster(lab, "alpha", "beta", "nowhere", {"ssh": "gamma", "python": "/no/python"})
-    slow = ("--set=replay.samples_per_insert=16", "--set=learner.learning_rate=5e-4", "--set=evaluation.share=0.05")
-    slow += ("--set=learner.compile=false",)  # these hosts have a compiler, whose cache would stay in their homes
-    first = lab.run(LAUNCH, "cluster.toml", "run.toml", "--env", "mine:Pole-v0", "--actors", 1, *slow)
-    assert first.returncode == 2 and "beta: started at 192.0.2.12" in first.stdout, first.stdout + first.stderr
-    assert "nowhere: ssh cannot reach it" in first.stderr and "gamma: it has no '/no/python'" in first.stderr
-    advice = {name: text.strip() for name, _, text in (line.partition(":") for line in first.stdout.splitlines())}
-    run = advice["Run"].removesuffix(" on alpha")
+    mirror = lab.folder / "mirror"  # the one folder that outlives a host
+    line = [LAUNCH, "cluster.toml", "run.toml", "--env", "mine:Pole-v0", "--actors", 1, "--mirror", mirror]
+    line += ["--set=replay.samples_per_insert=16", "--set=learner.learning_rate=5e-4", "--set=evaluation.share=0.05"]
+    line += ["--set=learner.compile=false"]  # these hosts have a compiler, whose cache would stay in their homes
+
+    def launch(code=0):
+        """Returns what the line printed, and the commands among that by name."""
+        result = lab.run(*line)
+        assert result.returncode == code, result.stdout + result.stderr
+        lines = (printed.partition(":") for printed in result.stdout.splitlines())
+        return result.stdout + result.stderr, {name: text.strip() for name, _, text in lines}
+
+    printed, advice = launch(code=2)
+    assert "beta: started at 192.0.2.12" in printed
+    assert "nowhere: ssh cannot reach it" in printed and "gamma: it has no '/no/python'" in printed
+    run, _, head = advice["Run"].rpartition(" on ")
 
     def typed(name, *more):
         """The printed command, as the user would paste it."""
@@ -69,72 +85,97 @@ def test_three_hosts_learn_scale_survive_a_cut_link_and_a_lost_host_and_go_down(
         assert result.returncode == 0, result.stderr
         return result.stdout
 
+    def read(name):
+        return (lab.disk(head) / run.lstrip("/") / name).read_text()
+
     def status_when(condition):
         def check():
-            time.sleep(0.7)
-            status = json.loads(lab.ssh("alpha", f"cat {shlex.quote(run)}/status.json").stdout)
-            print(status["state"], status["score"], status["pending"], hosts(status), status["restarts"])
+            time.sleep(0.3)
+            status = json.loads(read("status.json"))
             assert status["state"] != "failed", status["reason"]
             return status if condition(status) else None
 
-        return wait_for(check, 200)
+        status = wait_for(check, 200)
+        print(time.strftime("%X"), status["state"], status["score"], hosts(status), status["restarts"])
+        return status
 
     def hosts(status):
         return Counter(actor["host"] for actor in status["actors"] if actor["rate"] and not actor["outside"])
 
-    status_when(lambda status: hosts(status) == {"beta": 1})
     write_cluster(lab, *NAMES)
-    second = lab.run(LAUNCH, "cluster.toml", "run.toml")
-    assert second.returncode == 0, second.stderr
-    assert "beta: already up" in second.stdout and "gamma: started" in second.stdout and "no other" in second.stdout
+    printed, _ = launch()
+    assert "beta: already up" in printed and "gamma: started" in printed and "no other" in printed
+    status_when(lambda status: hosts(status).total() == 1)
     typed("Scale", "0")
     status_when(lambda status: not status["actors"])
     typed("Scale", "2")
     status = status_when(lambda status: hosts(status) == {"beta": 1, "gamma": 1})
     assert {role["host"] for role in (*status["learners"], *status["replay"])} == {"alpha"}
-    status_when(lambda status: (status["score"] or 0) >= 200)  # random play scores 22
+    (lost_actor,) = (f"actor-{actor['slot']}" for actor in status["actors"] if actor["host"] == "beta")
     assert "mine is imported" in typed("Watch", "--role", "actor-1")
     token = lab.ssh("alpha", f"cat {shlex.quote(AWKWARD)}/installed/token").stdout
     assert len(token) == 64 and not any(token in lab.ssh(name, "cat /proc/*/cmdline").stdout for name in NAMES)
 
-    typed("Scale", "6")
-    assert set(hosts(status_when(lambda status: hosts(status).total() == 6))) == {"beta", "gamma"}
-    typed("Scale", "1")
-    (lost,) = hosts(status_when(lambda status: hosts(status).total() == 1))
-    (spared,) = {"beta", "gamma"} - {lost}
-
-    # Its only actor is cut off, so the learner waits and this test leaves the processor to the others.
-    (lab.launcher / "connection.json").write_text(lab.ssh("alpha", f"cat {shlex.quote(run)}/connection.json").stdout)
-    beside_it = ["nsenter", "--target", str(lab.hosts[lost].pid), "--net", sys.executable, "-c", WITNESS, lab.launcher]
-    with subprocess.Popen(beside_it, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=ENVIRONMENT) as witness:
+    # One host is lost while the other is cut off, so the learner waits and leaves the processor to other tests.
+    (lab.launcher / "connection.json").write_text(read("connection.json"))
+    beside_it = ["nsenter", "--target", str(lab.hosts["gamma"].pid), "--net", sys.executable, "-c", WITNESS]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*beside_it, lab.launcher], env=ENVIRONMENT, **pipes) as witness:
         assert witness.stdout.readline()
-        lab.ip(f"link set {lost} down")
+        lab.hosts["beta"].kill()
+        lab.ip("link set gamma down")
         time.sleep(30)  # longer than a link waits before it reconnects, and shorter than the cluster's patience
         before = status_when(lambda status: not status["actors"])
-        lab.ip(f"link set {lost} up")
-        status = status_when(lambda status: hosts(status) and status["env_steps"] > before["env_steps"] + 2000)
-    assert (hosts(status), status["restarts"], witness.returncode) == ({lost: 1}, {}, 0)
-    lab.hosts[lost].kill()
-    before = status_when(lambda status: hosts(status) == {spared: 1})
-    status = status_when(lambda status: status["updates"] > before["updates"] + 100)
-    assert {name: count for name, count in status["restarts"].items() if "relay" not in name} == {"actor-0": 1}
-    report = lab.run("repertory", "cluster", "status", "cluster.toml")
-    assert f"{spared}: up at 192.0.2." in report.stdout and f"{lost}: ssh cannot reach it" in report.stderr
+        lab.ip("link set gamma up")
+        status_when(lambda status: hosts(status) and status["env_steps"] > before["env_steps"] + 2000)
+    assert witness.returncode == 0
+    status = status_when(lambda status: hosts(status) == {"gamma": 2})
+    assert {name: count for name, count in status["restarts"].items() if "relay" not in name} == {lost_actor: 1}
+    status_when(lambda now: now["updates"] > status["updates"] + 100)
+    wait_for(lambda: any(row.get("mean_return", 0) >= 200 for row in rows(read("metrics.jsonl"), "evaluation")), 200)
 
-    lab.ssh(spared, "(exec -a raylet sleep 600) > /dev/null 2>&1 &")  # somebody else's
-    down = lab.run("repertory", "cluster", "down", "cluster.toml")
-    assert f"Stopped {run}" in down.stdout and f"{lost}: ssh cannot reach it" in down.stderr
-    assert json.loads(lab.ssh("alpha", f"cat {shlex.quote(run)}/status.json").stdout)["state"] == "stopped"
-    on_the_head = {AWKWARD, "runs", ".local", "state"}  # the last two hold the record of what was launched
-    for name, processes, home in (("alpha", set(), on_the_head), (spared, {"sleep"}, set())):
-        init = psutil.Process(lab.hosts[name].pid).children()[0]
-        wait_for(
-            lambda init=init, processes=processes: names(init.children(recursive=True)) == {"sshd", *processes}, 20
-        )
-        assert lab.ssh(name, "ls -A /mnt/tmp /dev/shm | grep -v :").stdout.strip() == ""
-        assert set(lab.ssh(name, r"find . -mindepth 1 -maxdepth 2 -printf '%f\n'").stdout.splitlines()) == home
+    # The head goes with its disk. The budget is set only now, so that no machine is fast enough to spend it earlier.
+    last = json.loads(read("status.json"))
+    learned = rows(read("metrics.jsonl"), "learner")
+    lab.hosts["alpha"].kill()
+    write_run(lab, updates=last["updates"] + 100)
+    printed, advice = launch()
+    assert "gamma is the head, in place of alpha" in printed and "beta: ssh cannot reach it" in printed
+    assert advice["Run"] == f"{run} on gamma"
+    head = "gamma"
+    status = status_when(lambda status: status["state"] == "finished")
+    assert status["updates"] == last["updates"] + 100
+    restored = int(re.search(r"Restored update ([\d,]+)", read("learner.log"))[1].replace(",", ""))
+    lost_seconds = last["seconds"] - max(row["seconds"] for row in learned if row["step"] <= restored)
+    print(f"Lost {last['updates'] - restored:,} updates, and at most {lost_seconds:.0f} s")
+    assert restored and lost_seconds < 60
+    wait_for(lambda: Mirror(mirror).newest().closed)
+
+    write_run(lab, updates=10**9)
+    assert "gamma: already up" in launch()[0]
+    lab.ssh("gamma", "(exec -a raylet sleep 600) > /dev/null 2>&1 &")  # somebody else's
+    with ThreadPoolExecutor() as pool:  # each waits for the lost hosts
+        report = pool.submit(lab.run, "repertory", "cluster", "status", "cluster.toml")
+        down = lab.run("repertory", "cluster", "down", "cluster.toml")
+    assert "gamma: up at 192.0.2.13" in report.result().stdout and "alpha: ssh cannot" in report.result().stderr
+    assert f"Stopped {run}" in down.stdout and "beta: ssh cannot reach it" in down.stderr
+    assert json.loads(read("status.json"))["state"] == "stopped"
+    init = psutil.Process(lab.hosts["gamma"].pid).children()[0]
+    wait_for(lambda: names(init.children(recursive=True)) == {"sshd", "sleep"}, 20)
+    assert lab.ssh("gamma", "ls -A /mnt/tmp /dev/shm | grep -v :").stdout.strip() == ""
+    home = lab.ssh("gamma", r"find . -mindepth 1 -maxdepth 2 -printf '%f\n'").stdout.splitlines()
+    assert set(home) == {AWKWARD, "runs", ".local", "state"}  # the last two hold the record of what was launched
     assert lab.stray_packets() == 0
-    lab.ssh(spared, "echo > /dev/udp/198.51.100.1/9")
+
+
+def rows(metrics, kind):
+    return [row for row in decode_metrics(metrics.splitlines()) if row["kind"] == kind]
+
+
+@pytest.mark.slow
+def test_the_lab_counts_a_packet_that_would_leave_it(lab):
+    lab.ssh("alpha", "ip address add 198.51.100.1/32 dev lo")  # the lab's own, but beyond the gateway for the others
+    lab.ssh("beta", "echo > /dev/udp/198.51.100.1/9")
     assert lab.stray_packets() == 1
 
 

@@ -10,7 +10,7 @@ from harness import ENVIRONMENT, ROOT
 from lab import Lab, obstacle
 
 from deploy.cluster.bundle import PACKAGES
-from deploy.cluster.commands import Cluster
+from deploy.cluster.commands import Cluster, Job
 from deploy.cluster.remote import Remote
 from deploy.cluster.spec import ClusterSpec, Host
 from repertory import InputError
@@ -26,8 +26,10 @@ SLURM = {
     "scancel": ": > ended",
     "repertory": """
         echo "$*" >> calls
+        echo "$RAY_AUTH_TOKEN$RAY_AUTH_TOKEN_PATH" >> tokens
         if [ "$1" = cluster ]; then echo "Ray is up"; until [ -e ended ]; do sleep 0.05; done; fi""",
 }
+IDLE = {"leads": False, "orphaned": False}
 KERNELS = """
 import importlib, sys
 import numba
@@ -80,6 +82,8 @@ def test_a_slurm_job_takes_the_heads_address_as_the_other_nodes_see_it(tmp_path,
     assert f"train preset --address {head}:16000" in calls
     joined = [call for call in calls if "--join-as" in call]
     assert joined == [f"cluster node {head}:16000 --join-as {other}" for other in others]
+    (token,) = set((tmp_path / "tokens").read_text().split())
+    assert len(bytes.fromhex(token)) == 32, "each node has the token itself, and needs no shared file"
 
 
 def test_a_slurm_job_whose_head_has_only_a_loopback_address_says_so(tmp_path):
@@ -131,7 +135,7 @@ def test_a_cluster_file_invites_learners_to_other_hosts_only_on_a_trusted_networ
         if method == "start":
             flags[remote.name] = arguments["flags"]
             return []
-        return {"python": "3.11", "node": None, "token": None, "runs": [], "command": "repertory"}
+        return {"python": "3.11", "node": None, "token": None, "runs": [], "command": "repertory"} | IDLE
 
     monkeypatch.setattr(Remote, "call", call)
     hosts = [Host(ssh="a", address="192.0.2.11"), Host(ssh="b", address="192.0.2.12", learners=True)]
@@ -143,3 +147,34 @@ def test_a_cluster_file_invites_learners_to_other_hosts_only_on_a_trusted_networ
         with pytest.raises(InputError, match=r"b has learners = true.*trusted_network = true"):
             list(lines)
         assert not flags
+
+
+@pytest.mark.parametrize(
+    ("mirrored", "orphaned"), [(True, True), (True, False), (False, True)], ids=["lost", "still heard", "no mirror"]
+)
+def test_the_next_host_replaces_a_head_only_if_that_is_lost_and_has_a_mirror(tmp_path, monkeypatch, mirrored, orphaned):
+    calls = []
+
+    def call(remote, method, **arguments):
+        if remote.name == "a":
+            raise InputError("a: ssh cannot reach it")
+        if method != "survey":
+            calls.append((remote.name, method, arguments.get("head")))
+            return []
+        node = {"head": "192.0.2.11:16000", "address": remote.host.address}
+        survey = {"python": "3.11", "node": node, "token": "old", "runs": [], "command": "repertory"}
+        return survey | IDLE | {"orphaned": orphaned}
+
+    monkeypatch.setattr(Remote, "call", call)
+    monkeypatch.setattr(Cluster, "_advice", lambda *_: [])
+    hosts = [Host(ssh=name, address=f"192.0.2.{number}") for number, name in enumerate("abc", 11)]
+    lines = Cluster(ClusterSpec(hosts=hosts), tmp_path / "cluster.toml").up(Job("ppo", None, "run", [], mirrored))
+    if mirrored and orphaned:
+        assert "b is the head, in place of a" in list(lines)
+        assert set(calls[:2]) == {("b", "stop_node", None), ("c", "stop_node", None)}
+        new = "192.0.2.12:16000"
+        assert calls[4:] == [("b", "start", new), ("c", "start", new), ("b", "train", None)]
+    else:
+        with pytest.raises(InputError, match="a: ssh cannot reach it"):
+            list(lines)
+        assert not calls
