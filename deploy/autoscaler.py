@@ -42,13 +42,14 @@ class Choice(NamedTuple):
 
 
 class Autoscaler:
-    """Keeps the number of actors from 1 to `most`. With `rate_limited`, the learner waits for them."""
+    """Keeps the number of actors from `least` to `most`. With `rate_limited`, the learner waits for them."""
 
-    def __init__(self, most: int, rate_limited: bool) -> None:
+    def __init__(self, most: int, rate_limited: bool, least: int = 1) -> None:
+        self._least = least
         self._most = most
         self._rate_limited = rate_limited
         self._room = 0
-        self._floor = 1
+        self._floor = least
         self._ceiling = most
         self._steps_at_limit: float | None = None  # the rate that a change was undone to regain
         self._before_change: tuple[int, Load] | None = None
@@ -58,7 +59,7 @@ class Autoscaler:
         self._idle_for = 0.0  # the length of the last measurements in a row in which actors were idle
         self._last_change_removed = False
         self._readings: list[Load] = []
-        self._counts = (0, 0)  # actors wanted, and actors that report
+        self._counts = (0, 0, 0, 0)  # actors wanted, actors that report, their copies, and the batch's size
         self._steady_since = 0.0
 
     def choose(self, status: RunStatus, room: int, now: float) -> Choice | None:
@@ -77,15 +78,16 @@ class Autoscaler:
         return self._undo_if_useless(count, load) or self._try_change(count, load)
 
     def _drop_limits(self) -> None:
-        self._floor = 1
+        self._floor = self._least
         self._ceiling = self._most
         self._steps_at_limit = None
 
     def _measure(self, status: RunStatus, now: float) -> Load | None:
         """Add a reading if the run is steady. Returns their mean once they span a measurement."""
         actors = [report for report in status.actors if not report.outside]
-        counts = (status.actors_wanted, len(actors))
-        if counts != self._counts or status.silent or not (actors and status.learners):
+        counts = (status.actors_wanted, len(actors), status.copies, status.batch_size)
+        batch_will_grow = status.bottleneck == "batch" and status.actors_at_once < status.actors_most
+        if counts != self._counts or status.silent or batch_will_grow or not (actors and status.learners):
             self._counts = counts
             self._steady_since = now
             self._readings.clear()

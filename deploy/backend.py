@@ -84,6 +84,9 @@ class Backend(Protocol):
     def room(self, spec: RoleSpec) -> int:
         """Return how many actors like this one the hosts fit in all, by their memory and GPUs."""
 
+    def cores(self) -> int:
+        """Return how many cores the hosts that take actors have in all."""
+
     def rebalance(self) -> list[RoleId]:
         """Return actors that are to stop, because their next start is on a host that has less than its share."""
 

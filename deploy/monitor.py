@@ -5,25 +5,25 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, closing, suppress
 from statistics import fmean
-from typing import Literal
 
 import msgspec
 
 from deploy.role_kinds import FIRST_LEARNER, REPLAY, RoleId
 from deploy.tensorboard_log import Scalars, tensorboard_writer
 from protocol.formats.metrics import decode_metrics, evaluation_score
-from protocol.formats.run_folder import SILENT_SECONDS, RunFolder, RunStatus, Tail
-from protocol.messages import UNLIMITED, Report, ServerStatus, Status
+from protocol.formats.run_folder import SILENT_SECONDS, Bottleneck, RunFolder, RunStatus, Tail
+from protocol.messages import UNLIMITED, Report, Resize, ServerStatus, Status
 from protocol.shards import MAX_SHARDS
 from protocol.transport.channel import Channel, Ticket
 from protocol.transport.link import Link
 from protocol.transport.wire import Message
 from replay_server.client_stats import REPORT_SECONDS
 
-Bottleneck = Literal["actors", "replay", "learner"]
 # Fractions of its time that a replay shard works.
 SATURATED = 0.8
 COMFORTABLE = 0.6
+FULL_HOST = 0.85  # the fraction of a host's cores that the run keeps busy, above which more actors there gain nothing
+NOTABLE_WAIT = 0.25  # of a role's time
 
 
 def bottleneck(busy: float, learners: list[Report], actors: list[Report]) -> Bottleneck:
@@ -37,6 +37,29 @@ def bottleneck(busy: float, learners: list[Report], actors: list[Report]) -> Bot
     if learner_waits > 0.1 and server_is_slow:
         return "replay"
     return "actors" if learner_waits > max(actors_wait, 0.1) else "learner"
+
+
+def cause_of_waiting(status: RunStatus, busy: float) -> Bottleneck | None:
+    """Why the learner waits for data, if that is not simply a lack of actors. `busy` is as for `bottleneck`."""
+    actors = [report for report in status.actors if not report.outside]
+    if status.serial or not (actors and status.learners) or status.bottleneck == "replay":
+        return None
+    learner_waits = fmean(report.waiting for report in status.learners)
+    if status.bottleneck == "learner" and learner_waits < NOTABLE_WAIT:
+        return None
+    head = status.learners[0].host
+    used = {report.host: busy if report.host == head else 0.0 for report in actors}
+    for report in (*actors, *status.learners, *status.evaluators, *status.services):
+        if report.host in used:
+            used[report.host] += report.cpu
+    if all(0 < FULL_HOST * report.cores <= used[report.host] for report in actors):
+        return "cores"
+    if not status.actors_at_once or learner_waits < NOTABLE_WAIT:
+        return None
+    actors_wait = fmean(report.waiting for report in actors)
+    if len(actors) > status.actors_at_once and actors_wait > 0.1:
+        return "batch"
+    return "lag" if actors_wait > NOTABLE_WAIT else None
 
 
 def actors_needed(learners: list[Report], actors: list[Report]) -> int | None:
@@ -60,6 +83,30 @@ def advice(busy: float, learners: list[Report], actors: list[Report]) -> tuple[B
     if slowest == "actors":
         return slowest, max(needed, len(actors) + 1)
     return slowest, min(needed, len(actors))
+
+
+def why_no_faster(status: RunStatus, actors: int) -> str:
+    """A sentence on why this many actors would not all add to the run's speed, or "" if nothing says so."""
+    if actors <= status.actors_wanted:
+        return ""
+    if status.serial:
+        return "More actors will not help: a --serial run steps them in turn"
+    if 0 < status.actors_most < actors:
+        return (
+            f"Only {status.actors_most:,} can play at once: for more, resume with a larger learner.batch_size or "
+            "learner.max_batch_growth"
+        )
+    if status.state != "training" or not status.actors:
+        return ""
+    if status.bottleneck == "cores":
+        return "More actors will not help until there are more hosts: the run keeps all its cores busy"
+    if status.bottleneck in ("learner", "replay") and status.actors_needed:
+        return (
+            f"More actors will not help: the bottleneck is the {status.bottleneck}. `repertory status` says what would"
+        )
+    if status.bottleneck == "actors" and status.actors_needed and actors > 2 * status.actors_needed:
+        return f"About {status.actors_needed:,} would keep the learner busy, and more will not help"
+    return ""
 
 
 def shards_needed(busy: Collection[float]) -> int | None:
@@ -105,6 +152,7 @@ class Monitor:
         self._divisible = divisible
         self._status = status
         self._request: Ticket | None = None  # the newest STATUS request
+        self._resize: Ticket | None = None  # and the newest RESIZE
         self._answered_at: float | None = None
         self._running: set[str] = set()  # by name, as in the roles' reports
         self._silence = Silence()
@@ -129,6 +177,11 @@ class Monitor:
             if age > SILENT_SECONDS:
                 self._status.silent = {REPLAY.name: age}
         self.mirror_metrics()
+
+    def send_sizes(self, request: Resize) -> None:
+        """Tell the server, unless it has yet to answer the last time. It forgets them when it restarts."""
+        if self._resize is None or self._resize.reply is not None:
+            self._resize = self._channel.send(request)
 
     def _on_status(self, reply: Message) -> None:
         server = reply.body(ServerStatus)
@@ -162,8 +215,10 @@ class Monitor:
         status.evaluators = [report for report in inside if report.role == "evaluator"]
         status.services = [report for report in inside if report.role == "act"]
         status.bottleneck, needed = advice(server.busy, status.learners, status.actors)
+        cause = cause_of_waiting(status, server.busy)
+        status.bottleneck = cause or status.bottleneck
         rate_limited = any(table.credit < UNLIMITED for table in server.tables.values())
-        status.actors_needed = needed if rate_limited else None
+        status.actors_needed = needed if rate_limited and not (cause or status.serial) else None
         if status.learners:
             status.updates = status.learners[0].updates
             below_min_size = all(table.inserted < table.min_size for table in server.tables.values())

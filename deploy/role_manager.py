@@ -59,6 +59,7 @@ class RoleManager:
                 del self._failures_in_a_row[role, died]
         launch, _ = self._role_context.incarnation
         role_context = replace(self._role_context, slot=role.slot, incarnation=(launch, self._incarnations[role]))
+        role_context = replace(role_context, copies=self._status.copies)
         self._incarnations[role] += 1
         spec, make = self._factory.role(role, role_context, role in self._final, self._relay_hosts.get(role, ""))
         kind = list(RULES).index(role.kind)
@@ -115,6 +116,11 @@ class RoleManager:
 
     def room_for_actors(self) -> int:
         return self._backend.room(self._actor_spec)
+
+    def actors_that_have_cores(self) -> int:
+        """How many actors would each have cores of their own, beside the learners."""
+        run = self._factory.experiment.run
+        return (self._backend.cores() - run.learner.count * run.learner.threads) // run.actors.threads
 
     @cached_property
     def _actor_spec(self) -> RoleSpec:

@@ -113,6 +113,9 @@ class SerialBackend:
     def room(self, spec: RoleSpec) -> int:
         return MAX_ACTORS
 
+    def cores(self) -> int:
+        return 1
+
     def rebalance(self) -> list[RoleId]:
         return []
 

@@ -314,6 +314,12 @@ class Scale(Request, omit_defaults=True):
     auto: bool = False  # the supervisor chooses the number, and `actors` is the most that it may choose
 
 
+class Scaled(Struct):
+    """The reply to SCALE."""
+
+    remark: str = ""  # why so many actors will not all help
+
+
 class Stop(Request):
     instruction = "STOP"
     needs_control = True

@@ -144,17 +144,21 @@ class EnvSettings(Section, frozen=True):
 class ActorSettings(Section, frozen=True):
     count: Annotated[int, Meta(ge=0, le=MAX_ACTORS, description="Number of actor processes.")] = 1
     auto_max: Annotated[
-        int,
+        Annotated[int, Meta(ge=0, le=MAX_ACTORS)] | Literal["cores"],
         Meta(
-            ge=0,
-            le=MAX_ACTORS,
             description="Above 0, the run chooses its number of actors as `repertory scale RUN auto` does, starting at "
-            "`actors.count` and going up to this many.",
+            "`actors.count` and going up to this many. `cores` goes up to one for each core of its hosts, and never "
+            "below `actors.count`. A new run that gives neither setting has `cores`.",
         ),
     ] = 0
     environments: Annotated[
         int,
-        Meta(ge=1, le=65_536, description="Number of environments that each actor steps as one batch, for each task."),
+        Meta(
+            ge=1,
+            le=65_536,
+            description="Number of environments that each actor steps as one batch, for each task. Under a `max_lag`, "
+            "each has fewer once there are many actors.",
+        ),
     ] = 16
     opening_moves: Annotated[
         int, Meta(ge=0, le=1000, description="Largest number of random moves with which an actor opens a board game.")
@@ -253,6 +257,15 @@ class LearnerSettings(Section, frozen=True):
             description="Number of items in the batch of one update, for each task and over all learners together.",
         ),
     ] = 128
+    max_batch_growth: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=1024,
+            description="Under a `max_lag`, the largest factor by which the batch grows to give more actors room to "
+            "play. It is 1 in a new run that gives `learner.batch_size`.",
+        ),
+    ] = 8
     learning_rate: Annotated[Schedule, Meta(description="The optimizer's learning rate.")] = Schedule(
         start=3e-4, end=3e-4
     )

@@ -266,8 +266,10 @@ def scale(
         count: int | str = int(actors)
     except ValueError:
         count = actors
-    Run(run).scale(count, max=most)
+    remark = Run(run).scale(count, max=most)
     print(f"Scaling {run} automatically" if count == "auto" else f"Scaling {run} to {count} actors")
+    if remark:
+        print(remark)
 
 
 @app.command()

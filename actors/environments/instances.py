@@ -21,7 +21,7 @@ def instances_per_actor(run: Settings) -> int:
 
 def takes_turns(run: Settings, serial: bool = False) -> bool:
     """Whether the evaluator has no environments of its own, and so borrows those of the first actor, in its process."""
-    actors = max(run.actors.count, run.actors.auto_max)
+    actors = run.actors.most
     if not (actors and run.evaluation.episodes):
         return False
     if run.env.instances and run.env.instances < (actors + 1) * instances_per_actor(run):

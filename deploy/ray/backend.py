@@ -29,6 +29,7 @@ from deploy.ray.worker import ProcessEnvironment, Worker, open_relayed_link
 from deploy.role_kinds import RoleId
 from protocol.messages import MAX_ACTORS
 from protocol.process.lifecycle import BUILDING_PATIENCE_FACTOR
+from protocol.process.meters import usable_cores
 from protocol.process.role import Role
 from protocol.transport.access import Access, KeyPair, Meeting
 from protocol.transport.link import Link
@@ -343,6 +344,10 @@ class RayBackend:
 
     def room(self, spec: RoleSpec) -> int:
         return sum(self._room_by_node(spec).values())
+
+    def cores(self) -> int:
+        offered = int(sum(node.cores for node in self._scheduler.nodes.values() if node.takes_actors))
+        return offered if self._in_cluster else min(offered, usable_cores())  # Ray heeds a quota, but no affinity
 
     def rebalance(self) -> list[RoleId]:
         actors = self._actors()

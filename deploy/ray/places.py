@@ -27,6 +27,7 @@ class Node:
     takes_actors: bool
     takes_learners: bool | None = None  # None if it has no label that says so
     trusts_network: bool = False
+    cores: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ class Scheduler:
                 node["Labels"].get(ACTORS_LABEL) != "no",
                 {"yes": True, "no": False}.get(node["Labels"].get(LEARNERS_LABEL)),
                 node["Labels"].get(TRUSTED_LABEL) == "yes" or is_loopback(node["NodeManagerAddress"]),
+                node["Resources"].get("CPU", 0),
             )
             for node in self._ray.nodes()
             if node["Alive"]

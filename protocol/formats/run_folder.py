@@ -58,6 +58,11 @@ def _spell_none(value: Any) -> Any:
     return NONE_IN_TOML if value is None else value
 
 
+# "cores": the actors, on hosts that have none to spare. "batch": it has no room for all actors. "lag": its bound makes
+# the actors and the learner wait for each other.
+Bottleneck = Literal["actors", "cores", "batch", "lag", "replay", "learner"]
+
+
 class RunStatus(Struct):
     """The contents of status.json, which `repertory status --json` prints."""
 
@@ -71,12 +76,18 @@ class RunStatus(Struct):
     updates: int = 0
     mean_return: float | None = None  # of recent training episodes
     score: float | None = None  # the newest evaluation's mean return or Elo rating
-    bottleneck: Literal["actors", "replay", "learner"] = "actors"
+    bottleneck: Bottleneck = "actors"
+    serial: bool = False  # one process steps all roles in turn
     paced_by_ratio: bool = False  # `replay.samples_per_insert` decides who waits, as it does not for a queue
     pid: int = 0  # the supervisor's process id
     actors_wanted: int = 0
     actors_auto_max: int = 0  # above 0, the run chooses `actors_wanted` itself, up to this many
     actors_needed: int | None = None  # how many actors would keep the learner busy
+    # Where the policy's lag is bounded, and otherwise 0:
+    copies: int = 0  # of the environment, that each actor is to have now
+    batch_size: int = 0  # unrolls that an update takes now
+    actors_at_once: int = 0  # how many actors have room to play with those sizes
+    actors_most: int = 0  # and how many with the fewest copies and the largest batch, once that is known
     shards_needed: int | None = None  # how many replay shards would carry the load, if more would help
     pending: dict[str, str] = {}  # each role that is not running, and why
     silent: dict[str, float] = {}  # each role that has stopped reporting, and for how many seconds

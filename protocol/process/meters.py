@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -22,6 +23,11 @@ def mean_statistics(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]
 
 
 HEARTBEAT_SECONDS = 0.5
+
+
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class Rate:
@@ -52,10 +58,12 @@ class Heartbeat:
         self.report = report
         report.host = socket.gethostname()
         report.pid = os.getpid()
+        report.cores = usable_cores()
         self._channel = channel
         self._brief = brief
         self._rate = Rate()
         self._waiting = Rate()
+        self._cpu = Rate(time.process_time())
         self._due = 0.0
         self._ticket: Ticket | None = None
 
@@ -69,6 +77,7 @@ class Heartbeat:
         self.report.updates = weights.updates
         self.report.rate = self._rate.measure(self.work)
         self.report.waiting = min(1.0, self._waiting.measure(self.waited))
+        self.report.cpu = self._cpu.measure(time.process_time())
         self._ticket = self._channel.send(Status(self.report, self._brief), on_reply=self._on_status)
 
     def _on_status(self, reply: Message) -> None:

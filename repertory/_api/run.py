@@ -11,10 +11,11 @@ import msgspec
 from protocol.errors import InputError, RunError, unknown
 from protocol.formats.metrics import decode_metrics
 from protocol.formats.run_folder import RunFolder, Tail
-from protocol.messages import MAX_ACTORS, Request, Scale, Stop
+from protocol.messages import MAX_ACTORS, Request, Scale, Scaled, Stop
 from protocol.transport.access import Access
 from protocol.transport.channel import Channel
 from protocol.transport.link import SocketLink
+from protocol.transport.wire import Message
 
 CONTROL_SECONDS = 60.0  # how long to wait for the supervisor's answer
 
@@ -42,8 +43,11 @@ class Run:
         rows = decode_metrics(Tail(self._folder.metrics, 0).lines())
         return [row for row in rows if kind in (None, row["kind"])]
 
-    def scale(self, actors: int | str, max: int | None = None) -> None:
-        """Change the number of actors of a live run. With "auto" the run keeps choosing it, from 1 to `max`."""
+    def scale(self, actors: int | str, max: int | None = None) -> str:
+        """Change the number of actors of a live run. With "auto" the run keeps choosing it, from 1 to `max`.
+
+        Returns the reason why so many will not all help, or "".
+        """
         if actors == "auto":
             request = Scale(MAX_ACTORS if max is None else max, auto=True)
             if not 1 <= request.actors <= MAX_ACTORS:
@@ -54,9 +58,11 @@ class Run:
             raise InputError(f"the number of actors must be from 0 to {MAX_ACTORS:,}, or auto, not {actors}")
         else:
             request = Scale(actors)
-        if not self._control(request):
+        reply = self._control(request)
+        if reply is None:
             setting = "actors.auto_max" if request.auto else "actors.count"
             raise InputError(f"{self.path} is not running. Resume it with --set {setting}={request.actors}")
+        return reply.body(Scaled).remark
 
     def stop(self) -> None:
         """Ask the run to save and end, and wait until it has. Does nothing if it has already ended."""
@@ -74,14 +80,14 @@ class Run:
         while self._folder.live:
             time.sleep(0.05)
 
-    def _control(self, request: Request) -> bool:
-        """Send a request to the supervisor and wait for its answer. Returns False if the run has ended."""
+    def _control(self, request: Request) -> Message | None:
+        """Send a request to the supervisor and wait for its answer. Returns None if the run has ended."""
         deadline = time.monotonic() + CONTROL_SECONDS
         # Until the supervisor has recorded its pid, control.json is missing or left from an earlier launch.
         while self._folder.live and not self._folder.saved_status().pid:
             time.sleep(0.05)
         if not self._folder.live:
-            return False
+            return None
         access = Access.read(self.path / "control.json")
         with closing(Channel(SocketLink(access.supervisor, access))) as channel:
             ticket = channel.send(request)
@@ -89,7 +95,7 @@ class Run:
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"the supervisor of {self.path} has not answered in {CONTROL_SECONDS:g} s")
                 channel.poll(0.1)
-        return ticket.reply is not None and bool(ticket.result())
+        return None if ticket.reply is None else ticket.result()
 
 
 def log_lines(folder: RunFolder, role: str, follow: bool) -> Iterator[str]:

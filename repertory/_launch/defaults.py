@@ -20,6 +20,7 @@ from actors.environments.builtin import outside
 from actors.environments.multi_agent.making import needs_self_play
 from actors.environments.multi_agent.seats import Seats
 from actors.environments.registry import find_game
+from deploy.roles import rate_limited
 from protocol.errors import InputError
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
@@ -71,6 +72,8 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
     ids = (preset | given).get("env.id")
     if outside.ID in (ids if isinstance(ids, list) else [ids]):  # only outside actors can play it
         unset |= {key: 0 for key in ("actors.count", "evaluation.episodes") if key not in given}
+    if "learner.batch_size" in given and "learner.max_batch_growth" not in given:
+        unset["learner.max_batch_growth"] = 1
     settings = read_settings(source, unset | dict(changes))
     algorithm_name = settings.algorithm["name"]
     foreign = _foreign_settings(find_algorithm(algorithm_name), preset.keys() - given.keys())
@@ -106,27 +109,50 @@ def _foreign_settings(algorithm_class: type[Algorithm[Any]], keys: Iterable[str]
 
 
 def sized_for_speed(
-    experiment: Experiment, source: Source | None, changes: Mapping[str, Any]
+    experiment: Experiment, source: Source | None, changes: Mapping[str, Any], serial: bool = False
 ) -> tuple[Experiment, list[str]]:
     """Give a slow environment fewer copies and shorter chunks than its algorithm's defaults. Also returns log lines.
 
-    Settings that the user gave stay as they are.
+    Settings that the user gave stay as they are. A `serial` run must repeat exactly, so it only gets the advice.
     """
     preset, given = settings_by_origin(source or {}, changes)
     if "env.id" in preset or experiment.run.offline or any(task.outside for task in experiment.tasks):
         return experiment, []
     seconds = _step_seconds(experiment)
     smaller: dict[str, int] = {}
-    while _steps_before_first_update(experiment) * seconds > FIRST_UPDATE_SECONDS:
-        halved = _halved(experiment, given)
+    sized = experiment
+    while _steps_before_first_update(sized) * seconds > FIRST_UPDATE_SECONDS:
+        halved = _halved(sized, given)
         if not halved:
             break
         smaller |= halved
-        experiment = build_experiment(with_values(experiment.run, halved), like=experiment)
+        sized = build_experiment(with_values(sized.run, halved), like=sized)
     if not smaller:
         return experiment, []
+    finding = f"A step of the environment takes {1000 * seconds:.3g} ms"
+    if serial:
+        flags = " ".join(f"--set {key}={value}" for key, value in smaller.items())
+        return experiment, [f"{finding}, and --serial chooses nothing by the time. To learn sooner, give {flags}"]
     values = ", ".join(f"{key} = {value:,}" for key, value in smaller.items())
-    return experiment, [f"A step of the environment takes {1000 * seconds:.3g} ms, so this run uses {values}"]
+    return sized, [f"{finding}, so this run uses {values}"]
+
+
+def using_all_cores(experiment: Experiment, source: Source | None, changes: Mapping[str, Any]) -> Experiment:
+    """Let a run that names no number of actors add them while they are the bottleneck, up to one for each core.
+
+    Not without a rate limiter, where more actors would spend the budget of steps on fewer updates.
+    """
+    preset, given = settings_by_origin(source or {}, changes)
+    named = {"actors.count", "actors.auto_max"}.intersection(preset | given)
+    if named or not (experiment.run.actors.count and rate_limited(experiment)):
+        return experiment
+    return build_experiment(with_values(experiment.run, {"actors.auto_max": "cores"}), like=experiment)
+
+
+def with_count_fixed(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes`, in which a number of actors also ends what `using_all_cores` began for these settings."""
+    ends = settings.actors.auto_max == "cores" and "actors.count" in changes
+    return {"actors.auto_max": 0, **changes} if ends else dict(changes)
 
 
 def _step_seconds(experiment: Experiment) -> float:
@@ -172,13 +198,16 @@ def _steps_before_first_update(experiment: Experiment) -> float:
 def _halved(experiment: Experiment, given: Mapping[str, Any]) -> dict[str, int]:
     """The next smaller sizes: fewer copies first, and then shorter chunks. Empty if nothing can shrink."""
     run = experiment.run
-    cut = next(iter(experiment.algorithms.values())).cut
+    algorithm = next(iter(experiment.algorithms.values()))
+    cut = algorithm.cut
     halved = {}
     if "actors.environments" not in given and run.actors.environments > MIN_ENVIRONMENTS:
         halved["actors.environments"] = run.actors.environments // 2
         # A batch of unrolls shrinks with the copies, so that each copy still plays as many of them.
         if cut.unroll and run.learner.batch_size % (2 * run.learner.count) == 0:
             halved["learner.batch_size"] = run.learner.batch_size // 2
+            if algorithm.max_lag is not None and "learner.batch_size" not in given:  # more actors may grow it back
+                halved["learner.max_batch_growth"] = 2 * run.learner.max_batch_growth
     else:
         for name in ("unroll_length", "chunk_length"):
             if run.algorithm.get(name, 0) >= 2 * MIN_CHUNK_STEPS:
@@ -188,7 +217,7 @@ def _halved(experiment: Experiment, given: Mapping[str, Any]) -> dict[str, int]:
     return {key: value for key, value in halved.items() if key not in given}
 
 
-def with_values(settings: Settings, values: Mapping[str, int]) -> Settings:
+def with_values(settings: Settings, values: Mapping[str, int | str]) -> Settings:
     """`settings`, with these values under keys of the form `section.name`."""
     for key, value in values.items():
         section_name, _, name = key.partition(".")

@@ -85,7 +85,7 @@ def announce(run: Settings) -> None:
     count = "1 instance" if run.env.instances == 1 else f"{run.env.instances:,} instances"
     steps = ["A trial resets it a few times, and takes up to 40 random actions."]
     if run.actors.count or run.actors.auto_max:
-        opened = min(max(run.actors.count, run.actors.auto_max), most_actors(run)) * instances_per_actor(run)
+        opened = min(run.actors.most, most_actors(run)) * instances_per_actor(run)
         steps.append(f"Training plays on {opened:,}. It explores, and its first actions are random or nearly so.")
     if run.evaluation.episodes:
         steps.append(_evaluations(run))

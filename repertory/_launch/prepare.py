@@ -23,7 +23,7 @@ from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, con
 from protocol.interfaces.experiment import Experiment
 from repertory._launch.build import build_experiment, record_spaces
 from repertory._launch.config import check_secrets, settings_by_origin
-from repertory._launch.defaults import Source, read_new_settings, sized_for_speed, with_values
+from repertory._launch.defaults import Source, read_new_settings, sized_for_speed, using_all_cores, with_values
 from repertory._launch.limits import check_message_sizes
 from repertory._launch.memory import check_networks, check_room
 from repertory._launch.provenance import record_provenance
@@ -56,8 +56,9 @@ def prepare_new(
     for task in experiment.tasks:
         if task.game:
             notices.append(check_game(task.game, experiment.run.env.max_moves))
-    experiment, resized = sized_for_speed(experiment, source, changes)
+    experiment, resized = sized_for_speed(experiment, source, changes, placement.serial)
     experiment, from_dataset = sized_for_dataset(experiment, source, changes)
+    experiment = using_all_cores(experiment, source, changes)
     notices += resized + from_dataset + check_runnable(experiment, path, placement)
     if settings.learner.init_from:
         check_warm_start(experiment)
@@ -137,7 +138,7 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
     check_outlasts_job(path)
     check_secrets(run)
     check_trackers(run)
-    check_playable(experiment, run.actors.count or run.actors.auto_max)
+    check_playable(experiment, run.actors.most)
     serves_act(experiment)  # refuses actors.serve_act for a policy that cannot be served
     for name, spec in experiment.tables().items():
         spec.check(name)

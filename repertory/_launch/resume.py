@@ -20,6 +20,7 @@ from protocol.settings import StopSettings
 from protocol.transport.access import Access, Keys
 from repertory._launch.build import build_experiment
 from repertory._launch.changes import changed_settings, overwritten, rebuild, rescoring
+from repertory._launch.defaults import with_count_fixed
 from repertory._launch.memory import check_networks
 from repertory._launch.plugins import find_algorithm
 from repertory._launch.prepare import check_runnable, record_launch
@@ -59,7 +60,7 @@ def prepare_resume(
         status = folder.saved_status()
         time_limit = {} if minutes is None else {"stop.minutes": status.seconds / 60 + minutes}
         saved = read_trained(folder, status) if checkpoint == "latest" else read_kept(folder, checkpoint)
-        old, experiment = rebuild(stored, {**changes, **time_limit}, saved)
+        old, experiment = rebuild(stored, with_count_fixed(stored.settings(), changes) | time_limit, saved)
         if changes:
             check_networks(experiment)  # before anything below builds them
         lines = [f"Resuming {run} at {status.env_steps:,} env steps"]

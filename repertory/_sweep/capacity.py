@@ -1,7 +1,6 @@
 """How many of a sweep's runs fit at once, and which GPUs each gets."""
 
 import os
-import sys
 from collections.abc import Sequence
 
 import psutil
@@ -9,6 +8,7 @@ import psutil
 from deploy.placement import Placement
 from deploy.ray.setup import Offered, cluster_offers
 from deploy.roles import ACTOR_BYTES, ANY_GPU, count_gpus
+from protocol.process.meters import usable_cores
 from protocol.settings import Settings
 
 OTHER_PROCESSES = 4  # of a run on Ray, in memory: the supervisor, the replay server, the evaluator, and Ray itself
@@ -16,8 +16,7 @@ OTHER_PROCESSES = 4  # of a run on Ray, in memory: the supervisor, the replay se
 
 def runs_at_once(trials: Sequence[Settings], replay_bytes: int, placement: Placement) -> int:
     """As many runs of the most demanding of `trials` as have cores, memory and GPUs of their own. At least one."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    here = Offered(cores, count_gpus())
+    here = Offered(usable_cores(), count_gpus())
     cluster = cluster_offers(placement.cluster) if placement.cluster else None
     memory = psutil.virtual_memory().available
     return min(fitting(run, replay_bytes, placement.serial, memory, here, cluster) for run in trials)

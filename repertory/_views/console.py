@@ -24,10 +24,18 @@ MAX_NAMED = 5  # roles that a line names, before it only counts the rest
 
 _ADVICE = {
     "actors": "the learner waits for data: add actors",
+    "cores": "the learner waits for data, and the actors' hosts have no idle core: add hosts",
+    "batch": "it has no room for all actors to play at once",
+    "lag": "the actors and the learner wait for each other: raise algorithm.max_lag",
     "learner": "more actors would not help: use a GPU or more learners",
     "replay": "the server is saturated: send larger batches and chunks",
 }
-_RATIO_ADVICE = {"actors": ", or raise replay.samples_per_insert", "learner": ", or lower replay.samples_per_insert"}
+_SERIAL_ADVICE = "the learner waits for data, and --serial steps all roles in turn: resume without it, and add actors"
+_RATIO_ADVICE = {
+    "actors": ", or raise replay.samples_per_insert",
+    "cores": ", or raise replay.samples_per_insert",
+    "learner": ", or lower replay.samples_per_insert",
+}
 
 
 def print_anything() -> None:
@@ -91,10 +99,7 @@ def diagnosis(status: RunStatus) -> list[str]:
         return [f"{name} has been silent for {seconds:,.0f} s" for name, seconds in status.silent.items()]
     if status.state == "starting":
         return []
-    advice = _ADVICE[status.bottleneck]
-    if status.paced_by_ratio:
-        advice += _RATIO_ADVICE.get(status.bottleneck, "")
-    lines = [f"bottleneck: {status.bottleneck} ({advice})"]
+    lines = [f"bottleneck: {status.bottleneck} ({_advice(status)})"]
     if status.actors_needed:
         lines.append(f"actors: {len(status.actors)}, and {status.actors_needed} would keep the learner busy")
     if status.actors_auto_max:
@@ -104,6 +109,15 @@ def diagnosis(status: RunStatus) -> list[str]:
     if status.shards_needed:
         lines.append(f"more replay shards would help: stop, and resume with --set replay.shards={status.shards_needed}")
     return lines
+
+
+def _advice(status: RunStatus) -> str:
+    advice = _SERIAL_ADVICE if status.serial and status.bottleneck == "actors" else _ADVICE[status.bottleneck]
+    if status.bottleneck == "batch" and status.actors_at_once < status.actors_most:
+        return f"{advice}, and is about to grow"
+    if status.bottleneck == "batch":
+        return f"{advice}, only for {status.actors_at_once:,}: raise learner.batch_size or learner.max_batch_growth"
+    return advice + _RATIO_ADVICE.get(status.bottleneck, "") if status.paced_by_ratio else advice
 
 
 def _some(names: Iterable[str]) -> str:

@@ -1,0 +1,87 @@
+"""Sizes a live run whose policy lag is bounded, so that every actor has room to play.
+
+The bound admits about `max_lag` batches of unrolls at once, however many actors there are. So the batch's copies of the
+environment are divided among the actors, which costs no learning. Past that the batch grows, which costs some, and so
+only while the learner waits for data, and only within `learner.max_batch_growth`.
+"""
+
+import math
+
+from actors.reservation import group_sizes
+from protocol.formats.run_folder import RunStatus
+from protocol.interfaces.algorithm import Algorithm
+from protocol.messages import Resize
+from protocol.settings import Section
+
+SETTLE_SECONDS = 6.0  # for which the batch must have been the bottleneck before it grows. A report covers 5 s
+FEWEST_UPDATES = 50  # that a grown batch must leave of a budget of steps
+
+
+class Sizer:
+    """Keeps `copies`, `batch_size`, `actors_at_once` and `actors_most` of a run's status up to date."""
+
+    def __init__(self, algorithm: Algorithm[Section], tasks: int, status: RunStatus) -> None:
+        run = algorithm.run
+        self._algorithm = algorithm
+        self._status = status
+        self._max_lag = algorithm.max_lag or 0
+        self._batch = run.learner.batch_size
+        self._most_copies = run.actors.environments
+        self._fewest_copies = self._most_copies  # until actors have said otherwise
+        self._growth = 1
+        self._most_growth = run.learner.max_batch_growth
+        if run.stop.steps:
+            updates = run.stop.steps // (tasks * self._batch * algorithm.cut.length)
+            self._most_growth = max(1, min(self._most_growth, updates // FEWEST_UPDATES))
+        self._divided = False  # whether actors have ever been told to change their copies
+        self._unsettled_at = math.inf
+        status.copies = self._most_copies
+        status.batch_size = self._batch
+
+    @property
+    def request(self) -> Resize:
+        """What the replay server must know."""
+        silent = [int(name.removeprefix("actor-")) for name in self._status.silent if name.startswith("actor-")]
+        return Resize(self._status.copies if self._divided else 0, self._growth, silent)
+
+    def update(self, actors: int, now: float) -> bool:
+        """Choose the sizes for this many actors. Returns whether they have changed."""
+        status = self._status
+        before = (status.copies, self._growth)
+        if measured := [report.fewest_copies for report in status.actors if report.fewest_copies]:
+            self._fewest_copies = min(max(measured), self._most_copies)
+        if actors:
+            status.copies = self._choose_copies(actors)
+            self._divided |= status.copies < self._most_copies
+            self._growth = self._choose_growth(actors, now)
+        status.batch_size = self._growth * self._batch
+        status.actors_at_once = self._room_for(status.copies, self._growth)
+        status.actors_most = self._room_for(self._fewest_copies, self._most_growth) if measured else 0
+        changed = before != (status.copies, self._growth)
+        if changed or status.bottleneck != "batch":
+            self._unsettled_at = now
+        return changed
+
+    def _room_for(self, copies: int, growth: int) -> int:
+        """How many actors with these copies can play at once, beside the unrolls that wait for their batch to fill."""
+        playing = group_sizes(self._algorithm, copies)[0]
+        batch = growth * self._batch
+        none_wait = self._max_lag > 0 and playing % batch == 0
+        return max(1, (max(1, self._max_lag) + none_wait) * batch // playing)
+
+    def _choose_copies(self, actors: int) -> int:
+        if actors <= self._room_for(self._most_copies, 1):
+            return self._most_copies
+        share = max(1, self._max_lag) * self._batch // actors
+        wanted = min(max(share, self._fewest_copies), self._most_copies)
+        # A change ends the episodes under way, and an actor with a few copies too few works all the same.
+        return self._status.copies if self._status.copies < wanted < 2 * self._status.copies else wanted
+
+    def _choose_growth(self, actors: int, now: float) -> int:
+        status = self._status
+        enough = (growth for growth in range(1, self._most_growth) if self._room_for(status.copies, growth) >= actors)
+        needed = next(enough, self._most_growth)
+        if status.bottleneck != "batch" or now < self._unsettled_at + SETTLE_SECONDS:
+            return min(needed, self._growth)
+        learner_works = max(0.001, 1 - status.learners[0].waiting)
+        return min(needed, math.ceil(self._growth / learner_works))
