@@ -1,6 +1,7 @@
 """The actor role: it plays with the learner's newest weights, and sends the experience to the replay server."""
 
 import logging
+import selectors
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -48,6 +49,7 @@ class Actor:
         prepare_process(settings.threads)
         device = choose_device(settings.device, "actors.device")
         self._slot = role_context.slot
+        self._repeatable = role_context.repeatable
         self._multitask = experiment.multitask
         self._seed = seeds(experiment.run.seed, "actor", role_context.slot, *role_context.incarnation)
         torch.manual_seed(int(self._seed.generate_state(1)[0]))
@@ -71,7 +73,7 @@ class Actor:
         reservation = Reservation(queue, self._slot, self._replay, self._weights) if queue else None
         build = partial(Runner, algorithm, self._multitask, self._weights, self._replay, reservation)
         groups = np.split(exploration_ranks(self._slot, sum(sizes)), np.cumsum(sizes)[:-1])
-        runners = [build(ranks, self._seed, self._compiler) for ranks in groups]
+        runners = [build(ranks, self._seed, self._compiler, self._repeatable) for ranks in groups]
         if reservation:
             reservation.renew()  # only now that the environments are ready, as other actors may wait for this one
         return _Player(algorithm, runners, reservation)
@@ -85,33 +87,53 @@ class Actor:
                 self._players[index] = self._start(player.algorithm, player.reservation.wanted_copies)
         self._heartbeat.report.copies = self._players[0].runners[0].count
 
-    def step(self, wait: float) -> bool:
-        """Handle the server's replies, then advance every task that can, or back off if none can."""
-        replay = self._replay
+    @property
+    def at_a_break(self) -> bool:
+        """Whether it would lose little by giving up its environments now."""
+        return all(runner.stint.at_a_break for runner in self._runners)
+
+    def give_up_environments(self) -> None:
+        for runner in self._runners:
+            runner.close()
+
+    def take_environments(self) -> None:
+        for runner in self._runners:
+            runner.open()
+
+    def report(self) -> None:
+        """Send a heartbeat if one is due, and handle the server's replies."""
         # Before the poll, or its reply would cut a back-off short, and a serial run would depend on the time.
         self._heartbeat.beat(self._weights.info)
-        replay.poll()
+        self._replay.poll()
+
+    def step(self, wait: float) -> bool:
+        """Handle the server's replies, then advance every task that can, or wait if none can."""
+        self.report()
         self._resize()
-        if replay.newest_weights > self._weights.info.version:
+        if self._replay.newest_weights > self._weights.info.version:
             self._weights.ask()
-        worked = []
-        if self._weights.loaded:
-            worked = [self._advance(runner) for runner in self._runners]
-        if any(worked):
+        runners = self._runners if self._weights.loaded else []
+        if sum(map(self._advance, runners)):
             self._pause = FIRST_PAUSE
+        elif stepping := [runner.processes for runner in runners if runner.processes and self._may_play(runner)]:
+            with selectors.DefaultSelector() as selector:
+                for processes in stepping:
+                    selector.register(processes, selectors.EVENT_READ)
+                selector.select(wait)
         else:
             self._back_off(wait)
         return True
 
+    def _may_play(self, runner: Runner) -> bool:
+        return not (runner.awaits_room or runner.sender.blocked)
+
     def _advance(self, runner: Runner) -> bool:
-        """Reanalyse one batch if that is due, or else play one step. Returns False if the task is blocked."""
+        """Reanalyse one batch if that is due, or else play one step. Returns False if the task must wait."""
         if runner.reanalyser and runner.reanalyser.due:
             return runner.reanalyser.reanalyse(self._weights.info.progress)
-        if runner.awaits_room or runner.sender.blocked:
-            return False
-        runner.play()
-        self._heartbeat.work += runner.count
-        return True
+        steps = runner.play() if self._may_play(runner) else 0
+        self._heartbeat.work += steps
+        return steps > 0
 
     def _back_off(self, longest: float) -> None:
         """Sleep a little longer each time, then ask the server again for insert credit and the weights' version."""
@@ -130,7 +152,6 @@ class Actor:
 
     def close(self) -> None:
         """Send the steps that are still buffered, and wait until the server has acknowledged them."""
-        for runner in self._runners:
-            runner.close()
+        self.give_up_environments()
         self._replay.flush()  # if the server stays down, the supervisor kills this process
         self._replay.channel.close()

@@ -30,11 +30,11 @@ class Chunker:
     Rows are buffered in a block of [environments, before + length + after], which is cut all at once.
     """
 
-    def __init__(self, cut: Cut) -> None:
+    def __init__(self, cut: Cut, block: dict[str, Array] | None = None, filled: int | None = None) -> None:
         self._cut = cut
         self._width = cut.before + cut.length + cut.after
-        self._block: dict[str, Array] = {}
-        self._filled = cut.before
+        self._block = block or {}
+        self._filled = cut.before if filled is None else filled
 
     @property
     def full(self) -> bool:
@@ -139,7 +139,8 @@ class EpisodeChunker:
     def full(self) -> bool:
         return bool(self._ready)
 
-    def append(self, row: Mapping[str, Array]) -> None:
+    def append(self, row: Mapping[str, Array], copies: Array | None = None) -> None:
+        """Buffer a row of each environment, or only of the indices `copies`."""
         if not self._episodes:
             self._episodes = [[] for _ in row["last"]]
             self._record = np.dtype([(name, values.dtype, values.shape[1:]) for name, values in row.items()])
@@ -148,7 +149,9 @@ class EpisodeChunker:
         for name, values in row.items():
             records[name] = values
         ended = []
-        for index, (record, last) in enumerate(zip(self._encode(records), row["last"].tolist(), strict=True)):
+        chosen = np.arange(len(records)) if copies is None else copies
+        encoded, is_last = self._encode(records[chosen]), row["last"][chosen].tolist()
+        for index, record, last in zip(chosen.tolist(), encoded, is_last, strict=True):
             episode = self._episodes[index]
             if last:
                 ended.append([*episode, record])

@@ -1,50 +1,36 @@
-"""The inference server role: it answers ACT requests with the policy's actions, so outside actors need no torch."""
+"""The inference server role: it answers ACT and STEP with the policy's actions, so its clients need no torch."""
 
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 import torch
 
-from actors.environments.multi_agent.agent_ids import member_playing, playing_as
-from actors.environments.trial import recorded_task
+from actors.outside.episodes import OutsideEpisodes
+from actors.outside.evaluation import OutsideEvaluation, evaluates_outside
+from actors.outside.policies import STATE, ServedPolicy
 from actors.runner import exploration_ranks
 from actors.weights import WeightsClient
 from protocol.devices import choose_device, prepare_process
 from protocol.errors import InputError, unknown
-from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
 from protocol.interfaces.policy import Explore
-from protocol.interfaces.task import Situation, Task
-from protocol.interfaces.tensor_policy import Acting
-from protocol.messages import MAX_ACTORS, Act, Report
+from protocol.messages import MAX_ACTORS, Act, Report, Status, Step
 from protocol.process.meters import Heartbeat
 from protocol.process.role import RoleContext, seeds
-from protocol.settings import Section
 from protocol.tables import Field
 from protocol.transport.access import Keys
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
-from protocol.transport.listener import Call, Dispatcher, Listener
+from protocol.transport.listener import Call, Dispatcher, Handlers, Listener
 from protocol.transport.packing import Array, Column, unpack
 
 MAX_ROWS = 4096  # the most observations in one request. A batch that has this many takes no more requests
 RELOAD_SECONDS = 0.05  # between requests for newer weights
-STATE = "policy/state"  # the array in which a caller gives a recurrent policy's state
-
-
-@dataclass(frozen=True)
-class _Served:
-    """A policy that ACT serves: that of a task, or of one of several agents."""
-
-    algorithm: Algorithm[Section]
-    agent: str
-    task: Task  # as callers see it
-    state_size: int
+HELD_BACK_SECONDS = 0.004  # between looks at the replay server, while the learner holds episodes back
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,10 +45,11 @@ class _Request:
 class InferenceServer:
     """Batches requests dynamically: all that arrive during one forward pass share the next.
 
-    No request waits for a batch to fill. The server remembers nothing of a caller, who keeps any recurrent state.
+    No request waits for a batch to fill. A caller of ACT keeps any recurrent state itself.
+    For a task that exists only outside it also runs the evaluator, with this `final`, and finishes when that does.
     """
 
-    def __init__(self, experiment: Experiment, role_context: RoleContext, address: str) -> None:
+    def __init__(self, experiment: Experiment, role_context: RoleContext, address: str, final: bool = False) -> None:
         settings = experiment.run.actors
         prepare_process(settings.threads)
         device = choose_device(settings.device, "actors.device")
@@ -76,14 +63,22 @@ class InferenceServer:
         report = Report("act", device=str(device), threads=torch.get_num_threads())
         self._heartbeat = Heartbeat(self._replay.channel, report)
         self._pending: dict[tuple[str, bool], list[_Request]] = defaultdict(list)  # by task and `explore`
-        self._served: dict[str, _Served] = {}  # by the name that requests give as `task`
+        self._served: dict[str, ServedPolicy] = {}  # by the name that requests give as `task`
         self._pending_rows = 0
-        self._dispatch = Dispatcher({Act: self._enqueue}, lambda: (0, self._weights.info.version))
+        self._evaluation = OutsideEvaluation(experiment, role_context, final) if evaluates_outside(experiment) else None
+        self._episodes = OutsideEpisodes(
+            experiment, self._replay, self._weights, self._random, self._evaluation, records=not final
+        )
+        handlers: Handlers = {Act: self._enqueue, Step: self._episodes.take, Status: _answer_health_check}
+        self._dispatch = Dispatcher(handlers, lambda: (0, self._weights.info.version))
         self._listener = Listener(address, Keys.of(role_context.folder.path))
 
     def step(self, wait: float) -> bool:
         began = time.monotonic()
-        if began > self._reload_due:
+        if self._episodes.waiting:
+            wait = min(wait, HELD_BACK_SECONDS)
+            self._replay.refresh()
+        if began > self._reload_due or self._replay.newest_weights > self._weights.info.version:
             self._reload_due = began + RELOAD_SECONDS
             self._weights.ask()
         self._heartbeat.beat(self._weights.info)
@@ -98,14 +93,16 @@ class InferenceServer:
                     break
         for (task, explore), requests in self._pending.items():
             self._answer(self._served[task], explore, requests)
-        self._heartbeat.work += self._pending_rows
+        self._heartbeat.work += self._pending_rows + self._episodes.act()
         self._pending.clear()
         self._pending_rows = 0
-        return True
+        return self._evaluation is None or self._evaluation.step(len(self._episodes))
 
     def _enqueue(self, call: Call, request: Act) -> None:
         if request.task not in self._served:
-            self._served[request.task] = self._find(request.task or None)
+            self._served[request.task] = ServedPolicy.named(
+                self._experiment, request.task or None, self._weights.networks
+            )
         arrays = _read_arrays(self._served[request.task], call.message.arrays)
         # An outside actor has no slot, so its name decides how much it explores.
         slot = zlib.crc32(call.message.header.client.encode()) % MAX_ACTORS
@@ -113,35 +110,16 @@ class InferenceServer:
         self._pending[request.task, request.explore].append(_Request(call, arrays, rank))
         self._pending_rows += len(rank)
 
-    def _find(self, name: str | None) -> _Served:
-        """The policy of the task, or in an environment of several agents of the agent, that has this name."""
-        if self._experiment.tasks[0].agents:
-            team = self._experiment.algorithm()
-            member = team.members[member_playing(team, name, "task")]
-            assert member.task.spaces
-            return _Served(member, name or "", recorded_task(member.run.env, member.task.spaces), 0)
-        algorithm = self._experiment.algorithm(name)
-        size = algorithm.tensor_policy(self._weights.networks, False).state_size if algorithm.has_tensor_policy else 0
-        return _Served(algorithm, "", algorithm.task, size)
-
-    def _answer(self, served: _Served, exploring: bool, requests: list[_Request]) -> None:
+    def _answer(self, served: ServedPolicy, exploring: bool, requests: list[_Request]) -> None:
         """Run the policy once on all these requests' observations, and reply to each with its own rows."""
         given = {name: np.concatenate([request.arrays[name] for request in requests]) for name in requests[0].arrays}
         rank = np.concatenate([request.rank for request in requests])
-        images = {name: given[name] for name in served.task.images}
-        first = np.full(len(rank), not served.state_size)  # the caller has cleared the state at an episode's start
-        situation = Situation(given["observation"], given.get("legal"), first, images=images)
         info = self._weights.info
-        policy = served.algorithm.policy(self._weights.networks, Explore(self._random, rank) if exploring else None)
-        recurrent = cast(Acting, policy) if served.state_size else None
-        if recurrent:
-            recurrent.state = torch.from_numpy(given[STATE]).to(recurrent.state.device)
-        with torch.inference_mode():
-            decision = playing_as(policy, served.algorithm.task, served.agent).act(situation, info.progress)
-        arrays = {"action": decision.action.astype(served.task.action_field.dtype)}
-        arrays |= {f"column/{name}": column for name, column in decision.columns.items()}
-        if recurrent:
-            arrays["next_state"] = recurrent.state.cpu().numpy()
+        explore = Explore(self._random, rank) if exploring else None
+        decision, state = served.act(self._weights.networks, given, explore, info.progress)
+        arrays = {"action": decision.action} | {f"column/{name}": column for name, column in decision.columns.items()}
+        if state is not None:
+            arrays["next_state"] = state
         start = 0
         for request in requests:
             stop = start + len(request.rank)
@@ -150,10 +128,19 @@ class InferenceServer:
 
     def close(self) -> None:
         self._listener.close()
+        self._episodes.close()
+        if self._evaluation:
+            self._evaluation.close()
+        self._replay.flush()  # if the server stays down, the supervisor kills this process
         self._replay.channel.close()
 
 
-def _read_arrays(served: _Served, arrays: Mapping[str, Column]) -> dict[str, Array]:
+def _answer_health_check(call: Call, request: Status) -> None:
+    """A client sends STATUS while the learner holds its episode back."""
+    call.reply({})
+
+
+def _read_arrays(served: ServedPolicy, arrays: Mapping[str, Column]) -> dict[str, Array]:
     """A request's arrays as the policy takes them: `Task.frames`, each [rows, history, *frame], its masks and state.
 
     A Dict of Boxes comes as one array for each key.

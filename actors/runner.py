@@ -3,20 +3,20 @@
 import math
 
 import numpy as np
-import torch
-from torch import nn
 
-from actors.chunker import chunker_for
-from actors.environments.batched import make_environments
+from actors.environments.side_by_side.choice import processes_for
+from actors.paced_rollout import PacedRollout
 from actors.reanalyse import Reanalyser
 from actors.reservation import Reservation
-from actors.seat_rollout import SeatRollout, failed_episode
+from actors.rollout import Rollout
+from actors.seat_rollout import SeatRollout
 from actors.sender import Sender
+from actors.stint import Stint
 from actors.weights import WeightsClient
 from protocol.compiling.compiled import Compiler
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.policy import Explore
-from protocol.messages import Episode, WeightsInfo
+from protocol.messages import Episode
 from protocol.settings import Section
 from protocol.tables import Chunks
 from protocol.transport.client import ReplayClient
@@ -46,37 +46,11 @@ def steps_between_checks(algorithm: Algorithm[Section]) -> int:
     return 25
 
 
-class Rollout:
-    """Steps a batch of environments of one agent with its policy, and collects their rows in `chunker`.
-
-    It is the fast path beside `SeatRollout`: one seat acts at every step, so whole columns pass through unsorted.
-    """
-
-    def __init__(
-        self, algorithm: Algorithm[Section], networks: nn.ModuleDict, explore: Explore, seed: np.random.SeedSequence
-    ) -> None:
-        run = algorithm.run
-        self.environments = make_environments(
-            run, algorithm.task, len(explore.rank), run.actors.opening_moves, algorithm.info_keys
-        )
-        self.environments.reset(seed)
-        self.chunker = chunker_for(algorithm.cut)
-        self._policy = algorithm.policy(networks, explore)
-
-    def step(self, weights: WeightsInfo) -> list[Episode]:
-        """Step every environment once, and return the results of the episodes that this ends."""
-        environments = self.environments
-        with torch.inference_mode():
-            decision = self._policy.act(environments.situation, weights.progress)
-        version = np.full(environments.count, weights.version)
-        self.chunker.append(environments.step(decision.action) | decision.columns | {"version": version})
-        return environments.episodes() + [failed_episode(*raised) for raised in environments.raised.values()]
-
-
 class Runner:
     """Plays a group of environments, and sends their rows and results to replay.
 
     `multitask` says whether the run has other tasks too. `ranks` has each environment's `exploration_ranks`.
+    In a `repeatable` run, timing decides nothing.
     """
 
     def __init__(
@@ -89,9 +63,12 @@ class Runner:
         ranks: Array,
         seed: np.random.SeedSequence,
         compiler: Compiler | None = None,
+        repeatable: bool = True,
     ) -> None:
         self.count = len(ranks)
         self.sender = Sender(algorithm, multitask, replay)
+        self._algorithm = algorithm
+        self._repeatable = repeatable
         self._weights = weights
         self._replay = replay
         self._episodes: list[Episode] = []
@@ -99,31 +76,50 @@ class Runner:
         self._check_every = steps_between_checks(algorithm)
         self._reservation = reservation
         self._group = reservation.join(self.count) if reservation else 0
-        environment_seed, exploration_seed = seed.spawn(2)
-        explore = Explore(np.random.default_rng(exploration_seed), ranks, compiler)
-        rollout = SeatRollout if algorithm.task.agents else Rollout
-        self._rollout = rollout(algorithm, weights.networks, explore, environment_seed)
-        reanalysis = algorithm.reanalysis(weights.networks, explore)
+        self._seed, exploration_seed = seed.spawn(2)
+        self._explore = Explore(np.random.default_rng(exploration_seed), ranks, compiler)
+        self.open()
+        reanalysis = algorithm.reanalysis(weights.networks, self._explore)
         self.reanalyser = Reanalyser(reanalysis, replay, defer=multitask) if reanalysis else None
+
+    def open(self) -> None:
+        """Build or borrow the environments, and begin an episode in each. It may be called again after `close`."""
+        algorithm = self._algorithm
+        arguments = (algorithm, self._weights.networks, self._explore, self._seed)
+        self._seed = self._seed.spawn(1)[0]
+        self.processes = processes_for(algorithm, self.count, self._repeatable, algorithm.info_keys)
+        self._rollout: Rollout | PacedRollout | SeatRollout
+        if algorithm.task.agents:
+            self._rollout = SeatRollout(*arguments, self.processes)
+        else:
+            self._rollout = PacedRollout(*arguments, self.processes) if self.processes else Rollout(*arguments)
+        self.stint = Stint(self.count, algorithm.cut.unroll, getattr(self._rollout.environments, "time_limit", None))
+        self._is_open = True
 
     @property
     def awaits_room(self) -> bool:
         """Whether `max_lag` keeps it from starting its next unrolls."""
         return self._reservation is not None and not self._reservation.granted(self._group)
 
-    def play(self) -> None:
-        """Step every environment once, and send any chunks that this completes."""
-        self._episodes += self._rollout.step(self._weights.info)
+    def play(self) -> int:
+        """Step every environment that is ready, and send any chunks that this completes. Returns the steps made."""
+        ended = self._rollout.step(self._weights.info)
+        steps = self.processes.received if self.processes else self.count
+        if not steps:
+            return 0
+        self._episodes += ended
         if self.reanalyser:
-            self.reanalyser.played(self.count)
+            self.reanalyser.played(steps)
         self._steps += 1
         chunker = self._rollout.chunker
+        self.stint.add(len(ended), chunker.full)
         if not chunker.full and self._steps % self._check_every == 0:
             self._replay.refresh()
         while chunker.full:
             self._send(chunker.take())
             if self._reservation:
                 self._reservation.renew()
+        return steps
 
     def _send(self, played: Chunks | None) -> None:
         """Send these chunks, if any, and the results of the episodes that have ended since the last call."""
@@ -133,5 +129,7 @@ class Runner:
         self._episodes = []
 
     def close(self) -> None:
-        self._send(self._rollout.chunker.drain())
-        self._rollout.environments.close()
+        if self._is_open:
+            self._is_open = False
+            self._send(self._rollout.chunker.drain())
+            self._rollout.environments.close()

@@ -8,6 +8,8 @@ from torch import nn
 
 from actors.environments.info_columns import MAX_STATISTICS
 from actors.environments.multi_agent.seats import Consequences, Seats
+from actors.environments.side_by_side.processes import Processes
+from actors.environments.side_by_side.several_agents import SeatsApart
 from actors.seat_chunker import SeatChunker
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.members import member_tasks, pools, seat_fields
@@ -52,14 +54,21 @@ class SeatRollout:
     """Records the seats that the newest weights play, each with the past policy that it faced, or -1, as `opponent`.
 
     In a game against the pool, one past policy plays a random half of the seats. All such games that begin during one
-    unroll get the same one, which keeps the forward passes few.
+    unroll get the same one, which keeps the forward passes few. With `processes`, each game goes at its own pace.
     """
 
     def __init__(
-        self, algorithm: Algorithm[Section], networks: nn.ModuleDict, explore: Explore, seed: np.random.SeedSequence
+        self,
+        algorithm: Algorithm[Section],
+        networks: nn.ModuleDict,
+        explore: Explore,
+        seed: np.random.SeedSequence,
+        processes: Processes | None = None,
     ) -> None:
         count = len(explore.rank)
-        self.environments = seats = Seats(algorithm.run.env, member_tasks(algorithm), count)
+        settings, tasks = algorithm.run.env, member_tasks(algorithm)
+        seats = SeatsApart(settings, tasks, processes) if processes else Seats(settings, tasks, count)
+        self.environments = seats
         seats.reset(seed)
         self._random = explore.random
         self._players = {name: [member.policy(networks, explore)] for name, member in algorithm.members.items()}
@@ -73,7 +82,7 @@ class SeatRollout:
         self._opponents: dict[str, int] = {}  # by policy: which of its pool plays in this unroll's new games
 
     def step(self, weights: WeightsInfo) -> list[Episode]:
-        """Step every environment once, and return the results of the games that this ends."""
+        """Step every environment that is ready, and return the results of the games that this ends."""
         if self.chunker.version is None:
             self.chunker.version = weights.version
             self._draw_opponents()

@@ -29,6 +29,9 @@ class RoleSpec:
     # Roles of this kind that start together. The first has the run folder, and the others may be on other hosts. If one
     # is, each `make` gets the keyword `meeting`: a `Meeting` on the first one's host.
     group_size: int = 1
+    # If set, the role's own process applies this `patience`, so that an environment that hangs or is out of reach costs
+    # an episode, and not all that the process holds. The backend steps in only after twice as long.
+    patience: float | None = None
 
 
 @dataclass(frozen=True)

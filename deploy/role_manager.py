@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from actors.environments.instances import most_actors
 from deploy.backend import Backend, Ended, RoleSpec
 from deploy.profiling import save_profile
 from deploy.role_kinds import RULES, RoleId
@@ -46,6 +47,7 @@ class RoleManager:
         self._clock = clock
         self._incarnations: Counter[RoleId] = Counter()  # how often each role has started
         self._failures_in_a_row: Counter[tuple[RoleId, bool]] = Counter()  # by role, and whether it died
+        self._most_actors = most_actors(factory.experiment.run, factory.serial)
         self._final: set[RoleId] = set()
         self._once_healthy: set[RoleId] = set()
         self._outage_ends = -math.inf  # until then, environments that cannot make a step are tried again
@@ -115,7 +117,7 @@ class RoleManager:
         return lost
 
     def room_for_actors(self) -> int:
-        return self._backend.room(self._actor_spec)
+        return min(self._backend.room(self._actor_spec), self._most_actors)
 
     def actors_that_have_cores(self) -> int:
         """How many actors would each have cores of their own, beside the learners."""
@@ -124,12 +126,12 @@ class RoleManager:
 
     @cached_property
     def _actor_spec(self) -> RoleSpec:
-        return self._factory.role(RoleId("actor"), self._role_context)[0]
+        return self._factory.role(RoleId("actor", 1), self._role_context)[0]
 
     def poll(self, seconds: float) -> set[RoleId]:
         """Let the roles work for up to `seconds`, and restart those that failed.
 
-        Returns the roles, other than actors, that ended without an error. Raises if the run cannot go on.
+        Returns the roles that ended without an error, except actors that were stopped. Raises if the run must fail.
         """
         finished = set()
         failures = []
@@ -143,7 +145,7 @@ class RoleManager:
             error_matters = not was_closing or (role.rules.must_close_cleanly and not ended.died)
             if ended.error and error_matters:
                 failures.append((ended, was_closing))
-            elif role.rules.scalable:
+            elif role.rules.scalable and (was_closing or role.kind == "relay"):
                 self._backend.kill(role)
             elif not ended.error:
                 finished.add(role)

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from actors.actor import Actor
+from actors.environments.instances import takes_turns
 from actors.evaluation.evaluator import Evaluator
 from actors.inference_server import InferenceServer
+from actors.outside.evaluation import evaluates_outside
+from actors.turns import TakingTurns
 from deploy.backend import RoleSpec
 from deploy.gpus import survey_gpus
 from deploy.placement import Placement
-from deploy.role_kinds import RoleId
+from deploy.role_kinds import EVALUATOR, FIRST_ACTOR, INFERENCE_SERVER, RoleId
 from deploy.shards import open_run_shard
 from learner.loop import Learner
 from protocol.devices import cpu_instead, no_such_gpu
@@ -55,16 +58,26 @@ class RoleFactory:
         count = 1 if self.serial else self.experiment.run.learner.count
         return [RoleId("learner", rank) for rank in range(count)]
 
+    @property
+    def scorer(self) -> RoleId | None:
+        """The role in whose process the evaluator works while the run trains, or None if there is no evaluation."""
+        if evaluates_outside(self.experiment):
+            return INFERENCE_SERVER if self.access.act else None
+        if takes_turns(self.experiment.run, self.serial):
+            return FIRST_ACTOR
+        return EVALUATOR if self.experiment.run.evaluation.episodes else None
+
     def role(
         self, role: RoleId, role_context: RoleContext, final: bool = False, host: str = ""
     ) -> tuple[RoleSpec, Callable[[], Role]]:
         """Return the role's spec, and a picklable function that builds the role in its own process.
 
-        `final` is for the evaluator, and `host` for a relay.
+        `final` is for the role that evaluates, and `host` for a relay.
         """
         experiment = self.experiment
         run = experiment.run
         learner_gpus, act_gpus = gpu_requests(run, self.gpus)
+        patience = run.patience if run.env.instances else None
         match role.kind:
             case "replay":
                 # It gets table specs and not the experiment, so that its process never imports torch.
@@ -73,11 +86,11 @@ class RoleFactory:
             case "relay":
                 return RoleSpec(role, host=host), partial(Relay, self.access, host)
             case "evaluator":
-                spec = RoleSpec(role, run.actors.threads, low_priority=True, awaited=False)
+                spec = RoleSpec(role, run.actors.threads, low_priority=True, awaited=False, patience=patience)
                 return spec, partial(Evaluator, experiment, role_context, final)
             case "act":
                 spec = RoleSpec(role, run.actors.threads, act_gpus)
-                return spec, partial(InferenceServer, experiment, role_context, self.access.act)
+                return spec, partial(InferenceServer, experiment, role_context, self.access.act, final)
             case "learner":
                 spec = RoleSpec(role, run.learner.threads, learner_gpus, group_size=len(self.learners))
                 return spec, partial(Learner, experiment, role_context, len(self.learners))
@@ -85,15 +98,16 @@ class RoleFactory:
                 spec = RoleSpec(
                     role,
                     run.actors.threads,
-                    run.actors.gpu_share,
+                    act_gpus if role == self.scorer else run.actors.gpu_share,
                     ACTOR_BYTES,
                     low_priority=rate_limited(experiment),
-                    any_host=True,
+                    any_host=role != self.scorer,
                     device=run.actors.device,
+                    patience=patience,
                 )
                 if self.connect_actor:
                     role_context = replace(role_context, connect=self.connect_actor)
-                return spec, partial(Actor, experiment, role_context)
+                return spec, partial(TakingTurns if role == self.scorer else Actor, experiment, role_context)
 
 
 def rate_limited(experiment: Experiment) -> bool:
@@ -112,14 +126,12 @@ def serves_act(experiment: Experiment) -> bool:
 
 
 def check_playable(experiment: Experiment, actors: int) -> None:
-    """Refuse actors and evaluation for a task that exists only in outside actors, and actors that imitate."""
+    """Refuse actors for a task that exists only in outside actors, and actors that imitate."""
     if actors and any(algorithm.imitates for algorithm in experiment.algorithms.values()):
         raise InputError(f"{experiment.run.algorithm['name']} takes no actors, as it would copy its own actions")
     for task in experiment.tasks:
-        if task.outside and (actors or experiment.run.evaluation.episodes):
-            raise InputError(
-                f"only outside actors can play {task.name}: actors.count and evaluation.episodes must be 0"
-            )
+        if task.outside and actors:
+            raise InputError(f"only outside actors can play {task.name}: actors.count must be 0")
 
 
 def check_devices(run: Settings, placement: Placement) -> list[str]:

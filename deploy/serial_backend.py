@@ -11,7 +11,6 @@ import torch
 from deploy.backend import Ended, RoleSpec
 from deploy.profiling import Profiled
 from deploy.role_kinds import RoleId
-from deploy.watchdog import Watchdog
 from protocol.messages import MAX_ACTORS
 from protocol.process.global_random import (
     global_states,
@@ -22,6 +21,7 @@ from protocol.process.global_random import (
 from protocol.process.kept import keeping_open
 from protocol.process.lifecycle import building, closing_leftovers, outage_seconds, waiting_out_outages
 from protocol.process.role import Role
+from protocol.process.watchdog import Watchdog
 from protocol.transport.access import LOOPBACK, Access
 from protocol.transport.link import Link
 from protocol.transport.routing import direct_link

@@ -7,6 +7,7 @@ only while the learner waits for data, and only within `learner.max_batch_growth
 
 import math
 
+from actors.environments.side_by_side.choice import side_by_side
 from actors.reservation import group_sizes
 from protocol.formats.run_folder import RunStatus
 from protocol.interfaces.algorithm import Algorithm
@@ -27,7 +28,10 @@ class Sizer:
         self._max_lag = algorithm.max_lag or 0
         self._batch = run.learner.batch_size
         self._most_copies = run.actors.environments
-        self._fewest_copies = self._most_copies  # until actors have said otherwise
+        # Only copies that take turns are played sooner by more actors.
+        spaces = next(iter(algorithm.members.values())).task.spaces
+        at_once = (spaces and spaces.width) or side_by_side(algorithm, self._most_copies, repeatable=False)
+        self._fewest_copies = self._most_copies if at_once else 1
         self._growth = 1
         self._most_growth = run.learner.max_batch_growth
         if run.stop.steps:
@@ -48,15 +52,13 @@ class Sizer:
         """Choose the sizes for this many actors. Returns whether they have changed."""
         status = self._status
         before = (status.copies, self._growth)
-        if measured := [report.fewest_copies for report in status.actors if report.fewest_copies]:
-            self._fewest_copies = min(max(measured), self._most_copies)
         if actors:
             status.copies = self._choose_copies(actors)
             self._divided |= status.copies < self._most_copies
             self._growth = self._choose_growth(actors, now)
         status.batch_size = self._growth * self._batch
         status.actors_at_once = self._room_for(status.copies, self._growth)
-        status.actors_most = self._room_for(self._fewest_copies, self._most_growth) if measured else 0
+        status.actors_most = self._room_for(self._fewest_copies, self._most_growth)
         changed = before != (status.copies, self._growth)
         if changed or status.bottleneck != "batch":
             self._unsettled_at = now

@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from actors.environments.instances import most_actors
 from deploy.autoscaler import Autoscaler
 from deploy.backend import Backend
 from deploy.monitor import Monitor, why_no_faster
@@ -133,7 +134,8 @@ class Supervisor:
         for role, reason in self._backend.pending().items():
             if role.kind == "learner" and reason.startswith("waiting for a host"):
                 folder.log(f"{role.name} is {reason}")
-        if self._run.evaluation.episodes:
+        self._scorer = factory.scorer
+        if self._scorer == EVALUATOR:
             self._role_manager.start(EVALUATOR)
         if access.act:
             self._role_manager.start(INFERENCE_SERVER)
@@ -166,11 +168,11 @@ class Supervisor:
                 if (reason := self._why_stop()) and not self._stop_requests:
                     self._stop_requests.append(reason)
             requested = bool(self._stop_requests) and not finished
-            score_reached = EVALUATOR in finished
+            score_reached = self._scorer in finished
             seconds = time.monotonic() - self._origin
             self._close_roles()
             untrained = not (score_reached or requested or self._saved_updates())
-            if not (score_reached or requested or untrained) and self._run.evaluation.episodes:
+            if not (score_reached or requested or untrained) and self._scorer:
                 self._evaluate_final_weights()
                 # Queued weights may be left, and only a run that has not finished goes on to evaluate them.
                 requested = bool(self._stop_requests and self._run.evaluation.every)
@@ -240,10 +242,12 @@ class Supervisor:
         return len(self._stop_requests) > 1
 
     def _evaluate_final_weights(self) -> None:
-        if self._folder.checkpoint("latest").exists():
+        role = INFERENCE_SERVER if self._scorer == INFERENCE_SERVER else EVALUATOR
+        nobody_plays = role == INFERENCE_SERVER and not self._folder.recorded("evaluation")
+        if self._folder.checkpoint("latest").exists() and not nobody_plays:
             self._folder.log("Evaluating the final weights")
-            self._role_manager.start(EVALUATOR, final=True)
-            while EVALUATOR in self._role_manager.running and not self._stop_requests:
+            self._role_manager.start(role, final=True)
+            while role in self._role_manager.running and not self._stop_requests:
                 self._tick()
             self._close_roles()
 
@@ -305,6 +309,8 @@ class Supervisor:
 
     def _scale(self, call: Call, request: Scale) -> None:
         check_playable(self._experiment, request.actors)
+        if not request.auto and request.actors > (most := most_actors(self._run, self._serial)):
+            raise InputError(f"env.instances is {self._run.env.instances:,}, which leaves room for {most:,} actor(s)")
         if request.auto and self._serial:
             raise InputError("a --serial run steps its actors in turn, so more would be no faster: give a number")
         if request.auto and not request.actors:

@@ -1,4 +1,4 @@
-/* An outside actor in C. Its black box throws a ball at a target, and the run learns how to throw.
+/* A simulator in C that runs its own loop. It throws balls at targets, and the run learns how to throw.
  *
  *   apt install libzmq3-dev libmsgpack-dev libcjson-dev
  *   cc -O2 thrower.c -o thrower -lzmq -lmsgpackc -lcjson -lm
@@ -14,10 +14,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
-#include <unistd.h>
 #include <zmq.h>
 
-enum { THROWS = 64, TRIES = 12, TRY_MILLISECONDS = 5000 };
+enum { THROWS = 10, TRIES = 24, TRY_MILLISECONDS = 5000 }; /* THROWS in an episode */
 
 /* The context is the target's distance and the wind. The params are the angle and the speed. All are in [-1, 1]. */
 static float throw_ball(const float context[2], const float params[2]) {
@@ -27,25 +26,12 @@ static float throw_ball(const float context[2], const float params[2]) {
     return (float)(-fabs(landing - (10 + 4 * context[0])) / 4);
 }
 
-typedef struct {
-    const char *name, *dtype;
-    const void *data;
-    size_t bytes, rows, columns; /* `columns` is 0 for an array with one axis */
-} Array;
-
-typedef struct {
-    const char *address;
-    void *socket;
-} Link;
-
-static void *zmq;
+static void *zmq, *dealer;
 static cJSON *access_file;
 static char client[33];
 static uint64_t last_id;
 static msgpack_sbuffer header;
 static msgpack_packer packer;
-static msgpack_unpacked reply;
-static zmq_msg_t reply_frames[2]; /* the header, which `reply` points into, and the first array */
 
 static void fail(const char *what, const char *detail) {
     fprintf(stderr, "error: %s: %s\n", what, detail);
@@ -58,17 +44,17 @@ static const char *setting(const char *key) {
     return value;
 }
 
-static void reconnect(Link *link) {
+static void reconnect(void) {
     int linger = 0, timeout = TRY_MILLISECONDS;
-    if (link->socket) zmq_close(link->socket);
-    void *socket = link->socket = zmq_socket(zmq, ZMQ_DEALER);
-    if (zmq_setsockopt(socket, ZMQ_LINGER, &linger, sizeof linger) ||
-        zmq_setsockopt(socket, ZMQ_RCVTIMEO, &timeout, sizeof timeout) ||
-        zmq_setsockopt(socket, ZMQ_CURVE_SERVERKEY, setting("server_key"), strlen(setting("server_key"))) ||
-        zmq_setsockopt(socket, ZMQ_CURVE_PUBLICKEY, setting("public_key"), strlen(setting("public_key"))) ||
-        zmq_setsockopt(socket, ZMQ_CURVE_SECRETKEY, setting("secret_key"), strlen(setting("secret_key"))) ||
-        zmq_connect(socket, link->address))
-        fail(link->address, zmq_strerror(zmq_errno()));
+    if (dealer) zmq_close(dealer);
+    dealer = zmq_socket(zmq, ZMQ_DEALER);
+    if (zmq_setsockopt(dealer, ZMQ_LINGER, &linger, sizeof linger) ||
+        zmq_setsockopt(dealer, ZMQ_RCVTIMEO, &timeout, sizeof timeout) ||
+        zmq_setsockopt(dealer, ZMQ_CURVE_SERVERKEY, setting("server_key"), strlen(setting("server_key"))) ||
+        zmq_setsockopt(dealer, ZMQ_CURVE_PUBLICKEY, setting("public_key"), strlen(setting("public_key"))) ||
+        zmq_setsockopt(dealer, ZMQ_CURVE_SECRETKEY, setting("secret_key"), strlen(setting("secret_key"))) ||
+        zmq_connect(dealer, setting("act")))
+        fail(setting("act"), zmq_strerror(zmq_errno()));
 }
 
 static void text(const char *string) { msgpack_pack_str_with_body(&packer, string, strlen(string)); }
@@ -79,54 +65,39 @@ static msgpack_object get(msgpack_object map, const char *key) {
         msgpack_object_str name = map.via.map.ptr[i].key.via.str;
         if (name.size == strlen(key) && !memcmp(name.ptr, key, name.size)) return map.via.map.ptr[i].val;
     }
-    return (msgpack_object){MSGPACK_OBJECT_NIL};
+    return (msgpack_object){.via.str = {0, NULL}};
 }
 
-/* Starts a header. The caller then packs the body's `keys` pairs. */
-static void begin(const char *instruction, size_t keys) {
+/* Sends a STEP, unchanged, until it is answered. Unless `end` says how the episode ended, it then fills in `action`. */
+static void step(int episode, int number, const float observation[2], float reward, const char *end, float action[2]) {
     msgpack_sbuffer_clear(&header);
-    msgpack_pack_map(&packer, 6);
+    msgpack_pack_map(&packer, 5);
     text("version"), msgpack_pack_int(&packer, 1);
     text("id"), msgpack_pack_uint64(&packer, ++last_id);
     text("client"), text(client);
-    text("instruction"), text(instruction);
-    text("body"), msgpack_pack_map(&packer, keys);
-}
-
-static int receive(void *socket) {
-    if (zmq_msg_recv(&reply_frames[0], socket, 0) < 0) return 0;
-    int more = zmq_msg_more(&reply_frames[0]);
-    if (more) more = zmq_msg_recv(&reply_frames[1], socket, 0) >= 0 && zmq_msg_more(&reply_frames[1]);
-    for (size_t size = sizeof more; more; zmq_getsockopt(socket, ZMQ_RCVMORE, &more, &size)) zmq_recv(socket, "", 0, 0);
-    return msgpack_unpack_next(&reply, zmq_msg_data(&reply_frames[0]), zmq_msg_size(&reply_frames[0]), NULL) > 0;
-}
-
-/* Ends the header, and sends it unchanged until it is answered. Returns the reply's body. */
-static msgpack_object call(Link *link, const Array *arrays, size_t count) {
-    text("arrays"), msgpack_pack_array(&packer, count);
-    for (const Array *array = arrays; array < arrays + count; array++) {
-        msgpack_pack_map(&packer, 3);
-        text("name"), text(array->name);
-        text("dtype"), text(array->dtype);
-        text("shape"), msgpack_pack_array(&packer, array->columns ? 2 : 1), msgpack_pack_uint64(&packer, array->rows);
-        if (array->columns) msgpack_pack_uint64(&packer, array->columns);
+    text("instruction"), text("STEP");
+    text("body"), msgpack_pack_map(&packer, 5);
+    text("episode"), msgpack_pack_int(&packer, episode);
+    text("step"), msgpack_pack_int(&packer, number);
+    text("observation"), msgpack_pack_array(&packer, 2);
+    msgpack_pack_float(&packer, observation[0]), msgpack_pack_float(&packer, observation[1]);
+    text("reward"), msgpack_pack_float(&packer, reward);
+    text("end"), text(end);
+    for (int try = 0; try < TRIES; try++, reconnect()) {
+        char bytes[4096];
+        zmq_send(dealer, header.data, header.size, 0);
+        if (zmq_recv(dealer, bytes, sizeof bytes, 0) < 0) continue;
+        msgpack_unpacked reply = {0};
+        if (msgpack_unpack_next(&reply, bytes, sizeof bytes, NULL) <= 0) fail("STEP", "the reply is no msgpack");
+        msgpack_object_str refusal = get(get(reply.data, "body"), "message").via.str;
+        if (refusal.size) fail("refused", strndup(refusal.ptr, refusal.size));
+        msgpack_unpacked_destroy(&reply);
+        if (!*end && zmq_recv(dealer, action, 2 * sizeof *action, 0) != 2 * sizeof *action)
+            fail("STEP", "the run's actions are not two numbers each");
+        return;
     }
-    for (int try = 0; try < TRIES; try++, reconnect(link)) {
-        zmq_send(link->socket, header.data, header.size, count ? ZMQ_SNDMORE : 0);
-        for (size_t i = 0; i < count; i++)
-            zmq_send(link->socket, arrays[i].data, arrays[i].bytes, i + 1 < count ? ZMQ_SNDMORE : 0);
-        if (!receive(link->socket)) continue;
-        msgpack_object body = get(reply.data, "body");
-        if (get(reply.data, "instruction").via.str.size == strlen("OK")) return body;
-        msgpack_object_str message = get(body, "message").via.str;
-        fail("refused", strndup(message.ptr, message.size));
-    }
-    printf("%s is silent, so the run has ended.\n", link->address);
+    printf("%s is silent, so the run has ended.\n", setting("act"));
     exit(0);
-}
-
-static int is_positive(msgpack_object number) {
-    return number.type == MSGPACK_OBJECT_POSITIVE_INTEGER && number.via.u64 > 0;
 }
 
 static void open_access_file(const char *path) {
@@ -146,41 +117,14 @@ int main(int argc, char **argv) {
     srand48((long)name[0]);
     zmq = zmq_ctx_new();
     msgpack_packer_init(&packer, &header, msgpack_sbuffer_write);
-    zmq_msg_init(&reply_frames[0]), zmq_msg_init(&reply_frames[1]);
-    Link act = {setting("act"), NULL}, replay = {setting("replay"), NULL};
-    reconnect(&act), reconnect(&replay);
+    reconnect();
 
-    for (;;) {
-        float context[THROWS][2], params[THROWS][2], value[THROWS], total = 0;
-        for (int i = 0; i < THROWS; i++) context[i][0] = 2 * drand48() - 1, context[i][1] = 2 * drand48() - 1;
-
-        begin("ACT", 0);
-        Array observation = {"observation", "float32", context, sizeof context, THROWS, 2};
-        int64_t version = (int64_t)get(call(&act, &observation, 1), "version").via.u64;
-        if (zmq_msg_size(&reply_frames[1]) != sizeof params) fail("ACT", "the run's actions are not two numbers each");
-        memcpy(params, zmq_msg_data(&reply_frames[1]), sizeof params);
-        for (int i = 0; i < THROWS; i++) total += value[i] = throw_ball(context[i], params[i]);
-
-        begin("ADD_TRAJECTORY_RESULT", 1);
-        text("episodes"), msgpack_pack_array(&packer, 1), msgpack_pack_map(&packer, 2);
-        text("return"), msgpack_pack_double(&packer, total / THROWS);
-        text("length"), msgpack_pack_int(&packer, 1);
-        call(&replay, NULL, 0);
-
-        begin("ADD_EXPERIENCE", 1);
-        text("table"), text("experience");
-        Array chunk[] = {
-            {"row/context", "float32", context, sizeof context, THROWS, 2},
-            {"row/params", "float32", params, sizeof params, THROWS, 2},
-            {"row/value", "float32", value, sizeof value, THROWS, 0},
-            {"chunk/weights_version", "int64", &version, sizeof version, 1, 0},
-        };
-        msgpack_object credit = get(get(call(&replay, chunk, 4), "credit"), "experience");
-        while (!is_positive(credit)) {
-            usleep(10000);
-            begin("STATUS", 1);
-            text("brief"), msgpack_pack_true(&packer);
-            credit = get(get(get(call(&replay, NULL, 0), "tables"), "experience"), "credit");
+    for (int episode = 0;; episode++) {
+        float params[2], reward = 0;
+        for (int number = 0; number <= THROWS; number++) {
+            float context[2] = {2 * drand48() - 1, 2 * drand48() - 1};
+            step(episode, number, context, reward, number == THROWS ? "terminated" : "", params);
+            reward = throw_ball(context, params);
         }
     }
 }

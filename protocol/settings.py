@@ -160,6 +160,13 @@ class ActorSettings(Section, frozen=True):
             "each has fewer once there are many actors.",
         ),
     ] = 16
+    concurrent: Annotated[
+        Literal["auto"] | bool,
+        Meta(
+            description="Give each copy of the environment a process of its own, so that they wait side by side. "
+            "`auto` does so for one that mostly waits and changes no global, except in `--serial`."
+        ),
+    ] = "auto"
     opening_moves: Annotated[
         int, Meta(ge=0, le=1000, description="Largest number of random moves with which an actor opens a board game.")
     ] = 0
@@ -195,6 +202,11 @@ class ActorSettings(Section, frozen=True):
             "environments.",
         ),
     ] = 1
+
+    @property
+    def most(self) -> int:
+        """The largest number of actors that these settings name."""
+        return self.count if self.auto_max == "cores" else max(self.count, self.auto_max)
 
 
 class ReplaySettings(Section, frozen=True):

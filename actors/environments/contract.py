@@ -17,6 +17,7 @@ from protocol.errors import InputError
 from protocol.transport.packing import Array
 
 AnyEnv = gymnasium.Env[Any, Any]
+AnyVectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
 
 RESET_FORM = "`reset(self, *, seed=None, options=None)` must return (observation, info), where info is a dict"
 STEP_FORM = "`step` must return (observation, reward, terminated, truncated, info), where info is a dict"
@@ -110,6 +111,27 @@ def checked_batch(space: AnySpace, batch: Any, count: int) -> Any:
         return _stack_part(part, one_for_each(_parts([batch], keys)[0], count, _name(keys)), _name(keys))
 
     return nested(space, checked)
+
+
+def checked_reset(name: str, vector: AnyVectorEnv, seed: Any = None, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """Reset the vector environment `name`, and check its results as `Copies` checks a copy's."""
+    with refusing_breaches(name):
+        observations, info = checked_result(vector.reset(seed=seed, **options), 2, RESET_FORM)
+        return checked_batch(vector.single_observation_space, observations, vector.num_envs), info
+
+
+def checked_step(name: str, vector: AnyVectorEnv, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+    """As `checked_reset`, for a step."""
+    count = vector.num_envs
+    with refusing_breaches(name):
+        observations, reward, terminated, truncated, info = checked_result(vector.step(actions), 5, STEP_FORM)
+        return (
+            checked_batch(vector.single_observation_space, observations, count),
+            stack_scalars(one_for_each(reward, count, "reward"), np.float64, "reward"),
+            stack_scalars(one_for_each(terminated, count, "terminated"), np.bool_, "terminated"),
+            stack_scalars(one_for_each(truncated, count, "truncated"), np.bool_, "truncated"),
+            info,
+        )
 
 
 def one_for_each(batch: Any, count: int, name: str) -> Any:

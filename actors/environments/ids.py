@@ -26,6 +26,7 @@ class Kind(Enum):
     REGISTERED = "ID"  # in Gymnasium's registry
     OPENSPIEL = "openspiel:GAME"
     PETTINGZOO = "pettingzoo:MODULE"
+    ENVPOOL = "envpool:ID"
     OWN = "module:Name"
 
     @property
@@ -38,7 +39,7 @@ def kind_of(env_id: str) -> Kind:
     prefix, colon, _ = env_id.partition(":")
     if not colon:
         return Kind.REGISTERED
-    return {"openspiel": Kind.OPENSPIEL, "pettingzoo": Kind.PETTINGZOO}.get(prefix, Kind.OWN)
+    return {"openspiel": Kind.OPENSPIEL, "pettingzoo": Kind.PETTINGZOO, "envpool": Kind.ENVPOOL}.get(prefix, Kind.OWN)
 
 
 def without_prefix(env_id: str) -> str:

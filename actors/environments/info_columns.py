@@ -40,6 +40,11 @@ class InfoColumns:
             columns[f"info/{key}"] = values.astype(np.float32)
         return columns
 
+    def clear(self, restarted: Array) -> None:
+        """Begin the sums again where a new episode began without a step of its own."""
+        for sums in self._sums.values():
+            sums[restarted] = 0
+
     def statistics(self, ended: Array, lengths: Array) -> list[dict[str, float]]:
         """The statistics of the episodes that have just ended in the environments with the indices `ended`."""
         return [self._statistics_of(index, max(lengths[index], 1)) for index in ended]
@@ -93,8 +98,12 @@ def _unbatch(batched: Mapping[str, Any], key: str, index: int) -> Any:
         return None
     values = batched[key]
     if isinstance(values, Mapping):
-        return {name: _unbatch(values, name, index) for name in values if f"_{name}" in values}
+        return {name: _unbatch(values, name, index) for name in values if not _is_mask(name, values)}
     return values[index] if isinstance(values, list | tuple) or np.ndim(values) else None
+
+
+def _is_mask(name: Any, batched: Mapping[str, Any]) -> bool:
+    return str(name).startswith("_") and name[1:] in batched
 
 
 def _as_number(value: Any) -> float | None:

@@ -1,12 +1,8 @@
 """How a run keeps within `env.instances`, and when its evaluator must take turns with an actor on one simulator."""
 
+from actors.environments.simulators import is_batched
 from protocol.messages import MAX_ACTORS
 from protocol.settings import EnvSettings, Settings
-
-
-def is_batched(settings: EnvSettings) -> bool:
-    """Whether one instance simulates all of an actor's copies. A process builds such a simulator only once."""
-    return False
 
 
 def is_scarce(settings: EnvSettings) -> bool:

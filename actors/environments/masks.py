@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from actors.environments.arrays import to_numpy
 from actors.environments.contract import AnyEnv
 from actors.environments.copies import Copies
 from actors.environments.spaces.actions import Actions
@@ -29,8 +30,10 @@ class MaskReader:
         self._name = name
         self._actions = actions
 
-    def flat(self, masks: Sequence[Any], source: str) -> Array:
+    def flat(self, masks: Sequence[Any] | Array, source: str) -> Array:
         """bool [masks, mask_size]. Every action is legal where a mask is None, as many are at an episode's end."""
+        if isinstance(masks, np.ndarray) and masks.shape[1:] == (self._actions.mask_size,) and np.isfinite(masks).all():
+            return np.asarray(masks != 0)
         rows = np.ones((len(masks), self._actions.mask_size), np.bool_)
         for row, mask in enumerate(masks):
             if isinstance(mask, np.ndarray) and mask.shape == rows.shape[1:] and mask.dtype.kind in "biu":
@@ -56,7 +59,7 @@ class Masks:
 
     def __init__(self, name: str, vector: VectorEnv[Any, Any, Any], actions: Actions, reading: Reading) -> None:
         self.source: MaskSource = reading.masks if actions.mask_size else "none"
-        self.given: list[Any] = [None] * vector.num_envs  # each copy's mask in the last `read`, or None
+        self.given: Sequence[Any] | Array = [None] * vector.num_envs  # each copy's mask in the last `read`, or None
         self.allowed = np.ones((vector.num_envs, actions.mask_size), np.bool_)  # `given`, in the order of `actions`
         self._name = name
         self._vector = vector
@@ -98,11 +101,11 @@ class Masks:
             return "observation"
         return "method" if self._method else "unknown"
 
-    def _given(self, observations: Any, info: dict[str, Any], terminated: Array) -> list[Any]:
+    def _given(self, observations: Any, info: dict[str, Any], terminated: Array) -> Sequence[Any] | Array:
         """Each copy's mask as it gave it, or None."""
         count = self._vector.num_envs
         if self.source == "observation":
-            return [unbatch(observations[MASK_KEY], index) for index in range(count)]
+            return _rows(observations[MASK_KEY], count)
         if self.source == "method":
             assert self._method
             masks = self._method(terminated)
@@ -112,14 +115,16 @@ class Masks:
         if "copies" in info:
             return [own.get(MASK_KEY) for own in info["copies"]]
         gave = info.get(f"_{MASK_KEY}", np.full(count, MASK_KEY in info))
+        if np.all(gave):
+            return _rows(info[MASK_KEY], count)
         return [unbatch(info[MASK_KEY], index) if gave[index] else None for index in range(count)]
 
 
-def _batch_method(vector: VectorEnv[Any, Any, Any]) -> Callable[[Array], list[Any]] | None:
+def _batch_method(vector: VectorEnv[Any, Any, Any]) -> Callable[[Array], Sequence[Any] | Array] | None:
     """A function from `terminated` to each copy's result of `action_masks()`, or None if there is no such method."""
     stack = layers(vector)
     if methods := [getattr(layer, METHOD) for layer in stack if hasattr(layer, METHOD)]:
-        return lambda terminated: _rows(methods[0](), len(terminated))
+        return lambda terminated: _method_rows(to_numpy(methods[0]()), len(terminated))
     inner = stack[-1]
     if isinstance(inner, Copies | SyncVectorEnv) and inner.envs[0].has_wrapper_attr(METHOD):
         return partial(_of_copies, inner.envs)
@@ -133,8 +138,15 @@ def _of_copies(copies: Sequence[AnyEnv], terminated: Array) -> list[Any]:
     return [None if over else copy.get_wrapper_attr(METHOD)() for copy, over in zip(copies, terminated, strict=True)]
 
 
-def _rows(batch: Any, count: int) -> list[Any]:
-    return [unbatch(batch, index) for index in range(count)] if isinstance(batch, Mapping) else list(batch)
+def _rows(batch: Any, count: int) -> Sequence[Any] | Array:
+    """Each copy's mask. An array of numbers stays whole, as a simulator may have thousands of copies."""
+    if isinstance(batch, np.ndarray) and batch.dtype != object:
+        return batch
+    return [unbatch(batch, index) for index in range(count)]
+
+
+def _method_rows(batch: Any, count: int) -> Sequence[Any] | Array:
+    return list(batch) if isinstance(batch, list | tuple) else _rows(batch, count)
 
 
 def flat_mask(given: Any, actions: Actions, what: str) -> Array:

@@ -13,6 +13,7 @@ from actors.environments.atari import as_atari_copy, is_atari_spec, preprocessed
 from actors.environments.contract import AnyEnv
 from actors.environments.normalizing_wrappers import without_normalizers
 from actors.environments.registry import Creator, WrapperCall, find_source, find_wrapper
+from actors.environments.simulators import IsBatchedError, keep_if_batched
 from actors.environments.wrapper_stack import LIMIT, checked_limit
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
@@ -57,14 +58,14 @@ class Adapter(gymnasium.Env[Any, Any]):
 def copy_builder(settings: EnvSettings, reading: Reading) -> Callable[[], AnyEnv]:
     """A function that builds one copy, with its wrappers."""
     wrappers = [find_wrapper(wrapper) for wrapper in settings.wrappers]
-    return partial(_build_copy, settings.name, find_source(settings.name), settings.kwargs, wrappers, reading)
+    return partial(_build_copy, settings, find_source(settings.name), wrappers, reading)
 
 
 def _build_copy(
-    name: str, source: EnvSpec | Creator, kwargs: dict[str, Any], wrappers: Sequence[WrapperCall], reading: Reading
+    settings: EnvSettings, source: EnvSpec | Creator, wrappers: Sequence[WrapperCall], reading: Reading
 ) -> AnyEnv:
-    """Build the environment `name`, and wrap it. Constructors get their own arguments, which they may change."""
-    kwargs = with_variables(kwargs)
+    """Build the environment, and wrap it. Constructors get their own arguments, which they may change."""
+    name, kwargs = settings.name, with_variables(settings.kwargs)
     frame_size: dict[str, Any] = {}
     if isinstance(source, EnvSpec) and reading.preprocesses_atari and is_atari_spec(source):
         source, kwargs, frame_size = as_atari_copy(source, kwargs, wrappers)
@@ -78,6 +79,8 @@ def _build_copy(
         ):
             wrappers = [(gymnasium.wrappers.TimeLimit, {LIMIT: limit}), *wrappers]
         env = source(**kwargs)
+    if keep_if_batched(settings, env):
+        raise IsBatchedError(f"environment {name!r} is a batched simulator, and has no single copies")
     try:
         env = _as_gymnasium(name, env)
         for wrapper, arguments in wrappers:
@@ -101,7 +104,7 @@ def has_several_agents(env: Any) -> bool:
 def _as_gymnasium(name: str, built: Any) -> AnyEnv:
     """Return what a constructor or a wrapper built as a `gymnasium.Env`, or refuse it if it is no environment."""
     if isinstance(built, VectorEnv):
-        raise InputError(f"environment {name!r} is a vector environment. Name a class or function that builds one copy")
+        raise InputError(f"environment {name!r}: a wrapper of one copy gave a vector environment")
     if not (hasattr(built, "reset") and hasattr(built, "step")):
         raise InputError(
             f"environment {name!r} was built as a {type(built).__name__}, which lacks `reset` or `step`. "

@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from actors.environments.atari import is_atari_spec
 from actors.environments.builtin import outside
+from actors.environments.envpool import EnvPool
 from actors.environments.ids import GIVEN, Kind, kind_of, without_prefix
 from protocol.errors import InputError, unknown
 from protocol.interfaces.game import Game
@@ -43,6 +44,8 @@ def find_source(env_id: str) -> EnvSpec | Creator:
         return GIVEN[env_id]
     if kind_of(env_id) is Kind.PETTINGZOO:
         return _find_pettingzoo(env_id)
+    if kind_of(env_id) is Kind.ENVPOOL:
+        return partial(EnvPool, without_prefix(env_id))
     module_name, _, name = env_id.rpartition(":")
     module = import_users_module(module_name, env_id, "environment") if module_name else None
     namespace = name.partition("/")[0]
@@ -175,15 +178,19 @@ def find_game(settings: EnvSettings) -> Game | None:
     return None
 
 
-def find_wrapper(wrapper: str | Wrapper) -> WrapperCall:
-    """The class or function of an entry of `env.wrappers`, and its arguments, which are checked against it."""
+def find_wrapper(wrapper: str | Wrapper, vector: bool = False) -> WrapperCall:
+    """The class or function of an entry of `env.wrappers`, and its arguments, which are checked against it.
+
+    With `vector`, a bare name is one of Gymnasium's wrappers for vector environments.
+    """
     if isinstance(wrapper, str):
         wrapper = Wrapper(name=wrapper)
     module_name, _, name = wrapper.name.rpartition(":")
-    module = import_users_module(module_name or "gymnasium.wrappers", wrapper.name, "wrapper")
+    library = "gymnasium.wrappers.vector" if vector else "gymnasium.wrappers"
+    module = import_users_module(module_name or library, wrapper.name, "wrapper")
     creator = _callable_in(module, name)
     if creator is None:
-        raise unknown("wrapper", name, _callable_names(module))
+        raise unknown("vector wrapper" if vector else "wrapper", name, _callable_names(module))
     try:
         inspect.signature(creator).bind("the environment", **wrapper.kwargs)
     except TypeError as error:

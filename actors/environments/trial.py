@@ -15,6 +15,8 @@ from actors.environments.copies import Copies
 from actors.environments.ids import Kind, kind_of
 from actors.environments.normalizing_wrappers import DROPPED
 from actors.environments.registry import find_game, find_source
+from actors.environments.side_by_side.watch import Watch
+from actors.environments.simulators import is_batched
 from actors.environments.spaces.actions import Actions
 from actors.environments.spaces.comparison import change_of_spaces, changed_spaces
 from actors.environments.spaces.observations import Observations
@@ -52,12 +54,13 @@ def _try_out(settings: EnvSettings, reading: Reading) -> Task:
         reading = replace(reading, masks="info")
     try:
         with refusing_kwargs(settings.name):
+            watch = Watch(settings)
             environments = Environments(settings, 1, reading=reading)
     except gymnasium.error.Error as error:
         raise InputError(f"environment {settings.name!r}: {error}") from None
     with closing(environments):
         try:
-            spaces = _observed_spaces(environments, settings, reading)
+            spaces = _observed_spaces(environments, settings, reading, watch)
         except NotFiniteError as error:
             raise InputError(str(error)) from None
     if reading.form == "unknown" and spaces.reading.masks == "none" and _copies_may_have_masks(environments, settings):
@@ -70,7 +73,7 @@ def _try_out(settings: EnvSettings, reading: Reading) -> Task:
     return recorded_task(settings, spaces, notices)
 
 
-def _observed_spaces(environments: Environments, settings: EnvSettings, reading: Reading) -> Spaces:
+def _observed_spaces(environments: Environments, settings: EnvSettings, reading: Reading, watch: Watch) -> Spaces:
     """Play randomly, and settle what `reading` leaves open."""
     space = environments.vector.single_observation_space
     judges_precision = reading.float64_parts is None and wide_parts(space)
@@ -78,7 +81,7 @@ def _observed_spaces(environments: Environments, settings: EnvSettings, reading:
     steps = 0 if settings.name == outside.ID else TRIAL_STEPS
     batches: list[Any] = []
     always_masked = True
-    for _ in _random_play(environments, steps, TRIAL_RESETS if judges_precision or judges_left_out else 0):
+    for _ in _random_play(environments, steps, TRIAL_RESETS if judges_precision or judges_left_out else 0, watch):
         batches.append(environments.given)
         always_masked &= bool(environments.masks.given[0] is not None or environments.ended[0])
     if reading.float64_parts is None:
@@ -90,26 +93,31 @@ def _observed_spaces(environments: Environments, settings: EnvSettings, reading:
     observations = Observations(space, settings, reading, environments.atari)
     rows = [compacted(observations.many(batch), observations.indexed) for batch in batches]
     columns = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
-    return Spaces(
+    spaces = Spaces(
         observation=to_record(space),
         action=to_record(environments.vector.single_action_space),
         reading=reading,
         atari=environments.atari,
         stored_bytes={name: stored_bytes(column) for name, column in columns.items()},
         always_masked=always_masked,
+        width=environments.count if is_batched(settings) else 0,
     )
+    return watch.noted_in(spaces) if isinstance(environments.vector, Copies) else spaces
 
 
-def _random_play(environments: Environments, steps: int, resets: int) -> Iterator[None]:
+def _random_play(environments: Environments, steps: int, resets: int, watch: Watch) -> Iterator[None]:
     """Take random steps, and then begin further episodes. Yields at each new observation."""
-    environments.reset(np.random.SeedSequence(0))
+    with watch.reset():
+        environments.reset(np.random.SeedSequence(0))
     yield
     random = np.random.default_rng(0)
     for _ in range(steps):
-        environments.step(environments.random_actions(random))
+        with watch.step():
+            environments.step(environments.random_actions(random))
         yield
-    for seed in range(1, 1 + resets):
-        environments.reset(np.random.SeedSequence(seed))
+    for seed in range(1, 1 + max(resets, watch.needs_second_reset)):
+        with watch.reset():
+            environments.reset(np.random.SeedSequence(seed))
         yield
 
 
@@ -135,7 +143,8 @@ def describe_again(settings: EnvSettings, trained: Spaces, reading: Reading) -> 
     assert tried.spaces
     if problem := change_of_task(settings, tried.spaces, trained):
         raise changed_spaces(settings, problem)
-    return recorded_task(settings, trained, tried.notices)
+    found = {name: getattr(tried.spaces, name) for name in ("width", "waits", "shared")}
+    return recorded_task(settings, replace(trained, **found), tried.notices)
 
 
 def adapters(settings: EnvSettings, spaces: Spaces) -> tuple[Observations, Actions]:

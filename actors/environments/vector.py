@@ -1,23 +1,29 @@
 """`BatchedEnvironments` for Gymnasium.
 
 Gymnasium spends the step after an episode's end on the reset, and ignores its action. That step's row
-is the episode's `last`: the final observation, and nothing else.
+is the episode's `last`: the final observation, and nothing else. A batched simulator may reset a copy without
+spending a step, and then that row comes beside the step's own, as a `Closing`.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from actors.environments.atari import ENDS_AT_LOST_LIFE, LIFE_OPTIONS, ShrunkScreens
+from actors.environments.autoreset import Restart, Simulator
+from actors.environments.contract import AnyVectorEnv, checked_reset, checked_step
 from actors.environments.copies import Copies
+from actors.environments.ids import Kind, kind_of
 from actors.environments.info_columns import InfoColumns
-from actors.environments.instances import is_batched, is_scarce
+from actors.environments.instances import is_scarce
 from actors.environments.masks import Masks
-from actors.environments.native import AnyVectorEnv, checked_reset, checked_step, native_vector
+from actors.environments.native import native_vector
 from actors.environments.one_copy import copy_builder
 from actors.environments.registry import is_atari
+from actors.environments.simulators import IsBatchedError, is_batched, make_simulator
 from actors.environments.spaces.actions import Actions
 from actors.environments.spaces.comparison import check_spaces
 from actors.environments.spaces.observations import FrameStack, Observations
@@ -32,9 +38,19 @@ from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
 
 
+class Closing(NamedTuple):
+    """The `last` rows of the indices `copies`, which were reset within a step. The others' entries mean nothing."""
+
+    copies: Array
+    situation: Situation  # with their final observations
+    row: dict[str, Array]
+
+
 def make_vector(settings: EnvSettings, count: int, threads: int, reading: Reading = UNTRIED) -> AnyVectorEnv:
-    """Make `count` environments with next-step autoreset: natively vectorised if possible, and otherwise `Copies`."""
+    """Make `count` environments: a native vector form or a batched simulator if there is one, and else `Copies`."""
     vector = native_vector(settings, count, threads, reading)
+    if vector is None and (is_batched(settings) or kind_of(settings.name) is Kind.ENVPOOL):
+        vector = make_simulator(settings, count, threads, reading)
     if vector is None:
         vector = Copies(settings.name, copy_builder(settings, reading), count, settings.instances)
     return vector
@@ -46,13 +62,17 @@ def borrow_vector(settings: EnvSettings, count: int, threads: int, reading: Read
     if is_scarce(settings):
         width = None if is_batched(settings) else count
         recipe = (settings, width, reading.form == "copies", reading.replaces, reading.preprocesses_atari)
-    return borrow(settings.name, recipe, partial(make_vector, settings, count, threads, reading))
+    try:
+        return borrow(settings.name, recipe, partial(make_vector, settings, count, threads, reading))
+    except IsBatchedError:  # which is known from now on
+        return borrow_vector(settings, count, threads, reading)
 
 
 class Environments:
     """A Gymnasium vector environment, with its observations encoded and stacked for the policy.
 
     With the spaces in which a policy was `trained`, it is read as those say, and refused if it does not have them.
+    A batched simulator may have another number of copies than `count`.
     """
 
     situation: Situation
@@ -67,13 +87,15 @@ class Environments:
         reading: Reading = UNTRIED,
         trained: Spaces | None = None,
     ) -> None:
-        self.count = count
+        self.closing: Closing | None = None  # of the last step
         self.raised: dict[int, tuple[float, int, str]] = {}
         self._info_keys = info_keys
         self._name = settings.name
         self._history = settings.history
         self._loan = borrow_vector(settings, count, threads, reading)
         self.vector = self._loan.simulator
+        self.count = self.vector.num_envs
+        self.simulator = self.vector if isinstance(self.vector, Simulator) else None
         self._copies = self.vector if isinstance(self.vector, Copies) else None
         try:
             ale = is_atari(settings)
@@ -103,7 +125,9 @@ class Environments:
             given = seeds.astype(np.int64) if self.atari else int(seeds[0])
             observations, info = checked_reset(self._name, self.vector, given)
         self.raised = {}
-        self.ended = np.zeros(self.count, np.bool_)  # the situation is an episode's final one
+        self.closing = None
+        self.ended = np.zeros(self.count, np.bool_)  # the last step ended an episode
+        self._restarted: Array | None = None  # the last step also began the next
         self.scores = np.zeros(self.count)
         self.lengths = np.zeros(self.count, np.int64)
         self._stack = FrameStack(self._history)
@@ -115,8 +139,14 @@ class Environments:
     def step(self, actions: Array) -> dict[str, Array]:
         """Play the actions, and return each environment's row."""
         before, last = self.situation, self.ended
+        if self._restarted is not None:
+            last = last & ~self._restarted
+            self.scores, self.lengths = self.scores * ~self._restarted, self.lengths * ~self._restarted
+            self._info_columns.clear(self._restarted)
         converted = self.actions.many(actions)
-        if self._copies is None:
+        if self.simulator:
+            observations, reward, terminated, truncated, info = self.simulator.step(converted)
+        elif self._copies is None:
             observations, reward, terminated, truncated, info = checked_step(self._name, self.vector, converted)
         else:
             observations, reward, terminated, truncated, info = self._copies.step(converted)
@@ -149,14 +179,33 @@ class Environments:
         }
         if before.legal is not None:
             row["legal"] = before.legal
+        if self.simulator:
+            self.closing = self._restarted = None
+            if restart := self.simulator.restart():
+                self._restart(restart, row, self.simulator.lacks_mask)
         return row
+
+    def _restart(self, restart: Restart, played: dict[str, Array], lacks_mask: Array) -> None:
+        """Close the episodes that end with the rows `played`, and go on to the first observations of the next."""
+        final = self.situation
+        if final.legal is not None and self.masks.source != "observation":  # without its own, it keeps the last mask
+            final = replace(final, legal=np.where(lacks_mask[:, None], played["legal"], final.legal))
+        row = {name: np.zeros_like(column) for name, column in played.items()}
+        row |= {**compacted(final.newest, self.observations.indexed), "last": np.ones_like(played["last"])}
+        if final.legal is not None:
+            row["legal"] = final.legal
+        self.closing = Closing(np.flatnonzero(restart.copies & ~played["last"]), final, row)
+        self._restarted = restart.copies
+        legal = self.masks.read(restart.observations, restart.info, self.ended & ~restart.copies)
+        frames = self.observations.finite(restart.observations)
+        self.situation = self._stack.restart(final, frames, legal, restart.copies)
 
     def random_actions(self, random: np.random.Generator) -> Array:
         return self.actions.random(self.situation, random)
 
     def episodes(self) -> list[Episode]:
         """The results of the episodes that the last step ended."""
-        ended = np.flatnonzero(self.ended)
+        ended = np.flatnonzero(self.ended & ~self.simulator.unscored if self.simulator else self.ended)
         statistics = self._info_columns.statistics(ended, self.lengths)
         return list(map(Episode, self.scores[ended].tolist(), self.lengths[ended].tolist(), statistics))
 

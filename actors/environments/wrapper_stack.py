@@ -30,6 +30,11 @@ def layers(env: Any) -> list[Any]:
     return found
 
 
+def attribute_of(env: Any, name: str) -> Any:
+    """The attribute of the outermost layer that has it, or None."""
+    return next((value for layer in layers(env) if (value := getattr(layer, name, None)) is not None), None)
+
+
 def emulator_of(env: Any) -> Any:
     """The single environment of ale-py that `env` is or wraps, or None."""
     module = sys.modules.get("ale_py.env")
@@ -60,6 +65,8 @@ def limit_of(env: Any, kwargs: Mapping[str, Any]) -> int | None:
     arguments = {**spec.kwargs, **kwargs} if isinstance(spec, EnvSpec) else kwargs
     limits: list[Any] = [layer._max_episode_steps for layer in stack if isinstance(layer, TimeLimit)]
     limits.append(kwargs.get(LIMIT) or (spec.kwargs.get(LIMIT) if isinstance(spec, EnvSpec) else None))
+    if hasattr(env, "num_envs"):  # a simulator keeps its own time. The second name is Isaac Lab's
+        limits += [attribute_of(env, name) for name in (LIMIT, "max_episode_length")]
     frames, skip = arguments.get(FRAME_LIMIT), arguments.get("frameskip", 1)
     if emulator := emulator_of(stack[-1]):
         frames, skip = emulator.ale.getInt(FRAME_LIMIT), emulator._frameskip

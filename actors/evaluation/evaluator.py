@@ -1,7 +1,7 @@
 """The evaluator role: it scores the learner's weights during a run, and saves the best as `checkpoints/best`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -56,7 +56,13 @@ class Evaluator:
     Where it shares its environments with an actor, it says that it `wants_turn`, and plays once it `has_turn`.
     """
 
-    def __init__(self, experiment: Experiment, role_context: RoleContext, final: bool = False) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        role_context: RoleContext,
+        final: bool = False,
+        mode_of: Callable[[Algorithm[Section], nn.ModuleDict], Mode] = evaluation_mode,
+    ) -> None:
         self._run = experiment.run
         self._config = config_text(self._run, masked=True)
         self._role_context = role_context
@@ -72,7 +78,7 @@ class Evaluator:
         self.wants_turn = False
         self.has_turn = True
         self._evaluations = 0
-        self._modes = [evaluation_mode(one, self._weights.networks) for one in experiment.algorithms.values()]
+        self._modes = [mode_of(one, self._weights.networks) for one in experiment.algorithms.values()]
         context = ScorerContext(role_context, self._seed, self._heartbeat)
         scorers = {task: mode.scorer(context) for task, mode in zip(experiment.algorithms, self._modes, strict=True)}
         self._assess = partial(all_tasks, scorers) if experiment.multitask else next(iter(scorers.values()))

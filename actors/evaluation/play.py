@@ -9,17 +9,19 @@ import numpy as np
 import torch
 
 from protocol.interfaces.game import REACHED_MAX_MOVES
-from protocol.process.lifecycle import building
+from protocol.process.lifecycle import PROGRESS, building
 from protocol.transport.packing import Array
 
 T = TypeVar("T")
 P = TypeVar("P")  # a player, of the form that an arena takes
 Work = Generator[bool, None, T]  # yields False after each small piece, so that the evaluator's step never blocks
+OnStep = Callable[[int, Array], None]
 
 
 def finish(work: Work[T]) -> T:
     """Do all of the work at once."""
     while True:
+        PROGRESS.count += 1
         try:
             next(work)
         except StopIteration as end:
@@ -91,6 +93,7 @@ class Results:
     """
 
     def __init__(self, endings: Sequence[Ending], seating: Array) -> None:
+        self.endings = endings
         self.ours = seating == 0  # [games, seats], True for the seats of player 0
         self.returns = np.array([one.returns for one in endings], np.float64)  # [games, seats]
         self.lengths = np.array([one.length for one in endings])
@@ -128,12 +131,16 @@ class Results:
         }
 
 
+def unwatched(steps: int, playing: Array) -> None:
+    """The `on_step` of games that nobody watches."""
+
+
 def play(
     arena: Arena[P],
     players: Sequence[P],
     seating: Array,
     seed: np.random.SeedSequence,
-    on_step: Callable[[int, Array], None] = lambda steps, playing: None,
+    on_step: OnStep = unwatched,
 ) -> Work[Results]:
     """Play one game for each row of `seating`, [games, seats], which holds each seat's index in `players`.
 

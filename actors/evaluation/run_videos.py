@@ -101,7 +101,7 @@ class RunVideos:
             path.parent.mkdir(exist_ok=True)
             write_video(_dated(recording, updates), path)
 
-        if task in self._failed:
+        if task in self._failed or mode.task.outside:
             return
         if mode.run.env.instances:
             close_kept()

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -10,7 +10,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import nn
 
-from actors.evaluation.play import Arena, Results, Work
+from actors.environments.side_by_side.choice import processes_for
+from actors.environments.side_by_side.processes import Calls, Processes
+from actors.evaluation.lanes import Lane, play_in_lanes
+from actors.evaluation.play import Arena, OnStep, Results, Work, play, unwatched
 from actors.evaluation.video import Recording
 from protocol.formats.checkpoint import Checkpoint, load_into
 from protocol.formats.metrics import format_score, prefix_collisions
@@ -19,7 +22,7 @@ from protocol.interfaces.policy import Explore
 from protocol.process.lifecycle import building
 from protocol.process.meters import Heartbeat, mean_statistics
 from protocol.process.role import RoleContext
-from protocol.settings import EvaluationSettings, Section, Settings
+from protocol.settings import EvaluationSettings, Section
 from protocol.transport.packing import Array
 
 A = TypeVar("A", bound=Arena[Any])
@@ -89,24 +92,47 @@ class Mode(ABC):
 
 
 class KeptArena(Generic[A]):
-    """Keeps environments between evaluations. A user who can afford few of them sets `actors.environments`."""
+    """Keeps environments between evaluations. A user who can afford few of them sets `actors.environments`.
 
-    def __init__(self, run: Settings, build: Callable[[int], A]) -> None:
-        self._most = min(run.actors.environments, MAX_ENVIRONMENTS)
+    `build` makes an arena of so many environments, and `build_lane` that of one which has a process of its own.
+    """
+
+    def __init__(
+        self, algorithm: Algorithm[Section], build: Callable[[int], A], build_lane: Callable[[Calls], A]
+    ) -> None:
+        self.repeatable = False  # whether timing must decide nothing, as in a serial run
+        self.processes: Processes | None = None
+        self._algorithm = algorithm
+        self._most = min(algorithm.run.actors.environments, MAX_ENVIRONMENTS)
         self._build = build
-        self._arena: A | None = None
+        self._build_lane = build_lane
+        self._arenas: list[A] = []
 
-    def for_games(self, games: int) -> A:
+    def for_games(self, games: int) -> list[A]:
+        """The one arena, or that of each lane."""
         count = min(games, self._most)
-        if self._arena is None or self._arena.count < count:
+        if sum(arena.count for arena in self._arenas) < count:
             self.close()
             with building():
-                self._arena = self._build(count)
-        return self._arena
+                self.processes = processes = processes_for(self._algorithm, count, self.repeatable)
+                if processes:
+                    self._arenas = [self._build_lane(Lane(processes, index)) for index in range(count)]
+                else:
+                    self._arenas = [self._build(count)]
+        return self._arenas
+
+    def play(
+        self, players: Callable[[int], Sequence[Any]], seating: Array, seed: Seed, on_step: OnStep = unwatched
+    ) -> Work[Results]:
+        """As `play`. `players` gives those of a lane, or with 0 those of the one arena."""
+        arenas = self.for_games(len(seating))
+        if self.processes:
+            return play_in_lanes(self.processes, arenas, players, seating, seed, on_step)
+        return play(arenas[0], players(0), seating, seed, on_step)
 
     def close(self) -> None:
-        arena, self._arena = self._arena, None
-        if arena:
+        arenas, self._arenas = self._arenas, []
+        for arena in arenas:
             arena.close()
 
 

@@ -11,6 +11,8 @@ from torch import nn
 
 from actors.environments.multi_agent.making import openspiel_env
 from actors.environments.multi_agent.seats import RandomPolicy, Seats
+from actors.environments.side_by_side.processes import Calls
+from actors.environments.side_by_side.several_agents import SeatsApart
 from actors.evaluation import pictures
 from actors.evaluation.elo import match_rating
 from actors.evaluation.play import Arena, Ending, Results, Work, alone, finish, play
@@ -45,12 +47,15 @@ SHOWN_AGENTS = 6
 
 
 class SeatGames(Arena[Lineup]):
-    """Environments with several agents."""
+    """Environments with several agents: `count` of them here, or the one of a `lane`."""
 
-    def __init__(self, algorithm: Algorithm[Section], settings: EnvSettings, count: int) -> None:
+    def __init__(
+        self, algorithm: Algorithm[Section], settings: EnvSettings, count: int, lane: Calls | None = None
+    ) -> None:
         self.count = count
         self.limit = algorithm.run.evaluation.step_limit()
-        self.seats = Seats(settings, member_tasks(algorithm), count)
+        tasks = member_tasks(algorithm)
+        self.seats = SeatsApart(settings, tasks, lane) if lane else Seats(settings, tasks, count)
 
     def reset(self, seed: Seed) -> None:
         self.seats.reset(seed)
@@ -79,11 +84,13 @@ class SeveralAgents(Mode):
         own = pools(algorithm, networks)
         versions = zip(*(pool.policies for pool in own.values()), strict=True)
         self._pool = [dict(zip(own, version, strict=True)) for version in versions]
-        self._kept = KeptArena(self.run, partial(SeatGames, algorithm, self.run.env))
+        build = partial(SeatGames, algorithm, self.run.env)
+        self._kept = KeptArena(algorithm, build, partial(build, 1))
         self._heartbeat: Heartbeat | None = None
 
     def scorer(self, context: ScorerContext) -> Scorer:
         self._heartbeat = context.heartbeat
+        self._kept.repeatable = context.role.repeatable
         return partial(self._assess, context.seed)
 
     def _assess(self, seed: Seed, updates: int, episodes: int, best: Checkpoint | None) -> Work[EvalResult]:
@@ -119,7 +126,7 @@ class SeveralAgents(Mode):
         return lineup_of(other, networks)
 
     def _measure(self, episodes: int, seed: Seed, other: Lineup | None) -> Work[dict[str, float]]:
-        seats = self._kept.for_games(episodes).seats
+        seats = self._seats(episodes)
         self_play = yield from self._play([], episodes, seed)
         values = self_play.summary()
         for agent, mean in zip(seats.agents, self_play.returns.mean(0).tolist(), strict=True):
@@ -145,14 +152,16 @@ class SeveralAgents(Mode):
             values["self_play_score"] = -values["exploitability"]
         return with_statistics(values, self_play, "exploitability", *(f"{kind}/return" for kind in OPPONENTS))
 
+    def _seats(self, episodes: int) -> Seats:
+        return self._kept.for_games(episodes)[0].seats
+
     def _random_play(self, episodes: int, random: np.random.Generator) -> Lineup:
-        return {name: RandomPolicy(own, random) for name, own in self._kept.for_games(episodes).seats.policies.items()}
+        return {name: RandomPolicy(own, random) for name, own in self._seats(episodes).policies.items()}
 
     def _play(self, opponents: Sequence[Lineup], episodes: int, seed: Seed) -> Work[Results]:
         """Play against these opponents, or without any in self-play."""
-        arena = self._kept.for_games(episodes)
-        seating = _seating(arena.seats, episodes, len(opponents))
-        results = yield from play(arena, [self._lineup, *opponents], seating, seed.spawn(1)[0])
+        seating = _seating(self._seats(episodes), episodes, len(opponents))
+        results = yield from self._kept.play(lambda lane: [self._lineup, *opponents], seating, seed.spawn(1)[0])
         if self._heartbeat:
             self._heartbeat.work += int(results.lengths.sum())
         return results

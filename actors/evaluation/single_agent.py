@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import nn
 
 from actors.environments.batched import BatchedEnvironments, gymnasium_environments, make_environments
 from actors.environments.registry import renders
+from actors.environments.side_by_side.one_agent import EnvironmentApart
 from actors.evaluation import pictures
 from actors.evaluation.play import Arena, Ending, Results, Work, alone, finish, play
 from actors.evaluation.scoring import (
@@ -95,20 +96,28 @@ class SingleAgent(Mode):
     def __init__(self, algorithm: Algorithm[Section], networks: nn.ModuleDict) -> None:
         super().__init__(algorithm, networks)
         run, task = self.run, self.task
-        self.kept = KeptArena(run, lambda count: Episodes(make_environments(run, task, count), run.evaluation))
+        self.kept = KeptArena(
+            algorithm,
+            lambda count: Episodes(make_environments(run, task, count), run.evaluation),
+            lambda lane: Episodes(EnvironmentApart(run, task, lane), run.evaluation),
+        )
         self._shown = next(iter(task.images or task.frames))  # the part of an observation that a video shows
 
     def scorer(self, context: ScorerContext) -> Scorer:
+        self.kept.repeatable = context.role.repeatable
         return MeanReturn(self, context)
+
+    def players(self, explore: Explore | None) -> Callable[[int], list[Policy]]:
+        """Gives each lane a policy of its own, as a policy keeps its recurrent state."""
+        return cache(lambda lane: [self.algorithm.policy(self.networks, explore)])
 
     def evaluate(
         self, episodes: int, seed: Seed, explore: Explore | None, against: str | None, load_run: LoadRun
     ) -> dict[str, Any]:
         if against:
             raise InputError(f"--against is for games of two players, and the run learned {self.task.name}")
-        policy = self.algorithm.policy(self.networks, explore)
         with closing(self):
-            return _summary(finish(play(self.kept.for_games(episodes), [policy], alone(episodes), seed)))
+            return _summary(finish(self.kept.play(self.players(explore), alone(episodes), seed)))
 
     def record(self, seed: Seed, explore: Explore | None, max_steps: int = 0) -> Work[Recording]:
         policy = self.algorithm.policy(self.networks, explore)
@@ -147,9 +156,9 @@ class MeanReturn:
 
     def __init__(self, mode: SingleAgent, context: ScorerContext) -> None:
         self._mode = mode
-        self._policies = {False: mode.algorithm.policy(mode.networks, None)}  # by whether it samples
+        self._policies = {False: mode.players(None)}  # by whether they sample
         if mode.algorithm.samples:
-            self._policies[True] = mode.algorithm.policy(mode.networks, exploring(context.seed))
+            self._policies[True] = mode.players(exploring(context.seed))
         self._folder = context.role.folder
         self._random = np.random.default_rng(context.seed)
         self._heartbeat = context.heartbeat
@@ -176,20 +185,25 @@ class MeanReturn:
         score = values["mean_return"]
         text = f"{format_score(score)} ± {format_score(values['std_return'])} over {episodes} episodes{remarks(values)}"
         # A board is shown as its text, which is not in the observation.
-        watched = None if self._mode.task.game else partial(self._mode.as_seen, film, results)
+        watched = None if self._mode.task.game or film is None else partial(self._mode.as_seen, film, results)
         return EvalResult(score, beats_best(score, best), values, text, rematch=rematch, watched=watched)
 
-    def _play(self, samples: bool, episodes: int, seed: int) -> Work[tuple[Results, Film[Array]]]:
-        arena = self._mode.kept.for_games(episodes)
-        arena.usual_length = self._training_length
-        film = Film(partial(self._mode.observation, arena), WATCHED_FRAMES)
+    def _play(self, samples: bool, episodes: int, seed: int) -> Work[tuple[Results, Film[Array] | None]]:
+        kept = self._mode.kept
+        arenas = kept.for_games(episodes)
+        for arena in arenas:
+            arena.usual_length = self._training_length
+        film = Film(partial(self._mode.observation, arenas[0]), WATCHED_FRAMES)
 
         def on_step(steps: int, playing: Array) -> None:
             film.on_step(steps, playing)
             if steps:
-                self._heartbeat.work += min(episodes, arena.count)
+                self._heartbeat.work += min(episodes, arenas[0].count)
 
-        return (yield from play(arena, [self._policies[samples]], alone(episodes), Seed(seed), on_step)), film
+        results = yield from kept.play(self._policies[samples], alone(episodes), Seed(seed), on_step)
+        if kept.processes:  # `on_step` has seen only the first episode
+            self._heartbeat.work += int(results.lengths[1:].sum())
+        return results, film
 
     def _training_length(self) -> float:
         """The mean length of recent training episodes, or infinity while none has ended."""

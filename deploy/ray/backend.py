@@ -304,6 +304,8 @@ class RayBackend:
         if not self._patience:
             return False
         step_limit = self._patience * BUILDING_PATIENCE_FACTOR if worker.building else self._patience
+        if worker.spec.patience:
+            step_limit *= 2
         # Reports and rounds are not in step, so a healthy role may miss one round.
         step_limit = max(step_limit, 2 * interval)
         return worker.seconds_since_step > step_limit or worker.seconds_since_answer > self._patience + 2 * interval

@@ -31,6 +31,7 @@ from protocol.process.global_random import seed_global_generators
 from protocol.process.kept import keeping_open
 from protocol.process.lifecycle import PROGRESS, building, closing_leftovers, waiting_out_outages
 from protocol.process.role import YOUNG_OBJECTS, Role
+from protocol.process.watchdog import patiently
 from protocol.secrets import redacted_text
 from protocol.transport.access import Access
 from protocol.transport.link import Link
@@ -132,12 +133,10 @@ class Worker:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
             print(f"{time.strftime('%H:%M:%S')} {role_id.name} starts on {host} in process {os.getpid()}", flush=True)
-            with (
-                exit_as_error(),
-                closing_leftovers(),
-                keeping_open(),
-                waiting_out_outages(0.0) as worked,
-            ):  # it can be restarted instead
+            patience = self._spec.patience
+            # A role that does not wait for its environment is restarted instead.
+            waiting = waiting_out_outages(0.0) if patience is None else patiently(role_id.name, patience, print)
+            with exit_as_error(), waiting as worked, closing_leftovers(), keeping_open():
                 with building():
                     if given:
                         unpack_given(given)

@@ -87,7 +87,7 @@ class RunStatus(Struct):
     copies: int = 0  # of the environment, that each actor is to have now
     batch_size: int = 0  # unrolls that an update takes now
     actors_at_once: int = 0  # how many actors have room to play with those sizes
-    actors_most: int = 0  # and how many with the fewest copies and the largest batch, once that is known
+    actors_most: int = 0  # and how many with the fewest copies and the largest batch
     shards_needed: int | None = None  # how many replay shards would carry the load, if more would help
     pending: dict[str, str] = {}  # each role that is not running, and why
     silent: dict[str, float] = {}  # each role that has stopped reporting, and for how many seconds
@@ -217,8 +217,8 @@ class RunFolder:
         live = self.live  # before the status: a run saves how it ended before it releases its lock
         status = self.saved_status()
         if record := self.mirror_record():
-            age = None if record.time is None else max(0.0, time.time() - record.time)
-            status.mirror = MirrorStatus(record.url, age, record.problem)
+            copy_age = None if record.time is None else max(0.0, time.time() - record.time)
+            status.mirror = MirrorStatus(record.url, copy_age, record.problem)
         if status.state in ENDED:
             return status
         if not live:

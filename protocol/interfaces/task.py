@@ -169,6 +169,12 @@ class Situation:
         """`frames` without their history: [environments, *frame]."""
         return {name: stack[:, -1] for name, stack in self.frames.items()}
 
+    def of(self, environments: Array) -> "Situation":
+        """The rows with these indices."""
+        legal, states = (None if whole is None else whole[environments] for whole in (self.legal, self.states))
+        images = {name: image[environments] for name, image in self.images.items()}
+        return Situation(self.observation[environments], legal, self.first[environments], states, images)
+
     def random_actions(self, random: np.random.Generator, actions: int) -> Array:
         """[environments]: an action drawn uniformly from each environment's legal ones."""
         if self.legal is None:

@@ -77,14 +77,7 @@ class Acting:
 
     @torch.inference_mode()
     def act(self, situation: Situation, progress: float) -> Decision:
-        self._clock.set(progress)
-        inputs = self._inputs(situation)
-        columns = dict(self._step(inputs))
-        self.state = columns.pop(NEXT_STATE, self.state)
-        if self._records_state:
-            columns[STATE] = inputs[STATE]
-        arrays = {name: column.cpu().numpy() for name, column in columns.items()}
-        return Decision(arrays.pop("action"), arrays)
+        return self._act(self._step, situation, progress)
 
     @torch.inference_mode()
     def act_in(self, copies: Array, situation: Situation, progress: float) -> Decision:
@@ -94,10 +87,20 @@ class Acting:
         if len(states) != len(noise.rank):
             states = states.new_zeros(len(noise.rank), self._policy.state_size)
         self._noise, self.state = Noise(self._clock, noise.rank[copies]), states[copies]
-        decision = self.act(situation, progress)
-        states[copies] = self.state
-        self._noise, self.state = noise, states
+        decision = self._act(self._decide, situation, progress)  # eagerly, as the batch has another size each time
+        self.state = states.index_put((torch.from_numpy(copies).to(self._device),), self.state)
+        self._noise = noise
         return decision
+
+    def _act(self, step: Function, situation: Situation, progress: float) -> Decision:
+        self._clock.set(progress)
+        inputs = self._inputs(situation)
+        columns = dict(step(inputs))
+        self.state = columns.pop(NEXT_STATE, self.state)
+        if self._records_state:
+            columns[STATE] = inputs[STATE]
+        arrays = {name: column.cpu().numpy() for name, column in columns.items()}
+        return Decision(arrays.pop("action"), arrays)
 
     @torch.inference_mode()
     def predict(self, situation: Situation) -> Prediction:

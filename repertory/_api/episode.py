@@ -18,15 +18,8 @@ class Episode:
     is a truncation. `evaluation` says, after `start`, that the run scores this episode and does not learn from it.
     """
 
-    def __init__(
-        self,
-        call: Callable[[Step, Mapping[str, Array]], Message],
-        send: Callable[[Step], object],
-        number: int,
-        task: str,
-    ) -> None:
+    def __init__(self, send: Callable[[Step, Mapping[str, Array]], Message | None], number: int, task: str) -> None:
         self.evaluation = False
-        self._call = call
         self._send = send
         self._number = number
         self._task = task
@@ -74,8 +67,8 @@ class Episode:
         request = Step(self._number, self._actions, self._task, reward=float(reward), end=end, statistics=numbers or {})
         request.observation = split(observation, "observation", arrays)
         request.action_mask = split(mask, "action_mask", arrays)
-        reply = self._call(request, arrays)
-        if end:
+        reply = self._send(request, arrays)
+        if reply is None:
             return None
         body = reply.body(Stepped)
         self._actions += 1
@@ -90,8 +83,7 @@ class Episode:
             return
         self._ended = True
         if kind is not None:
-            # Waiting could take long, or hide that error behind its own.
-            with suppress(Exception):
-                self._send(Step(self._number, self._actions, self._task, end="failed"))
+            with suppress(Exception):  # which would hide that error
+                self._send(Step(self._number, self._actions, self._task, end="failed"), {})
         elif self._actions:
-            self._call(Step(self._number, self._actions, self._task, end="truncated"), {})
+            self._send(Step(self._number, self._actions, self._task, end="truncated"), {})

@@ -1,5 +1,6 @@
 """`repertory eval`: score a run's checkpoint, or record it playing. `actors/evaluation` does the playing."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
@@ -19,8 +20,10 @@ from protocol.formats.metrics import format_score
 from protocol.interfaces.algorithm import Algorithm
 from protocol.process.global_random import keeping_global_generators, seed_global_generators
 from protocol.process.role import seeds
+from protocol.process.watchdog import patiently
 from protocol.settings import Section
 from repertory._api.loading import Which, open_checkpoint, samples
+from repertory._launch.instances import check_not_in_use
 
 
 @keeping_global_generators()
@@ -41,6 +44,7 @@ def evaluate(
     `changes` overrides the run's settings, and not those of the opponent.
     """
     experiment, networks, counters = open_checkpoint(run, checkpoint, simulations, changes)
+    check_not_in_use(run, experiment.run)
     prepare_process(experiment.run.actors.threads)
 
     def load_opponent(path: str) -> tuple[Algorithm[Section], nn.ModuleDict]:
@@ -53,7 +57,9 @@ def evaluate(
         if sample is False and mode.always_samples:
             raise InputError("--greedy is for a single agent. Several agents always sample their actions")
         sampled = samples(run, counters, algorithm, sample)
-        result = mode.evaluate(episodes, seeds(seed, "eval"), exploring(0) if sampled else None, against, load_opponent)
+        explore = exploring(0) if sampled else None
+        with patiently("the evaluation", algorithm.run.patience if algorithm.task.spaces else 0, _warn):
+            result = mode.evaluate(episodes, seeds(seed, "eval"), explore, against, load_opponent)
         return result if mode.always_samples else result | {"sampled": int(sampled)}
 
     progress = {"step": counters.weights.updates, "env_steps": counters.weights.env_steps}
@@ -62,6 +68,10 @@ def evaluate(
     results = {name: score(algorithm) for name, algorithm in experiment.algorithms.items()}
     mean_return = fmean(result["mean_return"] for result in results.values())
     return progress | {"mean_return": mean_return, "tasks": results}
+
+
+def _warn(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 @keeping_global_generators()

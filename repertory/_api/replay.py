@@ -1,5 +1,7 @@
 """`repertory.connect`: the replay server for programs with a training loop of their own."""
 
+import itertools
+import math
 import os
 import time
 import weakref
@@ -14,16 +16,18 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from protocol import messages
 from protocol.errors import InputError, unknown
 from protocol.formats.run_folder import RunFolder
 from protocol.messages import (
     Act,
-    Episode,
     Report,
     Sample,
     Sequences,
     ServerStatus,
     Status,
+    Step,
+    Stepped,
     Updated,
     UpdateExperience,
     WeightsInfo,
@@ -37,7 +41,8 @@ from protocol.transport.link import SocketLink
 from protocol.transport.packing import Array, unpack
 from protocol.transport.routing import open_link
 from protocol.transport.stream import Stream
-from protocol.transport.wire import MAX_OUTSTANDING
+from protocol.transport.wire import MAX_OUTSTANDING, Message
+from repertory._api.episode import Episode
 from repertory._api.guard import Guard
 from repertory._api.replay_requests import items_among, per_item, sample_request, update_columns
 from repertory._api.writer import UnrollWriter, Writer, cut_for
@@ -101,6 +106,7 @@ class Replay:
         self._timeout = timeout
         self._guard = Guard()
         self._acted_version = 0
+        self._episode_numbers = itertools.count()
         self._closed = False
         self._connect()
         self._writers: dict[Writer, None] = {}  # an ordered set of the writers that hold steps
@@ -341,25 +347,47 @@ class Replay:
         `task` names one of several tasks or agents. A recurrent policy needs `state`, [count, size]: zeros at an
         episode's start, and then the previous result's `next_state`.
         """
-        if not self._access.act:
-            raise InputError("this connection file has no `act` address. Start the run with actors.serve_act = true")
-        self._act_channel = self._act_channel or Channel(SocketLink(self._access.act, self._access), self._timeout)
         parts = observation if isinstance(observation, Mapping) else {"observation": observation}
         arrays = {name: np.asarray(part) for name, part in parts.items()}
         if legal is not None:
             arrays["legal"] = np.asarray(legal) != 0
         if state is not None:
             arrays["policy/state"] = np.asarray(state)
-        reply = self._act_channel.call(Act(bool(explore), task), arrays)
+        reply = self._to_act().call(Act(bool(explore), task), arrays)
         columns = {name.removeprefix("column/"): unpack(column).copy() for name, column in reply.arrays.items()}
         action, info = columns.pop("action"), reply.body(WeightsInfo)
-        self._acted_version = info.version
-        self._heartbeat.work += len(action)
-        self._heartbeat.beat(info)
-        self._client.poll()
+        self._note_acted(len(action), info)
         acted = Acted(action, columns, info.version)
         acted.next_state = columns.pop("next_state", None)
         return acted
+
+    def episode(self, *, task: str = "") -> Episode:
+        """An episode whose loop you run, for a `with` block. `task` names one of several tasks."""
+        return Episode(self._step, next(self._episode_numbers), task)
+
+    @_guarded
+    def _step(self, request: Step, arrays: Mapping[str, Array]) -> Message | None:
+        """Send a STEP, and wait for its reply. After a failure, waiting could hide the caller's own error."""
+        if request.end == "failed":
+            self._to_act().send(request)
+            return None
+        reply = self._to_act().call(request, arrays, parked=math.inf)
+        if request.end:
+            return None
+        self._note_acted(1, reply.body(Stepped).weights)
+        return reply
+
+    def _to_act(self) -> Channel:
+        if not self._access.act:
+            raise InputError("this connection file has no `act` address. Start the run with actors.serve_act = true")
+        self._act_channel = self._act_channel or Channel(SocketLink(self._access.act, self._access), self._timeout)
+        return self._act_channel
+
+    def _note_acted(self, steps: int, weights: WeightsInfo) -> None:
+        self._acted_version = weights.version
+        self._heartbeat.work += steps
+        self._heartbeat.beat(weights)
+        self._client.poll()
 
     @_guarded
     def add_result(
@@ -368,7 +396,7 @@ class Replay:
         """Report an episode's return, for `status` and the learner's log. A later call raises a refusal."""
         self._client.poll()
         numbers = {name: float(value) for name, value in (statistics or {}).items()}
-        self._client.add_results([Episode(float(score), int(length), numbers)], task)
+        self._client.add_results([messages.Episode(float(score), int(length), numbers)], task)
 
     def status(self) -> dict[str, Any]:
         """The server's reply to STATUS, as plain dicts and lists."""

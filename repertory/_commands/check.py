@@ -18,9 +18,10 @@ from protocol.settings import StopSettings
 from repertory._api.evaluation import evaluate
 from repertory._commands.contract import ENVIRONMENTS, MOVES, check_contract, trial_changes
 from repertory._launch.build import build_experiment
-from repertory._launch.defaults import Source, read_new_settings, sized_for_speed
+from repertory._launch.defaults import Source, read_new_settings, sized_for_environment
 from repertory._launch.prepare import check_runnable, claim, record_launch, sized_for_dataset
 from repertory._launch.warm_start import check_warm_start, with_start_file
+from repertory._launch.width import width_of
 
 UPDATES = 4  # in the trial run
 # For an environment so slow that the launch has reduced its sizes.
@@ -35,7 +36,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
     """
     settings, notices = read_new_settings(source, changes)
     yield from notices
-    experiment, resized = sized_for_speed(build_experiment(settings), source, changes)
+    experiment, resized = sized_for_environment(build_experiment(settings), source, changes)
     experiment, from_dataset = sized_for_dataset(experiment, source, changes)
     yield from resized + from_dataset
     run = experiment.run
@@ -48,7 +49,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
     if any(task.outside for task in experiment.tasks):
         return  # only outside actors can play it, so there is no trial run
     with tempfile.TemporaryDirectory() as folder:
-        trial = _smaller(experiment, slow=bool(resized))
+        trial = _smaller(experiment, slow=bool(resized) and not width_of(experiment))
         launch = record_launch(trial, *claim(Path(folder)), RunStatus(STATUS_FORMAT), time.monotonic(), [])
         with redirect_stdout(io.StringIO()):
             launch.supervise(Placement(serial=True))
@@ -71,12 +72,13 @@ def _smaller(experiment: Experiment, slow: bool) -> Experiment:
     if any(task.game for task in experiment.tasks):
         env = replace(env, max_moves=min(env.max_moves or MOVES, MOVES))
     learner = run.learner
+    copies = width_of(experiment) or min(run.actors.environments, ENVIRONMENTS)
     if any(algorithm.cut.unroll for algorithm in experiment.algorithms.values()):  # every step of a batch is played
-        learner = replace(learner, batch_size=min(learner.batch_size, ENVIRONMENTS * learner.count))
+        learner = replace(learner, batch_size=min(learner.batch_size, max(copies, ENVIRONMENTS) * learner.count))
     settings = replace(
         with_start_file(replace(run, learner=learner)),
         env=env,
-        actors=replace(run.actors, count=1, environments=min(run.actors.environments, ENVIRONMENTS)),
+        actors=replace(run.actors, count=1, environments=copies),
         replay=replace(run.replay, min_size=min(run.replay.min_size, MOVES), samples_per_insert=0, dataset=""),
         trackers=(),
         evaluation=replace(run.evaluation, episodes=0, max_steps=SLOW_EVALUATION_STEPS if slow else MOVES),

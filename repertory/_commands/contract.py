@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from actors.actor import Actor
 from actors.environments.instances import is_scarce
+from actors.environments.simulators import is_batched
 from deploy.shards import open_server
 from learner.job_modules import job_modules, jobs_on_device
 from learner.loop import Learner
@@ -46,9 +47,10 @@ MOVES = 20
 
 def trial_changes(run: Settings) -> dict[str, Any]:
     """The changes of settings that make `run` small enough for `check_contract`."""
+    batched = any(map(is_batched, run.env.each()))
     return {
         "env.max_moves": min(run.env.max_moves or MOVES, MOVES),
-        "actors.environments": min(run.actors.environments, ENVIRONMENTS),
+        "actors.environments": run.actors.environments if batched else min(run.actors.environments, ENVIRONMENTS),
         "replay.min_size": min(run.replay.min_size, MOVES),
         "replay.samples_per_insert": 0,
         "learner": {"count": 1, "init_from": ""},

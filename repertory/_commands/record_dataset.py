@@ -11,20 +11,24 @@ import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 from minari.data_collector import EpisodeBuffer
+from msgspec import structs
 
+from actors.environments.contract import AnyVectorEnv, checked_reset, checked_step
 from actors.environments.copies import Copies
+from actors.environments.ids import Kind, kind_of
 from actors.environments.masks import Masks
-from actors.environments.native import AnyVectorEnv, checked_reset, checked_step, native_vector
 from actors.environments.one_copy import copy_builder
-from actors.environments.registry import find_source, is_atari
+from actors.environments.registry import is_atari
+from actors.environments.simulators import WIDTH, is_batched
 from actors.environments.spaces.actions import Actions
 from actors.environments.spaces.comparison import check_spaces
 from actors.environments.spaces.observations import MASK_KEY, Observations
 from actors.environments.spaces.records import AnySpace, Keys, leaves, name_of, nested, part_at
 from actors.environments.trial import adapters
+from actors.environments.vector import make_vector
 from protocol.devices import prepare_process
 from protocol.errors import InputError
-from protocol.formats.spaces import Reading
+from protocol.formats.spaces import Spaces
 from protocol.process.global_random import seed_global_generators
 from protocol.process.role import seeds
 from protocol.settings import EnvSettings
@@ -34,6 +38,7 @@ from repertory._api.loading import open_agent
 from repertory._datasets.layout import stored_key, stored_space, to_stored
 from repertory._datasets.storage import dataset_path
 from repertory._datasets.writing import create_dataset
+from repertory._launch.instances import check_not_in_use
 
 
 def record(
@@ -52,6 +57,7 @@ def record(
     if not isinstance(agent, Agent) or agent.algorithm.task.outside:
         raise InputError(f"data sets are recorded in Gymnasium environments, and {run} learned in none")
     settings = agent.algorithm.run
+    check_not_in_use(run, settings)
     prepare_process(settings.actors.threads)
     torch.manual_seed(seed)
     returns: list[float] = []
@@ -66,7 +72,7 @@ def record(
     description = f"Played in {settings.env.name} by the checkpoint {checkpoint} of the Repertory run {run.name}."
     trained = agent.algorithm.task.spaces
     assert trained
-    with closing(_one_environment(settings.env, trained.reading)) as env:
+    with closing(_one_environment(settings.env, trained)) as env:
         observation, action = env.single_observation_space, env.single_action_space
         check_spaces(settings.env, observation, action, trained)
         left_out = Observations(observation, settings.env, trained.reading).left_out
@@ -141,13 +147,19 @@ def _stacked(space: AnySpace, values: list[Any]) -> Any:
     return nested(space, column)
 
 
-def _one_environment(settings: EnvSettings, reading: Reading) -> AnyVectorEnv:
+def _one_environment(settings: EnvSettings, trained: Spaces) -> AnyVectorEnv:
     """A plain copy wherever the run's environment has that form, so that `gymnasium.make` can replay the episodes."""
-    source = find_source(settings.name)
-    needs_vector = is_atari(settings) or (isinstance(source, EnvSpec) and not source.entry_point)
-    if needs_vector and (vector := native_vector(settings, 1, 1, reading)):
-        return vector
-    return Copies(settings.name, copy_builder(settings, reading), 1)
+    if not (trained.width or is_batched(settings) or is_atari(settings) or kind_of(settings.name) is Kind.ENVPOOL):
+        return Copies(settings.name, copy_builder(settings, trained.reading), 1)
+    if WIDTH in settings.kwargs:
+        settings = structs.replace(settings, kwargs=settings.kwargs | {WIDTH: 1})
+    vector = make_vector(settings, 1, 1, trained.reading)
+    if vector.num_envs > 1:
+        vector.close()
+        raise InputError(
+            f"a data set is recorded in one copy, and {settings.name!r} takes no `{WIDTH}` to ask for that"
+        )
+    return vector
 
 
 def _spec_of(vector: AnyVectorEnv) -> EnvSpec | None:

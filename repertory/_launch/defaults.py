@@ -17,9 +17,11 @@ from msgspec.structs import replace
 
 from actors.environments.batched import make_environments
 from actors.environments.builtin import outside
+from actors.environments.instances import is_scarce
 from actors.environments.multi_agent.making import needs_self_play
 from actors.environments.multi_agent.seats import Seats
 from actors.environments.registry import find_game
+from actors.environments.side_by_side.choice import side_by_side
 from deploy.roles import rate_limited
 from protocol.errors import InputError
 from protocol.interfaces.algorithm import Algorithm
@@ -29,8 +31,10 @@ from protocol.settings import Section, Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import preset_path, read_settings, settings_by_origin
 from repertory._launch.frame_stack import with_frame_stack
+from repertory._launch.instances import fitted_to_instances, with_evaluations_in_turn
 from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory._launch.warm_start import inheriting
+from repertory._launch.width import sizes_for_width, width_of, with_width
 
 Source = str | Path | Mapping[str, Any]
 
@@ -70,8 +74,8 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
             unset["stop.score"] = math.inf
             notices.append(f"The preset's stop.score is for {preset['env.id']}, so it does not apply to this run")
     ids = (preset | given).get("env.id")
-    if outside.ID in (ids if isinstance(ids, list) else [ids]):  # only outside actors can play it
-        unset |= {key: 0 for key in ("actors.count", "evaluation.episodes") if key not in given}
+    if outside.ID in (ids if isinstance(ids, list) else [ids]) and "actors.count" not in given:
+        unset["actors.count"] = 0  # only outside actors can play it
     if "learner.batch_size" in given and "learner.max_batch_growth" not in given:
         unset["learner.max_batch_growth"] = 1
     settings = read_settings(source, unset | dict(changes))
@@ -82,6 +86,7 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
         settings = replace(settings, algorithm=kept)
         notices.append(f"These settings of the preset do not apply to {algorithm_name}: {', '.join(foreign)}")
     settings, inherited = inheriting(settings, given)
+    settings = with_evaluations_in_turn(fitted_to_instances(with_width(settings, given), given), given)
     return with_frame_stack(settings, given), notices + inherited
 
 
@@ -108,14 +113,18 @@ def _foreign_settings(algorithm_class: type[Algorithm[Any]], keys: Iterable[str]
     return sorted(names - {"name", *algorithm_class.settings_type.__struct_encode_fields__})
 
 
-def sized_for_speed(
+def sized_for_environment(
     experiment: Experiment, source: Source | None, changes: Mapping[str, Any], serial: bool = False
 ) -> tuple[Experiment, list[str]]:
-    """Give a slow environment fewer copies and shorter chunks than its algorithm's defaults. Also returns log lines.
+    """Fit the sizes to a batched simulator, or lower them for a slow environment. Also returns lines for the log.
 
     Settings that the user gave stay as they are. A `serial` run must repeat exactly, so it only gets the advice.
     """
     preset, given = settings_by_origin(source or {}, changes)
+    if width := width_of(experiment):
+        sizes = sizes_for_width(experiment, given)
+        line = f"The simulator steps {width:,} copies at once, so this run uses {_listed(sizes)}"
+        return build_experiment(with_values(experiment.run, sizes), like=experiment), [line] if sizes else []
     if "env.id" in preset or experiment.run.offline or any(task.outside for task in experiment.tasks):
         return experiment, []
     seconds = _step_seconds(experiment)
@@ -133,8 +142,11 @@ def sized_for_speed(
     if serial:
         flags = " ".join(f"--set {key}={value}" for key, value in smaller.items())
         return experiment, [f"{finding}, and --serial chooses nothing by the time. To learn sooner, give {flags}"]
-    values = ", ".join(f"{key} = {value:,}" for key, value in smaller.items())
-    return sized, [f"{finding}, so this run uses {values}"]
+    return sized, [f"{finding}, so this run uses {_listed(smaller)}"]
+
+
+def _listed(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{key} = {value:,.10g}" for key, value in values.items())
 
 
 def using_all_cores(experiment: Experiment, source: Source | None, changes: Mapping[str, Any]) -> Experiment:
@@ -144,7 +156,8 @@ def using_all_cores(experiment: Experiment, source: Source | None, changes: Mapp
     """
     preset, given = settings_by_origin(source or {}, changes)
     named = {"actors.count", "actors.auto_max"}.intersection(preset | given)
-    if named or not (experiment.run.actors.count and rate_limited(experiment)):
+    scarce = any(map(is_scarce, experiment.run.env.each()))
+    if named or scarce or not (experiment.run.actors.count and rate_limited(experiment)):
         return experiment
     return build_experiment(with_values(experiment.run, {"actors.auto_max": "cores"}), like=experiment)
 
@@ -188,11 +201,13 @@ def _random_play(algorithm: Algorithm[Section]) -> Generator[None, None, None]:
 
 
 def _steps_before_first_update(experiment: Experiment) -> float:
-    """The steps that each actor plays before the learner has its first batch."""
+    """The steps that each actor plays in turn before the learner has its first batch."""
     run = experiment.run
-    cut = next(iter(experiment.algorithms.values())).cut
+    algorithm = next(iter(experiment.algorithms.values()))
+    cut, copies = algorithm.cut, run.actors.environments
     needed = run.learner.batch_size * cut.length if cut.unroll else run.replay.min_size
-    return max(needed / max(1, run.actors.count), run.actors.environments * cut.length)
+    steps = max(needed / max(1, run.actors.count), copies * cut.length)
+    return steps / copies if side_by_side(algorithm, copies, repeatable=False) else steps
 
 
 def _halved(experiment: Experiment, given: Mapping[str, Any]) -> dict[str, int]:
@@ -201,7 +216,8 @@ def _halved(experiment: Experiment, given: Mapping[str, Any]) -> dict[str, int]:
     algorithm = next(iter(experiment.algorithms.values()))
     cut = algorithm.cut
     halved = {}
-    if "actors.environments" not in given and run.actors.environments > MIN_ENVIRONMENTS:
+    in_turn = not side_by_side(algorithm, run.actors.environments, repeatable=False)
+    if in_turn and "actors.environments" not in given and run.actors.environments > MIN_ENVIRONMENTS:
         halved["actors.environments"] = run.actors.environments // 2
         # A batch of unrolls shrinks with the copies, so that each copy still plays as many of them.
         if cut.unroll and run.learner.batch_size % (2 * run.learner.count) == 0:
@@ -217,7 +233,7 @@ def _halved(experiment: Experiment, given: Mapping[str, Any]) -> dict[str, int]:
     return {key: value for key, value in halved.items() if key not in given}
 
 
-def with_values(settings: Settings, values: Mapping[str, int | str]) -> Settings:
+def with_values(settings: Settings, values: Mapping[str, float | str]) -> Settings:
     """`settings`, with these values under keys of the form `section.name`."""
     for key, value in values.items():
         section_name, _, name = key.partition(".")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from actors.environments.ids import Kind, kind_of
 from actors.environments.one_copy import copy_builder
 from actors.environments.registry import creator_of, find_source, is_atari
+from actors.environments.simulators import is_batched
 from actors.environments.wrapper_stack import emulator_of, layers
 from protocol.formats.spaces import Reading
 from protocol.process.global_random import keeping_global_generators
@@ -30,7 +31,9 @@ def with_frame_stack(settings: Settings, given: Collection[str]) -> Settings:
 def _history_for(env: EnvSettings) -> int | None:
     """None unless the environment is an Atari game, and 1 if its wrappers stack frames."""
     with suppress(Exception):  # the launch reports why an environment cannot be built
-        if kind_of(env.name) in (Kind.OPENSPIEL, Kind.PETTINGZOO) or not (is_atari(env) or _may_wrap_atari(env)):
+        if kind_of(env.name) not in (Kind.REGISTERED, Kind.OWN) or is_batched(env):
+            return None
+        if not (is_atari(env) or _may_wrap_atari(env)):
             return None
         with keeping_global_generators(), closing(copy_builder(env, Reading(preprocesses_atari=True))()) as copy:
             if emulator_of(copy) is None:

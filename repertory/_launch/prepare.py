@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from actors.environments.side_by_side.choice import concurrency_notices
 from actors.games.checks import check_game
 from actors.reservation import group_sizes
 from deploy.placement import LOCAL, Placement
@@ -23,7 +24,8 @@ from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, con
 from protocol.interfaces.experiment import Experiment
 from repertory._launch.build import build_experiment, record_spaces
 from repertory._launch.config import check_secrets, settings_by_origin
-from repertory._launch.defaults import Source, read_new_settings, sized_for_speed, using_all_cores, with_values
+from repertory._launch.defaults import Source, read_new_settings, sized_for_environment, using_all_cores, with_values
+from repertory._launch.instances import announce, check_instances
 from repertory._launch.limits import check_message_sizes
 from repertory._launch.memory import check_networks, check_room
 from repertory._launch.provenance import record_provenance
@@ -33,6 +35,7 @@ from repertory._launch.supervisor_process import Launch
 from repertory._launch.trackers.processes import check_trackers
 from repertory._launch.trust import record_launched
 from repertory._launch.warm_start import check_warm_start, with_start_file
+from repertory._launch.width import check_width
 
 
 def prepare_new(
@@ -52,11 +55,12 @@ def prepare_new(
     path = _free_name(name) if out is None else Path(out).expanduser()
     check_unused(path)
     check_secrets(settings)  # before the environment is given a mask in place of its key
+    announce(settings)
     experiment = build_experiment(with_start_file(settings))
     for task in experiment.tasks:
         if task.game:
             notices.append(check_game(task.game, experiment.run.env.max_moves))
-    experiment, resized = sized_for_speed(experiment, source, changes, placement.serial)
+    experiment, resized = sized_for_environment(experiment, source, changes, placement.serial)
     experiment, from_dataset = sized_for_dataset(experiment, source, changes)
     experiment = using_all_cores(experiment, source, changes)
     notices += resized + from_dataset + check_runnable(experiment, path, placement)
@@ -139,6 +143,8 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
     check_secrets(run)
     check_trackers(run)
     check_playable(experiment, run.actors.most)
+    check_instances(run)
+    check_width(experiment)
     serves_act(experiment)  # refuses actors.serve_act for a policy that cannot be served
     for name, spec in experiment.tables().items():
         spec.check(name)
@@ -150,6 +156,8 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
             f"To keep within max_lag, an actor's {sum(groups):,} environments take turns in groups of {groups[0]:,}. "
             f"With a learner.batch_size that is a multiple of {sum(groups):,} they would all step at once"
         )
+    for algorithm in experiment.algorithms.values():
+        notices += concurrency_notices(algorithm)
     check_networks(experiment)
     return [*summary(experiment), *notices, *check_message_sizes(experiment), check_room(experiment, path)]
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from protocol.errors import InputError
@@ -57,7 +58,7 @@ class _Follower:
 
     def __init__(self, mirror: Mirror, path: Path, wanted: Callable[[str], bool]) -> None:
         self.url = mirror.url
-        self._fetch = lambda: mirror.fetch(path, wanted)
+        self._fetch = partial(mirror.fetch, path, wanted)
         with mirror.reached():
             self.manifest = self._fetch()
         self._due = time.monotonic() + REFRESH_SECONDS

@@ -20,7 +20,7 @@ from protocol.secrets import has_secrets, leaves
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import Tree, read_settings, read_without_defaults, settings_by_origin
-from repertory._launch.defaults import BUDGETS, read_new_settings, sized_for_speed
+from repertory._launch.defaults import BUDGETS, read_new_settings, sized_for_environment
 from repertory._launch.prepare import check_runnable, sized_for_dataset
 from repertory._launch.trust import check_trusted, trusting, trusts_everything
 from repertory._launch.warm_start import with_start_file
@@ -185,7 +185,9 @@ class Plan:
             changes = {**self.changes, **values}
             try:
                 built = build_experiment(with_start_file(self.settings(values)))
-                sized = built if self.stored else sized_for_speed(built, self.source, changes, placement.serial)[0]
+                sized = (
+                    built if self.stored else sized_for_environment(built, self.source, changes, placement.serial)[0]
+                )
                 fitted = sized if self.stored else sized_for_dataset(sized, self.source, changes)[0]
                 check_runnable(fitted, out, placement)
             except Exception as error:  # a user's environment may raise anything, and that fails only its trial

@@ -6,8 +6,8 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 from harness import train_small
 
-from deploy.watchdog import Watchdog
 from protocol.errors import RunError
+from protocol.process.watchdog import Watchdog
 
 UNEVALUATED = {"evaluation.episodes": 0, "stop.updates": 20}
 
@@ -15,7 +15,7 @@ UNEVALUATED = {"evaluation.episodes": 0, "stop.updates": 20}
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr("protocol.process.lifecycle.RETRY_SECONDS", 0.01)
-    monkeypatch.setattr("deploy.watchdog.CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("protocol.process.watchdog.CHECK_SECONDS", 0.05)
 
 
 def client_of(on_call):
@@ -98,7 +98,7 @@ def test_only_watched_work_outside_a_debugger_is_interrupted(monkeypatch):
     try:
         time.sleep(0.3)
         with watchdog.watching("learner"), monkeypatch.context() as patch:
-            patch.setattr("deploy.watchdog.DEBUGGERS", (__name__.partition(".")[0],))
+            patch.setattr("protocol.process.watchdog.DEBUGGERS", (__name__.partition(".")[0],))
             time.sleep(0.3)
             watchdog.watch("")
         assert not lines

@@ -72,7 +72,8 @@ def experiment_of(algorithm):
 
 
 def small_experiment(changes=None, preset="dqn-cartpole"):
-    return build_experiment(read_settings(preset, (SMALL_IMPALA if "impala" in preset else SMALL) | (changes or {})))
+    small = SMALL_IMPALA if "impala" in preset or "ppo" in preset else SMALL
+    return build_experiment(read_settings(preset, small | (changes or {})))
 
 
 def small_algorithm(changes=None, preset="dqn-cartpole"):

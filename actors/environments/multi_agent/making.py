@@ -14,6 +14,7 @@ from actors.environments.multi_agent import pettingzoo
 from actors.environments.multi_agent.interface import MultiAgentEnv
 from actors.environments.one_copy import has_several_agents
 from actors.environments.registry import find_source, find_wrapper
+from actors.environments.simulators import is_batched, keep_if_batched
 from protocol.errors import InputError
 from protocol.process.variables import with_variables
 from protocol.settings import EnvSettings
@@ -62,13 +63,15 @@ def needs_self_play(settings: EnvSettings) -> bool:
     if kind_of(name) is Kind.PETTINGZOO:
         return True
     source = find_source(name)
-    if isinstance(source, EnvSpec):
+    if isinstance(source, EnvSpec) or kind_of(name) is Kind.ENVPOOL or is_batched(settings):
         return False
     if isinstance(source, type):
         return has_several_agents(source)
     # Only calling a function shows what it builds. If that fails, the launch reports the cause.
     with suppress(Exception):
         env = source(**with_variables(settings.kwargs))
+        if keep_if_batched(settings, env):
+            return False
         if hasattr(env, "close"):
             env.close()
         return has_several_agents(env)

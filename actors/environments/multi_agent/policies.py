@@ -13,6 +13,7 @@ from actors.environments.ids import Kind, kind_of
 from actors.environments.multi_agent.agent_ids import widened
 from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.seats import Seats
+from actors.environments.side_by_side.watch import Watch
 from actors.environments.spaces.actions import Actions
 from actors.environments.spaces.comparison import change_of_spaces
 from actors.environments.spaces.observations import MASK_KEY, Observations
@@ -45,10 +46,11 @@ def describe_policies(settings: EnvSettings, reading: Reading) -> dict[str, Task
     if len(groups) > MAX_POLICIES:
         raise InputError(f"environment {settings.name!r} would have {len(groups)} policies, of at most {MAX_POLICIES}")
     records = {name: _record(settings, reading, agents, *spaces[agents[0]]) for name, agents in groups.items()}
-    if not settings.masked:
-        for name in _policies_without_masks(settings, policy_tasks(settings, records)):
+    watch = Watch(settings)
+    for name in _policies_without_masks(settings, policy_tasks(settings, records), watch):
+        if not settings.masked:
             records[name] = replace(records[name], reading=replace(reading, masks="none"))
-    return policy_tasks(settings, records)
+    return policy_tasks(settings, {name: watch.noted_in(record) for name, record in records.items()})
 
 
 def policy_tasks(settings: EnvSettings, records: Mapping[str, Spaces], check: bool = False) -> dict[str, Task]:
@@ -82,17 +84,22 @@ def _record(settings: EnvSettings, reading: Reading, agents: list[str], observat
     return Spaces(observation, action, replace(reading, masks=masks), False, sizes, tuple(agents))
 
 
-def _policies_without_masks(settings: EnvSettings, tasks: Mapping[str, Task]) -> list[str]:
+def _policies_without_masks(settings: EnvSettings, tasks: Mapping[str, Task], watch: Watch) -> list[str]:
     """Play randomly, which also tests the environment, and return the policies that acted and were given no mask."""
     random = np.random.default_rng(0)
     acted: set[str] = set()
     try:
         with closing(Seats(settings, tasks, 1)) as seats:
-            seats.reset(np.random.SeedSequence(0))
+            with watch.reset():
+                seats.reset(np.random.SeedSequence(0))
             for _ in range(TRIAL_STEPS):
                 acted.update(seats.views)
                 seats.choose_randomly(random)
-                seats.step()
+                with watch.step():
+                    seats.step()
+            if watch.needs_second_reset:
+                with watch.reset():
+                    seats.reset(np.random.SeedSequence(1))
     except NotFiniteError as error:
         raise InputError(str(error)) from None
     return [name for name in acted if not seats.policies[name].saw_mask]

@@ -132,10 +132,9 @@ class Seats:
         self.on_game_over: Callable[[MultiAgentEnv], None] | None = None  # called before the next game begins
         self._name = settings.name
         self._info_columns = InfoColumns(settings.name, (), 0)
-        self._copies = Copies(settings.name, partial(GameCopy, settings), count)
+        self.agents = self._open(settings)
         close_with_role(self)
         try:
-            self.agents = self.envs[0].agents
             if sorted(self.agents) != sorted(agent for task in tasks.values() for agent in task.agents):
                 raise InputError(f"environment {self._name!r} has other agents than the run began with")
         except BaseException:
@@ -145,6 +144,11 @@ class Seats:
         policy_by_agent = {agent: name for name, task in tasks.items() for agent in task.agents}
         self.policy_of_seat = [policy_by_agent[agent] for agent in self.agents]
 
+    def _open(self, settings: EnvSettings) -> tuple[str, ...]:
+        """Build the environments, and return their agents."""
+        self._copies = Copies(settings.name, partial(GameCopy, settings), self.count)
+        return self.envs[0].agents
+
     @property
     def envs(self) -> list[MultiAgentEnv]:
         return [cast(GameCopy, copy).game for copy in self._copies.envs]
@@ -152,7 +156,7 @@ class Seats:
     def reset(self, seed: np.random.SeedSequence) -> None:
         self.returns = np.zeros((self.count, len(self.agents)))  # of the current games, so far
         self.lengths = np.zeros(self.count, np.int64)
-        self._actions: list[dict[int, Any]] = [{} for _ in range(self.count)]
+        self.chosen: list[dict[int, Any]] = [{} for _ in range(self.count)]  # each environment's actions, by seat
         seeds = (seed.generate_state(self.count) >> 1).tolist()
         _, info = self._copies.reset(seed=seeds)
         with refusing_breaches(self._name):
@@ -181,7 +185,7 @@ class Seats:
             decision = players[index].act(own.situation, progress)
             actions = self.policies[name].convert(decision.action)
             for copy, seat, action in zip(own.copies.tolist(), own.seats.tolist(), actions, strict=True):
-                self._actions[copy][seat] = action
+                self.chosen[copy][seat] = action
             choices.append((index, own, decision))
         return choices
 
@@ -192,13 +196,13 @@ class Seats:
     def step(self) -> Consequences:
         """Play the chosen actions."""
         with refusing_breaches(self._name):
-            *_, info = self._copies.step(self._actions)
+            *_, info = self._copies.step(self.chosen)
             turns: list[Turn] = [own[TURN] for own in info["copies"]]
             rebuilt = {}  # the first turn of each copy that raised
             for index in np.flatnonzero(info["broken"]).tolist():
                 rebuilt[index] = turns[index]
                 turns[index] = Turn()
-            self._actions = [{} for _ in range(self.count)]
+            self.chosen = [{} for _ in range(self.count)]
             result = Consequences(self._rewards(turns))
             self.returns += result.rewards
             self.lengths += ~info["broken"]

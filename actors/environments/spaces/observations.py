@@ -269,6 +269,16 @@ class FrameStack:
         stacks = {name: self._push(name, frame[:, None], first) for name, frame in frames.items()}
         return Situation(stacks.pop("observation"), legal, first, images=stacks)
 
+    def restart(self, situation: Situation, frames: dict[str, Array], legal: Array | None, first: Array) -> Situation:
+        """The newest `situation`, but with the first `frames` of new episodes where `first` is True."""
+        stacks = {name: stack.copy() for name, stack in situation.frames.items()}
+        for name, stack in stacks.items():
+            stack[first] = frames[name][first, None]
+        self._stacks = dict(stacks)
+        if legal is not None and situation.legal is not None:
+            legal = np.where(first[:, None], legal, situation.legal)
+        return Situation(stacks.pop("observation"), legal, situation.first | first, images=stacks)
+
     def _push(self, name: str, newest: Array, first: Array) -> Array:
         if self._history == 1:
             return newest

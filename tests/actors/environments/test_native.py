@@ -13,6 +13,7 @@ from gymnasium.wrappers import TimeLimit
 from actors.environments.batched import gymnasium_environments
 from actors.environments.trial import describe
 from actors.environments.vector import Environments
+from actors.environments.wrapper_stack import layers
 from protocol.formats.spaces import Reading
 from protocol.settings import EnvSettings, Wrapper
 from repertory import InputError
@@ -106,7 +107,8 @@ def test_an_id_with_a_vector_form_keeps_its_masks(register, single, vector):
 
 def test_a_vector_form_is_played_where_nothing_speaks_against_it(register):
     settings = EnvSettings(id=register(Single, Batched))
-    assert isinstance(gymnasium_environments(settings, describe(settings, Reading(form="unknown")), 2).vector, Batched)
+    environments = gymnasium_environments(settings, describe(settings, Reading(form="unknown")), 2)
+    assert isinstance(layers(environments.vector)[-1], Batched)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from types import FrameType
 
 from protocol.errors import HangError
-from protocol.process.lifecycle import BUILDING_PATIENCE_FACTOR, PROGRESS
+from protocol.process.lifecycle import BUILDING_PATIENCE_FACTOR, PROGRESS, outage_seconds, waiting_out_outages
 
 CHECK_SECONDS = 0.5
 # Simulators and test runners use SIGALRM and SIGUSR1. Hardly anything uses this one.
@@ -89,6 +89,17 @@ class Watchdog:
             self._checker.join()
         if self._interrupts:
             signal.signal(INTERRUPT, self._callers_handler or signal.SIG_DFL)
+
+
+@contextmanager
+def patiently(name: str, patience: float, log: Callable[[str], None]) -> Iterator[set[str]]:
+    """In this block, a hang costs an environment only its episode, and one that is out of reach is waited for.
+
+    Yields as `waiting_out_outages` does. The block must count its steps in `PROGRESS`.
+    """
+    watchdog = Watchdog(patience, log)
+    with closing(watchdog), watchdog.watching(name), waiting_out_outages(outage_seconds(patience)) as worked:
+        yield worked
 
 
 def _at_breakpoint(frame: FrameType) -> bool:
