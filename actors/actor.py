@@ -104,7 +104,8 @@ class Actor:
         """Send a heartbeat if one is due, and handle the server's replies."""
         # Before the poll, or its reply would cut a back-off short, and a serial run would depend on the time.
         self._heartbeat.beat(self._weights.info)
-        self._replay.poll()
+        if not self._replay.channel.idle:
+            self._replay.poll()
 
     def step(self, wait: float) -> bool:
         """Handle the server's replies, then advance every task that can, or wait if none can."""

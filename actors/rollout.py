@@ -33,6 +33,7 @@ class Rollout:
         environments.reset(seed)
         self.chunker: Chunker | EpisodeChunker | UnevenChunker = chunker_for(algorithm.cut)
         self._policy = algorithm.policy(networks, explore)
+        self._act = self._policy.act if isinstance(self._policy, Acting) else torch.inference_mode()(self._policy.act)
         self._stateless = algorithm.stateless
         self._simulated = None
         if isinstance(environments, Environments) and environments.simulator:
@@ -43,8 +44,7 @@ class Rollout:
     def step(self, weights: WeightsInfo) -> list[Episode]:
         """Step every environment once, and return the results of the episodes that this ends."""
         environments = self.environments
-        with torch.inference_mode():
-            decision = self._policy.act(environments.situation, weights.progress)
+        decision = self._act(environments.situation, weights.progress)
         columns = decision.columns | {"version": np.full(environments.count, weights.version)}
         self.chunker.append(environments.step(decision.action) | columns)
         if self._simulated:

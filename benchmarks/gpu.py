@@ -178,7 +178,7 @@ def update_speed(preset, changes, device, seconds):
     with open_trial(experiment) as trial:
         trial.train()
     speeds, lines = [], []
-    torch.set_num_threads(experiment.run.learner.threads)
+    torch.set_num_threads(experiment.run.learner.first_threads)
     for mode in (False, True):
         compiler = Compiler(mode, repeatable=True, log=lines.append)
         context = TrainingContext(

@@ -122,7 +122,7 @@ class RoleManager:
     def actors_that_have_cores(self) -> int:
         """How many actors would each have cores of their own, beside the learners."""
         run = self._factory.experiment.run
-        return (self._backend.cores() - run.learner.count * run.learner.threads) // run.actors.threads
+        return (self._backend.cores() - run.learner.count * run.learner.first_threads) // run.actors.threads
 
     @cached_property
     def _actor_spec(self) -> RoleSpec:

@@ -92,7 +92,7 @@ class RoleFactory:
                 spec = RoleSpec(role, run.actors.threads, act_gpus)
                 return spec, partial(InferenceServer, experiment, role_context, self.access.act, final)
             case "learner":
-                spec = RoleSpec(role, run.learner.threads, learner_gpus, group_size=len(self.learners))
+                spec = RoleSpec(role, run.learner.first_threads, learner_gpus, group_size=len(self.learners))
                 return spec, partial(Learner, experiment, role_context, len(self.learners))
             case "actor":
                 spec = RoleSpec(

@@ -44,7 +44,7 @@ class Fitter:
         settings = experiment.run.learner
         self._fit = fit
         self._role_context = role_context
-        prepare_process(settings.threads)
+        prepare_process(settings.first_threads)
         torch.manual_seed(int(seeds(experiment.run.seed, "learner").generate_state(1)[0]))
         self._networks = experiment.networks()
         self._copy_networks(fit.start.networks, experiment.multitask)

@@ -14,6 +14,7 @@ from learner.job_modules import job_modules, jobs_on_device
 from learner.lag import LagBound
 from learner.prefetcher import Prefetcher, prefetch_depth
 from learner.publisher import EvaluationMarks, Publisher
+from learner.threads import ThreadTuner
 from learner.update import Trainer, TrainingContext
 from protocol.compiling.compiled import Compiler
 from protocol.devices import choose_device, prepare_process
@@ -60,7 +61,7 @@ class Learner:
         self.on_update: Callable[[str, Mapping[str, Batch[Tensor]]], None] | None = None
         self._ended = False
         self._idle = False  # the last step made no update
-        prepare_process(settings.threads)
+        prepare_process(settings.first_threads)
         device = choose_device(settings.device, "learner.device")
 
         self._group = group
@@ -75,6 +76,10 @@ class Learner:
         self._build_jobs(experiment, device, saved.updates, resuming=latest is not None)
         # An all-reduce cannot be recorded.
         compiler = None if self._group else Compiler.of(self._run, role_context.repeatable, folder.log)
+        self._compiler = compiler
+        self._tuner = None
+        if settings.threads == "auto" and device.type == "cpu" and not role_context.repeatable:
+            self._tuner = ThreadTuner(world, time.monotonic())
         self._context = context = TrainingContext(settings, device, self._group, experiment.mixed_precision, compiler)
         if self._group:  # hosts may differ in their hardware, and an optimizer's step can depend on the precision
             context.mixed = all(mixed for (mixed,) in self._group.gather([context.mixed]))
@@ -174,6 +179,7 @@ class Learner:
     def _exchange_messages(self, wait: float) -> None:
         """Send writes and the heartbeat, and receive batches. If no job is ready, wait up to `wait` seconds."""
         self._trainer.write_back.send()
+        self._tune_threads()
         self._heartbeat.beat(self._context.info)
         self._receive()
         if self._publisher:
@@ -183,6 +189,15 @@ class Learner:
             self._batches.wait(wait)
             self._heartbeat.waited += time.monotonic() - began
             self._receive()
+
+    def _tune_threads(self) -> None:
+        heartbeat, tuner = self._heartbeat, self._tuner
+        if tuner:
+            compiling = bool(self._compiler and self._compiler.building)
+            tuner.tune(time.monotonic(), heartbeat.work, heartbeat.waited, compiling)
+            if tuner.threads != heartbeat.report.threads:
+                heartbeat.report.threads = tuner.threads
+                torch.set_num_threads(tuner.threads)
 
     def _receive(self) -> None:
         self._replay.poll()

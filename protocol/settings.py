@@ -304,8 +304,12 @@ class LearnerSettings(Section, frozen=True):
         ),
     ] = "auto"
     threads: Annotated[
-        int, Meta(ge=1, le=1024, description="Number of CPU threads that each learner uses for torch.")
-    ] = 1
+        Annotated[int, Meta(ge=1, le=1024)] | Literal["auto"],
+        Meta(
+            description="Number of CPU threads that each learner uses for torch. `auto` adds threads while cores are "
+            "idle and that makes more updates. It is 1 in `--serial`."
+        ),
+    ] = "auto"
     compile: Annotated[
         Literal["auto"] | bool,
         Meta(
@@ -349,6 +353,11 @@ class LearnerSettings(Section, frozen=True):
             "and shapes match."
         ),
     ] = ""
+
+    @property
+    def first_threads(self) -> int:
+        """The threads with which a learner starts."""
+        return 1 if self.threads == "auto" else self.threads
 
 
 class EvaluationSettings(Section, frozen=True):

@@ -205,7 +205,9 @@ class Environments:
 
     def episodes(self) -> list[Episode]:
         """The results of the episodes that the last step ended."""
-        ended = np.flatnonzero(self.ended & ~self.simulator.unscored if self.simulator else self.ended)
+        (ended,) = (self.ended & ~self.simulator.unscored if self.simulator else self.ended).nonzero()
+        if not len(ended):
+            return []
         statistics = self._info_columns.statistics(ended, self.lengths)
         return list(map(Episode, self.scores[ended].tolist(), self.lengths[ended].tolist(), statistics))
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
 from typing import Literal
@@ -38,6 +38,7 @@ class Compiler:
     repeatable: bool
     log: Callable[[str], None]
     may_end_early: bool = False  # at a score, so that the budget says little of how much is left
+    building: set[Program] = field(default_factory=set)  # the programs that are being compiled now
 
     @staticmethod
     def of(run: Settings, repeatable: bool, log: Callable[[str], None]) -> "Compiler":
@@ -109,12 +110,16 @@ class _Plan:
             program.start()
         if not (on_cuda or program.cached):
             self._compiler.log(f"Compiling {self._name}, which later runs will find ready")
-        while not program.ready():
-            if self._compiler.repeatable:
-                with building():
-                    time.sleep(0.05)
-            else:
-                yield from repeat(self._function, WARM_UP_CALLS)
+        self._compiler.building.add(program)
+        try:
+            while not program.ready():
+                if self._compiler.repeatable:
+                    with building():
+                        time.sleep(0.05)
+                else:
+                    yield from repeat(self._function, WARM_UP_CALLS)
+        finally:
+            self._compiler.building.remove(program)
         for _ in range(FIRST_CHECKS):
             yield from self._check()
         self._compiler.log(f"{self._name} now runs {'as a CUDA graph' if on_cuda else 'compiled'}")

@@ -54,7 +54,9 @@ class Library:
             (str(tensor.dtype).removeprefix("torch."), tensor.shape, tensor.stride())
             for tensor in (*inputs, *recording.captured)
         ]
-        self._job = {"source": recording.source, "tensors": tensors, "threads": torch.get_num_threads()}
+        # Code for all of the machine's cores also runs on any smaller number of threads.
+        threads = max(os.cpu_count() or 1, torch.get_num_threads())
+        self._job = {"source": recording.source, "tensors": tensors, "threads": threads}
         made_by = [torch.__version__, dict(torch.cpu.get_capabilities()), Path(inductor.__file__).read_text()]
         self._folder = cache_folder() / hashlib.sha256(json.dumps([self._job, made_by]).encode()).hexdigest()[:32]
         self.cached = self._folder.exists()

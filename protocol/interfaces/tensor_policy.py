@@ -99,7 +99,7 @@ class Acting:
         self.state = columns.pop(NEXT_STATE, self.state)
         if self._records_state:
             columns[STATE] = inputs[STATE]
-        arrays = {name: column.cpu().numpy() for name, column in columns.items()}
+        arrays = {name: column.numpy(force=True) for name, column in columns.items()}
         return Decision(arrays.pop("action"), arrays)
 
     @torch.inference_mode()
@@ -110,7 +110,7 @@ class Acting:
     def _inputs(self, situation: Situation) -> dict[str, Tensor]:
         """The situation, and the state with which the policy meets it, under the names of an export's inputs."""
         arrays = situation.frames if situation.legal is None else situation.frames | {"legal": situation.legal}
-        inputs = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
+        inputs = {name: torch.as_tensor(array, device=self._device) for name, array in arrays.items()}
         if not self._policy.state_size:
             return inputs
         if situation.first.all():  # an evaluation may bring another number of environments

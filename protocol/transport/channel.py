@@ -120,6 +120,11 @@ class Channel:
         del self._lent[ticket.number]
         self._settling = self.send(Settle(keep=[ticket.number]))
 
+    @property
+    def idle(self) -> bool:
+        """Whether no request awaits its reply, so that a poll could find nothing."""
+        return not (self._outstanding or self._lent or self._refused)
+
     def settled(self) -> bool:
         """Whether the server knows of every batch that was read or cancelled."""
         return self._settling is None or self._settling.answered()

@@ -27,15 +27,15 @@ def fitting(run: Settings, replay_bytes: int, serial: bool, memory: int, here: O
     actors, learner = run.actors, run.learner
     learners = 1 if serial else learner.count
     if serial:
-        cores = max(actors.threads, learner.threads)
+        cores = max(actors.threads, learner.first_threads)
         processes = 1
     else:
-        cores = actors.count * actors.threads + learners * learner.threads
+        cores = actors.count * actors.threads + learners * learner.first_threads
         processes = OTHER_PROCESSES + learners + (0 if cluster else actors.count)
     offered = cluster or here
     limits = [
         offered.cores // cores,
-        here.cores // learner.threads,
+        here.cores // learner.first_threads,
         memory // (processes * ACTOR_BYTES + replay_bytes),
     ]
     if offered.gpus and learner.device != "cpu":

@@ -191,6 +191,8 @@ def _describe_role(report: Report, live: bool) -> str:
         line += f" pid {report.pid}"
     if report.device:
         line += f" on {report.device}"
+    if report.threads > 1:
+        line += f" with {report.threads} threads"
     if live:
         unit = "updates" if report.role == "learner" else "steps"
         line += f", {report.rate:,.0f} {unit}/s"
