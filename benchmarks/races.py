@@ -1,4 +1,4 @@
-"""Races presets against Stable-Baselines3 or SBX to a score, and PPO's speed against Sample Factory's.
+"""Races presets against Stable-Baselines3, SBX or rl_games to a score, and PPO's speed against Sample Factory's.
 
 A side has reached the score when the mean return of its recent training episodes has. DQN's are played with random
 moves, so it is judged by 100 greedy episodes. Repertory goes first, with the preset untouched but for its budget, which
@@ -10,6 +10,7 @@ import math
 import os
 import re
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -25,7 +26,11 @@ RACES = [
     ("sac", "HalfCheetah-v5", 1_000_000, 5000, 10, 1),
     ("rainbow-minatar", "MinAtar/Breakout-v1", 1_500_000, 25, 0, 3),
 ]
-SBX_RACES = [RACES[0], (*RACES[2][:-1], 2)]
+# The races over three seeds: each peer's script, and its races.
+FAST_PEERS = {
+    "sbx": ("sbx_zoo", [RACES[0], (*RACES[2][:-1], 2)]),
+    "rl_games": ("rl_games_config", [("ppo", "envpool:Hopper-v4", 4_000_000, 3000, 100, 2)]),
+}
 SEEDS = (0, 1, 2)
 GREEDY = "evaluation.episodes=100 evaluation.every=100000"
 SAMPLE_FACTORY_RECIPE = (
@@ -35,14 +40,16 @@ SAMPLE_FACTORY_RECIPE = (
 )
 
 
-def first_row(run, process, name, least, kind="learner"):
+def first_row(run, process, name, least, kind="learner", needed=True):
     """Wait for the first row of metrics of this kind in which the figure `name` is at least `least`, and return it."""
     while process.poll() is None:
         for row in metrics(run, kind):
             if row[name] is not None and row[name] >= least:
                 return row
         time.sleep(0.5)
-    raise SystemExit(f"the run ended before its {name} reached {least}")
+    if needed:
+        raise SystemExit(f"the run ended before its {name} reached {least}")
+    return None
 
 
 def race(folder, preset, environment, budget, score, window, settings, patience):
@@ -63,22 +70,26 @@ def race(folder, preset, environment, budget, score, window, settings, patience)
         limit = min(limit, theirs["seconds"])
 
 
-def race_sbx(folder, preset, environment, budget, score, window, settings, patience):
+def race_seeds(folder, name, preset, environment, budget, score, window, settings, patience):
     """The medians of three seeds. Each side's time includes whatever it compiles, and our later seeds find a cache."""
-    peer, ours, theirs = install(folder, "sbx"), [], []
+    peer, ours, theirs = install(folder, name), [], []
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
     for seed in SEEDS:
         began = time.monotonic()
         changes = f"env.id={environment} seed={seed} stop.minutes=0 stop.steps={budget} learner.log_seconds=1"
         with scratch_training(preset, changes) as training:
-            row = first_row(*training, "mean_return", score)
-            ours.append(time.monotonic() - began)
-        print(f"seed {seed}: {ours[-1]:.0f} s, {row['env_steps']:,} steps and {row['step']:,} updates", flush=True)
+            row = first_row(*training, "mean_return", score, needed=False)
+            ours.append(time.monotonic() - began if row else math.inf)
+        reached = f"{ours[-1]:.0f} s, {row['env_steps']:,} steps and {row['step']:,} updates" if row else "never"
+        print(f"seed {seed}: {reached}", flush=True)
     limit = patience * median(ours)
     for seed in SEEDS:
-        arguments = ((score, window, limit, setting, seed) for setting in range(settings))
-        tries = [contest(folder, "sbx", environment, *map(str, one), script="sbx_zoo") for one in arguments]
-        theirs.append(min(one["seconds"] if one["return"] >= score else math.inf for one in tries))
+        best = math.inf
+        for setting in range(settings if 2 * theirs.count(math.inf) < len(SEEDS) else 0):  # or the median is decided
+            arguments = map(str, (score, window, min(limit, best), setting, seed))
+            tried = contest(folder, name, environment, *arguments, script=FAST_PEERS[name][0])
+            best = min(best, tried["seconds"] if tried["return"] >= score else math.inf)
+        theirs.append(best)
     outcome = f"{median(theirs):.0f} s" if median(theirs) < math.inf else f"over {limit:.0f} s"
     print(f"{preset} reaches {score} on {environment} in {median(ours):.0f} s, and {peer} in {outcome}")
 
@@ -98,14 +109,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the peers' venvs, which are kept")
     parser.add_argument("--only", default="", help="a regular expression that picks among the environments and `speed`")
     parser.add_argument("--patience", type=float, default=10)
-    parser.add_argument("--peer", choices=("sb3", "sbx"), default="sb3")
+    parser.add_argument("--peer", choices=("sb3", *FAST_PEERS), default="sb3")
     arguments = parser.parse_args()
-    races, run = (SBX_RACES, race_sbx) if arguments.peer == "sbx" else (RACES, race)
-    for one in races:
+    folder, peer = arguments.folder.absolute(), arguments.peer
+    run = partial(race_seeds, folder, peer) if peer in FAST_PEERS else partial(race, folder)
+    for one in FAST_PEERS[peer][1] if peer in FAST_PEERS else RACES:
         if re.search(arguments.only, one[1]):
-            run(arguments.folder.absolute(), *one, arguments.patience)
-    if re.search(arguments.only, "speed"):
-        speed(arguments.folder.absolute())
+            run(*one, arguments.patience)
+    if peer not in FAST_PEERS and re.search(arguments.only, "speed"):
+        speed(folder)
 
 
 if __name__ == "__main__":

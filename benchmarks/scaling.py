@@ -63,9 +63,12 @@ def scale(run: Any, count: int) -> None:
     time.sleep(5)
 
 
-def rate_with(run: Any, count: int, seconds: float) -> float:
+def rate_with(run: Any, count: int, seconds: float, by_reports: bool = False) -> float:
+    """The steps that replay receives, or `by_reports` those that the actors count, where chunks come seldom."""
     scale(run, count)
-    rate = steps_per_second(run.status, seconds)
+    rate = steps_per_second(run.status, 5 if by_reports else seconds)
+    if by_reports:
+        rate = sum(actor["rate"] for actor in run.status()["actors"])
     print(f"{count} actors: {rate:.0f} steps/s", flush=True)
     return rate
 

@@ -58,6 +58,8 @@ UNLISTED = {
     "Task": "agents has_states indexed layout notices one_hots outside scale scales spaces split stored_frame_bytes "
     "stored_situation value_unit",
     "Update": "loss_on",
+    "Episode": "__init__",
+    "Situation": "of",
     "Explore": "compiler",
     "Clock": "__init__ set",
     "Writer": "__init__ forget send_ready",

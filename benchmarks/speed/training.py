@@ -33,16 +33,25 @@ def wait_until_compiled(process):
                 quiet_since = time.monotonic()
 
 
-def speed(preset, settings):
+def steps_of(status):
+    return status["env_steps"]
+
+
+def updates_of(status):
+    """With one update a step, these count the steps more finely than their chunks do."""
+    return status["tables"]["steps"]["sampled"] / 256
+
+
+def speed(preset, settings, count=steps_of):
     """A run's steps per second, and the seconds from its command to its first update."""
     began = time.monotonic()
     with scratch_training(preset, f"{ENDLESS} {settings}") as (run, process):
         first_update = time.monotonic() - began
         with repertory.connect(run / "connection.json") as replay:
             wait_until_compiled(process)
-            before, began = replay.status()["env_steps"], time.monotonic()
+            before, began = count(replay.status()), time.monotonic()
             time.sleep(8)
-            return (replay.status()["env_steps"] - before) / (time.monotonic() - began), first_update
+            return (count(replay.status()) - before) / (time.monotonic() - began), first_update
 
 
 def ppo(copies):
@@ -50,7 +59,8 @@ def ppo(copies):
 
 
 def sac(width):
-    return speed("sac", f"{SAC} algorithm.hidden=[{width},{width}] algorithm.critic_hidden=[{width},{width}]")[0]
+    widths = f"algorithm.hidden=[{width},{width}] algorithm.critic_hidden=[{width},{width}]"
+    return speed("sac", f"{SAC} {widths}", updates_of)[0]
 
 
 def main() -> None:

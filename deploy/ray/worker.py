@@ -88,6 +88,8 @@ class Worker:
             _lower_priority()
         for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             os.environ[variable] = str(spec.threads)
+        # By default a thread spins for milliseconds at a barrier, on the core that the one it waits for may need.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         if spec.group_size > 1 and not (spec.gpus or self._on_supervisors_node):
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the first learner uses no GPU, and all need one kind of device
         self._log = log if self._on_supervisors_node else role_log.anonymous_file()
