@@ -29,6 +29,10 @@ class _FitRoles(RoleFactory):
     def shards(self) -> list[RoleId]:
         return [REPLAY]
 
+    @property
+    def scorer(self) -> None:
+        return None
+
     def role(
         self, role: RoleId, role_context: RoleContext, final: bool = False, host: str = ""
     ) -> tuple[RoleSpec, Callable[[], Role]]:

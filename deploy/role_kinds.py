@@ -36,7 +36,7 @@ RULES: dict[RoleKind, Rules] = {
     # A learner goes back to a checkpoint, and may need a while to meet the same fault again.
     "learner": Rules(closing_seconds=60.0, healthy_seconds=120.0, restart_together=True, must_close_cleanly=True),
     "evaluator": Rules(closing_seconds=3.0, holds_environments=True),
-    "act": Rules(closing_seconds=5.0),
+    "act": Rules(closing_seconds=3.0),
     # An environment that has worked before probably fails only now and then.
     "actor": Rules(
         closing_seconds=5.0,

@@ -12,6 +12,7 @@ MEASURED_UPDATES = 5  # at least
 BUSY = 0.1  # a learner that waits less than this fraction of its time is what the run waits for
 IDLE = 0.6  # of the cores that further threads would take, the fraction that must be idle
 WORTHWHILE = 1.1  # the factor by which twice the threads must be faster
+SLOWED = 0.7  # of its earlier rate, below which a learner with several threads tries fewer at once
 FIRST_REST, LONGEST_REST = 8, 256  # measurements between trials. They double with each trial that changes nothing
 
 
@@ -45,7 +46,8 @@ def choices(most: int) -> Generator[int, Load, None]:
         rest = min(2 * rest, LONGEST_REST) if chosen == threads else FIRST_REST
         threads = chosen
         for _ in range(rest):
-            if (yield threads).compiling:
+            load = yield threads
+            if load.compiling or (threads > 1 and load.updates < SLOWED * before.updates):
                 break
 
 

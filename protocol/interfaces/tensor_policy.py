@@ -99,7 +99,7 @@ class Acting:
         self.state = columns.pop(NEXT_STATE, self.state)
         if self._records_state:
             columns[STATE] = inputs[STATE]
-        arrays = {name: column.numpy(force=True) for name, column in columns.items()}
+        arrays = {name: column.cpu().numpy() for name, column in columns.items()}
         return Decision(arrays.pop("action"), arrays)
 
     @torch.inference_mode()

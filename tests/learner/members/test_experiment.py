@@ -69,11 +69,11 @@ def test_a_task_below_min_size_holds_the_learner_and_only_the_other_task_pauses(
     staged = stage({"env.id": [PROBE, MASKED]})
     learner = Learner(staged.experiment, staged.role_context())
     actor = Actor(staged.experiment, staged.role_context())
-    late = actor._runners.pop()
+    late = actor._players[1].runners.pop()
     turns(300, actor, learner)
     ahead, behind = staged.status().tables.values()
     assert (learner._context.updates, behind.inserted) == (0, 0) and ahead.credit <= 0
-    actor._runners.append(late)
+    actor._players[1].runners.append(late)
     turns(20, actor)
     assert [table.inserted > 0 for table in staged.status().tables.values()] == [True, True]
     assert next(iter(staged.status().tables.values())).inserted == ahead.inserted

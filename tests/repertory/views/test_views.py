@@ -95,6 +95,7 @@ def test_the_live_screen_shows_the_wait_for_min_size_or_the_time_left_and_each_a
     table.size = table.capacity // 2
     table.samples_per_second = 800
     table.inserts_per_second = 100
+    status.serial = False
     for part in (
         "25% of the budget, about 0:03:00 left",
         "actor-1 [bold] 1,000 steps 0% 30 updates 2",

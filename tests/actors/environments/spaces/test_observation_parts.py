@@ -12,7 +12,8 @@ from actors.environments.batched import gymnasium_environments
 from actors.environments.ids import GIVEN
 from actors.environments.spaces.precision import float64_parts
 from actors.environments.trial import describe
-from actors.inference_server import _read_arrays, _Served
+from actors.inference_server import _read_arrays
+from actors.outside.policies import ServedPolicy
 from protocol.formats.spaces import Reading
 from protocol.interfaces.graphs import seen_ports
 from protocol.interfaces.inputs import network_input
@@ -123,9 +124,9 @@ def test_a_clock_reaches_the_network_whole_from_actors_replay_agents_and_act(sho
     assert network_input(task, {"observation": torch.from_numpy(rows[1])}).tolist() == expected
     assert task.stored_situation({"observation": rows[1]}).observation.tolist() == expected
     assert environments.observations.one({"gear": 2, "part": [NOW + 1]})["observation"].tolist() == expected
-    assert _read_arrays(_Served(None, "", task, 0), {"observation": np.array(expected)})["observation"].tolist() == [
-        expected
-    ]
+    assert _read_arrays(ServedPolicy(None, "", task, 0), {"observation": np.array(expected)})[
+        "observation"
+    ].tolist() == [expected]
     assert network_input(task, environments.situation).tolist() == [[[0, 0, 1, NOW + 2]]]
 
 
