@@ -16,6 +16,7 @@ import repertory
 
 IN_TURN = {"actors.concurrent": False}
 ENDLESS = IN_TURN | {"stop.steps": 0, "evaluation.episodes": 0}
+SIZING_SECONDS = 25
 SLOW = {"ppo": "support.sleeping:lander", "ppo-self-play": "support.sleeping:spread"}
 
 
@@ -29,18 +30,21 @@ def live_run(preset: str, settings: dict[str, Any], actors: int = 1) -> Iterator
             run.stop()
 
 
-def rates(preset: str = "ppo", count: int = 16, seconds: float = 20) -> None:
+def rates(preset: str = "ppo", count: int = 16, seconds: float = 20, step_seconds: float = 0.005) -> None:
     """Steps per second with one actor, and after `scale` with --count."""
-    with live_run(preset, ENDLESS) as run:
+    with live_run(preset, ENDLESS | {"env.kwargs.seconds": step_seconds, "learner.compile": False}) as run:
         one = rate_with(run, 1, seconds, by_reports=True)
+        scale(run, count)
+        time.sleep(SIZING_SECONDS)
         print(f"ratio: {rate_with(run, count, seconds) / one:.2f}")
+        print({name: run.status()[name] for name in ("bottleneck", "copies", "batch_size")})
 
 
 def straggler(seconds: float = 20) -> None:
     """The rate of seven actors, and with an eighth whose steps take ten times as long."""
     with (
         tempfile.TemporaryDirectory() as slow_pids,
-        live_run("ppo", ENDLESS | {"env.kwargs.slow": slow_pids}, 7) as run,
+        live_run("ppo", ENDLESS | {"env.kwargs.slow": slow_pids, "learner.compile": False}, 7) as run,
     ):
         seven = rate_with(run, 7, seconds)
         scale(run, 8)

@@ -22,7 +22,7 @@ from replay_server.client_stats import REPORT_SECONDS
 # Fractions of its time that a replay shard works.
 SATURATED = 0.8
 COMFORTABLE = 0.6
-FULL_HOST = 0.85  # the fraction of a host's cores that the run keeps busy, above which more actors there gain nothing
+FULL_HOST = 0.85  # the fraction of a host's cores that are busy, above which more actors there gain nothing
 NOTABLE_WAIT = 0.25  # of a role's time
 
 
@@ -39,20 +39,15 @@ def bottleneck(busy: float, learners: list[Report], actors: list[Report]) -> Bot
     return "actors" if learner_waits > max(actors_wait, 0.1) else "learner"
 
 
-def cause_of_waiting(status: RunStatus, busy: float) -> Bottleneck | None:
-    """Why the learner waits for data, if that is not simply a lack of actors. `busy` is as for `bottleneck`."""
+def cause_of_waiting(status: RunStatus) -> Bottleneck | None:
+    """Why the learner waits for data, if that is not simply a lack of actors."""
     actors = [report for report in status.actors if not report.outside]
     if status.serial or not (actors and status.learners) or status.bottleneck == "replay":
         return None
     learner_waits = fmean(report.waiting for report in status.learners)
     if status.bottleneck == "learner" and learner_waits < NOTABLE_WAIT:
         return None
-    head = status.learners[0].host
-    used = {report.host: busy if report.host == head else 0.0 for report in actors}
-    for report in (*actors, *status.learners, *status.evaluators, *status.services):
-        if report.host in used:
-            used[report.host] += report.cpu
-    if all(0 < FULL_HOST * report.cores <= used[report.host] for report in actors):
+    if all(report.host_busy > FULL_HOST for report in actors):
         return "cores"
     if not status.actors_at_once or learner_waits < NOTABLE_WAIT:
         return None
@@ -99,7 +94,7 @@ def why_no_faster(status: RunStatus, actors: int) -> str:
     if status.state != "training" or not status.actors:
         return ""
     if status.bottleneck == "cores":
-        return "More actors will not help until there are more hosts: the run keeps all its cores busy"
+        return "More actors will not help until there are more hosts: all cores are busy"
     if status.bottleneck in ("learner", "replay") and status.actors_needed:
         return (
             f"More actors will not help: the bottleneck is the {status.bottleneck}. `repertory status` says what would"
@@ -215,7 +210,7 @@ class Monitor:
         status.evaluators = [report for report in inside if report.role == "evaluator"]
         status.services = [report for report in inside if report.role == "act"]
         status.bottleneck, needed = advice(server.busy, status.learners, status.actors)
-        cause = cause_of_waiting(status, server.busy)
+        cause = cause_of_waiting(status)
         status.bottleneck = cause or status.bottleneck
         rate_limited = any(table.credit < UNLIMITED for table in server.tables.values())
         status.actors_needed = needed if rate_limited and not (cause or status.serial) else None

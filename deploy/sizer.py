@@ -3,6 +3,9 @@
 The bound admits about `max_lag` batches of unrolls at once, however many actors there are. So the batch's copies of the
 environment are divided among the actors, which costs no learning. Past that the batch grows, which costs some, and so
 only while the learner waits for data, and only within `learner.max_batch_growth`.
+
+A call of the policy costs nearly as much for one copy as for many. So where the actors are short of cores, twice the
+copies and twice the batch are tried, and kept if that is much faster.
 """
 
 import math
@@ -15,6 +18,7 @@ from protocol.messages import Resize
 from protocol.settings import Section
 
 SETTLE_SECONDS = 6.0  # for which the batch must have been the bottleneck before it grows. A report covers 5 s
+WORTHWHILE = 1.2  # the factor by which twice the copies must raise the rate of steps
 FEWEST_UPDATES = 50  # that a grown batch must leave of a budget of steps
 
 
@@ -39,6 +43,10 @@ class Sizer:
             self._most_growth = max(1, min(self._most_growth, updates // FEWEST_UPDATES))
         self._divided = False  # whether actors have ever been told to change their copies
         self._unsettled_at = math.inf
+        self._actors = 0
+        self._surplus = 1  # the factor by which an actor has more copies than its share of the ungrown batch
+        self._rate_before = 0.0  # the last doubling, until that is judged. Infinite once one has not paid
+        self._steady_since = math.inf
         status.copies = self._most_copies
         status.batch_size = self._batch
 
@@ -53,6 +61,7 @@ class Sizer:
         status = self._status
         before = (status.copies, self._growth)
         if actors:
+            self._choose_surplus(actors, now)
             status.copies = self._choose_copies(actors)
             self._divided |= status.copies < self._most_copies
             self._growth = self._choose_growth(actors, now)
@@ -71,18 +80,41 @@ class Sizer:
         none_wait = self._max_lag > 0 and playing % batch == 0
         return max(1, (max(1, self._max_lag) + none_wait) * batch // playing)
 
+    def _choose_surplus(self, actors: int, now: float) -> None:
+        status = self._status
+        if actors != self._actors:
+            self._actors, self._surplus, self._rate_before = actors, 1, 0.0
+        own = [report for report in status.actors if not report.outside]
+        if [report.copies for report in own if report.rate] != [status.copies] * actors:
+            self._steady_since = math.inf
+        self._steady_since = min(self._steady_since, now)
+        if now < self._steady_since + SETTLE_SECONDS or self._rate_before == math.inf:
+            return
+        rate = sum(report.rate for report in own)
+        if rate < WORTHWHILE * self._rate_before:
+            self._surplus, self._rate_before = self._surplus // 2, math.inf
+        elif (
+            status.bottleneck == "cores" and status.copies < self._most_copies and 2 * self._growth <= self._most_growth
+        ):
+            self._surplus, self._rate_before = 2 * self._surplus, rate
+        else:
+            self._rate_before = 0.0
+
     def _choose_copies(self, actors: int) -> int:
         if actors <= self._room_for(self._most_copies, 1):
             return self._most_copies
         share = max(1, self._max_lag) * self._batch // actors
-        wanted = min(max(share, self._fewest_copies), self._most_copies)
+        wanted = min(self._surplus * max(share, self._fewest_copies), self._most_copies)
         # A change ends the episodes under way, and an actor with a few copies too few works all the same.
-        return self._status.copies if self._status.copies < wanted < 2 * self._status.copies else wanted
+        nearly = self._surplus == 1 and self._status.copies < wanted < 2 * self._status.copies
+        return self._status.copies if nearly else wanted
 
     def _choose_growth(self, actors: int, now: float) -> int:
         status = self._status
         enough = (growth for growth in range(1, self._most_growth) if self._room_for(status.copies, growth) >= actors)
         needed = next(enough, self._most_growth)
+        if self._surplus > 1:
+            return needed
         if status.bottleneck != "batch" or now < self._unsettled_at + SETTLE_SECONDS:
             return min(needed, self._growth)
         learner_works = max(0.001, 1 - status.learners[0].waiting)

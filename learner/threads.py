@@ -3,9 +3,7 @@
 from collections.abc import Generator
 from typing import NamedTuple
 
-import psutil
-
-from protocol.process.meters import usable_cores
+from protocol.process.meters import idle_seconds, usable_cores
 
 MEASURE_SECONDS = 0.5
 MEASURED_UPDATES = 5  # at least
@@ -57,13 +55,13 @@ class ThreadTuner:
     def __init__(self, learners: int, now: float) -> None:
         self._choices = choices(max(1, usable_cores() // learners))
         self.threads = next(self._choices)
-        self._start = (now, 0, 0.0, psutil.cpu_times().idle)
+        self._start = (now, 0, 0.0, idle_seconds())
 
     def tune(self, now: float, updates: int, waited: float, compiling: bool) -> None:
         """Take the running totals of updates and of seconds waited, and change `threads` if that is due."""
         began, updates_before, waited_before, idle_before = self._start
         seconds, made = now - began, updates - updates_before
         if seconds >= MEASURE_SECONDS and made >= MEASURED_UPDATES:
-            self._start = (now, updates, waited, idle := psutil.cpu_times().idle)
+            self._start = (now, updates, waited, idle := idle_seconds())
             load = Load(made / seconds, (waited - waited_before) / seconds, (idle - idle_before) / seconds, compiling)
             self.threads = self._choices.send(load)

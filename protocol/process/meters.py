@@ -5,8 +5,10 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from statistics import fmean
+
+import psutil
 
 from protocol.messages import Report, ServerStatus, Status, WeightsInfo
 from protocol.transport.channel import Channel, Ticket
@@ -25,9 +27,19 @@ def mean_statistics(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]
 HEARTBEAT_SECONDS = 0.5
 
 
+def _own_cores() -> Collection[int]:
+    return os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+
+
 def usable_cores() -> int:
     """How many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return len(_own_cores())
+
+
+def idle_seconds() -> float:
+    """The time for which those cores have been idle since the machine started, added up."""
+    own = _own_cores()
+    return sum(times.idle for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in own)
 
 
 class Rate:
@@ -58,12 +70,11 @@ class Heartbeat:
         self.report = report
         report.host = socket.gethostname()
         report.pid = os.getpid()
-        report.cores = usable_cores()
         self._channel = channel
         self._brief = brief
         self._rate = Rate()
         self._waiting = Rate()
-        self._cpu = Rate(time.process_time())
+        self._idle = Rate(idle_seconds())
         self._due = 0.0
         self._ticket: Ticket | None = None
 
@@ -77,7 +88,7 @@ class Heartbeat:
         self.report.updates = weights.updates
         self.report.rate = self._rate.measure(self.work)
         self.report.waiting = min(1.0, self._waiting.measure(self.waited))
-        self.report.cpu = self._cpu.measure(time.process_time())
+        self.report.host_busy = max(0.0, 1 - self._idle.measure(idle_seconds()) / usable_cores())
         self._ticket = self._channel.send(Status(self.report, self._brief), on_reply=self._on_status)
 
     def _on_status(self, reply: Message) -> None:

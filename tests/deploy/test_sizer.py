@@ -52,19 +52,30 @@ def test_a_batch_that_the_user_gave_or_a_small_budget_needs_does_not_grow(change
     assert "Only 32 can play at once" in why_no_faster(status, 101)
 
 
+def test_actors_that_are_short_of_cores_get_more_copies_for_as_long_as_that_pays():
+    sizer, status = sized()
+    status.bottleneck = "cores"
+    rates, tried = {2: 100, 4: 140, 8: 150}, []
+    for second in range(100):
+        if sizer.update(16, second):
+            tried.append((status.copies, status.batch_size))
+        status.actors = [Report("actor", rate=rates[status.copies], copies=status.copies)] * 16
+    assert tried == [(2, 32), (4, 64), (8, 128), (4, 64)]
+
+
 def test_copies_that_wait_side_by_side_are_not_divided():
     sizer, status = sized({"actors.concurrent": True})
     assert (grow(sizer, status, 4), status.copies) == (64, 16)
 
 
 @pytest.mark.parametrize(
-    ("cpu", "waiting", "at_once", "cause"),
+    ("busy", "waiting", "at_once", "cause"),
     [(0.9, 0, 2, "cores"), (0.1, 0.5, 1, "batch"), (0.1, 0.5, 2, "lag"), (0.1, 0, 2, None)],
 )
-def test_status_names_why_the_learner_waits(cpu, waiting, at_once, cause):
-    actors = [Report("actor", slot, cpu=cpu, cores=2, waiting=waiting) for slot in range(2)]
+def test_status_names_why_the_learner_waits(busy, waiting, at_once, cause):
+    actors = [Report("actor", slot, host_busy=busy, waiting=waiting) for slot in range(2)]
     status = RunStatus(STATUS_FORMAT, actors=actors, learners=[Report("learner", waiting=0.8)], actors_at_once=at_once)
-    assert cause_of_waiting(status, 0.0) == cause
+    assert cause_of_waiting(status) == cause
 
 
 def test_only_a_run_that_names_no_actors_takes_all_cores():
