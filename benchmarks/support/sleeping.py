@@ -25,6 +25,6 @@ def lander(seconds=0.005, slow=""):
 
 
 def spread(seconds=0.005):
-    from mpe2 import simple_spread_v3
+    from mpe2 import simple_spread_v4
 
-    return sleeping(simple_spread_v3.parallel_env(N=2), seconds)
+    return sleeping(simple_spread_v4.parallel_env(N=2), seconds)
