@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -53,6 +54,13 @@ def in_kind(example: Any, array: Array) -> Any:
         return example.__array_namespace__().asarray(array, device=example.device)
     torch = sys.modules.get("torch")
     return torch.from_numpy(array).to(example.device) if torch and isinstance(example, torch.Tensor) else array
+
+
+def overwrite(own: Any, values: Array) -> None:
+    """Change a simulator's array in place. It may be a tensor that torch's inference mode has made."""
+    torch = sys.modules.get("torch")
+    with torch.inference_mode() if torch else nullcontext():
+        own[:] = in_kind(own, values)
 
 
 class NumpyArrays(VectorEnv[Any, Any, Any]):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorWrapper
 
-from actors.environments.arrays import MODE, in_kind
+from actors.environments.arrays import MODE, overwrite
 from actors.environments.contract import (
     AnyVectorEnv,
     ContractError,
@@ -63,7 +63,7 @@ class Simulator(VectorWrapper):
         if limit and (counter := attribute_of(self.env, STEP_COUNTER)) is not None:
             steps_left = self._stagger.take_over()
             self._shortened = steps_left > 0
-            counter[:] = in_kind(counter, (limit - steps_left) * self._shortened)
+            overwrite(counter, (limit - steps_left) * self._shortened)
             self._stagger = None
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:

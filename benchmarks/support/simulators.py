@@ -55,9 +55,11 @@ class TorchReach:
         if seed is not None:
             self.generator.manual_seed(seed)
         self.state = self.drawn()
-        self.episode_length_buf.zero_()
+        with torch.inference_mode():
+            self.episode_length_buf = torch.zeros_like(self.episode_length_buf)
         return self.state, {}
 
+    @torch.inference_mode()
     def step(self, actions):
         assert actions.device == self.state.device
         self.state[:, :2] = (self.state[:, :2] + 0.05 * actions).clamp(-2, 2)

@@ -111,6 +111,8 @@ class RunFolder:
         """The folder of an existing run. Raises InputError if `path` is not one."""
         folder = RunFolder(Path(path).expanduser())
         if not folder.config.is_file():
+            if (folder.path / "manifests").is_dir() or str(path).startswith(("s3:", "gs:")):
+                raise InputError(f"{path} is a mirror. To continue its run, use `repertory resume RUN --mirror URL`")
             raise InputError(f"{path} is not a run folder: it has no config.toml")
         return folder
 

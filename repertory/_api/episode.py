@@ -1,5 +1,6 @@
 """`client.episode()`: for a simulator that runs its own loop, and asks the run for each action."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self, SupportsFloat
@@ -63,6 +64,8 @@ class Episode:
             raise InputError("this episode has ended. Get the next from `client.episode()`")
         if observation is None:
             raise InputError("the observation is None")
+        if not math.isfinite(reward):
+            raise InputError(f"the reward is {reward}, which is not finite")
         arrays: dict[str, Array] = {}
         request = Step(self._number, self._actions, self._task, reward=float(reward), end=end, statistics=numbers or {})
         request.observation = split(observation, "observation", arrays)

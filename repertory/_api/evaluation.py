@@ -23,7 +23,7 @@ from protocol.process.role import seeds
 from protocol.process.watchdog import patiently
 from protocol.settings import Section
 from repertory._api.loading import Which, open_checkpoint, samples
-from repertory._launch.instances import check_not_in_use
+from repertory._launch.instances import check_can_open
 
 
 @keeping_global_generators()
@@ -44,7 +44,7 @@ def evaluate(
     `changes` overrides the run's settings, and not those of the opponent.
     """
     experiment, networks, counters = open_checkpoint(run, checkpoint, simulations, changes)
-    check_not_in_use(run, experiment.run)
+    check_can_open(run, experiment.run)
     prepare_process(experiment.run.actors.threads)
 
     def load_opponent(path: str) -> tuple[Algorithm[Section], nn.ModuleDict]:

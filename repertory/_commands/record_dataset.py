@@ -25,7 +25,7 @@ from actors.environments.spaces.comparison import check_spaces
 from actors.environments.spaces.observations import MASK_KEY, Observations
 from actors.environments.spaces.records import AnySpace, Keys, leaves, name_of, nested, part_at
 from actors.environments.trial import adapters
-from actors.environments.vector import make_vector
+from actors.environments.vector import borrow_vector
 from protocol.devices import prepare_process
 from protocol.errors import InputError
 from protocol.formats.spaces import Spaces
@@ -38,7 +38,7 @@ from repertory._api.loading import open_agent
 from repertory._datasets.layout import stored_key, stored_space, to_stored
 from repertory._datasets.storage import dataset_path
 from repertory._datasets.writing import create_dataset
-from repertory._launch.instances import check_not_in_use
+from repertory._launch.instances import check_can_open
 
 
 def record(
@@ -57,7 +57,7 @@ def record(
     if not isinstance(agent, Agent) or agent.algorithm.task.outside:
         raise InputError(f"data sets are recorded in Gymnasium environments, and {run} learned in none")
     settings = agent.algorithm.run
-    check_not_in_use(run, settings)
+    check_can_open(run, settings)
     prepare_process(settings.actors.threads)
     torch.manual_seed(seed)
     returns: list[float] = []
@@ -153,7 +153,7 @@ def _one_environment(settings: EnvSettings, trained: Spaces) -> AnyVectorEnv:
         return Copies(settings.name, copy_builder(settings, trained.reading), 1)
     if WIDTH in settings.kwargs:
         settings = structs.replace(settings, kwargs=settings.kwargs | {WIDTH: 1})
-    vector = make_vector(settings, 1, 1, trained.reading)
+    vector = borrow_vector(settings, 1, 1, trained.reading).simulator
     if vector.num_envs > 1:
         vector.close()
         raise InputError(

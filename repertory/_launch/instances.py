@@ -11,6 +11,7 @@ from actors.environments.registry import find_game
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.settings import Settings
+from repertory._launch.config import check_secrets
 
 # For a new run in which an evaluation stops the training. The usual ones would leave hours between two scores.
 EPISODES_IN_TURN = 5
@@ -68,8 +69,9 @@ def check_instances(run: Settings) -> None:
         )
 
 
-def check_not_in_use(path: Path, run: Settings) -> None:
-    """Refuse to play with the settings `run`, of the run in `path`, while that may hold all of `env.instances`."""
+def check_can_open(path: Path, run: Settings) -> None:
+    """Refuse to open the environment of the run in `path` with a mask for a secret, or past `env.instances`."""
+    check_secrets(replace(run, trackers=()))
     if run.env.instances and RunFolder.open(path).live:
         raise InputError(
             f"{path} is live, and may hold all of its env.instances ({run.env.instances:,}). Stop it first, or play "

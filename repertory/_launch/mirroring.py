@@ -4,12 +4,17 @@ import itertools
 import os
 import secrets
 import time
+import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import tomli_w
+
 from protocol.errors import InputError
+from protocol.formats.files import GITIGNORE, write_atomically
 from protocol.formats.mirror import FORMAT, RECORD, Manifest, MirrorRecord
 from protocol.formats.run_folder import RunFolder
+from protocol.secrets import with_secrets
 from repertory._launch.named_code import Named
 from repertory._launch.prepare import claim, clear_killed_launch
 from repertory._launch.supervisor_process import Launch
@@ -181,12 +186,18 @@ def _fetch(mirror: Mirror, newest: Manifest, folder: RunFolder) -> MirrorRecord:
         folder.write_mirror_record(MirrorRecord(FORMAT, mirror.url, newest.run))
         aside = _set_aside(folder)
         manifest = mirror.fetch(folder.path)
+        if aside and aside.config.exists():
+            _restore_secrets(folder, aside)
         if not any(name.startswith("replay/") for name in manifest.files):
             folder.replay_left_out.touch()
         age = max(0.0, time.time() - manifest.time)
-        lines = [f"Fetched the run from {mirror.url}, as it was {age:,.0f} s ago on {manifest.host!r}"]
+        state = f"{age:,.0f} s ago on {manifest.host!r}, after {folder.saved_status().updates:,} updates"
+        lines = [f"Fetched the run from {mirror.url}, as it was {state}"]
         if aside:
-            lines.append(f"What this folder held is now in {aside}")
+            lines.append(
+                f"Warning: another head has gone on with this run. What this folder held, after "
+                f"{aside.saved_status().updates:,} updates, is now in {aside.path}"
+            )
         for line in lines:
             folder.log(line)
             print(line, flush=True)
@@ -200,14 +211,20 @@ def _fetch(mirror: Mirror, newest: Manifest, folder: RunFolder) -> MirrorRecord:
         os.close(lock)
 
 
-def _set_aside(folder: RunFolder) -> Path | None:
+def _restore_secrets(folder: RunFolder, earlier: RunFolder) -> None:
+    fetched, own = (tomllib.loads(one.config.read_text(encoding="utf-8-sig")) for one in (folder, earlier))
+    write_atomically(folder.config, tomli_w.dumps(with_secrets(fetched, own)).encode(), mode=0o600)
+
+
+def _set_aside(folder: RunFolder) -> RunFolder | None:
     """Move the folder's run to a new folder inside it, and return that. None if there was nothing to move."""
-    stay = ("lock", RECORD, ".gitignore")
+    stay = ("lock", RECORD, GITIGNORE)
     paths = [path for path in folder.path.iterdir() if path.name not in stay and not path.name.startswith(SUPERSEDED)]
     if not paths:
         return None
     aside = next(path for n in itertools.count(1) if not (path := folder.path / f"{SUPERSEDED}{n}").exists())
     aside.mkdir()
+    (aside / GITIGNORE).write_text("*\n")  # it has keys
     for path in sorted(paths, key=lambda path: path != folder.config):  # without its config, the rest is no run
         path.rename(aside / path.name)
-    return aside
+    return RunFolder(aside)

@@ -64,6 +64,10 @@ def prepare_resume(
         if changes:
             check_networks(experiment)  # before anything below builds them
         lines = [f"Resuming {run} at {status.env_steps:,} env steps"]
+        if (before := stored.settings().actors.count) != experiment.run.actors.count:
+            lines.append(
+                f"This command changes the number of actors from {before:,} to {experiment.run.actors.count:,}"
+            )
         if saved:
             saved = stored.restorable(saved, old)
             lines += check_restorable(folder, old, experiment, saved)

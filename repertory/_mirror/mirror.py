@@ -24,6 +24,7 @@ MANIFESTS = "manifests"
 OBJECTS = "objects"
 # How often a reader starts again, because the head has deleted a copy that newer ones replaced.
 ATTEMPTS = 5
+OLDER_COPY = f"Delete the last file in {MANIFESTS}/ to use the copy before"
 _MANIFEST = re.compile(r"([0-9]{12})\.json")
 
 
@@ -136,7 +137,7 @@ class Mirror:
                     fetched.add(name)
             except FileNotFoundError:
                 if self.newest() == manifest:
-                    raise InputError(f"{self.url} is damaged: a part of {name} is missing") from None
+                    raise InputError(f"{self.url} is damaged: a part of {name} is missing. {OLDER_COPY}") from None
             else:
                 return manifest
         raise InputError(f"{self.url} is replaced faster than it can be fetched")
@@ -151,7 +152,7 @@ class Mirror:
                 if digest(data) != part.sha256:
                     data = self._store.read(f"{OBJECTS}/{part.object}")
                 if (len(data), digest(data)) != (part.size, part.sha256):
-                    raise InputError(f"{self.url} is damaged: the checksum of {path.name} does not match")
+                    raise InputError(f"{self.url} is damaged: the checksum of {path.name} does not match. {OLDER_COPY}")
                 new.write(data)
         sync(partial)
         partial.replace(path)

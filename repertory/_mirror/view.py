@@ -16,7 +16,7 @@ from repertory._mirror.mirror import MANIFESTS, Mirror
 
 REFRESH_SECONDS = 2.0
 # A head that has sent no copy for this long counts as silent.
-SILENT_SECONDS = 60.0
+SILENT_SECONDS = 25.0
 # The files that each kind of reader needs, beside the config and the status.
 LOG = ("learner.log",)
 HISTORY = ("metrics.jsonl", "provenance.json", "spaces.json", "episode.gif")

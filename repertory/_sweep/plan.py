@@ -24,6 +24,7 @@ from repertory._launch.defaults import BUDGETS, read_new_settings, sized_for_env
 from repertory._launch.prepare import check_runnable, sized_for_dataset
 from repertory._launch.trust import check_trusted, trusting, trusts_everything
 from repertory._launch.warm_start import with_start_file
+from repertory._launch.width import width_of
 from repertory._sweep.base_config import algorithm_settings, config_tree, difference, given_by, own_settings, rebased
 from repertory._sweep.folder import FORMAT, MAX_RUNS, SEEDS, SweepFile, SweepFolder, Trial
 from repertory._sweep.space import Range, Space, Values, Vary, first_values, grid, grid_size, search_space
@@ -193,6 +194,8 @@ class Plan:
             except Exception as error:  # a user's environment may raise anything, and that fails only its trial
                 errors.append(error)
                 continue
+            if width_of(fitted) and len({one.get("env.kwargs.num_envs") for one in combinations}) > 1:
+                raise InputError("a sweep's sizes are fitted to one env.kwargs.num_envs. Give each width its own sweep")
             before, after = (settings_by_origin(msgspec.to_builtins(one.run), {})[1] for one in (built, sized))
             return fitted, {key: value for key, value in after.items() if value != before[key]}
         raise errors[0]

@@ -1,5 +1,6 @@
 """Simulators that step all their copies in one call."""
 
+import minari
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,7 @@ from protocol.errors import InputError
 from protocol.interfaces.policy import Explore
 from protocol.messages import WeightsInfo
 from repertory._commands.check import rehearse
+from repertory._commands.record_dataset import record
 from repertory._launch.build import build_experiment
 from repertory._launch.defaults import read_new_settings, sized_for_environment
 
@@ -111,6 +113,14 @@ def test_the_batch_is_sized_to_the_width_with_shorter_unrolls():
     run = sized_for_environment(build_experiment(read_new_settings(None, changes)[0]), None, changes)[0].run
     sizes = run.actors.count, run.actors.environments, run.learner.batch_size, run.algorithm["unroll_length"]
     assert sizes == (1, 4096, 4096, 16)
+
+
+def test_a_data_set_is_recorded_in_one_copy_with_its_final_observations(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "sets"))
+    settings = {"env.kwargs": {"mode": "SAME_STEP"}, "actors.environments": 2, "stop.updates": 1}
+    run = repertory.train(env="counting:Counting", out=tmp_path / "a", settings=settings, serial=True)
+    record(run.path, "counted-v0", 2)
+    assert minari.load_dataset("counted-v0")[1].observations.ravel().tolist() == TERMINATED[0]
 
 
 def test_vector_wrappers_apply():

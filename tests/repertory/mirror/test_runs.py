@@ -136,8 +136,11 @@ def test_a_mirror_has_no_secret_and_is_trusted_no_more_than_a_folder(tmp_path, m
         repertory.resume(tmp_path / "b", mirror=mirror, minutes=1, serial=True)
     with pytest.raises(InputError, match=r"api_key holds \*\*\*"):
         train(tmp_path / "b", mirror, rig | {"stop.updates": 25})
+    with pytest.raises(InputError, match=r"api_key holds \*\*\*"):
+        repertory.evaluate(tmp_path / "b", 1)
     run = train(tmp_path / "b", mirror, rig | key | {"stop.updates": 25})
     assert "Scores start anew" not in log(run) and "Restored replay's table" in log(run)
+    assert train(tmp_path / "a", mirror, rig | {"stop.updates": 30}).status()["updates"] == 30  # it still has the key
 
 
 @pytest.mark.parametrize(
