@@ -1,14 +1,17 @@
 """The conditions of `repertory eval`: another environment, or changed settings, for the same checkpoint."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gymnasium.envs.registration import EnvSpec
 from msgspec.structs import replace
 
 from actors.environments.ids import Kind, kind_of
 from actors.environments.registry import find_game, find_source
+from actors.environments.simulators import WIDTH, is_batched
 from actors.environments.trial import change_of_task, describe
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
@@ -62,6 +65,13 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
     with giving({name: creator for name, creator in creators.items() if kind_of(name).names_module}):
         check_trusted(run, [after], ["algorithm", "env"])
         trained = stored_experiment(folder, before).tasks
+    if given != names:
+        with giving(creators):
+            for task, settings in zip(trained, before.env.each(), strict=True):
+                if task.outside:
+                    creators[task.name] = partial(_build_without, set(settings.kwargs), creators[task.name])
+                elif task.spaces and task.spaces.width and not is_batched(settings):
+                    creators[task.name] = partial(_build_without, {WIDTH}, creators[task.name])
     with giving(creators):
         if trained[0].agents:
             stored_experiment(folder, open_run(folder.path).settings(changes), try_environments=True)
@@ -77,6 +87,12 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
             if problem:
                 raise InputError(f"{label} has other spaces than {run} learned in: {problem}")
         yield changes
+
+
+def _build_without(names: Container[str], source: Any, /, **kwargs: Any) -> Any:
+    """Build an environment without the arguments that only declared the run's own spaces or its width."""
+    build = source.make if isinstance(source, EnvSpec) else source
+    return build(**{name: value for name, value in kwargs.items() if name not in names})
 
 
 def _check_effective(before: Settings, after: Settings) -> None:

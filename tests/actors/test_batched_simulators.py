@@ -1,5 +1,6 @@
 """Simulators that step all their copies in one call."""
 
+import gymnasium
 import minari
 import numpy as np
 import pytest
@@ -121,6 +122,15 @@ def test_a_data_set_is_recorded_in_one_copy_with_its_final_observations(tmp_path
     run = repertory.train(env="counting:Counting", out=tmp_path / "a", settings=settings, serial=True)
     record(run.path, "counted-v0", 2)
     assert minari.load_dataset("counted-v0")[1].observations.ravel().tolist() == TERMINATED[0]
+
+
+def test_a_run_is_scored_in_a_single_copy_that_takes_no_width(tmp_path):
+    def cart_poles(num_envs):
+        return gymnasium.make_vec("CartPole-v1", num_envs, "sync")
+
+    settings = {"actors.environments": 2, "stop.updates": 1}
+    run = repertory.train(env=cart_poles, out=tmp_path, settings=settings, serial=True)
+    assert repertory.evaluate(run, 3, env="CartPole-v1")["episodes"] == 3
 
 
 def test_vector_wrappers_apply():

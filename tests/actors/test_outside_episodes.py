@@ -150,4 +150,4 @@ def test_the_example_gives_a_run_its_scores_and_needs_no_torch(tmp_path):
         run.stop()
     assert "reached stop.score" in run.status()["reason"]
     assert run.metrics("evaluation")[-1]["mean_return"] >= 60
-    assert repertory.load(run).act(np.zeros(4)) in (0, 1)
+    assert repertory.evaluate(run, 20, env="CartPole-v1")["mean_return"] > 40

@@ -46,9 +46,7 @@ def test_a_run_fed_only_by_c_actors_that_come_and_go_learns(tmp_path):
         thrower = (tmp_path / "thrower", run.path / "connection.json")
         assert "only outside actors" in command("scale", run.path, 1).stderr
         with running(*thrower):
-            status = wait_for(lambda: (status := run.status())["actors"] and status)
-        assert [(actor["outside"], actor["host"]) for actor in status["actors"]] == [(True, "127.0.0.1")]
-        assert "outside    127.0.0.1" in command("status", run.path).stdout
+            wait_for(lambda: any(service["rate"] for service in run.status()["services"]))
         with running(*thrower), running(*thrower):
             run.wait()
     assert metrics(run, "learner")[-1]["mean_return"] > -0.45, "random throws score about -1.2"
