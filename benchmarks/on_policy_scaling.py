@@ -68,17 +68,18 @@ def race(seeds: int = 3, count: int = 16) -> None:
         print(f"seed {seed}: {count} actors {seconds:.0f} s and {steps:,} steps, one {alone:,} steps", flush=True)
 
 
-def rescaled(seeds: int = 3, steps: int = 400_000) -> None:
-    """The final score with two actors throughout, and with 16 in the middle third. The steps do not sleep."""
-    settings = IN_TURN | {"env.kwargs.seconds": 0, "stop.steps": steps, "evaluation.episodes": 0}
-    for seed, changes in [*((seed, []) for seed in range(seeds)), (0, [16, 2])]:
-        with live_run("ppo", settings | {"seed": seed}, 2) as run:
-            for third, count in enumerate(changes, start=1):
-                while run.status()["env_steps"] < third * steps / 3:
-                    time.sleep(0.1)
-                run.scale(count)
-            run.wait()
-            print(f"seed {seed}, copies {[row['copies'] for row in run.metrics('resize')]}: {score_line(run.path)}")
+def rescaled(seed: int = 0, middle: int = 16, steps: int = 400_000, growth: int = 8) -> None:
+    """The final score with two actors, and --middle of them in the middle third. The steps do not sleep."""
+    settings = {"env.kwargs.seconds": 0, "stop.steps": steps, "seed": seed, "learner.max_batch_growth": growth}
+    with live_run("ppo", ENDLESS | settings, 2) as run:
+        for third, count in enumerate((middle, 2), start=1):
+            while run.status()["env_steps"] < third * steps / 3:
+                time.sleep(0.1)
+            run.scale(count)
+        run.wait()
+        lag = max(row["unroll_lag"] for row in run.metrics("learner"))
+        copies = [row["copies"] for row in run.metrics("resize")]
+        print(f"seed {seed}, copies {copies}, mean lag up to {lag:.1f}: {score_line(run.path)}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from support.commands import metrics, score_line, set_flags, train
 from support.rig import running_rig
 
 DROPS, HANGS = 1 / 2000, 1 / 20_000  # at each step, of episodes of 200
-SETTINGS = {"env.instances": 1, "patience": 5, "stop.steps": 20_000}
+SETTINGS = {"env.instances": 1, "patience": 5, "stop.steps": 50_000}
 
 
 def main(serial: bool = False, seed: int = 0, changes: list[str] = typer.Option([], "--set")) -> None:  # noqa: B008

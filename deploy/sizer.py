@@ -4,8 +4,8 @@ The bound admits about `max_lag` batches of unrolls at once, however many actors
 environment are divided among the actors, which costs no learning. Past that the batch grows, which costs some, and so
 only while the learner waits for data, and only within `learner.max_batch_growth`.
 
-A call of the policy costs nearly as much for one copy as for many. So where the actors are short of cores, twice the
-copies and twice the batch are tried, and kept if that is much faster.
+A call of the policy costs nearly as much for one copy as for many. So where the environment mostly waits and the actors
+are still short of cores, twice the copies and twice the batch are tried, and kept if that is much faster.
 """
 
 import math
@@ -36,6 +36,7 @@ class Sizer:
         spaces = next(iter(algorithm.members.values())).task.spaces
         at_once = (spaces and spaces.width) or side_by_side(algorithm, self._most_copies, repeatable=False)
         self._fewest_copies = self._most_copies if at_once else 1
+        self._waits = bool(spaces and spaces.waits)
         self._growth = 1
         self._most_growth = run.learner.max_batch_growth
         if run.stop.steps:
@@ -60,8 +61,9 @@ class Sizer:
         """Choose the sizes for this many actors. Returns whether they have changed."""
         status = self._status
         before = (status.copies, self._growth)
-        if actors:
+        if actors and self._waits:
             self._choose_surplus(actors, now)
+        if actors:
             status.copies = self._choose_copies(actors)
             self._divided |= status.copies < self._most_copies
             self._growth = self._choose_growth(actors, now)

@@ -53,7 +53,7 @@ def test_a_batch_that_the_user_gave_or_a_small_budget_needs_does_not_grow(change
 
 
 def test_actors_that_are_short_of_cores_get_more_copies_for_as_long_as_that_pays():
-    sizer, status = sized()
+    sizer, status = sized({"env.id": "support.cartpoles:Sleepy", "actors.concurrent": False})
     status.bottleneck = "cores"
     rates, tried = {2: 100, 4: 140, 8: 150}, []
     for second in range(100):

@@ -49,7 +49,7 @@ def test_a_run_fed_only_by_c_actors_that_come_and_go_learns(tmp_path):
             wait_for(lambda: any(service["rate"] for service in run.status()["services"]))
         with running(*thrower), running(*thrower):
             run.wait()
-    assert metrics(run, "learner")[-1]["mean_return"] > -0.45, "random throws score about -1.2"
+    assert metrics(run, "learner")[-1]["mean_return"] > -4.5, "ten random throws score about -12"
     agent, misses = repertory.load(run), []
     for distance, wind in np.random.default_rng(0).uniform(-1, 1, (100, 2)):
         angle, speed = agent.act([distance, wind]) * [0.4, 4] + [np.pi / 4, 10]
