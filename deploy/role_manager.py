@@ -60,8 +60,8 @@ class RoleManager:
             for died in (False, True):
                 del self._failures_in_a_row[role, died]
         launch, _ = self._role_context.incarnation
-        role_context = replace(self._role_context, slot=role.slot, incarnation=(launch, self._incarnations[role]))
-        role_context = replace(role_context, copies=self._status.copies)
+        incarnation = (launch, self._incarnations[role])
+        role_context = replace(self._role_context, slot=role.slot, incarnation=incarnation, copies=self._status.copies)
         self._incarnations[role] += 1
         spec, make = self._factory.role(role, role_context, role in self._final, self._relay_hosts.get(role, ""))
         kind = list(RULES).index(role.kind)
@@ -126,6 +126,7 @@ class RoleManager:
 
     @cached_property
     def _actor_spec(self) -> RoleSpec:
+        """That of the second, as the first may host the evaluator and so be tied to the head."""
         return self._factory.role(RoleId("actor", 1), self._role_context)[0]
 
     def poll(self, seconds: float) -> set[RoleId]:

@@ -1,7 +1,7 @@
 """Sizes a live run whose policy lag is bounded, so that every actor has room to play.
 
 The bound admits about `max_lag` batches of unrolls at once, however many actors there are. So the batch's copies of the
-environment are divided among the actors, which costs no learning. Past that the batch grows, which costs some, and so
+environment are divided among the actors, which leaves the batch as it is. Past that it grows, which costs learning, so
 only while the learner waits for data, and only within `learner.max_batch_growth`.
 
 A call of the policy costs nearly as much for one copy as for many. So where the environment mostly waits and the actors
@@ -61,9 +61,9 @@ class Sizer:
         """Choose the sizes for this many actors. Returns whether they have changed."""
         status = self._status
         before = (status.copies, self._growth)
-        if actors and self._waits:
-            self._choose_surplus(actors, now)
         if actors:
+            if self._waits:
+                self._choose_surplus(actors, now)
             status.copies = self._choose_copies(actors)
             self._divided |= status.copies < self._most_copies
             self._growth = self._choose_growth(actors, now)
