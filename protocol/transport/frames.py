@@ -11,13 +11,11 @@ _NO_BLOCK = int(zmq.NOBLOCK)
 MAX_COPIED_BYTES = 2**20
 
 
-def send_frames(
-    socket: "zmq.Socket[bytes]", frames: Sequence[bytes | memoryview | zmq.Frame], wait: bool = True
-) -> None:
-    flags = 0 if wait else _NO_BLOCK
+def send_frames(socket: "zmq.Socket[bytes]", frames: Sequence[bytes | memoryview | zmq.Frame]) -> None:
+    """Queue a message, or raise `zmq.Again` if the socket takes none."""
     for frame in frames[:-1]:
-        socket.send(frame, flags | _MORE, copy=False)
-    socket.send(frames[-1], flags, copy=False)
+        socket.send(frame, _NO_BLOCK | _MORE, copy=False)
+    socket.send(frames[-1], _NO_BLOCK, copy=False)
 
 
 def frames_from(socket: "zmq.Socket[bytes]", first: zmq.Frame) -> list[bytes | memoryview]:

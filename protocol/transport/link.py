@@ -79,7 +79,7 @@ class SocketLink:
         self._failed_handshakes = 0
         self._refusals = 0  # failed handshakes in a row at which a ZeroMQ server was listening
         self._silent_seconds = SILENT_SECONDS
-        self._interrupted = False  # Ctrl-C came in the middle of a message, so the socket must be replaced
+        self._broken = False  # a message was cut off or refused, so the socket must be replaced
         self._connect()
 
     def _connect(self) -> None:
@@ -120,23 +120,25 @@ class SocketLink:
         return self._socket, self._monitor
 
     def send(self, frames: Frames) -> None:
-        if self._interrupted:  # the next `receive` reconnects, and the channel then sends every request again
+        if self._broken:  # the next `receive` reconnects, and the channel then sends every request again
             return
         try:
             send_frames(self._socket, frames)
+        except zmq.Again:  # the handshake has failed, or abandoned requests fill the queue. Neither would pass
+            self._broken = True
         except KeyboardInterrupt:
-            self._interrupted = True  # half a message may be in the socket
+            self._broken = True  # half a message may be in the socket
             raise
 
     def receive(self, wait: float) -> Frames | None:
-        if self._interrupted:
+        if self._broken:
             self._reset()
         ready = dict(self._poller.poll(round(wait * 1000)))
         if self._socket in ready:
             try:
                 return frames_from(self._socket, self._socket.recv(copy=False))
             except KeyboardInterrupt:
-                self._interrupted = True
+                self._broken = True
                 raise
         if self._monitor in ready:
             event = parse_monitor_message(self._monitor.recv_multipart())
@@ -187,7 +189,7 @@ class SocketLink:
     def reconnect(self) -> None:
         self.close()
         self._connect()
-        self._interrupted = False
+        self._broken = False
 
     def close(self) -> None:
         self._finalizer()

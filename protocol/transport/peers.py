@@ -114,7 +114,7 @@ class Peers:
         size = peer.untracked_bytes + sum(map(len, frames))
         last = zmq.Frame(frames[-1], track=True, copy=False) if size >= TRACKED_BYTES else frames[-1]
         try:
-            send_frames(self._socket, [identity, *frames[:-1], last], wait=False)
+            send_frames(self._socket, [identity, *frames[:-1], last])
         except zmq.ZMQError as error:
             if error.errno == zmq.EHOSTUNREACH:
                 self._disconnect(peer)

@@ -1,6 +1,7 @@
 """Retries, timeouts and keys, over real sockets."""
 
 import gc
+import time
 
 import msgspec
 import numpy as np
@@ -14,6 +15,7 @@ from protocol.tables import Chunks
 from protocol.transport.access import Access, Keys
 from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
+from protocol.transport.link import SocketLink
 from protocol.transport.listener import Listener
 
 
@@ -80,6 +82,27 @@ def test_a_wrong_key_is_named_and_others_are_still_served(serve, tmp_path, wrong
         repertory.connect(tmp_path / "forged.json")
     with served.connect() as replay:
         assert replay.status()["tables"]["t"]["size"] == 0
+
+
+def test_a_key_that_is_refused_before_the_first_request_is_named_too(serve, tmp_path):
+    address = serve().link().address
+    public, secret = (key.decode() for key in zmq.curve_keypair())
+    forged = msgspec.structs.replace(Access.read(tmp_path / "connection.json"), public_key=public, secret_key=secret)
+    link = SocketLink(address, forged)
+    while link.sockets[0].poll(0, zmq.POLLOUT):
+        time.sleep(0.01)
+    with pytest.raises(PermissionError, match="key"):
+        Channel(link).call(Status())
+
+
+def test_any_number_of_requests_may_time_out_while_the_server_is_away(serve):
+    served = serve()
+    channel = Channel(served.link())
+    served.stop()
+    for _ in range(1500):  # ZeroMQ queues 1,000
+        channel.link.send([b"abandoned"])
+    served.start()
+    assert channel.call(Status()).header.instruction == "OK"
 
 
 def test_a_client_without_curve_gets_nothing(serve):
