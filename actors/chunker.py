@@ -119,8 +119,9 @@ class UnrollChunker(Chunker):
         self._filled -= taken
         return unrolls
 
-    def drain(self) -> None:
-        """Drop the unfinished unrolls, because all unrolls in a batch must have the same length."""
+    def drain(self) -> Chunks | None:
+        """Cut the unfinished unrolls short, unless they have no step but the one to bootstrap from."""
+        return self.take_short() if self._filled > self._cut.before + 1 else None
 
 
 class EpisodeChunker:

@@ -54,11 +54,13 @@ class PacedUnrolls:
     def __init__(self, cut: Cut, count: int) -> None:
         self._chunkers = [UnrollChunker(cut) for _ in range(count)]
         self.full = False
+        self._begun = False  # whether the current unrolls have a new row
         self.version: int | None = None  # of the weights that began the current unrolls
 
     def append(self, index: int, row: Mapping[str, Array]) -> None:
         """Buffer one step of one environment: [1, ...] for each column."""
         self._chunkers[index].append(row)
+        self._begun = True
         self.full |= self._chunkers[index].full
 
     def take(self) -> Chunks:
@@ -66,12 +68,12 @@ class PacedUnrolls:
         some = next(part for part in parts if part is not None)
         unrolls = joined([_padding(some) if part is None else part for part in parts])
         unrolls.rows["version"][:] = self.version
-        self.full = False
+        self.full = self._begun = False
         self.version = None
         return unrolls
 
-    def drain(self) -> None:
-        """Drop the unfinished unrolls, as `UnrollChunker` does."""
+    def drain(self) -> Chunks | None:
+        return self.take() if self._begun else None
 
 
 def _padding(like: Chunks) -> Chunks:

@@ -117,8 +117,6 @@ class Runner:
             self._replay.refresh()
         while chunker.full:
             self._send(chunker.take())
-            if self._reservation:
-                self._reservation.renew()
         return steps
 
     def _send(self, played: Chunks | None) -> None:
@@ -127,6 +125,8 @@ class Runner:
             self.sender.add(self._reservation.admitted(played) if self._reservation else played)
         self.sender.add_results(self._episodes)
         self._episodes = []
+        if played is not None and self._reservation:
+            self._reservation.renew()
 
     def close(self) -> None:
         if self._is_open:

@@ -46,8 +46,8 @@ class TeamChunker(dict[str, SeatChunker]):
         self.version = None
         return Chunks(rows, np.full(count, width), np.tile(np.arange(width) == 0, count))
 
-    def drain(self) -> None:
-        """Drop the unfinished unrolls, as `UnrollChunker` does."""
+    def drain(self) -> Chunks | None:
+        return None if self.version is None else self.take()
 
 
 class SeatRollout:

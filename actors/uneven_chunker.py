@@ -102,6 +102,9 @@ class UnevenUnrolls(UnevenChunker):
         assert unrolls
         return unrolls
 
+    def drain(self) -> Chunks | None:
+        return None if self._version is None else self.take()
+
 
 def uneven_chunker_for(cut: Cut, bounded: bool) -> UnevenChunker | EpisodeChunker:
     """`bounded` says whether the algorithm has a `max_lag`."""

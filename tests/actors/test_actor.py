@@ -84,6 +84,29 @@ def test_a_closing_actor_sends_its_finished_steps(stage):
 
 
 @pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        ("ppo", {"env.id": "Pendulum-v1"}),
+        ("ppo", {"env.id": "Pendulum-v1", "actors.concurrent": True}),
+        ("ppo", {"env.id": "support.simulators:NumpyReach", "env.kwargs.num_envs": 4}),
+        ("ppo-self-play", {"env.id": "several_agents:Shifts"}),
+        ("impala", {"env.id": "Pendulum-v1"}),
+    ],
+)
+def test_a_closing_actor_sends_its_unfinished_unrolls(stage, preset, changes):
+    staged = stage(changes | {"algorithm.unroll_length": 64, "actors.environments": 4}, preset)
+    staged.publish(staged.algorithm.networks())
+    if queue := staged.algorithm.bounded_queue():
+        staged.bound_lag(queue, 8, 1)
+    actor = Actor(staged.experiment, staged.role_context())
+    while actor._heartbeat.work < 20:
+        actor.step(0.01)
+    played = actor._heartbeat.work - 4 * changes.get("actors.concurrent", 0)  # there the first resets count as work
+    actor.close()
+    assert played - 4 <= staged.status().env_steps  # a copy's newest step only gives the value to bootstrap from
+
+
+@pytest.mark.parametrize(
     ("preset", "changes", "steps"),
     [
         ("alphazero-tic-tac-toe", {}, 1),
