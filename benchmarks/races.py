@@ -28,7 +28,7 @@ RACES = [
 ]
 # The races over three seeds: each peer's script, and its races.
 FAST_PEERS = {
-    "sbx": ("sbx_zoo", [RACES[0], (*RACES[2][:-1], 2)]),
+    "sbx": ("sbx_zoo", [RACES[0], RACES[2]]),
     "rl_games": ("rl_games_config", [("ppo", "envpool:Hopper-v4", 4_000_000, 3000, 100, 2)]),
 }
 SEEDS = (0, 1, 2)
@@ -71,7 +71,10 @@ def race(folder, preset, environment, budget, score, window, settings, patience)
 
 
 def race_seeds(folder, name, preset, environment, budget, score, window, settings, patience):
-    """The medians of three seeds. Each side's time includes whatever it compiles, and our later seeds find a cache."""
+    """The medians of three seeds. Each side's time includes whatever it compiles, and our later seeds find a cache.
+
+    The peer keeps the setting with which it was first quickest.
+    """
     peer, ours, theirs = install(folder, name), [], []
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
     for seed in SEEDS:
@@ -82,14 +85,18 @@ def race_seeds(folder, name, preset, environment, budget, score, window, setting
             ours.append(time.monotonic() - began if row else math.inf)
         reached = f"{ours[-1]:.0f} s, {row['env_steps']:,} steps and {row['step']:,} updates" if row else "never"
         print(f"seed {seed}: {reached}", flush=True)
-    limit = patience * median(ours)
+    limit, candidates = patience * median(ours), range(settings)
     for seed in SEEDS:
-        best = math.inf
-        for setting in range(settings if 2 * theirs.count(math.inf) < len(SEEDS) else 0):  # or the median is decided
-            arguments = map(str, (score, window, min(limit, best), setting, seed))
+        if seed == SEEDS[-1]:  # past both others' times, the median is decided
+            limit = 0 if min(theirs) == math.inf else min(limit, max(theirs))
+        times = {}
+        for setting in candidates if limit else ():
+            arguments = map(str, (score, window, min([limit, *times.values()]), setting, seed))
             tried = contest(folder, name, environment, *arguments, script=FAST_PEERS[name][0])
-            best = min(best, tried["seconds"] if tried["return"] >= score else math.inf)
-        theirs.append(best)
+            times[setting] = tried["seconds"] if tried["return"] >= score else math.inf
+        theirs.append(min(times.values(), default=math.inf))
+        if theirs[-1] < math.inf:
+            candidates = [min(times, key=times.get)]
     outcome = f"{median(theirs):.0f} s" if median(theirs) < math.inf else f"over {limit:.0f} s"
     print(f"{preset} reaches {score} on {environment} in {median(ours):.0f} s, and {peer} in {outcome}")
 

@@ -2,7 +2,7 @@
 
 It steps Python copies of Gymnasium's environments, in turn: 16 of the Box2D LunarLander-v3, or one of the MuJoCo
 HalfCheetah-v5. Arguments: a folder, the environment, the score, the number of recent training episodes to average (1 to
-100), the seconds, the number of the setting (SAC's are in `CHEETAH`, and PPO has one), and optionally a seed.
+100), the seconds, the number of the setting, of which there is one, and a seed.
 """
 
 import os
@@ -16,8 +16,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from support.timing import report
 
 STEPS = 10**9
-# Changes to the zoo's SAC: none, and the cheaper updates that with_sbx.py times.
-CHEETAH = [{}, {"train_freq": 8, "gradient_steps": 8, "policy_delay": 2}]
+# The zoo's SAC gets the cheaper updates that with_sbx.py times.
+CHEAPER = {"train_freq": 8, "gradient_steps": 8, "policy_delay": 2}
 
 
 def lunar_lander(name, seed):
@@ -26,12 +26,11 @@ def lunar_lander(name, seed):
 
 
 def half_cheetah(name, seed):
-    changes = CHEETAH[int(sys.argv[6])]
-    return SAC("MlpPolicy", make_vec_env(name, seed=seed), learning_starts=10_000, seed=seed, **changes)
+    return SAC("MlpPolicy", make_vec_env(name, seed=seed), learning_starts=10_000, seed=seed, **CHEAPER)
 
 
 name, score, window, limit = sys.argv[2], float(sys.argv[3]), int(sys.argv[4]), float(sys.argv[5])
-seed = int(sys.argv[7]) if len(sys.argv) > 7 else 0
+seed = int(sys.argv[7])
 torch.set_num_threads(1)  # torch only carries the batches, and its idle threads would compete with JAX's
 model = {"LunarLander-v3": lunar_lander, "HalfCheetah-v5": half_cheetah}[name](name, seed)
 figures = {"return": -float("inf")}
