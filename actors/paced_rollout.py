@@ -10,6 +10,7 @@ from torch import nn
 from actors.environments.side_by_side import one_agent
 from actors.environments.side_by_side.processes import Processes
 from actors.paced_chunker import PacedChunker, PacedUnrolls
+from actors.rollout import relabelling_for
 from actors.seat_rollout import failed_episode
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.policy import Decision, Explore
@@ -17,6 +18,7 @@ from protocol.interfaces.task import Situation
 from protocol.interfaces.tensor_policy import Acting
 from protocol.messages import Episode, WeightsInfo
 from protocol.settings import Section
+from protocol.tables import Chunks
 from protocol.transport.packing import Array
 
 
@@ -40,7 +42,8 @@ class PacedRollout:
         self.chunker = chunker(algorithm.cut, count)
         self.environments = processes
         for index in range(count):
-            self.environments.send(index, one_agent.reset, one_agent.CopySeed(seed, index))
+            self.environments.send(index, one_agent.reset, one_agent.CopySeed(seed, index), relabelling_for(algorithm))
+        self.relabelled: list[Chunks] = []  # what the last step has added by hindsight
         self._waiting: dict[int, Situation] = {}  # for an action
         self._columns: dict[int, dict[str, Array]] = {}  # the policy's part of each step that is under way
 
@@ -54,6 +57,7 @@ class PacedRollout:
                 self._columns[index] = decision.columns | {"version": np.full(1, weights.version)}
         arrivals: dict[int, one_agent.Arrival] = self.environments.receive()
         self._waiting = {index: arrival.situation for index, arrival in arrivals.items()}
+        self.relabelled = [chunks for arrival in arrivals.values() for chunks in arrival.relabelled]
         episodes = []
         for index, arrival in arrivals.items():
             if arrival.row:

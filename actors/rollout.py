@@ -6,6 +6,7 @@ from torch import nn
 
 from actors.chunker import Chunker, EpisodeChunker, chunker_for
 from actors.environments.batched import make_environments
+from actors.environments.hindsight import Relabelling
 from actors.environments.vector import Closing, Environments
 from actors.seat_rollout import failed_episode
 from actors.uneven_chunker import UnevenChunker, uneven_chunker_for
@@ -14,7 +15,12 @@ from protocol.interfaces.policy import Explore
 from protocol.interfaces.tensor_policy import Acting
 from protocol.messages import Episode, WeightsInfo
 from protocol.settings import Section
+from protocol.tables import Chunks
 from protocol.transport.packing import Array
+
+
+def relabelling_for(algorithm: Algorithm[Section]) -> Relabelling | None:
+    return Relabelling(algorithm.hindsight, algorithm.cut) if algorithm.hindsight else None
 
 
 class Rollout:
@@ -30,7 +36,10 @@ class Rollout:
         self.environments = environments = make_environments(
             run, algorithm.task, len(explore.rank), run.actors.opening_moves, algorithm.info_keys
         )
-        environments.reset(seed)
+        if isinstance(environments, Environments):
+            environments.reset(seed, relabelling_for(algorithm))
+        else:
+            environments.reset(seed)
         self.chunker: Chunker | EpisodeChunker | UnevenChunker = chunker_for(algorithm.cut)
         self._policy = algorithm.policy(networks, explore)
         self._act = self._policy.act if isinstance(self._policy, Acting) else torch.inference_mode()(self._policy.act)
@@ -40,6 +49,11 @@ class Rollout:
             environments.simulator.stagger(environments.time_limit)
             self.chunker = uneven = uneven_chunker_for(algorithm.cut, algorithm.max_lag is not None)
             self._simulated = environments, uneven
+
+    @property
+    def relabelled(self) -> list[Chunks]:
+        """What the last step has added by hindsight."""
+        return self.environments.relabelled if isinstance(self.environments, Environments) else []
 
     def step(self, weights: WeightsInfo) -> list[Episode]:
         """Step every environment once, and return the results of the episodes that this ends."""

@@ -111,6 +111,9 @@ class Runner:
         if self.reanalyser:
             self.reanalyser.played(steps)
         self._steps += 1
+        if self._algorithm.hindsight and not isinstance(self._rollout, SeatRollout):
+            for chunks in self._rollout.relabelled:
+                self.sender.add_relabelled(chunks, self._weights.info.version)
         chunker = self._rollout.chunker
         self.stint.add(len(ended), chunker.full)
         if not chunker.full and self._steps % self._check_every == 0:

@@ -46,6 +46,12 @@ class Sender:
         for part in divided(played, self._algorithm.run.replay.capacity):
             self._add(part, self._algorithm.cut.steps_in(part))
 
+    def add_relabelled(self, chunks: Chunks, version: int) -> None:
+        """As `add`, for steps that were sent before under their own goals, and so are not counted again."""
+        chunks.rows["version"] = np.full(len(chunks.rows["last"]), version)
+        for part in divided(chunks, self._algorithm.run.replay.capacity):
+            self._add(part, steps=0)
+
     def _add(self, played: Chunks, steps: int) -> None:
         # The Gymnasium adapter checks its own values at each step. This covers a board game's, and the policy's.
         for name in played.rows:

@@ -8,7 +8,7 @@ class Stint:
     """Counts what `copies` environments have played since they were reset.
 
     No break comes before each has, on average, played a whole episode, or training might never see how one ends. It
-    then follows an episode's `last` row, or with `unrolls` the end of one, as a short one would take the room of a whole one.
+    then follows an episode's `last` row, or with `unrolls` the end of one, as a short one would fill a whole place.
     """
 
     def __init__(self, copies: int, unrolls: bool, time_limit: int | None) -> None:

@@ -35,6 +35,8 @@ class LearnerLog:
         self._role_context = role_context
         self._context = trainer.context
         self._metrics = trainer.metrics
+        self._remarks = trainer.remarks
+        self._said: set[str] = set()
         self._interval = interval
         self._errors: dict[str, int] = {}  # by task: the count that was last logged
         self._waiting_line = ""
@@ -77,6 +79,11 @@ class LearnerLog:
         folder = self._role_context.folder
         seconds = now - self._last_time
         position = {"step": context.updates, "env_steps": server.env_steps, "seconds": self._role_context.seconds}
+
+        for remark, holds in self._remarks.items():
+            if remark not in self._said and holds:
+                self._said.add(remark)
+                folder.log(remark)
 
         values, by_task = _split_by_task(self._metrics.take())
         results = None if by_task else server.results

@@ -44,6 +44,7 @@ class Trainer:
         context.saved = {part for job in jobs.values() for part in job.state.values()}
         self.context = context
         self.metrics = MetricMeans()
+        self.remarks: dict[str, Tensor] = {}
         self.write_back = WriteBack(replay, context.device)
 
     def update(self, job_name: str, batches: Mapping[str, Batch[Tensor]]) -> None:
@@ -55,6 +56,7 @@ class Trainer:
         for write in outcome.writes:
             self.write_back.add(write)
         self.metrics.add(outcome.metrics)
+        self.remarks |= outcome.remarks
 
 
 class TrainingContext(Context):

@@ -372,6 +372,14 @@ class EvaluationSettings(Section, frozen=True):
             "as often as `evaluation.share` allows.",
         ),
     ] = 0
+    score: Annotated[
+        str,
+        Meta(
+            min_length=1,
+            description="What `checkpoints/best`, `stop.score` and sweeps go by: the mean `return`, the rate of "
+            "`success`, or the mean of a statistic that the environment reports. Higher is better.",
+        ),
+    ] = "return"
     full_episodes: Annotated[
         int,
         Meta(
@@ -444,8 +452,8 @@ class StopSettings(Section, frozen=True):
         float,
         Meta(
             ge=-1e300,
-            description="End the run once a full evaluation reaches this mean return, or this Elo rating in a game of "
-            "two players.",
+            description="End the run once a full evaluation reaches this `evaluation.score`, or this Elo rating in a "
+            "game of two players.",
         ),
     ] = math.inf
 
@@ -523,6 +531,8 @@ class Settings(Section, frozen=True):
             )
         if self.stop.score < math.inf and not self.evaluation.episodes:
             raise InputError("stop.score needs an evaluator: raise evaluation.episodes, or set stop.score = inf")
+        if self.evaluation.score != "return" and not self.evaluation.episodes:
+            raise InputError("evaluation.score needs an evaluator: raise evaluation.episodes")
         if not self.replay.dataset:  # a launch checks this once it has read the data set
             self.check_gate()
 

@@ -2,6 +2,7 @@
 
 from protocol.errors import InputError
 from protocol.interfaces.algorithm import Algorithm, Reanalysis
+from protocol.interfaces.choices import Choice, Memory
 from protocol.interfaces.clock import Clock
 from protocol.interfaces.graphs import Graph, Port, seen_ports
 from protocol.interfaces.inputs import Input, legal_input, network_input, tensors_of
@@ -33,6 +34,7 @@ __all__ = [
     "Algorithm",
     "Batch",
     "BodySettings",
+    "Choice",
     "Chunks",
     "Clock",
     "Columns",
@@ -47,6 +49,7 @@ __all__ = [
     "Job",
     "Loss",
     "LossJob",
+    "Memory",
     "Moments",
     "Muon",
     "Noise",

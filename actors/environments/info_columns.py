@@ -5,7 +5,7 @@ for each KEY and says in `_KEY` which copies gave it.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,15 @@ MAX_STATISTICS = 64
 MAX_NAME_BYTES = 256
 MAX_MAGNITUDE = 1e300
 
+SUCCESS = "is_success"  # the statistic's name
+SUCCESS_KEYS = (SUCCESS, "success")
+
 _log = logging.getLogger(__name__)
+
+
+def success_in(info: Callable[[str], Any]) -> Any:
+    """What an info says of its episode's success, or None. `info` gives a key's value, or None."""
+    return next((value for key in SUCCESS_KEYS if (value := info(key)) is not None), None)
 
 
 class InfoColumns:
@@ -51,8 +59,8 @@ class InfoColumns:
 
     def _statistics_of(self, index: int, length: int) -> dict[str, float]:
         given = {key: sums[index] / length for key, sums in self._sums.items()}
-        if (success := self._given("is_success", index)) is not None:
-            given["is_success"] = success
+        if (success := success_in(lambda key: self._given(key, index))) is not None:
+            given[SUCCESS] = success
         if isinstance(own := self._given("statistics", index), Mapping):
             given.update(own)
         statistics = {}

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from actors.environments.builtin import outside
 from actors.environments.contract import refusing_kwargs
 from actors.environments.copies import Copies
+from actors.environments.hindsight import has_goals
 from actors.environments.ids import Kind, kind_of
 from actors.environments.normalizing_wrappers import DROPPED
 from actors.environments.registry import find_game, find_source
@@ -19,7 +20,7 @@ from actors.environments.side_by_side.watch import Watch
 from actors.environments.simulators import is_batched
 from actors.environments.spaces.actions import Actions
 from actors.environments.spaces.comparison import change_of_spaces, changed_spaces
-from actors.environments.spaces.observations import Observations
+from actors.environments.spaces.observations import ACHIEVED, DESIRED, Flat, Observations
 from actors.environments.spaces.precision import float64_parts, wide_parts
 from actors.environments.spaces.records import from_record, to_record
 from actors.environments.vector import Environments
@@ -100,6 +101,7 @@ def _observed_spaces(environments: Environments, settings: EnvSettings, reading:
         atari=environments.atari,
         stored_bytes={name: stored_bytes(column) for name, column in columns.items()},
         always_masked=always_masked,
+        goals=isinstance(environments.vector, Copies) and has_goals(environments.vector.envs[0]),
         width=environments.count if is_batched(settings) else 0,
     )
     return watch.noted_in(spaces) if isinstance(environments.vector, Copies) else spaces
@@ -143,7 +145,7 @@ def describe_again(settings: EnvSettings, trained: Spaces, reading: Reading) -> 
     assert tried.spaces
     if problem := change_of_task(settings, tried.spaces, trained):
         raise changed_spaces(settings, problem)
-    found = {name: getattr(tried.spaces, name) for name in ("width", "waits", "shared")}
+    found = {name: getattr(tried.spaces, name) for name in ("goals", "width", "waits", "shared")}
     return recorded_task(settings, replace(trained, **found), tried.notices)
 
 
@@ -178,4 +180,5 @@ def recorded_task(settings: EnvSettings, spaces: Spaces, notices: Sequence[str] 
         spaces=spaces,
         notices=tuple(notices),
         agents=spaces.agents,
+        swapped_goals=main.swapped(ACHIEVED, DESIRED) if spaces.goals and isinstance(main, Flat) else (),
     )

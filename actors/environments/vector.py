@@ -16,6 +16,7 @@ from actors.environments.atari import ENDS_AT_LOST_LIFE, LIFE_OPTIONS, ShrunkScr
 from actors.environments.autoreset import Restart, Simulator
 from actors.environments.contract import AnyVectorEnv, checked_reset, checked_step
 from actors.environments.copies import Copies
+from actors.environments.hindsight import Hindsight, Relabelling
 from actors.environments.ids import Kind, kind_of
 from actors.environments.info_columns import InfoColumns
 from actors.environments.instances import is_scarce
@@ -35,6 +36,7 @@ from protocol.interfaces.task import Situation, compacted
 from protocol.messages import Episode
 from protocol.process.kept import Loan, borrow
 from protocol.settings import EnvSettings
+from protocol.tables import Chunks
 from protocol.transport.packing import Array
 
 
@@ -88,6 +90,7 @@ class Environments:
         trained: Spaces | None = None,
     ) -> None:
         self.closing: Closing | None = None  # of the last step
+        self.relabelled: list[Chunks] = []  # the episodes whose `last` rows the last step gave, under other goals
         self.raised: dict[int, tuple[float, int, str]] = {}
         self._info_keys = info_keys
         self._name = settings.name
@@ -117,7 +120,7 @@ class Environments:
         self._episodic_life = asked or bool(self.vector.metadata.get(ENDS_AT_LOST_LIFE))
         self._action_dtype = np.float32 if self.actions.continuous else np.int32
 
-    def reset(self, seed: np.random.SeedSequence) -> None:
+    def reset(self, seed: np.random.SeedSequence, relabelling: Relabelling | None = None) -> None:
         seeds = seed.generate_state(self.count) >> 1  # ale-py takes 31 bits
         if self._copies:
             observations, info = self._copies.reset(seed=seeds.tolist())
@@ -130,6 +133,10 @@ class Environments:
         self._restarted: Array | None = None  # the last step also began the next
         self.scores = np.zeros(self.count)
         self.lengths = np.zeros(self.count, np.int64)
+        self._hindsight = None
+        if relabelling and self._copies:
+            own_seed = np.random.SeedSequence(seeds.tolist())
+            self._hindsight = Hindsight(self._name, self._copies, self.observations, relabelling, own_seed)
         self._stack = FrameStack(self._history)
         self._info_columns = InfoColumns(self._name, self._info_keys, self.count)
         if self._episodic_life:
@@ -138,7 +145,7 @@ class Environments:
 
     def step(self, actions: Array) -> dict[str, Array]:
         """Play the actions, and return each environment's row."""
-        before, last = self.situation, self.ended
+        before, given, last = self.situation, self.given, self.ended
         if self._restarted is not None:
             last = last & ~self._restarted
             self.scores, self.lengths = self.scores * ~self._restarted, self.lengths * ~self._restarted
@@ -179,6 +186,8 @@ class Environments:
         }
         if before.legal is not None:
             row["legal"] = before.legal
+        if self._hindsight:
+            self.relabelled = self._hindsight.append(given, row, info["copies"])
         if self.simulator:
             self.closing = self._restarted = None
             if restart := self.simulator.restart():

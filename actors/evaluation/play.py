@@ -8,6 +8,8 @@ from typing import Generic, TypeVar, cast
 import numpy as np
 import torch
 
+from actors.environments.info_columns import SUCCESS
+from protocol.errors import InputError
 from protocol.interfaces.game import REACHED_MAX_MOVES
 from protocol.process.lifecycle import PROGRESS, building
 from protocol.transport.packing import Array
@@ -110,6 +112,18 @@ class Results:
     def scores(self) -> Array:
         """[games]: the mean return of player 0's seats."""
         return np.asarray(self.returns.mean(1, where=self.ours))
+
+    def scored_by(self, name: str) -> Array:
+        """[games]: by this `evaluation.score`. A game that does not report it has failed, or counts as the worst."""
+        if name == "return":
+            return self.scores
+        if name == "success":
+            return np.array([one.get(SUCCESS, 0.0) for one in self.statistics])
+        given = [one[name] for one in self.statistics if name in one]
+        if not given:
+            names = ", ".join(sorted({key for one in self.statistics for key in one})) or "none"
+            raise InputError(f"evaluation.score is {name!r}, which no episode reported. Their statistics are: {names}")
+        return np.array([one.get(name, min(given)) for one in self.statistics])
 
     @property
     def tally(self) -> Tally:

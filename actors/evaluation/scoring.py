@@ -10,13 +10,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import nn
 
+from actors.environments.info_columns import SUCCESS
 from actors.environments.side_by_side.choice import processes_for
 from actors.environments.side_by_side.processes import Calls, Processes
 from actors.evaluation.lanes import Lane, play_in_lanes
 from actors.evaluation.play import Arena, OnStep, Results, Work, play, unwatched
 from actors.evaluation.video import Recording
 from protocol.formats.checkpoint import Checkpoint, load_into
-from protocol.formats.metrics import format_score, prefix_collisions
+from protocol.formats.metrics import CHOSEN_SCORE, format_score, prefix_collisions
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.policy import Explore
 from protocol.process.lifecycle import building
@@ -138,8 +139,23 @@ class KeptArena(Generic[A]):
 
 def with_statistics(values: dict[str, float], results: Results, *reserved: str) -> dict[str, float]:
     """Add the mean of each statistic that the environment reported, under a name that is not taken."""
-    taken = {*values, *OTHER_RESULT_KEYS, *reserved}
+    taken = {*values, *OTHER_RESULT_KEYS, CHOSEN_SCORE, *reserved}
     return prefix_collisions(mean_statistics(results.statistics), taken, "statistics/") | values
+
+
+def chosen_score(results: Results, settings: EvaluationSettings) -> dict[str, float]:
+    """The value under CHOSEN_SCORE, unless `evaluation.score` is the return."""
+    return {} if settings.score == "return" else {CHOSEN_SCORE: float(results.scored_by(settings.score).mean())}
+
+
+def score_remark(values: Mapping[str, float], settings: EvaluationSettings) -> str:
+    """What begins an evaluation's line, if `values` have a chosen score."""
+    if CHOSEN_SCORE not in values:
+        return ""
+    unreported = (
+        " (no episode's info has `is_success`)" if settings.score == "success" and SUCCESS not in values else ""
+    )
+    return f"{settings.score} {format_score(values[CHOSEN_SCORE])}{unreported}, "
 
 
 def exploring(seed: Seed | int) -> Explore:
@@ -159,7 +175,7 @@ def differ(ours: Array, theirs: Array, errors: float) -> bool:
 
 
 def all_tasks(scorers: Mapping[str, Scorer], updates: int, episodes: int, best: Checkpoint | None) -> Work[EvalResult]:
-    """Score a multi-task run by the mean of its tasks' mean returns."""
+    """Score a multi-task run by the mean of its tasks' scores."""
     results = {}
     for task, scorer in scorers.items():
         results[task] = yield from scorer(updates, episodes, None)
@@ -174,7 +190,9 @@ def all_tasks(scorers: Mapping[str, Scorer], updates: int, episodes: int, best: 
 
     text = f"{format_score(score)} on average over {len(results)} tasks"
     watched = next(iter(results.values())).watched
-    return EvalResult(score, beats_best(score, best), {"mean_return": score}, text, results, rematch, watched)
+    names = {"mean_return", CHOSEN_SCORE}.intersection(*(result.values for result in results.values()))
+    values = {name: fmean(result.values[name] for result in results.values()) for name in sorted(names)}
+    return EvalResult(score, beats_best(score, best), values, text, results, rematch, watched)
 
 
 @dataclass(frozen=True)

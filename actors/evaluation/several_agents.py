@@ -25,12 +25,14 @@ from actors.evaluation.scoring import (
     ScorerContext,
     Seed,
     beats_best,
+    chosen_score,
+    score_remark,
     with_statistics,
 )
 from actors.evaluation.video import Film, Recording, hide_pygame, rendering
 from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint
-from protocol.formats.metrics import format_score
+from protocol.formats.metrics import CHOSEN_SCORE, format_score
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.members import member_tasks, pools
 from protocol.interfaces.policy import Explore, Policy
@@ -95,15 +97,15 @@ class SeveralAgents(Mode):
 
     def _assess(self, seed: Seed, updates: int, episodes: int, best: Checkpoint | None) -> Work[EvalResult]:
         values = yield from self._measure(episodes, seed.spawn(1)[0], None)
-        score = values["self_play_score"]
+        score, settings = values["self_play_score"], self.run.evaluation
         is_exact = "exploitability" in values and score == -values["exploitability"]
-        against_random = score != values["mean_return"]
+        against_random = score != values["mean_return"] and CHOSEN_SCORE not in values
 
         def rematch(earlier: int | None, episodes: int, seed: int) -> Work[Array]:
             opponents = [self._random_play(episodes, np.random.default_rng(seed))] if against_random else []
-            return (yield from self._play(opponents, episodes, Seed(seed))).scores
+            return (yield from self._play(opponents, episodes, Seed(seed))).scored_by(settings.score)
 
-        text = describe(values)
+        text = score_remark(values, settings) + describe(values)
         return EvalResult(score, beats_best(score, best), values, text, rematch=None if is_exact else rematch)
 
     def evaluate(
@@ -150,6 +152,8 @@ class SeveralAgents(Mode):
         values["self_play_score"] = values["random/return" if constant_sum else "mean_return"]
         if "exploitability" in values and (constant_sum or len(seats.agents) == 1):
             values["self_play_score"] = -values["exploitability"]
+        values |= chosen_score(self_play, self.run.evaluation)
+        values["self_play_score"] = values.get(CHOSEN_SCORE, values["self_play_score"])
         return with_statistics(values, self_play, "exploitability", *(f"{kind}/return" for kind in OPPONENTS))
 
     def _seats(self, episodes: int) -> Seats:

@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import nn
 
 from actors.environments.batched import BatchedEnvironments, gymnasium_environments, make_environments
+from actors.environments.info_columns import SUCCESS
 from actors.environments.registry import renders
 from actors.environments.side_by_side.one_agent import EnvironmentApart
 from actors.evaluation import pictures
@@ -24,15 +25,17 @@ from actors.evaluation.scoring import (
     ScorerContext,
     Seed,
     beats_best,
+    chosen_score,
     differ,
     exploring,
+    score_remark,
     with_statistics,
 )
 from actors.evaluation.two_players import record_game
 from actors.evaluation.video import Film, Recording, hide_pygame, rendering
 from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint
-from protocol.formats.metrics import format_score
+from protocol.formats.metrics import evaluation_score, format_score
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.policy import Explore, Policy
 from protocol.settings import EvaluationSettings, Section
@@ -117,7 +120,8 @@ class SingleAgent(Mode):
         if against:
             raise InputError(f"--against is for games of two players, and the run learned {self.task.name}")
         with closing(self):
-            return _summary(finish(self.kept.play(self.players(explore), alone(episodes), seed)))
+            results = finish(self.kept.play(self.players(explore), alone(episodes), seed))
+        return _summary(results, self.run.evaluation)
 
     def record(self, seed: Seed, explore: Explore | None, max_steps: int = 0) -> Work[Recording]:
         policy = self.algorithm.policy(self.networks, explore)
@@ -164,14 +168,15 @@ class MeanReturn:
         self._heartbeat = context.heartbeat
 
     def __call__(self, updates: int, episodes: int, best: Checkpoint | None) -> Work[EvalResult]:
-        seed = int(self._random.integers(2**62))
+        seed, settings = int(self._random.integers(2**62)), self._mode.run.evaluation
         results, film = yield from self._play(False, episodes, seed)
         sampled = False
         comparison = {}
         if True in self._policies:
             other, other_film = yield from self._play(True, episodes, seed)
             greedy_return, sampled_return = float(results.scores.mean()), float(other.scores.mean())
-            sampled = differ(other.scores, results.scores, SAMPLING_ERRORS) and sampled_return > greedy_return
+            greedy, sampling = results.scored_by(settings.score), other.scored_by(settings.score)
+            sampled = differ(sampling, greedy, SAMPLING_ERRORS) and bool(sampling.mean() > greedy.mean())
             comparison = {"greedy_return": greedy_return, "sampled_return": sampled_return, "sampled": int(sampled)}
             if sampled:
                 results, film = other, other_film
@@ -179,11 +184,14 @@ class MeanReturn:
         def rematch(earlier: int | None, episodes: int, seed: int) -> Work[Array]:
             samples = sampled if earlier is None else self._folder.samples_better(earlier, self._mode.task.name)
             again, _ = yield from self._play(samples, episodes, seed)
-            return again.scores
+            return again.scored_by(settings.score)
 
-        values = _summary(results) | comparison
-        score = values["mean_return"]
-        text = f"{format_score(score)} ± {format_score(values['std_return'])} over {episodes} episodes{remarks(values)}"
+        values = _summary(results, settings) | comparison
+        score = evaluation_score(values)
+        returns = f"{format_score(values['mean_return'])} ± {format_score(values['std_return'])}"
+        if chosen := score_remark(values, settings):
+            returns = f"{chosen}return {returns}"
+        text = f"{returns} over {episodes} episodes{remarks(values)}"
         # A board is shown as its text, which is not in the observation.
         watched = None if self._mode.task.game or film is None else partial(self._mode.as_seen, film, results)
         return EvalResult(score, beats_best(score, best), values, text, rematch=rematch, watched=watched)
@@ -212,8 +220,9 @@ class MeanReturn:
         return results.mean_length if results else math.inf
 
 
-def _summary(results: Results) -> dict[str, float]:
-    return with_statistics(results.summary() | {"errors": len(results.errors)}, results)
+def _summary(results: Results, settings: EvaluationSettings) -> dict[str, float]:
+    values = results.summary() | {"errors": len(results.errors)} | chosen_score(results, settings)
+    return with_statistics(values, results)
 
 
 def _first_episode(results: Results) -> str:
@@ -223,6 +232,7 @@ def _first_episode(results: Results) -> str:
 def remarks(values: Mapping[str, float]) -> str:
     """What a reader of an evaluation's score must also know, to follow it in a line of text."""
     notes = [
+        f"{values[SUCCESS]:.0%} successes" if SUCCESS in values else "",
         "with sampled actions" if values.get("sampled") else "",
         f"{values['cut_off']} of them cut off" if values["cut_off"] else "",
         f"the environment raised in {values['errors']}, which count as the worst" if values.get("errors") else "",

@@ -82,6 +82,7 @@ class JointJob:
 
         metrics: dict[str, Tensor | float] = {}
         writes: list[Write | Add] = []
+        remarks: dict[str, Tensor] = {}
         while running:
             losses: dict[tuple[Optimizer, ...], list[Tensor]] = defaultdict(list)
             for task, coroutine in list(running.items()):
@@ -90,12 +91,13 @@ class JointJob:
                     del running[task]
                     metrics |= {of_task(task, name): value for name, value in result.metrics.items()}
                     writes += [replace(write, table=table_of(task, write.table)) for write in result.writes]
+                    remarks |= {f"{task}: {remark}": holds for remark, holds in result.remarks.items()}
                 else:
                     optimizers = tuple(self._merged.get(optimizer, optimizer) for optimizer in result.optimizers)
                     losses[optimizers].append(result.loss * row_fractions[task])
             if losses:
                 _optimize({optimizers: torch.stack(each).sum() for optimizers, each in losses.items()}, context)
-        return Outcome(metrics, writes)
+        return Outcome(metrics, writes, remarks)
 
 
 def _optimize(losses: Mapping[tuple[Optimizer, ...], Tensor], context: Context) -> None:

@@ -102,12 +102,14 @@ class TeamJob:
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
         metrics: dict[str, Tensor | float] = {}
+        remarks: dict[str, Tensor] = {}
         for name, job in self._jobs.items():
             batch = replace(batches[QUEUE], data=self._columns_of(name, batches[QUEUE].data))
             prefix = f"{name}/" if len(self._jobs) > 1 else ""
             outcome = job.step(dict.fromkeys(job.reads, batch), context)
             metrics |= {prefix + key: value for key, value in outcome.metrics.items()}
-        return Outcome(metrics)
+            remarks |= {f"{name}: {remark}": holds for remark, holds in outcome.remarks.items()}
+        return Outcome(metrics, remarks=remarks)
 
     def _columns_of(self, name: str, data: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A member's columns, from [batch, time, agents, ...] to [batch * agents, time, ...]."""

@@ -12,6 +12,7 @@ Row = dict[str, Any]
 METRICS_FORMAT = 1
 # Every row has these keys, apart from `task` in a run of one task.
 ROW_KEYS = frozenset({"format", "kind", "task", "step", "env_steps", "seconds"})
+CHOSEN_SCORE = "chosen_score"  # in an evaluation whose `evaluation.score` is not the return
 
 
 def decode_metrics(lines: Iterable[str]) -> Iterator[Row]:
@@ -33,8 +34,10 @@ def prefix_collisions(values: Mapping[str, T], taken: Collection[str], prefix: s
 
 
 def evaluation_score(row: Row) -> float:
-    """The score in an evaluation's row: the Elo rating in a game of two players, and otherwise the mean return."""
-    return float(row["elo"] if "elo_interval" in row else row["mean_return"])
+    """The score in an evaluation's row: the Elo rating in a game of two players, or what `evaluation.score` names."""
+    if "elo_interval" in row:
+        return float(row["elo"])
+    return float(row[CHOSEN_SCORE if CHOSEN_SCORE in row else "mean_return"])
 
 
 def format_score(score: float) -> str:

@@ -30,6 +30,7 @@ REMOVED_SETTINGS = {
     "learner.prefetch": "the learner asks ahead for 6 batches, for 2 from a queue, and for 1 under a max_lag",
 }
 
+_ADDED_TO_ALGORITHMS = {"hindsight", "novelty"}  # since format 1
 _GO_OR_OTHELLO = re.compile(r"openspiel:\s*(go|othello)\s*(\(|$)")
 _OBSERVATION_MOMENTS = re.compile(r"(.*\bmoments\.\d+|.*\bnormalizer\.(?:context|particles))\.count")
 _REWARD_MOMENTS = re.compile(r"(.*\bmoments)\.count")
@@ -45,7 +46,7 @@ def config_to_2(tree: Tree) -> Tree:
     frozen["algorithm"] = {"name": name} | algorithms.get(str(name), {})
     if str(name) not in algorithms:  # a user's class has a built-in one's settings if it inherits them
         for settings in algorithms.values():
-            if settings.keys() <= tree["algorithm"].keys():
+            if settings.keys() - _ADDED_TO_ALGORITHMS <= tree["algorithm"].keys():
                 frozen["algorithm"] |= settings
     filled = _filled(tree, frozen)
     if isinstance(filled["env"], dict):
@@ -92,7 +93,10 @@ def first_reading(masks_at_reset: bool) -> Tree:
 
 
 def tensors_to_2(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
-    """Record in a checkpoint's normalisers and value heads the clip and the floors that format 1 had in its code."""
+    """Record in a checkpoint's normalisers and value heads the clip and the floors that format 1 had in its code.
+
+    PPO's networks also get empty counts for what a run now adapts.
+    """
     result = dict(tensors)
     for name, tensor in tensors.items():
         if found := _OBSERVATION_MOMENTS.fullmatch(name) or _REWARD_MOMENTS.fullmatch(name):
@@ -114,6 +118,10 @@ def tensors_to_2(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
             head = name.removesuffix(".total_weight")
             result[f"{head}.variance"] = tensors[f"{head}.variance"].double() + 1e-8
             result[f"{head}.advantage_variance"] = tensor.double().new_zeros(())
+            network = head.removesuffix("value")
+            result[f"{network}horizon.steps"] = tensor.float().new_zeros(())
+            result[f"{network}horizon.sums"] = tensor.double().new_zeros(4)
+            result[f"{network}rewards.counts"] = tensor.float().new_zeros(2)
     return result
 
 

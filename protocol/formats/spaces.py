@@ -69,6 +69,7 @@ class Spaces(Struct, frozen=True):
     stored_bytes: dict[str, int]  # of each observation column in replay, after compression
     agents: tuple[str, ...] = ()  # those that have these spaces and share a policy, if the environment has several
     always_masked: bool = False  # the trial saw a mask wherever an action was due
+    goals: bool = False  # its steps can be relabelled with other goals
     width: int = 0  # the copies of a batched simulator, which cannot be divided
     waits: bool = False  # the trial's steps or resets mostly waited, as for a simulator in another process
     shared: str = ""  # if it waits: a global or a class attribute that changed in the trial

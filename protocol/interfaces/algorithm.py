@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from protocol.errors import InputError
+from protocol.interfaces.choices import Choice, Memory
 from protocol.interfaces.graphs import Graph
 from protocol.interfaces.job import Job, Read
 from protocol.interfaces.policy import Explore, Opponents, Policy
@@ -58,6 +59,7 @@ class Algorithm(ABC, Generic[S]):
     # The most updates by which the weights that began an unroll may trail those that train on it. 0 is synchronous.
     max_lag: int | None = None
     info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`. NaN where missing
+    hindsight: int = 0  # further goals under which `record` gets each step, if the task `has_goals`
     # Whether its policy is cheap to build and has no memory. Several agents need that, and so does ACT for a `policy`.
     stateless: bool = False
     # Whether its actors sample the very policy that it optimises. Evaluation then tries that beside the greedy one.
@@ -84,6 +86,10 @@ class Algorithm(ABC, Generic[S]):
     def members(self) -> "Mapping[str, Algorithm[S]]":
         """The algorithm of each policy in this environment, by name. Each takes the same `networks` as this one."""
         return {self.task.name: self}
+
+    def choices(self, memory: Callable[[], Memory | None]) -> list[Choice]:
+        """Settings that suit this task, for a new run. `memory` tests the environment, which takes about a second."""
+        return []
 
     @property
     @abstractmethod

@@ -64,6 +64,7 @@ class Outcome:
     # Tensors stay on the device until they are logged. The log shows the means over its interval.
     metrics: Mapping[str, Tensor | float]
     writes: Sequence[Write | Add] = field(default_factory=list)
+    remarks: Mapping[str, Tensor] = field(default_factory=dict)  # sentences that the log gives once, when they hold
 
 
 @dataclass(frozen=True)

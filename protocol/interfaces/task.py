@@ -81,6 +81,13 @@ class Task:
     spaces: Spaces | None = None  # of a Gymnasium environment
     notices: tuple[str, ...] = ()  # lines about the environment, for the log
     agents: tuple[str, ...] = ()  # those that the policy plays, in an environment that has several
+    # With goals: the order of `frame`'s values in which the achieved and the desired goal have changed places.
+    swapped_goals: tuple[int, ...] = ()
+
+    @property
+    def has_goals(self) -> bool:
+        """Whether its steps can be relabelled with goals that were achieved later."""
+        return bool(self.spaces and self.spaces.goals)
 
     @property
     def frames(self) -> dict[str, Field]:

@@ -18,7 +18,7 @@ from protocol.settings import StopSettings
 from repertory._api.evaluation import evaluate
 from repertory._commands.contract import ENVIRONMENTS, MOVES, check_contract, trial_changes
 from repertory._launch.build import build_experiment
-from repertory._launch.defaults import Source, read_new_settings, sized_for_environment
+from repertory._launch.defaults import Source, is_slow, read_new_settings, suited_to_environment
 from repertory._launch.prepare import check_runnable, claim, record_launch, sized_for_dataset
 from repertory._launch.warm_start import check_warm_start, with_start_file
 from repertory._launch.width import width_of
@@ -36,7 +36,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
     """
     settings, notices = read_new_settings(source, changes)
     yield from notices
-    experiment, resized = sized_for_environment(build_experiment(settings), source, changes)
+    experiment, resized = suited_to_environment(build_experiment(settings), source, changes)
     experiment, from_dataset = sized_for_dataset(experiment, source, changes)
     yield from resized + from_dataset
     run = experiment.run
@@ -49,7 +49,7 @@ def rehearse(source: Source | None, changes: Mapping[str, Any]) -> Iterator[str]
     if any(task.outside for task in experiment.tasks):
         return  # only outside actors can play it, so there is no trial run
     with tempfile.TemporaryDirectory() as folder:
-        trial = _smaller(experiment, slow=bool(resized) and not width_of(experiment))
+        trial = _smaller(experiment, slow=is_slow(resized))
         launch = record_launch(trial, *claim(Path(folder)), RunStatus(STATUS_FORMAT), time.monotonic(), [])
         with redirect_stdout(io.StringIO()):
             launch.supervise(Placement(serial=True))

@@ -28,6 +28,7 @@ SCORED_BY = (
     "env.wrappers",
     "env.max_moves",
     "evaluation.epsilon",
+    "evaluation.score",
     "evaluation.max_steps",
     "evaluation.opening_moves",
     "evaluation.league_games",

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,9 @@ from protocol.interfaces.experiment import Experiment
 from protocol.interfaces.members import member_tasks
 from protocol.settings import Section, Settings
 from repertory._launch.build import build_experiment
+from repertory._launch.choices import choices_for
 from repertory._launch.config import preset_path, read_settings, settings_by_origin
-from repertory._launch.frame_stack import with_frame_stack
+from repertory._launch.first_look import Looks, with_frame_stack
 from repertory._launch.instances import fitted_to_instances, with_evaluations_in_turn
 from repertory._launch.plugins import allow_users_modules, find_algorithm
 from repertory._launch.warm_start import inheriting
@@ -44,9 +46,10 @@ FIRST_UPDATE_SECONDS = 10.0
 MIN_ENVIRONMENTS = 2
 MIN_CHUNK_STEPS = 16
 TIMED_STEPS = 20
+SLOW_STEP = "A step of the environment takes"
 
 
-def choose_preset(source: Source, changes: Mapping[str, Any]) -> str:
+def choose_preset(source: Source, changes: Mapping[str, Any], looks: Looks | None = None) -> str:
     """The general preset for a run that names its environment, and no algorithm."""
     given = settings_by_origin(source, changes)[1]
     if not (source or "env.id" in given):
@@ -55,7 +58,14 @@ def choose_preset(source: Source, changes: Mapping[str, Any]) -> str:
     allow_users_modules(environments.id)
     if needs_self_play(environments.each()[0]):
         return "ppo-self-play"
-    return "alphazero" if find_game(environments.each()[0]) else "ppo"
+    if find_game(environments.each()[0]):
+        return "alphazero"
+    allow_users_modules(environments.wrappers)
+    looks = Looks() if looks is None else looks
+    preset, *others = {looks.at(env).goal_preset for env in environments.each()}
+    if preset and not others and not _foreign_settings(find_algorithm(preset), given):
+        return preset
+    return "ppo"
 
 
 def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tuple[Settings, list[str]]:
@@ -64,8 +74,9 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
     source = {} if source is None else source
     preset, given = settings_by_origin(source, changes)
     unset: dict[str, Any] = {}
+    looks = Looks()
     if "algorithm.name" not in preset | given:
-        chosen = choose_preset(source, changes)
+        chosen = choose_preset(source, changes, looks)
         unset["algorithm.name"] = settings_by_origin(chosen, {})[0]["algorithm.name"]
         notices.append(f"No preset was named, so this run uses `{chosen}`. `repertory presets {chosen}` prints it")
     if "stop.score" in preset and "stop.score" not in given:
@@ -87,7 +98,7 @@ def read_new_settings(source: Source | None, changes: Mapping[str, Any]) -> tupl
         notices.append(f"These settings of the preset do not apply to {algorithm_name}: {', '.join(foreign)}")
     settings, inherited = inheriting(settings, given)
     settings = with_evaluations_in_turn(fitted_to_instances(with_width(settings, given), given), given)
-    return with_frame_stack(settings, given), notices + inherited
+    return with_frame_stack(settings, given, looks), notices + inherited
 
 
 def preset_text(name: str) -> str:
@@ -113,21 +124,33 @@ def _foreign_settings(algorithm_class: type[Algorithm[Any]], keys: Iterable[str]
     return sorted(names - {"name", *algorithm_class.settings_type.__struct_encode_fields__})
 
 
-def sized_for_environment(
+def suited_to_environment(
     experiment: Experiment, source: Source | None, changes: Mapping[str, Any], serial: bool = False
 ) -> tuple[Experiment, list[str]]:
-    """Fit the sizes to a batched simulator, or lower them for a slow environment. Also returns lines for the log.
+    """Apply the algorithm's choices for its environment, and fit the sizes to that. Also returns lines for the log.
 
-    Settings that the user gave stay as they are. A `serial` run must repeat exactly, so it only gets the advice.
+    Settings that the user gave stay as they are. A `serial` run must repeat exactly, so the time decides nothing there.
     """
     preset, given = settings_by_origin(source or {}, changes)
+    is_general = "env.id" not in preset
+    step_seconds = cache(partial(_step_seconds, experiment))
+    lines = []
+    for values, reason in choices_for(experiment, given, (lambda: 0.0) if serial else step_seconds):
+        experiment = build_experiment(with_values(experiment.run, values), like=experiment)
+        lines.append(f"{reason}, so this run uses {_listed(values)}")
     if width := width_of(experiment):
-        sizes = sizes_for_width(experiment, given)
-        line = f"The simulator steps {width:,} copies at once, so this run uses {_listed(sizes)}"
-        return build_experiment(with_values(experiment.run, sizes), like=experiment), [line] if sizes else []
-    if "env.id" in preset or experiment.run.offline or any(task.outside for task in experiment.tasks):
-        return experiment, []
-    seconds = _step_seconds(experiment)
+        if sizes := sizes_for_width(experiment, given):
+            lines.append(f"The simulator steps {width:,} copies at once, so this run uses {_listed(sizes)}")
+        return build_experiment(with_values(experiment.run, sizes), like=experiment), lines
+    if not is_general or experiment.run.offline or any(task.outside for task in experiment.tasks):
+        return experiment, lines
+    experiment, resized = _sized_for_slow_steps(experiment, given, step_seconds(), serial)
+    return experiment, lines + resized
+
+
+def _sized_for_slow_steps(
+    experiment: Experiment, given: Mapping[str, Any], seconds: float, serial: bool
+) -> tuple[Experiment, list[str]]:
     smaller: dict[str, int] = {}
     sized = experiment
     while _steps_before_first_update(sized) * seconds > FIRST_UPDATE_SECONDS:
@@ -138,11 +161,16 @@ def sized_for_environment(
         sized = build_experiment(with_values(sized.run, halved), like=sized)
     if not smaller:
         return experiment, []
-    finding = f"A step of the environment takes {1000 * seconds:.3g} ms"
+    finding = f"{SLOW_STEP} {1000 * seconds:.3g} ms"
     if serial:
         flags = " ".join(f"--set {key}={value}" for key, value in smaller.items())
         return experiment, [f"{finding}, and --serial chooses nothing by the time. To learn sooner, give {flags}"]
     return sized, [f"{finding}, so this run uses {_listed(smaller)}"]
+
+
+def is_slow(lines: Iterable[str]) -> bool:
+    """Whether `suited_to_environment`, which gave these lines, has found steps so slow that it would reduce sizes."""
+    return any(line.startswith(SLOW_STEP) for line in lines)
 
 
 def _listed(values: Mapping[str, float]) -> str:

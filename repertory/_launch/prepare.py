@@ -24,7 +24,7 @@ from protocol.formats.run_folder import STATUS_FORMAT, RunFolder, RunStatus, con
 from protocol.interfaces.experiment import Experiment
 from repertory._launch.build import build_experiment, record_spaces
 from repertory._launch.config import check_secrets, settings_by_origin
-from repertory._launch.defaults import Source, read_new_settings, sized_for_environment, using_all_cores, with_values
+from repertory._launch.defaults import Source, read_new_settings, suited_to_environment, using_all_cores, with_values
 from repertory._launch.instances import announce, check_instances
 from repertory._launch.limits import check_message_sizes
 from repertory._launch.memory import check_networks, check_room
@@ -60,7 +60,7 @@ def prepare_new(
     for task in experiment.tasks:
         if task.game:
             notices.append(check_game(task.game, experiment.run.env.max_moves))
-    experiment, resized = sized_for_environment(experiment, source, changes, placement.serial)
+    experiment, resized = suited_to_environment(experiment, source, changes, placement.serial)
     experiment, from_dataset = sized_for_dataset(experiment, source, changes)
     experiment = using_all_cores(experiment, source, changes)
     notices += resized + from_dataset + check_runnable(experiment, path, placement)
@@ -145,6 +145,8 @@ def check_runnable(experiment: Experiment, path: Path, placement: Placement = LO
     check_playable(experiment, run.actors.most)
     check_instances(run)
     check_width(experiment)
+    if run.evaluation.score != "return" and any(task.game for task in experiment.tasks):
+        raise InputError("evaluation.score must be `return` for a board game, which reports nothing else")
     serves_act(experiment)  # refuses actors.serve_act for a policy that cannot be served
     for name, spec in experiment.tables().items():
         spec.check(name)

@@ -41,19 +41,29 @@ def inheriting(settings: Settings, given: Mapping[str, Any]) -> tuple[Settings, 
     """Take the source's values of the INHERITED settings that the user has not `given`. Also returns log lines."""
     if not settings.learner.init_from:
         return settings, []
-    source = _algorithm_of(Path(with_start_file(settings).learner.init_from))
+    start = Path(with_start_file(settings).learner.init_from)
+    source = _algorithm_of(start)
     name = settings.algorithm["name"]
     own = {**_class_defaults(name), **settings.algorithm}
-    keys = INHERITED + INHERITED_WITHIN_ALGORITHM if source.get("name") == name else INHERITED
+    keys = list(INHERITED + INHERITED_WITHIN_ALGORITHM if source.get("name") == name else INHERITED)
+    lines = []
+    if own.get("lstm") == "auto" and source.get("name") == name:  # its memory is the source's, and is not tested again
+        if source.get("lstm"):
+            keys.append("lstm")
+        history = _config_of(start)["env"]["history"]
+        if "env.history" not in given and history != settings.env.history:
+            settings = replace(settings, env=replace(settings.env, history=history))
+            lines.append(f"As in the run that this starts from, env.history = {history}")
     taken = {
         key: source[key]
         for key in keys
         if key in source and key in own and source[key] != own[key] and f"algorithm.{key}" not in given
     }
     if not taken:
-        return settings, []
+        return settings, lines
     values = ", ".join(f"algorithm.{key} = {str(value).lower()}" for key, value in taken.items())
-    return replace(settings, algorithm=settings.algorithm | taken), [f"As in the run that this starts from, {values}"]
+    lines.append(f"As in the run that this starts from, {values}")
+    return replace(settings, algorithm=settings.algorithm | taken), lines
 
 
 def _class_defaults(name: str) -> dict[str, Any]:
@@ -66,11 +76,15 @@ def _algorithm_of(checkpoint: Path) -> dict[str, Any]:
 
     A value that names code or a variable is left out, so a warm start runs nothing of its source's.
     """
+    settings = _config_of(checkpoint).get("algorithm", {})
+    return {key: value for key, value in settings.items() if key == "name" or not any(named_by_algorithm({key: value}))}
+
+
+def _config_of(checkpoint: Path) -> dict[str, Any]:
     config = settings_in(Checkpoint.read(checkpoint))
     if config is None and (run := _run_around(checkpoint)):
         config = open_run(run).config
-    settings = config["algorithm"] if config else {}
-    return {key: value for key, value in settings.items() if key == "name" or not any(named_by_algorithm({key: value}))}
+    return config or {}
 
 
 def _run_around(checkpoint: Path) -> Path | None:

@@ -42,7 +42,7 @@ class SweepFile(Struct, forbid_unknown_fields=True, omit_defaults=True):
     search: bool  # the trials come from `--trials`, and not from a grid
     vary: Vary
     base: dict[str, Any]  # the config of the lists' first values, from which each trial's is built
-    sizes: Values = {}  # what `sized_for_environment` chose. It is timed once, so that all runs get the same
+    sizes: Values = {}  # what `suited_to_environment` chose. It is timed once, so that all runs get the same
     trials: list[Trial] = []
     seeds: int = 0  # for each trial
     given: Given | None = None

@@ -20,7 +20,7 @@ from protocol.secrets import has_secrets, leaves
 from protocol.settings import Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.config import Tree, read_settings, read_without_defaults, settings_by_origin
-from repertory._launch.defaults import BUDGETS, read_new_settings, sized_for_environment
+from repertory._launch.defaults import BUDGETS, read_new_settings, suited_to_environment
 from repertory._launch.prepare import check_runnable, sized_for_dataset
 from repertory._launch.trust import check_trusted, trusting, trusts_everything
 from repertory._launch.warm_start import with_start_file
@@ -187,7 +187,7 @@ class Plan:
             try:
                 built = build_experiment(with_start_file(self.settings(values)))
                 sized = (
-                    built if self.stored else sized_for_environment(built, self.source, changes, placement.serial)[0]
+                    built if self.stored else suited_to_environment(built, self.source, changes, placement.serial)[0]
                 )
                 fitted = sized if self.stored else sized_for_dataset(sized, self.source, changes)[0]
                 check_runnable(fitted, out, placement)

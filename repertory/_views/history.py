@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from protocol.formats.files import write_atomically
-from protocol.formats.metrics import Row, decode_metrics
+from protocol.formats.metrics import CHOSEN_SCORE, Row, decode_metrics
 from protocol.formats.run_folder import RunFolder, Tail
 from protocol.transport.packing import Array
 from repertory._views.chart import to_png
@@ -13,6 +13,7 @@ from repertory._views.chart import to_png
 # Candidates for a run's score curve, in order of preference: title, kind of row, key of the value, key of its spread.
 SCORES = (
     ("Elo", "evaluation", "elo", "elo_interval"),
+    ("Evaluation score", "evaluation", CHOSEN_SCORE, ""),
     ("Self-play score", "evaluation", "self_play_score", ""),
     ("Evaluation return", "evaluation", "mean_return", "std_return"),
     ("Return while exploring", "learner", "mean_return", ""),

@@ -13,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from protocol.formats.metrics import CHOSEN_SCORE
 from protocol.formats.run_folder import ENDED, RunFolder, RunStatus
 from protocol.messages import Report
 from protocol.shards import whole_tables
@@ -79,10 +80,9 @@ def _curves(history: History) -> Iterator[Gauge]:
     for task in history.tasks()[:8]:
         sources = {"return": ("learner", "mean_return")}  # each label's kind of row, and its key there
         if not task:
-            has_elo = len(history.points("evaluation", task, "step", "elo_interval"))
-            sources["evaluation"] = ("evaluation", "elo" if has_elo else "mean_return")
-            if len(history.points("evaluation", task, "step", "self_play_score")):
-                sources["evaluation"] = ("evaluation", "self_play_score")
+            scores = (name for name in ("self_play_score", CHOSEN_SCORE) if _has(history, task, name))
+            plain = "elo" if _has(history, task, "elo_interval") else "mean_return"
+            sources["evaluation"] = ("evaluation", next(scores, plain))
         max_losses = 1 if task else 3
         for name in history.losses(task)[:max_losses]:
             sources[name] = ("learner", name)
@@ -90,6 +90,10 @@ def _curves(history: History) -> Iterator[Gauge]:
             points = history.points(kind, task, "step", name)
             if len(points):
                 yield f"{task} {label}".strip(), Text(sparkline(points), "cyan"), short(points[-1, 1])
+
+
+def _has(history: History, task: str, name: str) -> bool:
+    return len(history.points("evaluation", task, "step", name)) > 0
 
 
 def _replay(status: RunStatus) -> Iterator[Gauge]:

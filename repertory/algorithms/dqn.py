@@ -1,7 +1,7 @@
 """DQN (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018) and Ape-X (Horgan et al., 2018)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, cast
@@ -14,14 +14,16 @@ from torch.nn import functional
 from torch.optim import Optimizer
 
 from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.choices import Choice, Memory
 from protocol.interfaces.clock import Clock
 from protocol.interfaces.inputs import Input, network_input
 from protocol.interfaces.job import Columns, Context, Loss, Outcome, Read, Update, Write
 from protocol.interfaces.task import Cut, Task
 from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
-from protocol.settings import Schedule
+from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, Chunks, TableSpec, Window
 from protocol.transport.packing import Array
+from repertory.algorithms.goals import Hindsight, hindsight_choices, hindsight_goals
 from repertory.estimators.targets import (
     actor_targets,
     best_legal,
@@ -116,6 +118,7 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
             "large rewards.",
         ),
     ] = math.inf
+    hindsight: Hindsight = "auto"
     chunk_length: Annotated[
         int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends to replay.")
     ] = 25
@@ -179,6 +182,13 @@ class DQN(Algorithm[DQNSettings]):
         "evaluation.share": 0.05,
         "stop.steps": 500_000,
     }
+
+    def __init__(self, settings: DQNSettings, run: Settings, task: Task) -> None:
+        super().__init__(settings, run, task)
+        self.hindsight = hindsight_goals(settings.hindsight, task)
+
+    def choices(self, memory: Callable[[], Memory | None]) -> list[Choice]:
+        return hindsight_choices(self.hindsight)
 
     @property
     def cut(self) -> Cut:

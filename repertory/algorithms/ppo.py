@@ -4,8 +4,8 @@ Actors send unrolls to a queue. One update takes a batch of them, and makes seve
 """
 
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, cast
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import torch
 from msgspec import Meta
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
+from repertory.estimators.novelty import fingerprints, first_visits
 from repertory.extend import (
     ActionDistribution,
     ActionHead,
@@ -20,6 +21,7 @@ from repertory.extend import (
     ActorCriticPolicy,
     Algorithm,
     Batch,
+    Choice,
     Clock,
     Columns,
     Context,
@@ -28,6 +30,7 @@ from repertory.extend import (
     Input,
     InputError,
     Loss,
+    Memory,
     Moments,
     NormalizedBodySettings,
     Outcome,
@@ -43,17 +46,28 @@ from repertory.extend import (
     network_input,
     tensors_of,
 )
+from repertory.networks.adaptation import FADE, FIRST_GAMMA, Horizon, RewardRarity
 
 QUEUE = "unrolls"
 RETURN_STATISTICS_RATE = 0.05  # of the moving average of the returns' moments, for each update
 RETURN_RESOLUTION = 1e-7  # a deviation of returns below this fraction of their mean is rounding error
 MAX_LOG_RATIO = 5.0  # bounds the loss of an action that the policy has come to favour far more than its actor did
+LSTM_UNITS = 64  # where `lstm = "auto"` finds that a core is needed
+NOVELTY_DECAY = 0.9  # of a new observation's credit, for each step back
+LENGTHENED = "Episodes pay early and little after, so algorithm.gamma has risen to make the horizon ten episodes"
+EXPLORING = "Rewards are rare, so steps to observations that are new in their episode are favoured for now"
 Weight = Annotated[float, Meta(ge=0, le=1000)]
 
 
 class PPOSettings(NormalizedBodySettings, frozen=True):
-    gamma: Annotated[float, Meta(ge=0, le=1, description="Discount factor.")] = 0.99
-    gae_lambda: Annotated[float, Meta(ge=0, le=1, description="Lambda of generalised advantage estimation.")] = 0.9
+    gamma: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | Literal["auto"],
+        Meta(description="Discount factor. `auto` starts at 0.99, and rises once that favours an early gain."),
+    ] = "auto"
+    gae_lambda: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | Literal["auto"],
+        Meta(description="Lambda of generalised advantage estimation. `auto` is 0.9, and 0.99 once `gamma` has risen."),
+    ] = "auto"
     unroll_length: Annotated[
         int, Meta(ge=1, le=4096, description="Steps in an unroll. `learner.batch_size` counts unrolls.")
     ] = 64
@@ -80,7 +94,20 @@ class PPOSettings(NormalizedBodySettings, frozen=True):
         float,
         Meta(gt=0, le=100, description="Initial standard deviation of continuous actions, whose bounds are -1 and 1."),
     ] = 0.7
-    lstm: Annotated[int, Meta(ge=0, le=16_384, description="Units of the LSTM core. 0: no LSTM.")] = 0
+    novelty: Annotated[
+        Literal["auto"] | bool,
+        Meta(
+            description="Favour steps to observations that are new in their episode, in the first 80% of the budget. "
+            "`auto` does so while rewards are rare."
+        ),
+    ] = "auto"
+    lstm: Annotated[
+        Annotated[int, Meta(ge=0, le=16_384)] | Literal["auto"],
+        Meta(
+            description="Units of the LSTM core. 0: no LSTM. With `auto`, the launch tests whether the environment "
+            "needs memory, and if so sets this or `env.history`."
+        ),
+    ] = "auto"
     max_lag: Annotated[
         int,
         Meta(
@@ -92,8 +119,14 @@ class PPOSettings(NormalizedBodySettings, frozen=True):
         ),
     ] = 1
 
+    @property
+    def lstm_units(self) -> int:
+        return 0 if self.lstm == "auto" else self.lstm
 
-def generalised_advantages(value: Tensor, reward: Tensor, discount: Tensor, played: Tensor, lambda_: float) -> Tensor:
+
+def generalised_advantages(
+    value: Tensor, reward: Tensor, discount: Tensor, played: Tensor, lambda_: Tensor | float
+) -> Tensor:
     """GAE, [batch, time]. value: [batch, time + 1]. reward, discount, played: [batch, time].
 
     `discount` includes gamma. `played` is False on an episode's `last` row, whose advantage is 0: the step before it
@@ -173,10 +206,12 @@ class PPONetwork(ActorCritic):
     """A policy and a value function. They share a body only where one is costly: with images, or with an LSTM."""
 
     def __init__(self, task: Task, settings: PPOSettings) -> None:
-        super().__init__(task, settings, settings.lstm)
-        self.reward_normalizer = settings.reward_normalizer(settings.gamma)
+        super().__init__(task, settings, settings.lstm_units)
+        self.reward_normalizer = settings.reward_normalizer(FIRST_GAMMA if settings.gamma == "auto" else settings.gamma)
+        self.horizon = Horizon()
+        self.rewards = RewardRarity()
         has_images = any(len(frame.shape) == 3 for frame in task.frames.values())
-        self.critic_body = None if has_images or settings.lstm else settings.body_for(task)
+        self.critic_body = None if has_images or settings.lstm_units else settings.body_for(task)
         self.head = ActionHead(task, self.features, settings.initial_std)
         self.value = PopArt(self.features)
         for layer in self.hidden_layers():
@@ -228,10 +263,17 @@ class PPO(Algorithm[PPOSettings]):
 
     def __init__(self, settings: PPOSettings, run: Settings, task: Task) -> None:
         super().__init__(settings, run, task)
-        if settings.lstm and task.game:
+        if settings.lstm_units and task.game:
             raise InputError(f"algorithm.lstm must be 0 for {task.name}, whose observation is the whole position")
         self.max_lag = settings.max_lag
-        self.stateless = not settings.lstm
+        self.stateless = not settings.lstm_units
+
+    def choices(self, memory: Callable[[], Memory | None]) -> list[Choice]:
+        """A stack of observations where one is enough, as that learns sooner and runs faster than an LSTM."""
+        if self.settings.lstm != "auto" or self.settings.body or not (needed := memory()):
+            return []
+        values = {"env.history": needed.frames} if needed.frames else {"algorithm.lstm": LSTM_UNITS}
+        return [Choice(values, needed.evidence)]
 
     @property
     def cut(self) -> Cut:
@@ -242,8 +284,8 @@ class PPO(Algorithm[PPOSettings]):
 
     def tables(self) -> dict[str, TableSpec]:
         fields = self.task.row_fields() | {"log_probability": Field("float32")}
-        if self.settings.lstm:
-            fields["state"] = Field("float32", (2 * self.settings.lstm,), per_chunk=True)
+        if self.settings.lstm_units:
+            fields["state"] = Field("float32", (2 * self.settings.lstm_units,), per_chunk=True)
         return {QUEUE: self.unroll_queue(fields)}
 
     def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
@@ -271,7 +313,7 @@ class PPOJob:
         # An unroll's final row is there only for its value.
         names = (*self._task.frames, "first", "played", "action", "log_probability", "legal")
         sequences = {name: self._as_sequences(data[name][:, :-1]) for name in names if name in data}
-        if settings.lstm:
+        if settings.lstm_units:
             sequences["state"] = data["state"]
         for epoch in range(settings.epochs):
             sequences |= context.compute(self._targets if epoch else self._first_targets, data)
@@ -282,7 +324,11 @@ class PPOJob:
                 minibatch = dict(zip(sequences, columns, strict=True))
                 terms = context.apply(self._update, minibatch).columns
         played = minibatch["played"]  # the log shows the last minibatch, on which the policy has moved furthest
-        return Outcome({name: (term * played).sum() / played.sum().clamp(min=1) for name, term in terms.items()})
+        metrics = {name: (term * played).sum() / played.sum().clamp(min=1) for name, term in terms.items()}
+        remarks = {LENGTHENED: self._network.horizon.lengthened} if settings.gamma == "auto" else {}
+        if settings.novelty == "auto":
+            remarks[EXPLORING] = data["explores"]
+        return Outcome(metrics, remarks=remarks)
 
     def _normalised(self, data: Columns, context: Context) -> Columns:
         """Add the batch to the normalisers, and give its columns as the networks take them, [batch, time + 1, ...]."""
@@ -291,7 +337,25 @@ class PPOJob:
         network.normalizer.update(observation, context, counted=~last)
         network.reward_normalizer.update(data["reward"], data["discount"], last, context)
         columns = {"reward": network.reward_normalizer(data["reward"]), "first": episode_starts(last)}
-        return {**tensors_of(network.normalizer(observation)), **columns, "played": (~last).float()}
+        columns |= {**tensors_of(network.normalizer(observation)), "played": (~last).float()}
+        return columns | self._novelty({**data, **columns}, context) if self._settings.novelty else columns
+
+    def _novelty(self, data: Columns, context: Context) -> dict[str, Tensor]:
+        """What each step's advantage gains, [batch, time], by the new observations that follow it.
+
+        It is no reward, so it enters no value, and needs no scale. It is 0 where all observations are new.
+        """
+        played, weight = data["played"][:, :-1], context.clock.at(FADE).clamp(max=1)
+        if self._settings.novelty == "auto":
+            self._network.rewards.update(data, context)
+            weight = weight * self._network.rewards.rarity
+        is_new = first_visits(fingerprints(data[name][:, :, -1] for name in self._task.frames), data["first"])[:, 1:]
+        new, steps = context.sum_over_learners(torch.stack([(is_new * played).sum(0), played.sum(0)]))
+        bonus = is_new.float() - new / steps.clamp(min=1)  # for each time, as an unroll's first rows have no past
+        credit = generalised_advantages(
+            torch.zeros_like(data["played"]), bonus, data["discount"][:, :-1], played, NOVELTY_DECAY
+        )
+        return {"novelty": weight * credit, "explores": (weight > 0.5) & (new.sum() < 0.9 * steps.sum())}
 
     def _first_targets(self, data: Columns, context: Context) -> Columns:
         return self._targets(data, context, first_epoch=True)
@@ -303,20 +367,25 @@ class PPOJob:
         features = None if network.critic_body else network(observation, data["first"], data.get("state"))[0]
         value = self.trusted_values(network.values(observation, features), data)
         reward, discount, played = (data[name][:, :-1] for name in ("reward", "discount", "played"))
-        advantage = generalised_advantages(value, reward, settings.gamma * discount, played, settings.gae_lambda)
+        gamma = network.horizon.gamma if settings.gamma == "auto" else settings.gamma
+        lambda_ = network.horizon.gae_lambda if settings.gae_lambda == "auto" else settings.gae_lambda
+        advantage = generalised_advantages(value, reward, gamma * discount, played, lambda_)
         returns = value[:, :-1] + advantage
         mean, variance = mean_and_variance(advantage, played, context)
         if first_epoch:
             network.value.update(*mean_and_variance(returns, played, context))
             network.value.track_advantages(variance)
+            if settings.gamma == "auto":
+                network.horizon.update(value, network.value.std, data, context)
+        advantage = standardised(advantage, mean, network.value.advantage_variance.sqrt())
         return {
-            "advantage": self._as_sequences(standardised(advantage, mean, network.value.advantage_variance.sqrt())),
+            "advantage": self._as_sequences(advantage + data["novelty"] if settings.novelty else advantage),
             "target": self._as_sequences(standardised(returns, network.value.mean, network.value.std)),
         }
 
     def _as_sequences(self, column: Tensor) -> Tensor:
         """What minibatches are drawn from: whole unrolls for an LSTM, and otherwise sequences of one step."""
-        return column if self._settings.lstm else column.flatten(0, 1)[:, None]
+        return column if self._settings.lstm_units else column.flatten(0, 1)[:, None]
 
     def trusted_values(self, value: Tensor, data: Mapping[str, Tensor]) -> Tensor:
         """The values, [batch, time + 1], from which advantages are computed, for a subclass to correct."""

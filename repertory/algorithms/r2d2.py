@@ -60,6 +60,7 @@ class R2D2(DQN):
         "algorithm.chunk_length": 16,
         "algorithm.n_step": 5,
         "algorithm.target_period": 25,
+        "algorithm.hindsight": 0,
         "algorithm.prioritized": True,
         "algorithm.priority_exponent": 0.9,
         # It ends at 1, as any less leaves a rare large reward counted too often.
@@ -80,6 +81,8 @@ class R2D2(DQN):
         super().__init__(settings, run, task)
         if task.game:
             raise InputError(f"r2d2 has nothing to remember in {task.name}, whose observation is the whole position")
+        if self.hindsight:
+            raise InputError("algorithm.hindsight must be 0 for r2d2, whose stored states belong to the real goals")
 
     @property
     def cut(self) -> Cut:

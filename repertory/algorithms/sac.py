@@ -1,7 +1,7 @@
 """Soft actor-critic (Haarnoja et al., 2018), with a learned temperature, n-step returns and a delayed policy."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, cast
 
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
+from repertory.algorithms.goals import Hindsight, hindsight_choices, hindsight_goals
 from repertory.extend import (
     Adam,
     Algorithm,
     Batch,
+    Choice,
     Clock,
     Columns,
     Context,
@@ -23,6 +25,7 @@ from repertory.extend import (
     Input,
     InputError,
     Loss,
+    Memory,
     Noise,
     NormalizedBodySettings,
     Outcome,
@@ -81,6 +84,7 @@ class SACSettings(NormalizedBodySettings, frozen=True):
             "the target is raised. Starting high keeps the policy from settling on the first behaviour that pays."
         ),
     ] = Schedule(start=0.97, end=0, over=0.15)
+    hindsight: Hindsight = "auto"
     chunk_length: Annotated[int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends.")] = 25
 
 
@@ -179,6 +183,10 @@ class SAC(Algorithm[SACSettings]):
             raise InputError(f"SAC takes only Box actions, and {task.name!r} has discrete ones. Use `ppo` or `dqn`")
         if max(settings.extra_entropy.start, settings.extra_entropy.end) >= 1:
             raise InputError("algorithm.extra_entropy must stay below 1, or the temperature would grow without bound")
+        self.hindsight = hindsight_goals(settings.hindsight, task)
+
+    def choices(self, memory: Callable[[], Memory | None]) -> list[Choice]:
+        return hindsight_choices(self.hindsight)
 
     @property
     def cut(self) -> Cut:

@@ -41,10 +41,12 @@ def statistics_due(context: Context) -> bool:
 class ObservationNormalizer(nn.Module):
     """Standardises a network's input: a vector for each dimension, and an image for each channel.
 
+    An achieved and a desired goal get the same statistics, so that equal goals stay equal.
     One-hots and boolean images are left alone. Build the bodies behind it for `normalized_task`.
     """
 
     is_one_hot: Tensor | None
+    swapped_goals: Tensor | None
 
     def __init__(self, task: Task, enabled: bool = True) -> None:
         super().__init__()
@@ -60,6 +62,8 @@ class ObservationNormalizer(nn.Module):
             dtype = torch.float64 if frame.dtype == "float64" else torch.float32
             self.moments.append(Standardizer(frame.shape[-1], 1 / task.scales[name], dtype))
         self.register_buffer("is_one_hot", is_one_hot, persistent=False)
+        swapped_goals = torch.tensor(task.swapped_goals) if enabled and task.swapped_goals else None
+        self.register_buffer("swapped_goals", swapped_goals, persistent=False)
 
     def update(self, observation: Input, context: Context, counted: Tensor | None = None) -> None:
         """Add a batch's observations, with any leading axes, to the statistics. Every learner must call this.
@@ -71,11 +75,13 @@ class ObservationNormalizer(nn.Module):
             assert isinstance(moments, Standardizer)
             values = tensors[name].flatten(0, -2)
             step = _pixel_step(len(values)) if name in self._images else 1
-            if counted is None:
-                moments.update(values[::step], context)
-            else:
+            weights = None
+            if counted is not None:
                 rows = torch.arange(0, len(values), step, device=values.device) // (len(values) // counted.numel())
-                moments.update(values[::step], context, counted.flatten()[rows])
+                weights = counted.flatten()[rows]
+            moments.update(values[::step], context, weights)
+            if name == "observation" and self.swapped_goals is not None:
+                moments.update(values[:, self.swapped_goals], context, weights)
 
     def forward(self, observation: Input) -> Input:
         if not self._names:

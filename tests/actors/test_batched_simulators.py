@@ -18,7 +18,7 @@ from protocol.messages import WeightsInfo
 from repertory._commands.check import rehearse
 from repertory._commands.record_dataset import record
 from repertory._launch.build import build_experiment
-from repertory._launch.defaults import read_new_settings, sized_for_environment
+from repertory._launch.defaults import read_new_settings, suited_to_environment
 
 MODES = ("NEXT_STEP", "SAME_STEP", "DISABLED")
 # Each episode's observations, rewards and discounts. The final row is its `last`.
@@ -111,7 +111,7 @@ def test_a_function_that_fixes_its_width_is_found_out_and_checked():
 
 def test_the_batch_is_sized_to_the_width_with_shorter_unrolls():
     changes = {"env.id": "support.simulators:TorchReach"}
-    run = sized_for_environment(build_experiment(read_new_settings(None, changes)[0]), None, changes)[0].run
+    run = suited_to_environment(build_experiment(read_new_settings(None, changes)[0]), None, changes)[0].run
     sizes = run.actors.count, run.actors.environments, run.learner.batch_size, run.algorithm["unroll_length"]
     assert sizes == (1, 4096, 4096, 16)
 

@@ -9,7 +9,7 @@ from deploy.sizer import SETTLE_SECONDS, Sizer
 from protocol.formats.run_folder import STATUS_FORMAT, RunStatus
 from protocol.messages import Report
 from repertory._launch.build import build_experiment
-from repertory._launch.defaults import read_new_settings, sized_for_environment, using_all_cores
+from repertory._launch.defaults import read_new_settings, suited_to_environment, using_all_cores
 
 
 def experiment_for(changes):
@@ -89,8 +89,8 @@ def test_only_a_run_that_names_no_actors_takes_all_cores():
 def test_a_serial_run_chooses_no_size_by_the_time():
     changes = {"env.id": "support.cartpoles:Sleepy", "env.kwargs.seconds": 0.02, "actors.concurrent": False}
     experiment = experiment_for(changes)
-    assert sized_for_environment(experiment, None, changes)[0].run.actors.environments < 16
-    assert sized_for_environment(experiment, None, changes, serial=True)[0].run == experiment.run
+    assert suited_to_environment(experiment, None, changes)[0].run.actors.environments < 16
+    assert suited_to_environment(experiment, None, changes, serial=True)[0].run == experiment.run
 
 
 @pytest.mark.slow

@@ -7,13 +7,14 @@ from typing import Any
 from gymnasium import Space
 
 from actors.environments.contract import ContractError
+from actors.environments.info_columns import SUCCESS_KEYS
 from actors.environments.multi_agent.interface import Turn
 from actors.environments.one_copy import has_several_agents
 from actors.environments.spaces.observations import MASK_KEY
 from actors.environments.spaces.records import AnySpace
 from protocol.errors import InputError
 
-RESULT_KEYS = ("is_success", "statistics")
+RESULT_KEYS = (*SUCCESS_KEYS, "statistics")
 
 
 def adapt(name: str, env: Any) -> "Parallel | TurnBased":

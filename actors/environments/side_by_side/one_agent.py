@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from actors.environments.hindsight import Relabelling
 from actors.environments.side_by_side.processes import Calls
 from actors.environments.trial import adapters
 from actors.environments.vector import Environments
@@ -13,6 +14,7 @@ from protocol.formats.spaces import Spaces
 from protocol.interfaces.task import Situation, Task
 from protocol.messages import Episode
 from protocol.settings import Settings
+from protocol.tables import Chunks
 from protocol.transport.packing import Array
 
 
@@ -41,14 +43,15 @@ class Arrival:
     length: int
     episodes: list[Episode]
     raised: dict[int, tuple[float, int, str]]
+    relabelled: list[Chunks]
 
 
 def build(run: Settings, spaces: Spaces, info_keys: Sequence[str]) -> Environments:
     return Environments(run.env, 1, run.actors.threads, info_keys, spaces.reading, spaces)
 
 
-def reset(copy: Environments, seed: np.random.SeedSequence) -> Arrival:
-    copy.reset(seed)
+def reset(copy: Environments, seed: np.random.SeedSequence, relabelling: Relabelling | None = None) -> Arrival:
+    copy.reset(seed, relabelling)
     return _arrival(copy, None)
 
 
@@ -59,7 +62,8 @@ def step(copy: Environments, action: Array) -> Arrival:
 def _arrival(copy: Environments, row: dict[str, Array] | None) -> Arrival:
     ended = bool(copy.ended[0])
     episodes = copy.episodes() if ended else []
-    return Arrival(row, copy.situation, ended, float(copy.scores[0]), int(copy.lengths[0]), episodes, copy.raised)
+    score, length = float(copy.scores[0]), int(copy.lengths[0])
+    return Arrival(row, copy.situation, ended, score, length, episodes, copy.raised, copy.relabelled)
 
 
 class EnvironmentApart:

@@ -31,6 +31,7 @@ from protocol.transport.packing import Array
 
 MIN_IMAGE_SIDE = 3
 MASK_KEY = "action_mask"
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 Float = Literal["float32", "float64"]
 
 
@@ -47,6 +48,16 @@ class Flat:
         self._parts = parts
         self.sizes = [size for space in parts.values() for size in _one_hot_sizes(space)]  # as `OneHots` takes them
         self.frame = Field(dtype, (sum(self.sizes),))
+
+    def swapped(self, one: str, other: str) -> tuple[int, ...]:
+        """The order of the vector's values in which two keys have changed places. Empty if their sizes differ."""
+        owners = np.repeat([str(keys[:1]) for keys in self._parts], list(map(spaces.flatdim, self._parts.values())))
+        ours, theirs = (np.flatnonzero(owners == str((key,))) for key in (one, other))
+        if len(ours) != len(theirs):
+            return ()
+        order = np.arange(len(owners))
+        order[ours], order[theirs] = theirs, ours
+        return tuple(order.tolist())
 
     def many(self, observations: Any) -> Array:
         parts = [_flatten_batch(space, part_at(observations, keys)) for keys, space in self._parts.items()]

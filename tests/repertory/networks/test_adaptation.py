@@ -1,0 +1,45 @@
+"""PPO's horizon and its novelty, by values worked out by hand."""
+
+import pytest
+import torch
+
+from learner.update import TrainingContext
+from protocol.settings import LearnerSettings
+from repertory.estimators.novelty import fingerprints, first_visits
+from repertory.networks.adaptation import Horizon, RewardRarity
+
+CONTEXT = TrainingContext(LearnerSettings(), torch.device("cpu"))
+
+
+def test_an_observation_is_new_once_in_each_episode():
+    observations = torch.eye(3)[torch.tensor([[0, 1, 0, 2, 1, 1, 0, 1]])]
+    first = torch.arange(8)[None] == 5
+    assert first_visits(fingerprints([observations]), first)[0].tolist() == [1, 1, 0, 1, 0, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "terminates", "rarity"),
+    [((0, 0), True, 1), ((-1, -1), False, 1), ((1, 1), True, 0.5), ((-1, 20), False, 0.5)],
+)
+def test_rewards_are_rare_while_few_unrolls_have_one_that_tells_actions_apart(rewards, terminates, rarity):
+    """One unroll in eight has these two rewards and then its `last` row."""
+    data = {"reward": torch.full((8, 3), float(rewards[0])), "discount": torch.ones(8, 3)}
+    data["last"] = torch.zeros(8, 3, dtype=torch.bool)
+    data["reward"][0], data["discount"][0, 1], data["last"][0, 2] = torch.tensor([*rewards, 0]), not terminates, True
+    counter = RewardRarity()
+    counter.update(data, CONTEXT)
+    assert counter.rarity.item() == rarity
+
+
+@pytest.mark.parametrize(
+    ("length", "first_value", "gamma"),
+    [(1000, 30, 0.9999), (1000, 4, 0.99), (1000, -30, 0.99), (100, 40, 0.99)],
+    ids=["early gain", "even", "early cost", "short episodes"],
+)
+def test_the_horizon_becomes_ten_episodes_once_their_starts_are_worth_too_much(length, first_value, gamma):
+    """Each episode scores 40, which spread over 1,000 steps is worth 4 at its start."""
+    first = (torch.arange(length + 1) == 1).expand(16, -1)
+    data = {"first": first, "played": torch.ones(16, length + 1), "reward": torch.full(first.shape, 40 / length)}
+    horizon = Horizon()
+    horizon.update(first * first_value, torch.tensor(5.0), data, CONTEXT)
+    assert horizon.gamma.item() == pytest.approx(gamma)
