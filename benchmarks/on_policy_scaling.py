@@ -68,9 +68,9 @@ def race(seeds: int = 3, count: int = 16) -> None:
         print(f"seed {seed}: {count} actors {seconds:.0f} s and {steps:,} steps, one {alone:,} steps", flush=True)
 
 
-def rescaled(seed: int = 0, middle: int = 16, steps: int = 400_000, growth: int = 8) -> None:
-    """The final score with two actors, and --middle of them in the middle third. The steps do not sleep."""
-    settings = {"env.kwargs.seconds": 0, "stop.steps": steps, "seed": seed, "learner.max_batch_growth": growth}
+def rescaled(seed: int = 0, middle: int = 16, steps: int = 400_000, growth: int = 8, sleep: float = 0.001) -> None:
+    """The final score with two actors, and --middle of them in the middle third."""
+    settings = {"env.kwargs.seconds": sleep, "stop.steps": steps, "seed": seed, "learner.max_batch_growth": growth}
     with live_run("ppo", ENDLESS | settings, 2) as run:
         for third, count in enumerate((middle, 2), start=1):
             while run.status()["env_steps"] < third * steps / 3:

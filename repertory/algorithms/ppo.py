@@ -55,7 +55,7 @@ MAX_LOG_RATIO = 5.0  # bounds the loss of an action that the policy has come to 
 LSTM_UNITS = 64  # where `lstm = "auto"` finds that a core is needed
 NOVELTY_DECAY = 0.9  # of a new observation's credit, for each step back
 LENGTHENED = "Episodes pay early and little after, so algorithm.gamma has risen to make the horizon ten episodes"
-EXPLORING = "Rewards are rare, so steps to observations that are new in their episode are favoured for now"
+EXPLORING = "No reward has come yet. Until some do, steps to observations that are new in their episode are favoured"
 Weight = Annotated[float, Meta(ge=0, le=1000)]
 
 
@@ -98,7 +98,7 @@ class PPOSettings(NormalizedBodySettings, frozen=True):
         Literal["auto"] | bool,
         Meta(
             description="Favour steps to observations that are new in their episode, in the first 80% of the budget. "
-            "`auto` does so while rewards are rare."
+            "`auto` does so if the first updates see no reward, until rewards come."
         ),
     ] = "auto"
     lstm: Annotated[
@@ -350,6 +350,7 @@ class PPOJob:
             self._network.rewards.update(data, context)
             weight = weight * self._network.rewards.rarity
         is_new = first_visits(fingerprints(data[name][:, :, -1] for name in self._task.frames), data["first"])[:, 1:]
+        is_new = is_new & ((data["discount"] != 0) | (data["reward"] != 0))[:, :-1]  # an unpaid end is no discovery
         new, steps = context.sum_over_learners(torch.stack([(is_new * played).sum(0), played.sum(0)]))
         bonus = is_new.float() - new / steps.clamp(min=1)  # for each time, as an unroll's first rows have no past
         credit = generalised_advantages(

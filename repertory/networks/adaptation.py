@@ -11,8 +11,8 @@ LONG_LAMBDA = 0.99  # a critic learns far rewards slowly, so advantages must the
 LONG_EPISODES = 10  # the lengthened horizon, in episodes, so that their last rewards count nearly as their first
 EPISODE_DECAY = 0.98  # of the sums over episodes, for each update
 LEAST_EPISODES = 8
-REWARD_DECAY = 0.9  # of the counts of unrolls, for each update
-RARE = 0.25  # the share of unrolls with a reward, from which rewards alone are left to lead
+PATIENT_UPDATES = 24  # without any reward. Novelty narrows a policy, which costs where chance alone finds rewards
+ENOUGH_REWARDS = 16  # unrolls that have one. From then on rewards alone lead
 FADE = Schedule(start=3, end=0, over=0.8)  # cut off at 1, it falls from about half of the budget
 
 
@@ -60,25 +60,26 @@ class Horizon(nn.Module):
 
 
 class RewardRarity(nn.Module):
-    """Counts the recent unrolls whose rewards tell good actions from bad."""
+    """Counts the unrolls whose rewards tell good actions from bad."""
 
-    counts: Tensor  # of those, and of all
+    rewarded: Tensor
+    waited: Tensor  # updates before the first of them
     per_task = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("counts", torch.zeros(2))
+        for name in ("rewarded", "waited"):
+            self.register_buffer(name, torch.zeros(()))
 
     def update(self, data: Columns, context: Context) -> None:
         """A constant reward tells nothing, unless a termination ends it."""
         reward, played = data["reward"], ~data["last"]
         varies = reward.where(played, -torch.inf).amax(1) > reward.where(played, torch.inf).amin(1)
         ends = (played & (data["discount"] == 0) & (reward != 0)).any(1)
-        added = torch.stack([(varies | ends).sum(), played.any(1).sum()]).float()
-        self.counts.mul_(REWARD_DECAY).add_(context.sum_over_learners(added))
+        self.rewarded.add_(context.sum_over_learners((varies | ends).sum().float()))
+        self.waited.add_(self.rewarded == 0)
 
     @property
     def rarity(self) -> Tensor:
-        """1 while no unroll has had such a reward, and 0 once RARE of them do."""
-        share = self.counts[0] / self.counts[1].clamp(min=1)
-        return (RARE - share).clamp(min=0) / RARE
+        """1 once PATIENT_UPDATES have had no such reward, and 0 again once ENOUGH_REWARDS unrolls have one."""
+        return (self.waited >= PATIENT_UPDATES) * (ENOUGH_REWARDS - self.rewarded).clamp(min=0) / ENOUGH_REWARDS

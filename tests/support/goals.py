@@ -1,4 +1,4 @@
-"""Environments with goals, and one whose discounted return misleads."""
+"""Environments with goals, with a success that the return does not show, and with a far reward."""
 
 import gymnasium
 import numpy as np
@@ -94,3 +94,19 @@ class Gamble(gymnasium.Env):
     def step(self, action):
         info = {"success": action == 1, "statistics": {"speed": 3 + 4 * action}}
         return np.zeros(1, np.float32), 1.0 - action, True, False, info
+
+
+class Corridor(gymnasium.Env):
+    """Pays at its far end. Of four actions one leads on and the others back, so chance never gets there."""
+
+    observation_space = spaces.Discrete(16)
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self.place = self.place + 1 if action == self.place % 4 else max(0, self.place - 1)
+        self.steps += 1
+        return self.place, float(self.place == 15), self.place == 15, self.steps == 30, {}

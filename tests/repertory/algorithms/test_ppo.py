@@ -103,3 +103,18 @@ def test_it_recalls_a_cue_only_with_its_lstm(lstm, low, high, tmp_path):
     changes |= {"stop.updates": 40, "evaluation.episodes": 0, "learner.learning_rate": 5e-3}
     run = repertory.train("ppo", env="Repertory/Recall-v0", out=tmp_path, settings=changes, serial=True)
     assert low <= repertory.evaluate(run)["mean_return"] <= high
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("novelty", "score"), [("auto", 1), (False, 0)])
+def test_it_finds_a_far_reward_only_by_novelty_and_the_log_says_so(novelty, score, tmp_path):
+    changes = {"algorithm.novelty": novelty, "algorithm.unroll_length": 16, "algorithm.minibatches": 2}
+    changes |= {
+        "stop.updates": 70,
+        "evaluation.episodes": 0,
+        "learner.learning_rate": 3e-3,
+        "learner.log_seconds": 0.01,
+    }
+    run = repertory.train("ppo", env="goals:Corridor", out=tmp_path, settings=changes, serial=True)
+    assert repertory.evaluate(run, episodes=1)["mean_return"] == score
+    assert (tmp_path / "learner.log").read_text().count("No reward has come yet") == score

@@ -6,7 +6,7 @@ import torch
 from learner.update import TrainingContext
 from protocol.settings import LearnerSettings
 from repertory.estimators.novelty import fingerprints, first_visits
-from repertory.networks.adaptation import Horizon, RewardRarity
+from repertory.networks.adaptation import PATIENT_UPDATES, Horizon, RewardRarity
 
 CONTEXT = TrainingContext(LearnerSettings(), torch.device("cpu"))
 
@@ -19,7 +19,7 @@ def test_an_observation_is_new_once_in_each_episode():
 
 @pytest.mark.parametrize(
     ("rewards", "terminates", "rarity"),
-    [((0, 0), True, 1), ((-1, -1), False, 1), ((1, 1), True, 0.5), ((-1, 20), False, 0.5)],
+    [((0, 0), True, 1), ((-1, -1), False, 1), ((1, 1), True, 15 / 16), ((-1, 20), False, 15 / 16)],
 )
 def test_rewards_are_rare_while_few_unrolls_have_one_that_tells_actions_apart(rewards, terminates, rarity):
     """One unroll in eight has these two rewards and then its `last` row."""
@@ -28,6 +28,8 @@ def test_rewards_are_rare_while_few_unrolls_have_one_that_tells_actions_apart(re
     data["reward"][0], data["discount"][0, 1], data["last"][0, 2] = torch.tensor([*rewards, 0]), not terminates, True
     counter = RewardRarity()
     counter.update(data, CONTEXT)
+    assert counter.rarity.item() == 0, "chance gets its turn first"
+    counter.waited.fill_(PATIENT_UPDATES)
     assert counter.rarity.item() == rarity
 
 
