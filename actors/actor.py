@@ -55,8 +55,9 @@ class Actor:
         torch.manual_seed(int(self._seed.generate_state(1)[0]))
         self._replay = ReplayClient(Channel(role_context.connect()))
         self._weights = WeightsClient(experiment, self._replay, device)
-        # Its lines go to the role's own log, as the run folder may be on another host.
-        self._compiler = Compiler.of(experiment.run, role_context.repeatable, logging.getLogger(__name__).info)
+        # Only a serial run stands still for it. Otherwise the run folder may be on another host.
+        log = role_context.folder.log if role_context.repeatable else logging.getLogger(__name__).info
+        self._compiler = Compiler.of(experiment.run, role_context.repeatable, log)
         self._players = [self._start(algorithm, role_context.copies) for algorithm in experiment.algorithms.values()]
         self._pause = FIRST_PAUSE
         report = Report("actor", role_context.slot, device=str(device), threads=torch.get_num_threads())

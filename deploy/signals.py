@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from protocol.process.lifecycle import PROGRESS
+
 
 @contextmanager
 def stop_requests() -> Iterator[list[str]]:
@@ -18,6 +20,7 @@ def stop_requests() -> Iterator[list[str]]:
         if number == signal.SIGHUP and requests:
             return  # a closing terminal sends it twice, which is no request to hurry
         requests.append(signal.Signals(number).name)
+        PROGRESS.stopping = True
         if len(requests) > 2:  # the loop may be stuck in the user's code
             raise KeyboardInterrupt
 
@@ -30,5 +33,6 @@ def stop_requests() -> Iterator[list[str]]:
     try:
         yield requests
     finally:
+        PROGRESS.stopping = False
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -4,6 +4,8 @@ Each step is stored again, as if a goal that its episode achieved later had been
 the environment, which has `compute_reward` and each step's `info`. Replay and the learner get ordinary chunks.
 """
 
+import inspect
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,10 +14,11 @@ import numpy as np
 from gymnasium import spaces
 
 from actors.environments.copies import Copies
-from actors.environments.info_columns import success_in
+from actors.environments.info_columns import as_number, success_in
 from actors.environments.spaces.observations import ACHIEVED, DESIRED, Observations
 from actors.environments.spaces.records import AnySpace, nested, part_at, to_record
 from actors.environments.wrapper_stack import attribute_of, layers
+from protocol.errors import InputError
 from protocol.finite import check_finite
 from protocol.interfaces.task import Cut, compacted
 from protocol.tables import Chunks
@@ -24,10 +27,14 @@ from protocol.transport.packing import Array
 LONGEST_PIECE = 1000  # rows. A longer episode is relabelled in pieces
 
 
+def shows_goals(space: AnySpace) -> bool:
+    return isinstance(space, spaces.Dict) and {ACHIEVED, DESIRED} <= space.keys()
+
+
 def has_goals(env: Any) -> bool:
     """Whether one copy's steps can be relabelled. Behind a `RewardWrapper`, `compute_reward` is not what it pays."""
     space = env.observation_space
-    if not (isinstance(space, spaces.Dict) and {ACHIEVED, DESIRED} <= space.keys()):
+    if not shows_goals(space):
         return False
     if to_record(space[ACHIEVED]).shape != to_record(space[DESIRED]).shape:
         return False
@@ -118,12 +125,22 @@ class _Outcomes:
     ) -> None:
         self._compute_reward = attribute_of(env, "compute_reward")
         self._compute_terminated = attribute_of(env, "compute_terminated")
+        try:
+            inspect.signature(self._compute_reward).bind(ACHIEVED, DESIRED, "info")
+        except TypeError:
+            raise InputError("the environment's compute_reward must take (achieved_goal, desired_goal, info)") from None
         self._infos = infos
         self._achieved = [_taken(space[ACHIEVED], seen[ACHIEVED], time) for time in range(len(infos))]
         desired = [_taken(space[DESIRED], seen[DESIRED], time) for time in range(len(infos))]
         # `step` may pay more than `compute_reward` knows of, such as a penalty for a crash. That stays.
         self._extras = [played["reward"][time] - self._reward(desired[time], time) for time in range(len(infos) - 1)]
         end = len(infos) - 2
+        missed, reached = self._reward(desired[end], end), self._reward(self._achieved[-1], end)
+        if missed > reached and not math.isclose(missed, reached, rel_tol=1e-3, abs_tol=1e-6):
+            raise InputError(
+                f"the environment's compute_reward pays {missed:g} for missing a goal, and only {reached:g} for "
+                "reaching it. Correct it, or set algorithm.hindsight = 0"
+            )
         terminated = played["discount"][end] == 0
         self.ended_at_goal = bool(terminated and self._succeeded(desired[end], end))
         self._failure_at = end if terminated and not self.ended_at_goal else None
@@ -152,7 +169,11 @@ class _Outcomes:
 
 
 def _number(reward: Any) -> float:
-    return float(np.asarray(reward).item())
+    if (number := as_number(reward)) is None:
+        raise InputError(
+            f"the environment's compute_reward gave {reward!r:.80} for one pair of goals, and not a number"
+        )
+    return number
 
 
 def _taken(space: AnySpace, values: Any, times: Array | int) -> Any:

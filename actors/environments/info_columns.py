@@ -65,7 +65,7 @@ class InfoColumns:
             given.update(own)
         statistics = {}
         for name, value in given.items():
-            number = _as_number(value)
+            number = as_number(value)
             if number is not None and abs(number) <= MAX_MAGNITUDE:  # which rules out NaN
                 statistics[str(name).encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")] = number
         if len(statistics) <= MAX_STATISTICS:
@@ -88,7 +88,7 @@ class InfoColumns:
             given = self._given(key, index)
             if given is None:
                 continue
-            number = _as_number(given)
+            number = as_number(given)
             if number is None or not np.isfinite(number):
                 raise ValueError(
                     f"environment {self._environment!r} gave an info[{key!r}] that is not one finite number"
@@ -114,7 +114,7 @@ def _is_mask(name: Any, batched: Mapping[str, Any]) -> bool:
     return str(name).startswith("_") and name[1:] in batched
 
 
-def _as_number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     """`value` as a float, if it is a number, a bool or an array of one of them."""
     if isinstance(value, float):
         return float(value)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from actors.environments.builtin import outside
 from actors.environments.contract import refusing_kwargs
 from actors.environments.copies import Copies
-from actors.environments.hindsight import has_goals
+from actors.environments.hindsight import has_goals, shows_goals
 from actors.environments.ids import Kind, kind_of
 from actors.environments.normalizing_wrappers import DROPPED
 from actors.environments.registry import find_game, find_source
@@ -71,6 +71,8 @@ def _try_out(settings: EnvSettings, reading: Reading) -> Task:
     notices = []
     if dropped := environments.vector.metadata.get(DROPPED):
         notices.append(f"  Wrappers that give way to the algorithm's own normalisation: {', '.join(dropped)}")
+    if shows_goals(environments.vector.single_observation_space) and not spaces.goals:
+        notices.append("  Goals: not relabelled, which needs single copies with `compute_reward` and no RewardWrapper")
     return recorded_task(settings, spaces, notices)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from protocol.compiling.programs import CudaGraph, Library, Program
 from protocol.compiling.recording import Function, Recording, Tensors, record
 from protocol.interfaces.clock import Clock
-from protocol.process.lifecycle import building
+from protocol.process.lifecycle import PROGRESS, building
 from protocol.settings import Settings
 
 WARM_UP_CALLS = 10  # optimizers make their state in the first, and a shape that is this rare is left alone
@@ -101,7 +101,7 @@ class _Plan:
         calls = WARM_UP_CALLS + 1
         free = program.cached and not self._compiler.repeatable
         cost = LEAST_GAIN_SECONDS if free else program.seconds_to_build
-        while self._compiler.mode == "auto" and self._gain(calls, began) < cost:
+        while PROGRESS.stopping or (self._compiler.mode == "auto" and self._gain(calls, began) < cost):
             calls += 1
             yield self._function
         if self._recording.fault:
@@ -113,7 +113,7 @@ class _Plan:
         self._compiler.building.add(program)
         try:
             while not program.ready():
-                if self._compiler.repeatable:
+                if self._compiler.repeatable and not PROGRESS.stopping:
                     with building():
                         time.sleep(0.05)
                 else:

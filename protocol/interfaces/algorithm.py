@@ -88,7 +88,7 @@ class Algorithm(ABC, Generic[S]):
         return {self.task.name: self}
 
     def choices(self, memory: Callable[[], Memory | None]) -> list[Choice]:
-        """Settings that suit this task, for a new run. `memory` tests the environment, which takes about a second."""
+        """Settings that suit this task, for a new run. `memory` tests the environment, or gives None if it cannot."""
         return []
 
     @property

@@ -12,7 +12,7 @@ class Choice(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """What the launch found in random play, where an observation hides something that earlier ones show."""
+    """What the launch found in random play, of what an observation hides and earlier ones show."""
 
-    frames: int  # the stack that shows it, or 0 if that takes the whole episode
+    frames: int  # the stack that shows it: 1 if nothing is hidden, and 0 if it takes the whole episode
     evidence: str  # the start of a sentence

@@ -23,6 +23,7 @@ class Progress:
 
     count: int = 0  # rises with each step of the role, and with each part that it builds
     building: int = 0  # how many `building` blocks are under way
+    stopping: bool = False  # a signal has asked this process to stop, so no long wait should begin or go on
 
 
 PROGRESS = Progress()

@@ -51,7 +51,7 @@ def rebuild(run: StoredRun, changes: Mapping[str, Any], saved: Checkpoint | None
     # An environment whose settings have changed, such as the path of its data, may be impossible to build as it was.
     old = stored_experiment(run.folder, trained, try_environments=trained.env == settings.env)
     new = build_experiment(settings, like=old)
-    changed = changed_settings(old.run, new.run)
+    changed = [key for key in changed_settings(old.run, new.run) if not key.startswith(("stop.", "evaluation."))]
     if problem := _replay_mismatch(old, new):
         raise InputError(f"with the change of {', '.join(changed)}, {problem}. {advice}")
     return old, new

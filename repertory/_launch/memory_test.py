@@ -29,6 +29,7 @@ LEAST_ERRORS = 5.0  # standard errors of that gain
 ENOUGH = 0.8  # of the largest gain. The shortest stack that has it is chosen
 FITTED = slice(None, STEPS // 2)
 SCORED = slice(STEPS // 2, None)
+NO_MEMORY = Memory(1, "In random play, earlier observations explain little more than the newest alone")
 
 
 class _Play(NamedTuple):
@@ -44,13 +45,13 @@ def can_test(task: Task) -> bool:
     return bool(task.spaces) and not task.images and len(task.frame.shape) == 1 and task.frame.shape[0] <= MAX_VALUES
 
 
-def needed_memory(algorithm: Algorithm[Section]) -> Memory | None:
-    """The least memory that random play calls for, or None if the present observation is enough."""
+def needed_memory(algorithm: Algorithm[Section]) -> Memory:
+    """The least memory that random play calls for."""
     play = _play_randomly(algorithm)
     present, targets = _present_kernel(play), _standardised(_standardised(play.targets).clamp(-CLIP, CLIP))
     baseline = _errors(present, targets)
     if baseline.mean(0).max() < LEAST_GAIN:
-        return None
+        return NO_MEMORY
 
     def gains(remembered: Tensor) -> Tensor:
         """The share of the variance that these features explain, as in `_errors`, or 0 where that is not clear."""
@@ -64,7 +65,7 @@ def needed_memory(algorithm: Algorithm[Section]) -> Memory | None:
     found[0][1] = 0  # a recurrent core is too slow to add for what may not matter to the reward
     largest = max(float(gain.max()) for gain in found.values())
     if not largest:
-        return None
+        return NO_MEMORY
     frames, gain = next((frames, gain) for frames, gain in found.items() if gain.max() >= ENOUGH * largest)
     source = f"the last {frames} observations" if frames else "an episode's earlier observations"
     target = "the next observation" if gain.argmax() else "the reward"

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import repertory
+from deploy.signals import stop_requests
 from learner.update import TrainingContext
 from protocol.compiling.compiled import WARM_UP_CALLS, Compiler
 from protocol.compiling.programs import Library, cache_folder
@@ -103,6 +105,14 @@ def assert_trains_as_eagerly(device):
     assert [float(result["penalty"]) for result in results] == pytest.approx([2 * n / 39 for n in range(STEPS)])
     assert len({float(result["loss"]) for result in results}) == STEPS
     return lines
+
+
+def test_a_serial_run_that_is_told_to_stop_does_not_wait_for_the_compiler(interpreted, monkeypatch):
+    monkeypatch.setattr(Interpreted, "ready", lambda self: signal.raise_signal(signal.SIGINT) or False)
+    with stop_requests() as requests:
+        _, results, lines = trained(steps=WARM_UP_CALLS + 5)
+    assert (requests, len(results)) == (["SIGINT"], WARM_UP_CALLS + 5)
+    assert lines == ["Compiling Regression.loss, which later runs will find ready"]
 
 
 @pytest.mark.slow

@@ -72,6 +72,19 @@ class Bits(gymnasium.Env):
         return self.view(), reward, reward == 0, self.steps == self.bits, {"is_success": reward == 0}
 
 
+def mistaken(mistake):
+    env = Conveyor()
+    right = env.compute_reward
+    wrong = {
+        "gave None": lambda achieved, desired, info: None,
+        "must take": lambda achieved, desired: 0,
+        "for missing a goal": lambda achieved, desired, info: -right(achieved, desired, info),
+    }
+    wrapper = gymnasium.Wrapper(env)
+    wrapper.compute_reward = wrong[mistake]
+    return wrapper
+
+
 def steered():
     env = Conveyor()
     env.action_space = spaces.Box(-1, 1, (1,))

@@ -106,6 +106,12 @@ def test_hindsight_is_refused_where_rewards_cannot_be_computed_again():
         build_algorithm(read_new_settings("dqn", {"env.id": "goals:rescaled", "algorithm.hindsight": 4})[0])
 
 
+@pytest.mark.parametrize("mistake", ["gave None", "must take", "for missing a goal"])
+def test_a_mistake_in_compute_reward_is_named(mistake):
+    with pytest.raises(InputError, match=f"compute_reward.*{mistake}"):
+        outcomes("mistaken", mistake=mistake)
+
+
 def test_equal_goals_stay_equal_when_normalised():
     algorithm = build_algorithm(read_new_settings("dqn", {"env.id": "goals:Conveyor"})[0])
     normalizer = algorithm.networks()["q"].normalizer
