@@ -12,9 +12,11 @@ from protocol.interfaces.task import Cut, Situation, Task
 from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Schedule, Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
+from repertory.algorithms.goals import Hindsight, hindsight_choices, hindsight_goals
 from repertory.algorithms.loss_job import LossJob
 from repertory.estimators.targets import n_step
 from repertory.networks.actor_critic import ActorCritic, ActorCriticPolicy, episode_starts
+from repertory.networks.adaptation import Horizon, Novelty
 from repertory.networks.bodies import BodySettings, NormalizedBodySettings, full_precision
 from repertory.networks.distributions import ActionDistribution
 from repertory.networks.heads import ActionHead
@@ -44,6 +46,8 @@ __all__ = [
     "Explore",
     "Field",
     "Graph",
+    "Hindsight",
+    "Horizon",
     "Input",
     "InputError",
     "Job",
@@ -54,6 +58,7 @@ __all__ = [
     "Muon",
     "Noise",
     "NormalizedBodySettings",
+    "Novelty",
     "Opponents",
     "Outcome",
     "Output",
@@ -76,6 +81,8 @@ __all__ = [
     "follow",
     "frozen_copy",
     "full_precision",
+    "hindsight_choices",
+    "hindsight_goals",
     "legal_input",
     "n_step",
     "network_input",

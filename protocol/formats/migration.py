@@ -121,7 +121,7 @@ def tensors_to_2(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
             network = head.removesuffix("value")
             result[f"{network}horizon.steps"] = tensor.float().new_zeros(())
             result[f"{network}horizon.sums"] = tensor.double().new_zeros(4)
-            result |= {f"{network}rewards.{count}": tensor.float().new_zeros(()) for count in ("rewarded", "waited")}
+            result |= {f"{network}novelty.{count}": tensor.float().new_zeros(()) for count in ("rewarded", "waited")}
     return result
 
 

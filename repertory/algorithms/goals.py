@@ -19,6 +19,7 @@ Hindsight = Annotated[
 
 
 def hindsight_goals(setting: int | Literal["auto"], task: Task) -> int:
+    """`Algorithm.hindsight`, from a setting of the type `Hindsight`."""
     if setting == "auto":
         return GOALS_PER_STEP if task.has_goals else 0
     if setting and not task.has_goals:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from repertory.estimators.novelty import fingerprints, first_visits
 from repertory.extend import (
     ActionDistribution,
     ActionHead,
@@ -27,12 +26,14 @@ from repertory.extend import (
     Context,
     Cut,
     Field,
+    Horizon,
     Input,
     InputError,
     Loss,
     Memory,
     Moments,
     NormalizedBodySettings,
+    Novelty,
     Outcome,
     Read,
     Schedule,
@@ -46,7 +47,6 @@ from repertory.extend import (
     network_input,
     tensors_of,
 )
-from repertory.networks.adaptation import FADE, FIRST_GAMMA, Horizon, RewardRarity
 
 QUEUE = "unrolls"
 RETURN_STATISTICS_RATE = 0.05  # of the moving average of the returns' moments, for each update
@@ -54,6 +54,7 @@ RETURN_RESOLUTION = 1e-7  # a deviation of returns below this fraction of their 
 MAX_LOG_RATIO = 5.0  # bounds the loss of an action that the policy has come to favour far more than its actor did
 LSTM_UNITS = 64  # where `lstm = "auto"` finds that a core is needed
 NOVELTY_DECAY = 0.9  # of a new observation's credit, for each step back
+NOTICEABLE_BONUS = 0.05  # from which the log mentions novelty
 LENGTHENED = "Episodes pay early and little after, so algorithm.gamma has risen to make the horizon ten episodes"
 EXPLORING = "No reward has come yet. Until some do, steps to observations that are new in their episode are favoured"
 Weight = Annotated[float, Meta(ge=0, le=1000)]
@@ -207,9 +208,10 @@ class PPONetwork(ActorCritic):
 
     def __init__(self, task: Task, settings: PPOSettings) -> None:
         super().__init__(task, settings, settings.lstm_units)
-        self.reward_normalizer = settings.reward_normalizer(FIRST_GAMMA if settings.gamma == "auto" else settings.gamma)
+        gamma = Horizon.first_gamma if settings.gamma == "auto" else settings.gamma
+        self.reward_normalizer = settings.reward_normalizer(gamma)
         self.horizon = Horizon()
-        self.rewards = RewardRarity()
+        self.novelty = Novelty()
         has_images = any(len(frame.shape) == 3 for frame in task.frames.values())
         self.critic_body = None if has_images or settings.lstm_units else settings.body_for(task)
         self.head = ActionHead(task, self.features, settings.initial_std)
@@ -345,18 +347,13 @@ class PPOJob:
 
         It is no reward, so it enters no value, and needs no scale. It is 0 where all observations are new.
         """
-        played, weight = data["played"][:, :-1], context.clock.at(FADE).clamp(max=1)
+        novelty, played, discount = self._network.novelty, data["played"], data["discount"][:, :-1]
+        bonus = novelty.bonus((data[name][:, :, -1] for name in self._task.frames), data, context)
         if self._settings.novelty == "auto":
-            self._network.rewards.update(data, context)
-            weight = weight * self._network.rewards.rarity
-        is_new = first_visits(fingerprints(data[name][:, :, -1] for name in self._task.frames), data["first"])[:, 1:]
-        is_new = is_new & ((data["discount"] != 0) | (data["reward"] != 0))[:, :-1]  # an unpaid end is no discovery
-        new, steps = context.sum_over_learners(torch.stack([(is_new * played).sum(0), played.sum(0)]))
-        bonus = is_new.float() - new / steps.clamp(min=1)  # for each time, as an unroll's first rows have no past
-        credit = generalised_advantages(
-            torch.zeros_like(data["played"]), bonus, data["discount"][:, :-1], played, NOVELTY_DECAY
-        )
-        return {"novelty": weight * credit, "explores": (weight > 0.5) & (new.sum() < 0.9 * steps.sum())}
+            novelty.update(data, context)
+            bonus = bonus * novelty.rarity
+        credit = generalised_advantages(torch.zeros_like(played), bonus, discount, played[:, :-1], NOVELTY_DECAY)
+        return {"novelty": credit, "explores": bonus.abs().mean() > NOTICEABLE_BONUS}
 
     def _first_targets(self, data: Columns, context: Context) -> Columns:
         return self._targets(data, context, first_epoch=True)

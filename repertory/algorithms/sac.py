@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from repertory.algorithms.goals import Hindsight, hindsight_choices, hindsight_goals
 from repertory.extend import (
     Adam,
     Algorithm,
@@ -22,6 +21,7 @@ from repertory.extend import (
     Context,
     Cut,
     Explore,
+    Hindsight,
     Input,
     InputError,
     Loss,
@@ -42,6 +42,8 @@ from repertory.extend import (
     follow,
     frozen_copy,
     full_precision,
+    hindsight_choices,
+    hindsight_goals,
     n_step,
     network_input,
     statistics_due,

@@ -1,10 +1,13 @@
 """What PPO adapts during a run: its horizon, and the weight of novelty. Both keep their evidence in buffers."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
 from protocol.interfaces.job import Columns, Context
 from protocol.settings import Schedule
+from repertory.estimators.novelty import fingerprints, first_visits
 
 FIRST_GAMMA, FIRST_LAMBDA = 0.99, 0.9
 LONG_LAMBDA = 0.99  # a critic learns far rewards slowly, so advantages must then rely on it less
@@ -17,7 +20,7 @@ FADE = Schedule(start=3, end=0, over=0.8)  # cut off at 1, it falls from about h
 
 
 class Horizon(nn.Module):
-    """A discount that starts at FIRST_GAMMA, and rises to suit the episodes once it misleads.
+    """A discount that starts at 0.99, and rises to suit the episodes once it misleads.
 
     It misleads where an episode's start is worth far more than its score, spread evenly, would make it. The policy then
     takes an early gain, and gives up the rest of the episode for it.
@@ -25,6 +28,7 @@ class Horizon(nn.Module):
 
     steps: Tensor  # 1 / (1 - gamma)
     sums: Tensor  # of steps, of their rewards, of episodes, and of their first values
+    first_gamma = FIRST_GAMMA
     per_task = True
 
     def __init__(self) -> None:
@@ -59,10 +63,10 @@ class Horizon(nn.Module):
         self.steps.copy_(torch.where(misleads & ~self.lengthened, LONG_EPISODES * length, self.steps))
 
 
-class RewardRarity(nn.Module):
-    """Counts the unrolls whose rewards tell good actions from bad."""
+class Novelty(nn.Module):
+    """A bonus for observations that are new in their episode, which is due while no rewards come."""
 
-    rewarded: Tensor
+    rewarded: Tensor  # unrolls whose rewards tell good actions from bad
     waited: Tensor  # updates before the first of them
     per_task = True
 
@@ -72,7 +76,7 @@ class RewardRarity(nn.Module):
             self.register_buffer(name, torch.zeros(()))
 
     def update(self, data: Columns, context: Context) -> None:
-        """A constant reward tells nothing, unless a termination ends it."""
+        """Count a batch of unrolls. A constant reward tells nothing, unless a termination ends it."""
         reward, played = data["reward"], ~data["last"]
         varies = reward.where(played, -torch.inf).amax(1) > reward.where(played, torch.inf).amin(1)
         ends = (played & (data["discount"] == 0) & (reward != 0)).any(1)
@@ -81,5 +85,15 @@ class RewardRarity(nn.Module):
 
     @property
     def rarity(self) -> Tensor:
-        """1 once PATIENT_UPDATES have had no such reward, and 0 again once ENOUGH_REWARDS unrolls have one."""
+        """1 once the first updates have had no reward, and 0 again once enough unrolls have one."""
         return (self.waited >= PATIENT_UPDATES) * (ENOUGH_REWARDS - self.rewarded).clamp(min=0) / ENOUGH_REWARDS
+
+    def bonus(self, frames: Iterable[Tensor], data: Columns, context: Context) -> Tensor:
+        """[batch, time]: of mean 0, and fading with the budget. `frames` are each [batch, time + 1, ...]."""
+        played = data["played"][:, :-1]
+        unpaid_end = (data["discount"] == 0) & (data["reward"] == 0)  # which is no discovery
+        is_new = first_visits(fingerprints(frames), data["first"])[:, 1:] & ~unpaid_end[:, :-1]
+        # A mean for each time, as an unroll's first rows have no past.
+        new, steps = context.sum_over_learners(torch.stack([(is_new * played).sum(0), played.sum(0)]))
+        bonus: Tensor = (is_new.float() - new / steps.clamp(min=1)) * played
+        return bonus * context.clock.at(FADE).clamp(max=1)

@@ -88,6 +88,7 @@ def test_only_a_run_that_names_no_actors_takes_all_cores():
 
 def test_a_serial_run_chooses_no_size_by_the_time():
     changes = {"env.id": "support.cartpoles:Sleepy", "env.kwargs.seconds": 0.02, "actors.concurrent": False}
+    changes["algorithm.lstm"] = 0  # or a serial run would test its memory, however slow the steps
     experiment = experiment_for(changes)
     assert suited_to_environment(experiment, None, changes)[0].run.actors.environments < 16
     assert suited_to_environment(experiment, None, changes, serial=True)[0].run == experiment.run

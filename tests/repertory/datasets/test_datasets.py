@@ -164,7 +164,7 @@ def test_recurrent_dqn_takes_a_data_set_as_sequences(tmp_path):
     run = repertory.train(
         "r2d2", env=Cue, dataset=cue_dataset(10), actors=0, out=tmp_path / "a", settings=QUICK | small, serial=True
     )
-    assert (inserted(run), run.status()["updates"]) == (9, 3)  # 60 rows, and each sequence needs one after it
+    assert (inserted(run), run.status()["updates"]) == (10, 3)  # 60 rows, and the last sequence is a short one
 
 
 def test_a_clone_plays_as_the_expert_and_ppo_starts_with_its_policy_and_normaliser(tmp_path):

@@ -46,6 +46,9 @@ def other_values(kind, value):
         return [[*value, value[-1]] if value else [[4, 1, 1]]]
     if isinstance(kind, inspect.DictType):
         return [{"unheard_of": {}}]
+    if isinstance(kind, inspect.UnionType) and any(isinstance(one, inspect.LiteralType) for one in kind.types):
+        others = [other for one in kind.types for other in other_values(one, 0 if isinstance(value, str) else value)]
+        return [other for other in others if other != value]
     if isinstance(kind, inspect.UnionType):
         return [-2.0]
     return ["other"]

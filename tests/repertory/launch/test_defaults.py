@@ -12,7 +12,7 @@ from protocol.errors import InputError
 from repertory._launch import defaults
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
-from repertory._launch.defaults import read_new_settings, suited_to_environment
+from repertory._launch.defaults import is_slow, read_new_settings, suited_to_environment
 
 
 @pytest.mark.parametrize(("env", "preset"), [("Acrobot-v1", "ppo"), ("openspiel:tic_tac_toe", "alphazero")])
@@ -93,7 +93,7 @@ def test_a_slow_environment_gets_fewer_copies_and_then_shorter_unrolls(preset, s
     before = build_experiment(read_new_settings(preset, changes)[0])
     after, notices = suited_to_environment(before, preset, changes)
     assert (after.run.actors.environments, after.run.learner.batch_size, after.algorithm().cut.length) == sizes
-    assert bool(notices) == (after.run != before.run)
+    assert is_slow(notices) == (after.run != before.run)
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])

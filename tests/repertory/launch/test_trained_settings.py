@@ -3,17 +3,21 @@
 import datetime
 import decimal
 import enum
+from contextlib import closing
 
 import numpy as np
 import pytest
 from cues import Cue, Lamps, Pair
 from gymnasium.spaces import Box
-from harness import train_small
+from harness import Stage, train_small
 
 import repertory
 from protocol.formats.checkpoint import Checkpoint
+from protocol.messages import Sample
 from repertory import InputError
 from repertory._commands.fit import fit
+from repertory._launch.build import build_experiment
+from repertory._launch.config import read_settings
 
 TINY = {"stop.updates": 1, "learner.batch_size": 4, "actors.environments": 2, "algorithm.unroll_length": 4}
 TINY |= {"evaluation.episodes": 2}
@@ -147,5 +151,8 @@ def test_the_scale_of_normalised_rewards_stays_with_the_weights(tmp_path):
 
 def test_a_fit_that_can_make_no_update_fails(tmp_path):
     run = train(tmp_path / "a", {"algorithm.max_lag": 0, "actors.count": 1}, env="cues:Cue")
+    stage = Stage(run.path, build_experiment(read_settings(run.path / "config.toml")))
+    with closing(stage.server):  # the actor's last, short unrolls
+        stage.client.channel.call(Sample("unrolls", stage.status().tables["unrolls"].size))
     with pytest.raises(repertory.RunError, match="too little for one update"):
         fit(run.path, 1, tmp_path / "b", {})

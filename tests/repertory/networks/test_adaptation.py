@@ -6,7 +6,7 @@ import torch
 from learner.update import TrainingContext
 from protocol.settings import LearnerSettings
 from repertory.estimators.novelty import fingerprints, first_visits
-from repertory.networks.adaptation import PATIENT_UPDATES, Horizon, RewardRarity
+from repertory.networks.adaptation import PATIENT_UPDATES, Horizon, Novelty
 
 CONTEXT = TrainingContext(LearnerSettings(), torch.device("cpu"))
 
@@ -26,7 +26,7 @@ def test_rewards_are_rare_while_few_unrolls_have_one_that_tells_actions_apart(re
     data = {"reward": torch.full((8, 3), float(rewards[0])), "discount": torch.ones(8, 3)}
     data["last"] = torch.zeros(8, 3, dtype=torch.bool)
     data["reward"][0], data["discount"][0, 1], data["last"][0, 2] = torch.tensor([*rewards, 0]), not terminates, True
-    counter = RewardRarity()
+    counter = Novelty()
     counter.update(data, CONTEXT)
     assert counter.rarity.item() == 0, "chance gets its turn first"
     counter.waited.fill_(PATIENT_UPDATES)
