@@ -123,7 +123,8 @@ class Results:
         if not given:
             names = ", ".join(sorted({key for one in self.statistics for key in one})) or "none"
             raise InputError(f"evaluation.score is {name!r}, which no episode reported. Their statistics are: {names}")
-        return np.array([one.get(name, min(given)) for one in self.statistics])
+        worst = min(given)
+        return np.array([one.get(name, worst) for one in self.statistics])
 
     @property
     def tally(self) -> Tally:

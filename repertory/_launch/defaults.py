@@ -132,7 +132,6 @@ def suited_to_environment(
     Settings that the user gave stay as they are. A `serial` run must repeat exactly, so the time decides nothing there.
     """
     preset, given = settings_by_origin(source or {}, changes)
-    is_general = "env.id" not in preset
     step_seconds = cache(partial(_step_seconds, experiment))
     lines = []
     for values, reason in choices_for(experiment, given, (lambda: 0.0) if serial else step_seconds):
@@ -142,7 +141,7 @@ def suited_to_environment(
         if sizes := sizes_for_width(experiment, given):
             lines.append(f"The simulator steps {width:,} copies at once, so this run uses {_listed(sizes)}")
         return build_experiment(with_values(experiment.run, sizes), like=experiment), lines
-    if not is_general or experiment.run.offline or any(task.outside for task in experiment.tasks):
+    if "env.id" in preset or experiment.run.offline or any(task.outside for task in experiment.tasks):
         return experiment, lines
     experiment, resized = _sized_for_slow_steps(experiment, given, step_seconds(), serial)
     return experiment, lines + resized

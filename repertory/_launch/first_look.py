@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 from msgspec.structs import replace
 
@@ -61,8 +62,9 @@ def _look_at(env: EnvSettings) -> Look:
 def _preset_for(actions: spaces.Space[Any]) -> str:
     if isinstance(actions, spaces.Discrete):
         return "dqn"
-    is_continuous = isinstance(actions, spaces.Box) and actions.dtype is not None and actions.dtype.kind == "f"
-    return "sac" if is_continuous and isinstance(actions, spaces.Box) and actions.is_bounded() else ""
+    if isinstance(actions, spaces.Box) and np.issubdtype(actions.dtype, np.floating) and actions.is_bounded():
+        return "sac"
+    return ""
 
 
 def _may_hold_either(env: EnvSettings) -> bool:

@@ -41,8 +41,8 @@ def inheriting(settings: Settings, given: Mapping[str, Any]) -> tuple[Settings, 
     """Take the source's values of the INHERITED settings that the user has not `given`. Also returns log lines."""
     if not settings.learner.init_from:
         return settings, []
-    start = Path(with_start_file(settings).learner.init_from)
-    source = _algorithm_of(start)
+    config = _config_of(Path(with_start_file(settings).learner.init_from))
+    source = _algorithm_in(config)
     name = settings.algorithm["name"]
     own = {**_class_defaults(name), **settings.algorithm}
     keys = list(INHERITED + INHERITED_WITHIN_ALGORITHM if source.get("name") == name else INHERITED)
@@ -50,7 +50,7 @@ def inheriting(settings: Settings, given: Mapping[str, Any]) -> tuple[Settings, 
     if own.get("lstm") == "auto" and source.get("name") == name:  # its memory is the source's, and is not tested again
         if source.get("lstm"):
             keys.append("lstm")
-        history = _config_of(start)["env"]["history"]
+        history = config["env"]["history"]
         if "env.history" not in given and history != settings.env.history:
             settings = replace(settings, env=replace(settings.env, history=history))
             lines.append(f"As in the run that this starts from, env.history = {history}")
@@ -71,16 +71,17 @@ def _class_defaults(name: str) -> dict[str, Any]:
     return dict(zip(reversed(kind.__struct_fields__), reversed(kind.__struct_defaults__), strict=False))
 
 
-def _algorithm_of(checkpoint: Path) -> dict[str, Any]:
-    """The algorithm's settings under which a checkpoint was trained. Empty if neither it nor a run around it says.
+def _algorithm_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The algorithm's settings in a source's config.
 
     A value that names code or a variable is left out, so a warm start runs nothing of its source's.
     """
-    settings = _config_of(checkpoint).get("algorithm", {})
+    settings = config.get("algorithm", {})
     return {key: value for key, value in settings.items() if key == "name" or not any(named_by_algorithm({key: value}))}
 
 
 def _config_of(checkpoint: Path) -> dict[str, Any]:
+    """The config under which a checkpoint was trained. Empty if neither it nor a run around it says."""
     config = settings_in(Checkpoint.read(checkpoint))
     if config is None and (run := _run_around(checkpoint)):
         config = open_run(run).config
@@ -130,7 +131,7 @@ def check_warm_start(experiment: Experiment) -> None:
             f"misread this run's. Set algorithm.normalize_observations = {str(normalized).lower()}"
         )
     _check_inputs(experiment, source)
-    algorithm = _algorithm_of(source)
+    algorithm = _algorithm_in(_config_of(source))
     if algorithm.get("name") != experiment.run.algorithm["name"]:
         return
     source_settings = replace(experiment.run, algorithm=algorithm)
