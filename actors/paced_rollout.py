@@ -9,6 +9,7 @@ from torch import nn
 
 from actors.environments.side_by_side import one_agent
 from actors.environments.side_by_side.processes import Processes
+from actors.environments.vector import last_row
 from actors.paced_chunker import PacedChunker, PacedUnrolls
 from actors.rollout import relabelling_for
 from actors.seat_rollout import failed_episode
@@ -44,18 +45,17 @@ class PacedRollout:
         for index in range(count):
             self.environments.send(index, one_agent.reset, one_agent.CopySeed(seed, index), relabelling_for(algorithm))
         self.relabelled: list[Chunks] = []  # what the last step has added by hindsight
+        self._indexed = algorithm.task.indexed
+        self._newest: dict[int, one_agent.Arrival] = {}
         self._waiting: dict[int, Situation] = {}  # for an action
         self._columns: dict[int, dict[str, Array]] = {}  # the policy's part of each step that is under way
 
     def step(self, weights: WeightsInfo) -> list[Episode]:
         """Begin a step in each environment that waits for one. Returns the results of the episodes that have ended."""
-        if isinstance(self.chunker, PacedUnrolls) and self.chunker.version is None:
-            self.chunker.version = weights.version
-        if self._waiting:
-            for index, decision in zip(self._waiting, self._decide(weights.progress), strict=True):
-                self.environments.send(index, one_agent.step, decision.action)
-                self._columns[index] = decision.columns | {"version": np.full(1, weights.version)}
+        for index, action in self._choose(weights).items():
+            self.environments.send(index, one_agent.step, action)
         arrivals: dict[int, one_agent.Arrival] = self.environments.receive()
+        self._newest |= arrivals
         self._waiting = {index: arrival.situation for index, arrival in arrivals.items()}
         self.relabelled = [chunks for arrival in arrivals.values() for chunks in arrival.relabelled]
         episodes = []
@@ -64,6 +64,23 @@ class PacedRollout:
                 self.chunker.append(index, arrival.row | self._columns[index])
             episodes += arrival.episodes + [failed_episode(*raised) for raised in arrival.raised.values()]
         return episodes
+
+    def truncate(self, weights: WeightsInfo) -> None:
+        """As `Rollout.truncate`. It does not wait for the steps that are under way."""
+        self._choose(weights)
+        for index, arrival in self._newest.items():
+            if arrival.row and not arrival.situation.first[0]:
+                row = last_row(arrival.row, arrival.situation, self._indexed)
+                self.chunker.append(index, row | self._columns[index])
+
+    def _choose(self, weights: WeightsInfo) -> dict[int, Array]:
+        """The action of each environment that waits for one."""
+        if isinstance(self.chunker, PacedUnrolls) and self.chunker.version is None:
+            self.chunker.version = weights.version
+        decisions = dict(zip(self._waiting, self._decide(weights.progress), strict=True)) if self._waiting else {}
+        for index, decision in decisions.items():
+            self._columns[index] = decision.columns | {"version": np.full(1, weights.version)}
+        return {index: decision.action for index, decision in decisions.items()}
 
     @torch.inference_mode()
     def _decide(self, progress: float) -> Sequence[Decision]:

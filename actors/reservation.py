@@ -72,10 +72,11 @@ class Reservation:
         """Keep as many of these unrolls, one for each environment, as were granted.
 
         That is all of them, unless a restart or a resize has left a synchronous queue with room for only some.
+        Those that an actor sends as it leaves need no grant.
         """
         assert unrolls.lengths is not None and unrolls.item is not None
         environments = len(unrolls.lengths)
-        if self._count >= environments:
+        if not 0 < self._count < environments:
             return unrolls
         kept = np.arange(environments) < self._count
         kept_rows = kept.repeat(unrolls.lengths)

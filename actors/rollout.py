@@ -7,7 +7,7 @@ from torch import nn
 from actors.chunker import Chunker, EpisodeChunker, chunker_for
 from actors.environments.batched import make_environments
 from actors.environments.hindsight import Relabelling
-from actors.environments.vector import Closing, Environments
+from actors.environments.vector import Closing, Environments, last_row
 from actors.seat_rollout import failed_episode
 from actors.uneven_chunker import UnevenChunker, uneven_chunker_for
 from protocol.interfaces.algorithm import Algorithm
@@ -44,6 +44,8 @@ class Rollout:
         self._policy = algorithm.policy(networks, explore)
         self._act = self._policy.act if isinstance(self._policy, Acting) else torch.inference_mode()(self._policy.act)
         self._stateless = algorithm.stateless
+        self._indexed = algorithm.task.indexed
+        self._newest_row: dict[str, Array] = {}
         self._simulated = None
         if isinstance(environments, Environments) and environments.simulator:
             environments.simulator.stagger(environments.time_limit)
@@ -60,12 +62,25 @@ class Rollout:
         environments = self.environments
         decision = self._act(environments.situation, weights.progress)
         columns = decision.columns | {"version": np.full(environments.count, weights.version)}
-        self.chunker.append(environments.step(decision.action) | columns)
+        self._newest_row = environments.step(decision.action)
+        self.chunker.append(self._newest_row | columns)
         if self._simulated:
             simulator, chunker = self._simulated
             if (closing := simulator.closing) and len(closing.copies):
                 chunker.append(closing.row | self._final_columns(closing, columns, weights.progress), closing.copies)
         return environments.episodes() + [failed_episode(*raised) for raised in environments.raised.values()]
+
+    def truncate(self, weights: WeightsInfo) -> None:
+        """End the episodes where they are, so that their newest steps have an observation to bootstrap from."""
+        situation = self.environments.situation
+        if situation.first.all():
+            return
+        row = last_row(self._newest_row, situation, self._indexed) | self._act(situation, weights.progress).columns
+        row["version"] = np.full(self.environments.count, weights.version)
+        if isinstance(self.chunker, EpisodeChunker):
+            self.chunker.append(row, np.flatnonzero(~situation.first))
+        else:
+            self.chunker.append(row)
 
     @torch.inference_mode()
     def _final_columns(self, closing: Closing, played: dict[str, Array], progress: float) -> dict[str, Array]:

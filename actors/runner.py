@@ -132,7 +132,15 @@ class Runner:
             self._reservation.renew()
 
     def close(self) -> None:
+        """Send all steps that can be learned from, and close the environments."""
         if self._is_open:
             self._is_open = False
-            self._send(self._rollout.chunker.drain())
+            cut, chunker = self._algorithm.cut, self._rollout.chunker
+            needs_outcome = cut.whole and not cut.pieces
+            # A synchronous batch has no room for an unroll that was not reserved.
+            if not needs_outcome and not (self._algorithm.max_lag == 0 and self.awaits_room):
+                self._rollout.truncate(self._weights.info)
+            while chunker.full:
+                self._send(chunker.take())
+            self._send(chunker.drain())
             self._rollout.environments.close()

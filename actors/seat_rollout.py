@@ -83,11 +83,7 @@ class SeatRollout:
 
     def step(self, weights: WeightsInfo) -> list[Episode]:
         """Step every environment that is ready, and return the results of the games that this ends."""
-        if self.chunker.version is None:
-            self.chunker.version = weights.version
-            self._draw_opponents()
-        for name in self.environments.views:
-            self._act(name, weights.progress)
+        self._choose(weights)
         consequences = self.environments.step()
         raised = [index for index, game in consequences.finished.items() if game.error]
         for name, chunker in self.chunker.items():
@@ -103,6 +99,18 @@ class SeatRollout:
         results = self._results(consequences)
         self._seat_players(list(consequences.finished))
         return results
+
+    def truncate(self, weights: WeightsInfo) -> None:
+        """Open the rows of the seats on turn, which give those seats' newest steps an observation to bootstrap from."""
+        if self.environments.lengths.any():
+            self._choose(weights)
+
+    def _choose(self, weights: WeightsInfo) -> None:
+        if self.chunker.version is None:
+            self.chunker.version = weights.version
+            self._draw_opponents()
+        for name in self.environments.views:
+            self._act(name, weights.progress)
 
     def _draw_opponents(self) -> None:
         for name, pool in self._pools.items():

@@ -22,7 +22,7 @@ from protocol.compiling.recording import Function
 from protocol.devices import has_bfloat16, subnormals_as_zero
 from protocol.errors import InputError
 from protocol.interfaces.clock import Clock
-from protocol.interfaces.job import Columns, Context, Job, Loss, Outcome, Update
+from protocol.interfaces.job import Columns, Context, Job, Loss, Outcome, Update, minibatches
 from protocol.messages import WeightsInfo
 from protocol.settings import LearnerSettings, Schedule
 from protocol.tables import Batch
@@ -30,6 +30,8 @@ from protocol.transport.client import ReplayClient
 from protocol.transport.packing import Array
 
 MAX_COMPILED = 64  # a job that builds a new function for each update would otherwise leak them
+# A graph is captured at once, however long. A C++ compiler's time grows with every step.
+MOST_STEPS_IN_A_CALL = {"cuda": 32, "cpu": 1}
 
 
 class DivergedError(ArithmeticError):
@@ -116,11 +118,26 @@ class TrainingContext(Context):
         return outcome
 
     def apply(self, update: Update, columns: Columns) -> Loss:
+        return self._apply_together(update, columns, 1) if self._can_record(update) else super().apply(update, columns)
+
+    def apply_in_parts(self, update: Update, columns: Columns, parts: int) -> Loss:
+        if not self._can_record(update):
+            return super().apply_in_parts(update, columns, parts)
+        most = MOST_STEPS_IN_A_CALL.get(self.device.type, 1)
+        together = next(steps for steps in range(most, 0, -1) if parts % steps == 0)
+        size, longer = divmod(len(next(iter(columns.values()))), parts)
+        for first in range(0, parts, together):  # each group divides into the slices that `minibatches` would give
+            start, stop = (part * size + min(part, longer) for part in (first, first + together))
+            loss = self._apply_together(update, {name: own[start:stop] for name, own in columns.items()}, together)
+        return loss
+
+    def _can_record(self, update: Update) -> bool:
         groups = (param_group for optimizer in update.optimizers.values() for param_group in optimizer.param_groups)
-        if not self._compiler or not all(param_group.get("capturable") for param_group in groups):
-            return super().apply(update, columns)
-        key = (update.loss, *update.optimizers.values())
-        results = self._fast(key, update.loss, partial(self._whole_update, update))(columns)
+        return bool(self._compiler) and all(param_group.get("capturable") for param_group in groups)
+
+    def _apply_together(self, update: Update, columns: Columns, steps: int) -> Loss:
+        key = (update.loss, steps, *update.optimizers.values())
+        results = self._fast(key, update.loss, partial(self._whole_updates, update, steps))(columns)
         self._unchecked.append((self.updates + 1, results["to check"]))
         return Loss(results["total"], _under("metric/", results), _under("column/", results))
 
@@ -138,10 +155,12 @@ class TrainingContext(Context):
             self._compiled[key] = Compiled(name, function, self._compiler, self.clock)
         return self._compiled[key]
 
-    def _whole_update(self, update: Update, columns: Columns) -> Columns:
-        loss = update.loss_on(columns, self.clock)
-        to_check = self._step(loss.total, list(update.optimizers.values()), self.clock.at)
-        results = {"total": loss.total, "to check": to_check}
+    def _whole_updates(self, update: Update, steps: int, columns: Columns) -> Columns:
+        to_check = []
+        for minibatch in minibatches(columns, steps) if steps > 1 else [columns]:
+            loss = update.loss_on(minibatch, self.clock)
+            to_check.append(self._step(loss.total, list(update.optimizers.values()), self.clock.at))
+        results = {"total": loss.total, "to check": sum(to_check[1:], to_check[0])}
         results |= {f"metric/{name}": metric.clone() for name, metric in loss.metrics.items()}
         results |= {f"column/{name}": column for name, column in loss.columns.items()}
         return {name: result.detach() for name, result in results.items()}

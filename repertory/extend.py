@@ -1,8 +1,9 @@
 """The public names for writing your own algorithm. docs/extending.md explains them."""
 
+from actors.environments.feedback import LastActionAndReward
 from protocol.errors import InputError
 from protocol.interfaces.algorithm import Algorithm, Reanalysis
-from protocol.interfaces.choices import Choice, Memory
+from protocol.interfaces.choices import Choice, Memory, Trials
 from protocol.interfaces.clock import Clock
 from protocol.interfaces.graphs import Graph, Port, seen_ports
 from protocol.interfaces.inputs import Input, legal_input, network_input, tensors_of
@@ -13,6 +14,7 @@ from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Schedule, Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
 from repertory.algorithms.goals import Hindsight, hindsight_choices, hindsight_goals
+from repertory.algorithms.held_noise import HeldNoise, held_noise_choices, held_noise_steps
 from repertory.algorithms.loss_job import LossJob
 from repertory.estimators.targets import n_step
 from repertory.networks.actor_critic import ActorCritic, ActorCriticPolicy, episode_starts
@@ -23,6 +25,7 @@ from repertory.networks.heads import ActionHead
 from repertory.networks.lstm import unroll_lstm
 from repertory.networks.normalizers import statistics_due
 from repertory.networks.optimizers import Adam, Muon
+from repertory.networks.stacking import stacked
 from repertory.networks.statistics import Moments
 from repertory.networks.target import follow, frozen_copy
 
@@ -46,11 +49,13 @@ __all__ = [
     "Explore",
     "Field",
     "Graph",
+    "HeldNoise",
     "Hindsight",
     "Horizon",
     "Input",
     "InputError",
     "Job",
+    "LastActionAndReward",
     "Loss",
     "LossJob",
     "Memory",
@@ -74,6 +79,7 @@ __all__ = [
     "TableSpec",
     "Task",
     "TensorPolicy",
+    "Trials",
     "Update",
     "Window",
     "Write",
@@ -81,12 +87,15 @@ __all__ = [
     "follow",
     "frozen_copy",
     "full_precision",
+    "held_noise_choices",
+    "held_noise_steps",
     "hindsight_choices",
     "hindsight_goals",
     "legal_input",
     "n_step",
     "network_input",
     "seen_ports",
+    "stacked",
     "statistics_due",
     "tensors_of",
     "unroll_lstm",

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from actors.environments import feedback
 from actors.environments.atari import is_atari_spec
 from actors.environments.builtin import outside
 from actors.environments.envpool import EnvPool
@@ -187,6 +188,8 @@ def find_wrapper(wrapper: str | Wrapper, vector: bool = False) -> WrapperCall:
         wrapper = Wrapper(name=wrapper)
     module_name, _, name = wrapper.name.rpartition(":")
     library = "gymnasium.wrappers.vector" if vector else "gymnasium.wrappers"
+    if wrapper.name == feedback.LastActionAndReward.__name__ and not vector:
+        library = feedback.__name__
     module = import_users_module(module_name or library, wrapper.name, "wrapper")
     creator = _callable_in(module, name)
     if creator is None:

@@ -5,7 +5,7 @@ is the episode's `last`: the final observation, and nothing else. A batched simu
 spending a step, and then that row comes beside the step's own, as a `Closing`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from actors.environments.spaces.records import from_record
 from actors.environments.wrapper_stack import emulator_of, limit_of
 from protocol.finite import check_finite
 from protocol.formats.spaces import UNTRIED, Reading, Spaces
-from protocol.interfaces.task import Situation, compacted
+from protocol.interfaces.task import OneHots, Situation, compacted
 from protocol.messages import Episode
 from protocol.process.kept import Loan, borrow
 from protocol.settings import EnvSettings
@@ -46,6 +46,13 @@ class Closing(NamedTuple):
     copies: Array
     situation: Situation  # with their final observations
     row: dict[str, Array]
+
+
+def last_row(like: Mapping[str, Array], final: Situation, indexed: OneHots | None) -> dict[str, Array]:
+    """The row that ends each copy's episode at `final`. It has the columns of the row `like`."""
+    row = {name: np.zeros_like(column) for name, column in like.items()}
+    row |= {**compacted(final.newest, indexed), "last": np.ones_like(like["last"])}
+    return row if final.legal is None else row | {"legal": final.legal}
 
 
 def make_vector(settings: EnvSettings, count: int, threads: int, reading: Reading = UNTRIED) -> AnyVectorEnv:
@@ -199,10 +206,7 @@ class Environments:
         final = self.situation
         if final.legal is not None and self.masks.source != "observation":  # without its own, it keeps the last mask
             final = replace(final, legal=np.where(lacks_mask[:, None], played["legal"], final.legal))
-        row = {name: np.zeros_like(column) for name, column in played.items()}
-        row |= {**compacted(final.newest, self.observations.indexed), "last": np.ones_like(played["last"])}
-        if final.legal is not None:
-            row["legal"] = final.legal
+        row = last_row(played, final, self.observations.indexed)
         self.closing = Closing(np.flatnonzero(restart.copies & ~played["last"]), final, row)
         self._restarted = restart.copies
         legal = self.masks.read(restart.observations, restart.info, self.ended & ~restart.copies)

@@ -30,7 +30,7 @@ REMOVED_SETTINGS = {
     "learner.prefetch": "the learner asks ahead for 6 batches, for 2 from a queue, and for 1 under a max_lag",
 }
 
-_ADDED_TO_ALGORITHMS = {"hindsight", "novelty"}  # since format 1
+_ADDED_TO_ALGORITHMS = {"held_noise", "hindsight", "novelty"}  # since format 1
 _GO_OR_OTHELLO = re.compile(r"openspiel:\s*(go|othello)\s*(\(|$)")
 _OBSERVATION_MOMENTS = re.compile(r"(.*\bmoments\.\d+|.*\bnormalizer\.(?:context|particles))\.count")
 _REWARD_MOMENTS = re.compile(r"(.*\bmoments)\.count")
@@ -119,8 +119,9 @@ def tensors_to_2(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
             result[f"{head}.variance"] = tensors[f"{head}.variance"].double() + 1e-8
             result[f"{head}.advantage_variance"] = tensor.double().new_zeros(())
             network = head.removesuffix("value")
-            result[f"{network}horizon.steps"] = tensor.float().new_zeros(())
-            result[f"{network}horizon.sums"] = tensor.double().new_zeros(4)
+            result[f"{network}horizon.steps"] = tensor.float().new_tensor(100)
+            result[f"{network}horizon.shortest"] = tensor.float().new_zeros(())
+            result[f"{network}horizon.sums"] = tensor.double().new_zeros(5)
             result |= {f"{network}novelty.{count}": tensor.float().new_zeros(()) for count in ("rewarded", "waited")}
     return result
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from protocol.errors import InputError
-from protocol.interfaces.choices import Choice, Memory
+from protocol.interfaces.choices import Choice, Trials
 from protocol.interfaces.graphs import Graph
 from protocol.interfaces.job import Job, Read
 from protocol.interfaces.policy import Explore, Opponents, Policy
@@ -87,8 +87,8 @@ class Algorithm(ABC, Generic[S]):
         """The algorithm of each policy in this environment, by name. Each takes the same `networks` as this one."""
         return {self.task.name: self}
 
-    def choices(self, memory: Callable[[], Memory | None]) -> list[Choice]:
-        """Settings that suit this task, for a new run. `memory` tests the environment, or gives None if it cannot."""
+    def choices(self, trials: Trials) -> list[Choice]:
+        """Settings that suit this task, for a new run."""
         return []
 
     @property

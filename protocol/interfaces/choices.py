@@ -1,13 +1,15 @@
 """How an algorithm suits a new run to its environment, where the user has left that open."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
 
 
 class Choice(NamedTuple):
     """Values for a new run, by dotted key. The launch logs and stores them, and leaves alone what its user gave."""
 
-    values: Mapping[str, float]
+    values: Mapping[str, float | list[str]]
     reason: str  # the start of a sentence, which the log ends with "so this run uses ..."
 
 
@@ -16,3 +18,13 @@ class Memory(NamedTuple):
 
     frames: int  # the stack that shows it: 1 if nothing is hidden, and 0 if it takes the whole episode
     evidence: str  # the start of a sentence
+    feedback: bool = False  # it shows only together with the agent's own earlier actions and rewards
+
+
+class Trials(Protocol):
+    """What a launch can find out by random play. Each gives None where the environment or the budget rules it out."""
+
+    def memory(self) -> Memory | None: ...
+
+    def rewards(self, held_steps: int) -> Tensor | None:
+        """Each step's, if all actions are continuous, and each is held for this many steps on average."""

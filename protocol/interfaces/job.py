@@ -94,6 +94,11 @@ class Update:
         return loss
 
 
+def minibatches(columns: Columns, parts: int) -> list[Columns]:
+    split = [column.tensor_split(parts) for column in columns.values()]
+    return [dict(zip(columns, minibatch, strict=True)) for minibatch in zip(*split, strict=True)]
+
+
 class Context(Protocol):
     """What the learner gives a job for an update."""
 
@@ -109,6 +114,12 @@ class Context(Protocol):
         self.optimize(loss.total, *update.optimizers.values())
         metrics = {name: metric.detach() for name, metric in loss.metrics.items()}
         return Loss(loss.total.detach(), metrics, {name: column.detach() for name, column in loss.columns.items()})
+
+    def apply_in_parts(self, update: Update, columns: Columns, parts: int) -> Loss:
+        """`apply` it to each of `parts` slices of the columns' first axis, in turn. Returns the last loss."""
+        for minibatch in minibatches(columns, parts):
+            loss = self.apply(update, minibatch)
+        return loss
 
     def compute(self, function: Callable[[Columns, "Context"], Columns], columns: Columns) -> Columns:
         """Call `function` without gradients, and compile it as a loss is: for targets and running statistics.

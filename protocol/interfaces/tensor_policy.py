@@ -1,7 +1,7 @@
 """A policy as one function of tensors, from which the runtime derives acting, `load`, ACT and the export."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
@@ -16,10 +16,12 @@ from protocol.interfaces.graphs import Graph, Port, seen_ports
 from protocol.interfaces.inputs import Input, network_input
 from protocol.interfaces.policy import Decision, Explore, Prediction
 from protocol.interfaces.task import Situation, Task
+from protocol.settings import Schedule
 from protocol.transport.packing import Array
 
 STATE = "state"  # the column, and the exported input, that holds the recurrent state before a step
 NEXT_STATE = "next_state"
+HELD = "held noise"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Noise:
 
     clock: Clock  # gives schedules, such as that of epsilon
     rank: Tensor  # [environments], in [0, 1): how much each one explores, as for Ape-X's ladder of epsilons
+    held: Tensor | None = None  # [environments, task.actions], standard normal, if the policy has `held_steps`
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class TensorPolicy(nn.Module):
     state_size: int = 0  # of its recurrent state, which the runtime keeps, clears at an episode's start and records
     exported: Mapping[str, str] = {}  # the estimates that an exported file gives, with their descriptions
     always_samples: bool = False  # whether it gets `noise` in evaluation too, as a mixed strategy must
+    held_steps: Schedule | None = None  # for how many steps, on average, an actor keeps each one's `noise.held`
 
     def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
         """Choose actions: exploring ones with `noise`, and otherwise the best.
@@ -70,6 +74,9 @@ class Acting:
         if explore or policy.always_samples:
             rank = torch.tensor(explore.rank if explore else [0], dtype=torch.float32, device=self._device)
             self._noise = Noise(self._clock, rank)
+        self._held = None
+        if explore and policy.held_steps:
+            self._held = torch.randn(len(explore.rank), task.actions, device=self._device)
         self._step: Function = self._decide
         if explore and explore.compiler:
             self._step = Compiled(type(policy).__name__, self._decide, explore.compiler, self._clock)
@@ -87,20 +94,30 @@ class Acting:
         if len(states) != len(noise.rank):
             states = states.new_zeros(len(noise.rank), self._policy.state_size)
         self._noise, self.state = Noise(self._clock, noise.rank[copies]), states[copies]
-        decision = self._act(self._decide, situation, progress)  # eagerly, as the batch has another size each time
+        decision = self._act(self._decide, situation, progress, copies)  # eagerly, as its size changes
         self.state = states.index_put((torch.from_numpy(copies).to(self._device),), self.state)
         self._noise = noise
         return decision
 
-    def _act(self, step: Function, situation: Situation, progress: float) -> Decision:
+    def _act(self, step: Function, situation: Situation, progress: float, copies: Array | None = None) -> Decision:
         self._clock.set(progress)
-        inputs = self._inputs(situation)
+        inputs = self._inputs(situation) | self._held_noise(situation.first, progress, copies)
         columns = dict(step(inputs))
         self.state = columns.pop(NEXT_STATE, self.state)
         if self._records_state:
             columns[STATE] = inputs[STATE]
         arrays = {name: column.cpu().numpy() for name, column in columns.items()}
         return Decision(arrays.pop("action"), arrays)
+
+    def _held_noise(self, first: Array, progress: float, copies: Array | None) -> dict[str, Tensor]:
+        """Draw some environments' noise anew. A batch that is not the actor's own environments gets none."""
+        steps, held = self._policy.held_steps, self._held
+        if held is None or steps is None or (copies is None and len(first) != len(held)):
+            return {}
+        rows = torch.arange(len(held)) if copies is None else torch.from_numpy(copies)
+        due = rows[torch.from_numpy(first) | (torch.rand(len(rows)) * steps.at(progress) < 1)].to(self._device)
+        self._held = held = held.index_put((due,), torch.randn_like(held[due]))
+        return {HELD: held[rows.to(self._device)]}
 
     @torch.inference_mode()
     def predict(self, situation: Situation) -> Prediction:
@@ -118,7 +135,8 @@ class Acting:
         return inputs | {STATE: self.state * ~torch.from_numpy(situation.first).to(self._device)[:, None]}
 
     def _decide(self, inputs: Tensors) -> Tensors:
-        output = _forward(self._policy, self._task, inputs, self._noise)
+        noise = replace(self._noise, held=inputs[HELD]) if self._noise and HELD in inputs else self._noise
+        output = _forward(self._policy, self._task, inputs, noise)
         results = {"action": output.action, **output.columns}
         return results | {NEXT_STATE: cast(Tensor, output.state)} if self._policy.state_size else results
 

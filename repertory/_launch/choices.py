@@ -1,12 +1,17 @@
-"""Applies what an algorithm chooses for a new run's environment, and gives it the test of memory to choose by."""
+"""Applies what an algorithm chooses for a new run's environment, and gives it the trials to choose by."""
 
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cached_property
+
+from torch import Tensor
 
 from actors.environments.instances import is_scarce
+from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.choices import Choice, Memory
 from protocol.interfaces.experiment import Experiment
-from repertory._launch import memory_test
+from protocol.settings import Section
+from repertory._launch.memory_test import needed_memory
+from repertory._launch.random_play import STEPS, Play, can_test, play_randomly
 
 MAX_TEST_SECONDS = 2.0
 MAX_TEST_SHARE = 0.05  # of a budget of steps
@@ -16,22 +21,40 @@ def choices_for(experiment: Experiment, given: Collection[str], step_seconds: Ca
     """Those of a run of one task, without the dotted keys that the user has `given`."""
     if experiment.multitask:
         return []
-    choices = []
-    for values, reason in experiment.algorithm().choices(partial(_memory, experiment, given, step_seconds)):
+    algorithm, choices = experiment.algorithm(), []
+    for values, reason in algorithm.choices(RandomTrials(algorithm, given, step_seconds)):
         if left_open := {key: value for key, value in values.items() if key not in given}:
             choices.append(Choice(left_open, reason))
     return choices
 
 
-def _memory(experiment: Experiment, given: Collection[str], step_seconds: Callable[[], float]) -> Memory | None:
-    """Tests only where the steps are cheap, and nothing else has fixed the networks' inputs."""
-    algorithm = experiment.algorithm()
-    run, task = algorithm.run, algorithm.task
-    others_feed_it = run.learner.init_from or run.replay.dataset or run.actors.serve_act or not run.actors.count
-    if "env.history" in given or others_feed_it or is_scarce(run.env) or not memory_test.can_test(task):
-        return None
-    if run.stop.updates or 0 < MAX_TEST_SHARE * run.stop.steps < memory_test.STEPS:
-        return None
-    if memory_test.STEPS * step_seconds() > MAX_TEST_SECONDS:
-        return None
-    return memory_test.needed_memory(algorithm)
+class RandomTrials:
+    """`Trials` that play only when they are asked, and only where steps are cheap."""
+
+    def __init__(
+        self, algorithm: Algorithm[Section], given: Collection[str], step_seconds: Callable[[], float]
+    ) -> None:
+        self._algorithm = algorithm
+        self._given = given
+        self._step_seconds = step_seconds
+
+    @cached_property
+    def _play(self) -> Play | None:
+        run = self._algorithm.run
+        if not run.actors.count or is_scarce(run.env) or not can_test(self._algorithm.task):
+            return None
+        if run.stop.updates or 0 < MAX_TEST_SHARE * run.stop.steps < STEPS:
+            return None
+        return play_randomly(self._algorithm) if STEPS * self._step_seconds() <= MAX_TEST_SECONDS else None
+
+    def memory(self) -> Memory | None:
+        run = self._algorithm.run
+        inputs_are_fixed = run.learner.init_from or run.replay.dataset or run.actors.serve_act
+        if "env.history" in self._given or inputs_are_fixed or not self._play:
+            return None
+        return needed_memory(self._play, may_add_feedback="env.wrappers" not in self._given)
+
+    def rewards(self, held_steps: int) -> Tensor | None:
+        if self._algorithm.task.choices or self._algorithm.run.learner.init_from or not self._play:
+            return None
+        return (self._play if held_steps == 1 else play_randomly(self._algorithm, held_steps)).targets[:, 0]

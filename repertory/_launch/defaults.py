@@ -135,7 +135,8 @@ def suited_to_environment(
     step_seconds = cache(partial(_step_seconds, experiment))
     lines = []
     for values, reason in choices_for(experiment, given, (lambda: 0.0) if serial else step_seconds):
-        experiment = build_experiment(with_values(experiment.run, values), like=experiment)
+        like = None if "env.wrappers" in values else experiment  # a wrapper changes the spaces
+        experiment = build_experiment(with_values(experiment.run, values), like)
         lines.append(f"{reason}, so this run uses {_listed(values)}")
     if width := width_of(experiment):
         if sizes := sizes_for_width(experiment, given):
@@ -172,8 +173,9 @@ def is_slow(lines: Iterable[str]) -> bool:
     return any(line.startswith(SLOW_STEP) for line in lines)
 
 
-def _listed(values: Mapping[str, float]) -> str:
-    return ", ".join(f"{key} = {value:,.10g}" for key, value in values.items())
+def _listed(values: Mapping[str, float | list[str]]) -> str:
+    texts = (json.dumps(value) if isinstance(value, list) else f"{value:,.10g}" for value in values.values())
+    return ", ".join(f"{key} = {text}" for key, text in zip(values, texts, strict=True))
 
 
 def using_all_cores(experiment: Experiment, source: Source | None, changes: Mapping[str, Any]) -> Experiment:

@@ -4,22 +4,12 @@ Each predictor is a kernel ridge regression, scored on steps that it was not fit
 the present observation and action, since earlier observations also help a predictor that is merely too simple.
 """
 
-from contextlib import closing
-from typing import NamedTuple
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from actors.environments.batched import make_environments
-from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.choices import Memory
-from protocol.interfaces.task import Task
-from protocol.settings import Section
-from protocol.transport.packing import Array
+from repertory._launch.random_play import STEPS, Play
 
-STEPS = 2000
-MAX_VALUES = 64  # of an observation. So few steps say nothing of a wider one
 STACKS = (4, 8, 16, 32)
 RIDGES = (0.03, 10.0)  # each target takes the better
 CLIP = 3.0  # standard deviations, so that a few large rewards do not decide
@@ -32,22 +22,8 @@ SCORED = slice(STEPS // 2, None)
 NO_MEMORY = Memory(1, "In random play, earlier observations explain little more than the newest alone")
 
 
-class _Play(NamedTuple):
-    """Consecutive steps, each [steps, ...]."""
-
-    observations: Tensor
-    actions: Tensor  # one-hots, and then continuous values
-    targets: Tensor  # the reward, and then the change of each value of the observation
-    starts: Tensor  # the index of the first step of each one's episode
-
-
-def can_test(task: Task) -> bool:
-    return bool(task.spaces) and not task.images and len(task.frame.shape) == 1 and task.frame.shape[0] <= MAX_VALUES
-
-
-def needed_memory(algorithm: Algorithm[Section]) -> Memory:
+def needed_memory(play: Play, may_add_feedback: bool = True) -> Memory:
     """The least memory that random play calls for."""
-    play = _play_randomly(algorithm)
     present, targets = _present_kernel(play), _standardised(_standardised(play.targets).clamp(-CLIP, CLIP))
     baseline = _errors(present, targets)
     if baseline.mean(0).max() < LEAST_GAIN:
@@ -60,44 +36,24 @@ def needed_memory(algorithm: Algorithm[Section]) -> Memory:
         clear = (gain > LEAST_SHARE * baseline.mean(0)) & (gain > LEAST_ERRORS * saved.std(0) / len(saved) ** 0.5)
         return gain.where(clear & (gain > LEAST_GAIN), 0)
 
-    found = {frames: gains(_recent_changes(play, frames)) for frames in STACKS}
-    found[0] = gains(_whole_episode(play))
-    found[0][1] = 0  # a recurrent core is too slow to add for what may not matter to the reward
+    # By frames and feedback, from the cheapest on.
+    found = {(frames, False): gains(_recent_changes(play, frames)) for frames in STACKS}
+    found[0, False] = gains(_whole_episode(play))
+    if may_add_feedback:
+        found[STACKS[0], True] = gains(_recent_feedback(play, STACKS[0]))
+        found[0, True] = gains(_whole_feedback(play))
+    for (frames, _), gain in found.items():
+        gain[1] *= frames > 0  # a recurrent core is too slow to add for what may not matter to the reward
     largest = max(float(gain.max()) for gain in found.values())
     if not largest:
         return NO_MEMORY
-    frames, gain = next((frames, gain) for frames, gain in found.items() if gain.max() >= ENOUGH * largest)
-    source = f"the last {frames} observations" if frames else "an episode's earlier observations"
+    (frames, feedback), gain = next((key, gain) for key, gain in found.items() if gain.max() >= ENOUGH * largest)
+    kind = "actions and rewards" if feedback else "observations"
+    source = f"the last {frames} {kind}" if frames else f"an episode's earlier {kind}"
     target = "the next observation" if gain.argmax() else "the reward"
-    return Memory(
-        frames,
-        f"In random play, {source} explain {min(1.0, float(gain.max())):.0%} more of {target} than the newest alone",
-    )
-
-
-def _play_randomly(algorithm: Algorithm[Section]) -> _Play:
-    task, random = algorithm.task, np.random.default_rng(0)
-    observations: list[Array] = []
-    actions, targets, starts = [], [], []
-    with closing(make_environments(algorithm.run, task, 1)) as environments:
-        environments.reset(np.random.SeedSequence(0))
-        start = 0
-        while len(observations) < STEPS:
-            before = environments.situation.observation[0, -1].astype(np.float64)
-            row = environments.step(environments.random_actions(random))
-            if row["last"][0]:
-                start = len(observations)
-                continue
-            observations.append(before)
-            actions.append(np.ravel(row["action"]))
-            targets.append(np.append(row["reward"], environments.situation.observation[0, -1] - before))
-            starts.append(start)
-    observed, acted, followed = (
-        torch.from_numpy(np.array(one, np.float64)) for one in (observations, actions, targets)
-    )
-    heads = len(task.choices)
-    one_hots = [acted[:, head, None] == acted[:, head].unique() for head in range(heads)]
-    return _Play(observed, torch.cat([*one_hots, acted[:, heads:]], 1), followed, torch.tensor(starts))
+    share = min(1.0, float(gain.max()))
+    evidence = f"In random play, {source} explain {share:.0%} more of {target} than the newest observation alone"
+    return Memory(frames, evidence, feedback)
 
 
 def _standardised(values: Tensor) -> Tensor:
@@ -111,24 +67,43 @@ def _linear_kernel(values: Tensor) -> Tensor:
     return 1 + features @ features[FITTED].T / features.shape[1]
 
 
-def _present_kernel(play: _Play) -> Tensor:
+def _present_kernel(play: Play) -> Tensor:
     """[steps, fitted steps]: linear and Gaussian in the observation, times linear in the action."""
     observations = _standardised(play.observations)
     gaussian = (-torch.cdist(observations, observations[FITTED]).square() / observations.shape[1]).exp()
     return (_linear_kernel(observations) + gaussian) * _linear_kernel(play.actions)
 
 
-def _recent_changes(play: _Play, frames: int) -> Tensor:
+def _recent_changes(play: Play, frames: int) -> Tensor:
     """[steps, features]: the changes within each step's stack, which an episode's first observation fills."""
     rows = (torch.arange(len(play.starts))[:, None] - torch.arange(frames)).maximum(play.starts[:, None])
     return play.observations[rows].diff(dim=1).flatten(1)
 
 
-def _whole_episode(play: _Play) -> Tensor:
+def _whole_episode(play: Play) -> Tensor:
     """[steps, features]: the episode's first observation, and the sum of its observations so far."""
     centred = play.observations - play.observations.mean(0)
     sums = centred.cumsum(0) - centred
     return torch.cat([centred[play.starts], sums - sums[play.starts]], 1)
+
+
+def _feedback(play: Play) -> Tensor:
+    """[steps, features]: each step's action, its reward, and their product."""
+    actions, reward = _standardised(play.actions), _standardised(play.targets[:, :1])
+    return torch.cat([actions, reward, actions * reward], 1)
+
+
+def _recent_feedback(play: Play, frames: int) -> Tensor:
+    """[steps, features]: that of the steps before each one, and zeros before its episode."""
+    rows = torch.arange(len(play.starts))[:, None] - 1 - torch.arange(frames)
+    return (_feedback(play)[rows] * (rows >= play.starts[:, None])[..., None]).flatten(1)
+
+
+def _whole_feedback(play: Play) -> Tensor:
+    """[steps, features]: the mean of that of the episode's earlier steps."""
+    feedback = _feedback(play)
+    sums = feedback.cumsum(0) - feedback
+    return (sums - sums[play.starts]) / (torch.arange(len(sums)) - play.starts).clamp(min=1)[:, None]
 
 
 def _errors(kernel: Tensor, targets: Tensor) -> Tensor:

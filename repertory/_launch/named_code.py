@@ -21,7 +21,7 @@ from repertory._launch.plugins import ALGORITHMS
 Part = Literal["algorithm", "env", "trackers"]
 PARTS: tuple[Part, ...] = ("algorithm", "env", "trackers")
 # Gymnasium's wrappers take no text that they import or open, except for this one, which writes where it is told to.
-HARMLESS_WRAPPERS = set(gymnasium.wrappers.__all__) - {"RecordVideo"}
+HARMLESS_WRAPPERS = {*gymnasium.wrappers.__all__, "LastActionAndReward"} - {"RecordVideo"}
 # Text that could be a module, a file or an address. highway-env imports such an argument, and MuJoCo loads one.
 _REFERENCE = re.compile(r"[:/\\]|\w\.\w")
 

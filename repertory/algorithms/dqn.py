@@ -1,7 +1,7 @@
 """DQN (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018) and Ape-X (Horgan et al., 2018)."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, cast
@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.optim import Optimizer
 
 from protocol.interfaces.algorithm import Algorithm
-from protocol.interfaces.choices import Choice, Memory
+from protocol.interfaces.choices import Choice, Trials
 from protocol.interfaces.clock import Clock
 from protocol.interfaces.inputs import Input, network_input
 from protocol.interfaces.job import Columns, Context, Loss, Outcome, Read, Update, Write
@@ -187,7 +187,7 @@ class DQN(Algorithm[DQNSettings]):
         super().__init__(settings, run, task)
         self.hindsight = hindsight_goals(settings.hindsight, task)
 
-    def choices(self, memory: Callable[[], Memory | None]) -> list[Choice]:
+    def choices(self, trials: Trials) -> list[Choice]:
         return hindsight_choices(self.hindsight)
 
     @property

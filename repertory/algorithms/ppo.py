@@ -4,7 +4,7 @@ Actors send unrolls to a queue. One update takes a batch of them, and makes seve
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 import torch
@@ -26,11 +26,11 @@ from repertory.extend import (
     Context,
     Cut,
     Field,
+    HeldNoise,
     Horizon,
     Input,
     InputError,
     Loss,
-    Memory,
     Moments,
     NormalizedBodySettings,
     Novelty,
@@ -41,9 +41,12 @@ from repertory.extend import (
     TableSpec,
     Task,
     TensorPolicy,
+    Trials,
     Update,
     episode_starts,
     full_precision,
+    held_noise_choices,
+    held_noise_steps,
     network_input,
     tensors_of,
 )
@@ -56,6 +59,7 @@ LSTM_UNITS = 64  # where `lstm = "auto"` finds that a core is needed
 NOVELTY_DECAY = 0.9  # of a new observation's credit, for each step back
 NOTICEABLE_BONUS = 0.05  # from which the log mentions novelty
 LENGTHENED = "Episodes pay early and little after, so algorithm.gamma has risen to make the horizon ten episodes"
+SURVIVING = "Episodes last three times as long as at first, so algorithm.gamma rises with them, up to 0.995"
 EXPLORING = "No reward has come yet. Until some do, steps to observations that are new in their episode are favoured"
 Weight = Annotated[float, Meta(ge=0, le=1000)]
 
@@ -63,11 +67,11 @@ Weight = Annotated[float, Meta(ge=0, le=1000)]
 class PPOSettings(NormalizedBodySettings, frozen=True):
     gamma: Annotated[
         Annotated[float, Meta(ge=0, le=1)] | Literal["auto"],
-        Meta(description="Discount factor. `auto` starts at 0.99, and rises once that favours an early gain."),
+        Meta(description="Discount factor. `auto` starts at 0.99, and rises where episodes call for it."),
     ] = "auto"
     gae_lambda: Annotated[
         Annotated[float, Meta(ge=0, le=1)] | Literal["auto"],
-        Meta(description="Lambda of generalised advantage estimation. `auto` is 0.9, and 0.99 once `gamma` has risen."),
+        Meta(description="Lambda of generalised advantage estimation. `auto` rises with `gamma`, from 0.9 to 0.99."),
     ] = "auto"
     unroll_length: Annotated[
         int, Meta(ge=1, le=4096, description="Steps in an unroll. `learner.batch_size` counts unrolls.")
@@ -95,6 +99,7 @@ class PPOSettings(NormalizedBodySettings, frozen=True):
         float,
         Meta(gt=0, le=100, description="Initial standard deviation of continuous actions, whose bounds are -1 and 1."),
     ] = 0.7
+    held_noise: HeldNoise = "auto"
     novelty: Annotated[
         Literal["auto"] | bool,
         Meta(
@@ -270,12 +275,14 @@ class PPO(Algorithm[PPOSettings]):
         self.max_lag = settings.max_lag
         self.stateless = not settings.lstm_units
 
-    def choices(self, memory: Callable[[], Memory | None]) -> list[Choice]:
+    def choices(self, trials: Trials) -> list[Choice]:
         """A stack of observations where one is enough, as that learns sooner and runs faster than an LSTM."""
-        if self.settings.lstm != "auto" or self.settings.body or not (needed := memory()):
-            return []
-        values = {"env.history": needed.frames} if needed.frames else {"algorithm.lstm": LSTM_UNITS}
-        return [Choice(values, needed.evidence)]
+        choices = held_noise_choices(self.settings.held_noise, trials)
+        if self.settings.lstm != "auto" or self.settings.body or not (needed := trials.memory()):
+            return choices
+        core = {"env.history": needed.frames} if needed.frames else {"algorithm.lstm": LSTM_UNITS}
+        feedback = {"env.wrappers": ["LastActionAndReward"]} if needed.feedback else {}
+        return [*choices, Choice({**core, **feedback}, needed.evidence)]
 
     @property
     def cut(self) -> Cut:
@@ -291,7 +298,7 @@ class PPO(Algorithm[PPOSettings]):
         return {QUEUE: self.unroll_queue(fields)}
 
     def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
-        return ActorCriticPolicy(cast(PPONetwork, networks["network"]))
+        return ActorCriticPolicy(cast(PPONetwork, networks["network"]), held_noise_steps(self.settings.held_noise))
 
     def jobs(self, networks: nn.ModuleDict) -> dict[str, "PPOJob"]:
         network = cast(PPONetwork, networks["network"])
@@ -321,13 +328,14 @@ class PPOJob:
             sequences |= context.compute(self._targets if epoch else self._first_targets, data)
             order = torch.randperm(len(sequences["played"]), device=data["last"].device)
             parts = min(settings.minibatches * batches[QUEUE].growth, len(order))
-            shuffled = [column.index_select(0, order).tensor_split(parts) for column in sequences.values()]
-            for columns in zip(*shuffled, strict=True):
-                minibatch = dict(zip(sequences, columns, strict=True))
-                terms = context.apply(self._update, minibatch).columns
-        played = minibatch["played"]  # the log shows the last minibatch, on which the policy has moved furthest
+            shuffled = {name: column.index_select(0, order) for name, column in sequences.items()}
+            terms = dict(context.apply_in_parts(self._update, shuffled, parts).columns)
+        played = terms.pop("played")  # the log shows the last minibatch, on which the policy has moved furthest
         metrics = {name: (term * played).sum() / played.sum().clamp(min=1) for name, term in terms.items()}
-        remarks = {LENGTHENED: self._network.horizon.lengthened} if settings.gamma == "auto" else {}
+        horizon = self._network.horizon
+        remarks = (
+            {LENGTHENED: horizon.lengthened, SURVIVING: horizon.follows_episodes} if settings.gamma == "auto" else {}
+        )
         if settings.novelty == "auto":
             remarks[EXPLORING] = data["explores"]
         return Outcome(metrics, remarks=remarks)
@@ -365,6 +373,10 @@ class PPOJob:
         features = None if network.critic_body else network(observation, data["first"], data.get("state"))[0]
         value = self.trusted_values(network.values(observation, features), data)
         reward, discount, played = (data[name][:, :-1] for name in ("reward", "discount", "played"))
+        if first_epoch and settings.gamma == "auto":
+            level_error = network.horizon.level_error(value, data, context)
+            network.value.mean += level_error
+            value = value + level_error
         gamma = network.horizon.gamma if settings.gamma == "auto" else settings.gamma
         lambda_ = network.horizon.gae_lambda if settings.gae_lambda == "auto" else settings.gae_lambda
         advantage = generalised_advantages(value, reward, gamma * discount, played, lambda_)
@@ -426,4 +438,4 @@ class PPOJob:
             # Actions are clipped, so more noise soon costs nothing, and an unlimited bonus would raise it for ever.
             rewarded = log_std.clamp(max=math.log(settings.initial_std))
             losses = losses - settings.continuous_entropy_bonus * rewarded.sum()
-        return Loss((losses * steps["played"]).mean(), columns=terms)
+        return Loss((losses * steps["played"]).mean(), columns=terms | {"played": steps["played"]})

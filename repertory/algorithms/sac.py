@@ -1,7 +1,7 @@
 """Soft actor-critic (Haarnoja et al., 2018), with a learned temperature, n-step returns and a delayed policy."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, cast
 
 import torch
@@ -21,11 +21,11 @@ from repertory.extend import (
     Context,
     Cut,
     Explore,
+    HeldNoise,
     Hindsight,
     Input,
     InputError,
     Loss,
-    Memory,
     Noise,
     NormalizedBodySettings,
     Outcome,
@@ -37,15 +37,19 @@ from repertory.extend import (
     TableSpec,
     Task,
     TensorPolicy,
+    Trials,
     Update,
     Window,
     follow,
     frozen_copy,
     full_precision,
+    held_noise_choices,
+    held_noise_steps,
     hindsight_choices,
     hindsight_goals,
     n_step,
     network_input,
+    stacked,
     statistics_due,
     tensors_of,
 )
@@ -86,6 +90,7 @@ class SACSettings(NormalizedBodySettings, frozen=True):
             "the target is raised. Starting high keeps the policy from settling on the first behaviour that pays."
         ),
     ] = Schedule(start=0.97, end=0, over=0.15)
+    held_noise: HeldNoise = "auto"
     hindsight: Hindsight = "auto"
     chunk_length: Annotated[int, Meta(ge=1, le=65_536, description="Steps that an actor plays between sends.")] = 25
 
@@ -117,10 +122,10 @@ class SACActor(nn.Module):
         low, high = LOG_STD_RANGE
         return mean, low + (high - low) * (unbounded + math.log(-low / high)).sigmoid()  # 0 for an output of 0
 
-    def sample(self, observation: Input) -> tuple[Tensor, Tensor]:
+    def sample(self, observation: Input, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """A reparameterised action, and its log-density."""
         mean, log_std = self(observation)
-        return squashed_sample(mean, log_std, torch.randn_like(mean))
+        return squashed_sample(mean, log_std, torch.randn_like(mean) if noise is None else noise)
 
     def mode(self, observation: Input) -> Tensor:
         mean: Tensor = self(observation)[0]
@@ -149,8 +154,8 @@ class TwinCritic(nn.Module):
     def forward(self, observation: Input, action: Tensor) -> Tensor:
         """Both critics' values, [batch, 2]."""
         inputs = torch.cat([self.encoder(observation), action], 1)
-        pairs = zip(self.trunks, self.heads, strict=True)
-        return torch.cat([full_precision(head, trunk(inputs)) for trunk, head in pairs], 1)
+        features = stacked(cast(list[list[nn.Module]], self.trunks), inputs.expand(2, -1, -1))
+        return torch.cat([full_precision(head, own) for head, own in zip(self.heads, features, strict=True)], 1)
 
 
 class SAC(Algorithm[SACSettings]):
@@ -187,8 +192,8 @@ class SAC(Algorithm[SACSettings]):
             raise InputError("algorithm.extra_entropy must stay below 1, or the temperature would grow without bound")
         self.hindsight = hindsight_goals(settings.hindsight, task)
 
-    def choices(self, memory: Callable[[], Memory | None]) -> list[Choice]:
-        return hindsight_choices(self.hindsight)
+    def choices(self, trials: Trials) -> list[Choice]:
+        return hindsight_choices(self.hindsight) + held_noise_choices(self.settings.held_noise, trials)
 
     @property
     def cut(self) -> Cut:
@@ -201,7 +206,8 @@ class SAC(Algorithm[SACSettings]):
         return {TABLE: self.table(self.task.row_fields())}
 
     def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> "SACPolicy":
-        return SACPolicy(cast(SACActor, networks["actor"]), dict(networks.items()).get("critic"))
+        actor, critic = cast(SACActor, networks["actor"]), dict(networks.items()).get("critic")
+        return SACPolicy(actor, critic, held_noise_steps(self.settings.held_noise))
 
     def agent_policy(self, networks: nn.ModuleDict, explore: Explore | None, state: Mapping[str, Tensor]) -> Policy:
         prefix = "sac/critic/"
@@ -220,14 +226,15 @@ class SAC(Algorithm[SACSettings]):
 class SACPolicy(TensorPolicy):
     """Samples actions while collecting, and takes the squashed mean in evaluation."""
 
-    def __init__(self, actor: SACActor, critic: nn.Module | None) -> None:
+    def __init__(self, actor: SACActor, critic: nn.Module | None, held_steps: Schedule | None) -> None:
         super().__init__()
+        self.held_steps = held_steps
         self.actor = actor
         self.critic = critic  # only a loaded agent's policy has it
 
     def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
         observation = self.actor.normalizer(observation)
-        action = self.actor.sample(observation)[0] if noise else self.actor.mode(observation)
+        action = self.actor.sample(observation, noise.held)[0] if noise else self.actor.mode(observation)
         return Output(action, estimates={"value": lambda: self._value(observation, action)})
 
     def _value(self, observation: Input, action: Tensor) -> Tensor:

@@ -24,14 +24,17 @@ from repertory.extend import (
     Context,
     Field,
     Input,
+    InputError,
     Opponents,
     Outcome,
     Read,
     Schedule,
+    Settings,
     TableSpec,
     Task,
     TensorPolicy,
     follow,
+    held_noise_steps,
 )
 
 RESULT_DECAY = 0.97  # of the results against each member of the pool, for each update
@@ -158,6 +161,7 @@ class SelfPlay(PPO):
         "algorithm.gamma": 0.99,
         "algorithm.novelty": False,
         "algorithm.lstm": 0,
+        "algorithm.held_noise": 1,
         "algorithm.gae_lambda": 0.8,
         "algorithm.unroll_length": 16,
         "algorithm.epochs": 2,
@@ -172,6 +176,11 @@ class SelfPlay(PPO):
         "evaluation.full_episodes": 1000,
         "stop.steps": 5_000_000,
     }
+
+    def __init__(self, settings: SelfPlaySettings, run: Settings, task: Task) -> None:
+        super().__init__(settings, run, task)
+        if held_noise_steps(settings.held_noise):
+            raise InputError("algorithm.held_noise must be 1 with several agents")
 
     def networks(self) -> nn.ModuleDict:
         networks = super().networks()

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from protocol.interfaces.inputs import Input
 from protocol.interfaces.task import Task
 from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
+from protocol.settings import Schedule
 from repertory.networks.bodies import NormalizedBodySettings
-from repertory.networks.distributions import ActionDistribution
+from repertory.networks.distributions import ActionDistribution, Categorical
 from repertory.networks.lstm import unroll_lstm
 
 
@@ -47,8 +48,9 @@ class ActorCritic(nn.Module):
 class ActorCriticPolicy(TensorPolicy):
     """Samples actions while collecting, and takes the most likely one in evaluation."""
 
-    def __init__(self, network: ActorCritic) -> None:
+    def __init__(self, network: ActorCritic, held_steps: Schedule | None = None) -> None:
         super().__init__()
+        self.held_steps = held_steps
         self.network = network
         self.state_size = 2 * network.lstm_units
         self.exported = {"value": "The expected return."}
@@ -68,7 +70,7 @@ class ActorCriticPolicy(TensorPolicy):
         }
         if noise is None:
             return Output(distribution.mode(), state, estimates=estimates)
-        action = distribution.sample()
+        action = distribution.sample() if isinstance(distribution, Categorical) else distribution.sample(noise.held)
         return Output(action, state, {"log_probability": distribution.log_probability(action)}, estimates)
 
 

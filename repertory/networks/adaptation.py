@@ -9,9 +9,11 @@ from protocol.interfaces.job import Columns, Context
 from protocol.settings import Schedule
 from repertory.estimators.novelty import fingerprints, first_visits
 
-FIRST_GAMMA, FIRST_LAMBDA = 0.99, 0.9
-LONG_LAMBDA = 0.99  # a critic learns far rewards slowly, so advantages must then rely on it less
+FIRST_HORIZON = 100  # steps, which is 1 / (1 - gamma)
+SURVIVAL_HORIZON = 200  # the longest for episodes that merely grow
 LONG_EPISODES = 10  # the lengthened horizon, in episodes, so that their last rewards count nearly as their first
+# A critic learns far rewards slowly, so advantages sum this share of the horizon before they rely on it.
+ADVANTAGE_SHARE, LONGEST_ADVANTAGE = 0.1, 100
 EPISODE_DECAY = 0.98  # of the sums over episodes, for each update
 LEAST_EPISODES = 8
 PATIENT_UPDATES = 24  # without any reward. Novelty narrows a policy, which costs where chance alone finds rewards
@@ -20,47 +22,69 @@ FADE = Schedule(start=3, end=0, over=0.8)  # cut off at 1, it falls from about h
 
 
 class Horizon(nn.Module):
-    """A discount that starts at 0.99, and rises to suit the episodes once it misleads.
+    """A discount that starts at 0.99, and rises to suit the episodes.
 
-    It misleads where an episode's start is worth far more than its score, spread evenly, would make it. The policy then
-    takes an early gain, and gives up the rest of the episode for it.
+    Once they last three times as long as at first, the policy is learning to survive, and the horizon follows half
+    their length. It is `lengthened` to many episodes once the discount misleads: an episode's start is then worth far
+    more than its score, spread evenly, would make it, as the policy takes an early gain and gives up the rest for it.
     """
 
     steps: Tensor  # 1 / (1 - gamma)
-    sums: Tensor  # of steps, of their rewards, of episodes, and of their first values
-    first_gamma = FIRST_GAMMA
+    shortest: Tensor  # the episodes' least mean length so far, or 0 before there is one
+    sums: Tensor  # of steps, of their rewards, of episodes, of their first values, and of terminations
+    first_gamma = 1 - 1 / FIRST_HORIZON
     per_task = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("steps", torch.zeros(()))  # 0 until it is lengthened
-        self.register_buffer("sums", torch.zeros(4, dtype=torch.float64))
+        self.register_buffer("steps", torch.tensor(float(FIRST_HORIZON)))
+        self.register_buffer("shortest", torch.zeros(()))
+        self.register_buffer("sums", torch.zeros(5, dtype=torch.float64))
 
     @property
     def lengthened(self) -> Tensor:
-        return self.steps > 0
+        return self.steps > SURVIVAL_HORIZON
+
+    @property
+    def follows_episodes(self) -> Tensor:
+        return (self.steps > FIRST_HORIZON) & ~self.lengthened
 
     @property
     def gamma(self) -> Tensor:
-        return torch.where(self.lengthened, 1 - 1 / self.steps, FIRST_GAMMA)
+        return 1 - 1 / self.steps
 
     @property
     def gae_lambda(self) -> Tensor:
-        return torch.where(self.lengthened, LONG_LAMBDA, FIRST_LAMBDA)
+        return 1 - 1 / (ADVANTAGE_SHARE * self.steps).clamp(max=LONGEST_ADVANTAGE)
 
     def update(self, value: Tensor, deviation: Tensor, data: Columns, context: Context) -> None:
         """Add a batch of unrolls. `value`, [batch, time + 1], is the critic's, and `deviation` that of the returns."""
         played, first = data["played"][:, 1:], data["first"][:, 1:] * data["played"][:, 1:]
-        terms = (played, played * data["reward"][:, 1:], first, first * value[:, 1:])
+        terminated = played * (data["discount"][:, 1:] == 0)
+        terms = (played, played * data["reward"][:, 1:], first, first * value[:, 1:], terminated)
         added = torch.stack([term.double().sum() for term in terms])
         self.sums.mul_(EPISODE_DECAY).add_(context.sum_over_learners(added))
-        steps, rewards, episodes, first_values = self.sums
-        length = steps / episodes.clamp(min=1)
-        even = rewards / steps.clamp(min=1) * (1 - FIRST_GAMMA**length) / (1 - FIRST_GAMMA)
+        steps, rewards, episodes, first_values, _ = self.sums
+        length, is_known = steps / episodes.clamp(min=1), episodes >= LEAST_EPISODES
+        self.shortest.copy_(length.where(is_known & ((self.shortest == 0) | (length < self.shortest)), self.shortest))
+        survives = is_known & (length > 3 * self.shortest)
+
+        even = rewards / steps.clamp(min=1) * (1 - self.gamma**length) * self.steps
         early_gain = first_values / episodes.clamp(min=1) - even
-        is_short = (episodes >= LEAST_EPISODES) & (length * (1 - FIRST_GAMMA) > 2)
-        misleads = is_short & (early_gain > even.abs()) & (early_gain > deviation)
-        self.steps.copy_(torch.where(misleads & ~self.lengthened, LONG_EPISODES * length, self.steps))
+        misleads = is_known & (length > 2 * self.steps) & (early_gain > even.abs()) & (early_gain > deviation)
+        wanted = torch.where(misleads, LONG_EPISODES * length, survives * (length / 2).clamp(max=SURVIVAL_HORIZON))
+        self.steps.copy_(self.steps.where(self.lengthened, self.steps.maximum(wanted)))
+
+    def level_error(self, value: Tensor, data: Columns, context: Context) -> Tensor:
+        """What all values lack for their mean TD error to be 0, once the horizon is `lengthened`, and until then 0.
+
+        Left to the critic, they would climb for the whole run, and that drift would drown the differences between them.
+        """
+        played, reward, discount = (data[name][:, :-1] for name in ("played", "reward", "discount"))
+        errors = (reward + self.gamma * discount * value[:, 1:] - value[:, :-1]) * played
+        error, count = context.sum_over_learners(torch.stack([errors.double().sum(), played.double().sum()]))
+        continues = 1 - self.sums[4] / self.sums[0].clamp(min=1)
+        return self.lengthened * error / count.clamp(min=1) / (1 - self.gamma * continues)
 
 
 class Novelty(nn.Module):

@@ -78,8 +78,8 @@ class Gaussian:
     def mode(self) -> Tensor:
         return self._mean
 
-    def sample(self) -> Tensor:
-        return self._mean + self._log_std.exp() * torch.randn_like(self._mean)
+    def sample(self, noise: Tensor | None = None) -> Tensor:
+        return self._mean + self._log_std.exp() * (torch.randn_like(self._mean) if noise is None else noise)
 
     def log_probability(self, action: Tensor) -> Tensor:
         deviation = (action - self._mean) * (-self._log_std).exp()
@@ -128,9 +128,10 @@ class MultiHead:
         indices = torch.cat([group.mode() for group in self._groups], -1)
         return torch.cat([indices.float(), self._gaussian.mode()], -1) if self._gaussian else indices
 
-    def sample(self) -> Tensor:
+    def sample(self, noise: Tensor | None = None) -> Tensor:
+        """`noise` is the Gaussian's."""
         indices = torch.cat([group.sample() for group in self._groups], -1)
-        return torch.cat([indices.float(), self._gaussian.sample()], -1) if self._gaussian else indices
+        return torch.cat([indices.float(), self._gaussian.sample(noise)], -1) if self._gaussian else indices
 
     def log_probability(self, action: Tensor) -> Tensor:
         heads = sum(self._heads_in_group)

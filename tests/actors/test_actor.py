@@ -103,7 +103,22 @@ def test_a_closing_actor_sends_its_unfinished_unrolls(stage, preset, changes):
         actor.step(0.01)
     played = actor._heartbeat.work - 4 * changes.get("actors.concurrent", 0)  # there the first resets count as work
     actor.close()
-    assert played - 4 <= staged.status().env_steps  # a copy's newest step only gives the value to bootstrap from
+    assert played <= staged.status().env_steps
+
+
+@pytest.mark.parametrize(("preset", "steps"), [("sac", 7), ("sac", 26), ("ppo", 8), ("ppo", 9), ("impala", 9)])
+def test_a_closing_actor_leaves_no_step_behind(stage, preset, steps):
+    """Nine steps fill an unroll and begin the next, for which a PPO actor has no room yet."""
+    changes = {"env.id": "Pendulum-v1", "actors.environments": 4}
+    staged = stage(changes | ({} if preset == "sac" else {"algorithm.unroll_length": 8}), preset)
+    staged.publish(staged.algorithm.networks())
+    if queue := staged.algorithm.bounded_queue():
+        staged.bound_lag(queue, 2, 1)
+    actor = Actor(staged.experiment, staged.role_context())
+    while actor._heartbeat.work < 4 * steps:
+        actor.step(0.01)
+    actor.close()
+    assert staged.status().env_steps == 4 * steps
 
 
 @pytest.mark.parametrize(

@@ -17,14 +17,14 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import repertory
 from deploy.signals import stop_requests
-from learner.update import TrainingContext
+from learner.update import MOST_STEPS_IN_A_CALL, TrainingContext
 from protocol.compiling.compiled import WARM_UP_CALLS, Compiler
 from protocol.compiling.programs import Library, cache_folder
 from protocol.compiling.recording import define, record
 from protocol.formats.checkpoint import Checkpoint
 from protocol.settings import LearnerSettings, Schedule
 from repertory._launch.plugins import ALGORITHMS
-from repertory.extend import Adam, Loss, Muon, Outcome, Update
+from repertory.extend import Adam, Context, Loss, Muon, Outcome, Update
 
 STEPS = 40
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -135,6 +135,25 @@ def test_a_compiled_update_follows_its_schedules_repeats_exactly_and_is_found_ag
 @on_a_gpu
 def test_a_captured_update_follows_its_schedules_on_a_gpu():
     assert assert_trains_as_eagerly("cuda") == ["Regression.loss now runs as a CUDA graph"]
+
+
+class InParts(Regression):
+    def step(self, batches, context):
+        loss = context.apply_in_parts(self.update, {"x": batches["x"][:14]}, 4)
+        return Outcome({"loss": loss.total, **loss.columns})
+
+
+@pytest.mark.parametrize(
+    ("device", "most"), [("cpu", 1), ("cpu", 3), ("cpu", 32), pytest.param("cuda", 32, marks=on_a_gpu)]
+)
+def test_several_steps_in_a_call_train_as_they_do_one_by_one_also_on_a_gpu(interpreted, monkeypatch, device, most):
+    monkeypatch.setitem(MOST_STEPS_IN_A_CALL, device, most)
+    job, results, lines = trained(InParts, device=device)
+    monkeypatch.setattr(TrainingContext, "apply_in_parts", Context.apply_in_parts)
+    eager, expected, _ = trained(InParts, mode=False, device=device)
+    assert "now runs" in lines[-1] and "eager" not in str(lines)
+    torch.testing.assert_close(results, expected, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(job.network.state_dict(), eager.network.state_dict(), rtol=1e-3, atol=1e-4)
 
 
 def test_without_a_compiler_it_stays_eager_and_says_what_one_would_gain(tmp_path, monkeypatch):

@@ -27,3 +27,19 @@ class Echo(gymnasium.Env):
         right = action == self.cards[max(0, self.time - self.delay)]
         self.time += 1
         return self.cards[self.time], right / 50, self.time == 50, False, {}
+
+
+class Round(gymnasium.Env):
+    """Shows nothing, and pays for each action that follows the one before in a round of three."""
+
+    observation_space = action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.pending = 0, None
+        return 0, {}
+
+    def step(self, action):
+        reward = self.pending is not None and action == (self.pending + 1) % 3
+        self.time, self.pending = self.time + 1, action
+        return 0, reward / 20, self.time == 21, False, {}

@@ -198,6 +198,7 @@ class Observations:
         self.left_out = {name_of("observation", keys): part for keys, part in left_out.items()}
         self._taken = [keys for keys in parts if keys not in left_out]
         self._name = settings.name
+        self._wrappers = ", ".join(one if isinstance(one, str) else one.name for one in settings.wrappers)
         self._constant = left_out if reading.refuses_varying else {}
         self._first: dict[Keys, Any] = {}  # the first value of each constant part
         self.encoders: dict[str, Flat | Image] = {}
@@ -256,7 +257,8 @@ class Observations:
             try:
                 value = part_at(observation, keys)
             except (LookupError, TypeError):
-                raise InputError(f"the observation has no {name}") from None
+                wrapped = f". The run played behind env.wrappers: {self._wrappers}" if self._wrappers else ""
+                raise InputError(f"the observation has no {name}{wrapped}") from None
             with suppress(ValueError):  # a value of a OneOf is no array
                 value = np.asarray(value)
             if isinstance(value, np.ndarray):

@@ -40,8 +40,31 @@ def test_rewards_are_rare_while_few_unrolls_have_one_that_tells_actions_apart(re
 )
 def test_the_horizon_becomes_ten_episodes_once_their_starts_are_worth_too_much(length, first_value, gamma):
     """Each episode scores 40, which spread over 1,000 steps is worth 4 at its start."""
-    first = (torch.arange(length + 1) == 1).expand(16, -1)
-    data = {"first": first, "played": torch.ones(16, length + 1), "reward": torch.full(first.shape, 40 / length)}
-    horizon = Horizon()
-    horizon.update(first * first_value, torch.tensor(5.0), data, CONTEXT)
+    horizon, data = Horizon(), episodes(length, 40 / length)
+    horizon.update(data["first"] * first_value, torch.tensor(5.0), data, CONTEXT)
     assert horizon.gamma.item() == pytest.approx(gamma)
+
+
+def episodes(length, reward):
+    first = (torch.arange(length + 1) == 1).expand(16, -1)
+    ones = torch.ones(first.shape)
+    return {"first": first, "played": ones, "discount": ones, "reward": reward * ones}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "gamma", "lambda_"),
+    [
+        ((20, 300), 1 - 1 / 150, 1 - 1 / 15),
+        ((20, 1000, 20), 0.995, 0.95),
+        ((500, 1000), 0.99, 0.9),
+        ((20, 90), 0.99, 0.9),
+    ],
+    ids=["half the length", "it never falls", "long from the start", "still short"],
+)
+def test_the_horizon_follows_episodes_that_grow(lengths, gamma, lambda_):
+    horizon = Horizon()
+    for length in lengths:
+        horizon.sums.zero_()
+        data = episodes(length, 1)
+        horizon.update(0 * data["reward"], torch.tensor(5.0), data, CONTEXT)
+    assert (horizon.gamma.item(), horizon.gae_lambda.item()) == pytest.approx((gamma, lambda_))

@@ -1,0 +1,58 @@
+"""Random steps of one copy of an environment, from which a launch learns what it needs."""
+
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actors.environments.batched import make_environments
+from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.task import Task
+from protocol.settings import Section
+from protocol.transport.packing import Array
+
+STEPS = 2000
+MAX_VALUES = 64  # of an observation. So few steps say nothing of a wider one
+
+
+class Play(NamedTuple):
+    """Consecutive steps, each [steps, ...]."""
+
+    observations: Tensor
+    actions: Tensor  # one-hots, and then continuous values
+    targets: Tensor  # the reward, and then the change of each value of the observation
+    starts: Tensor  # the index of the first step of each one's episode
+
+
+def can_test(task: Task) -> bool:
+    return bool(task.spaces) and not task.images and len(task.frame.shape) == 1 and task.frame.shape[0] <= MAX_VALUES
+
+
+def play_randomly(algorithm: Algorithm[Section], held_steps: int = 1) -> Play:
+    """An action is repeated for `held_steps` on average, so above 1 there must be no mask."""
+    task, random = algorithm.task, np.random.default_rng(0)
+    observations: list[Array] = []
+    actions, targets, starts = [], [], []
+    with closing(make_environments(algorithm.run, task, 1)) as environments:
+        environments.reset(np.random.SeedSequence(0))
+        start = 0
+        while len(observations) < STEPS:
+            before = environments.situation.observation[0, -1].astype(np.float64)
+            if held_steps == 1 or len(observations) == start or random.random() < 1 / held_steps:
+                action = environments.random_actions(random)
+            row = environments.step(action)
+            if row["last"][0]:
+                start = len(observations)
+                continue
+            observations.append(before)
+            actions.append(np.ravel(row["action"]))
+            targets.append(np.append(row["reward"], environments.situation.observation[0, -1] - before))
+            starts.append(start)
+    observed, acted, followed = (
+        torch.from_numpy(np.array(one, np.float64)) for one in (observations, actions, targets)
+    )
+    heads = len(task.choices)
+    one_hots = [acted[:, head, None] == acted[:, head].unique() for head in range(heads)]
+    return Play(observed, torch.cat([*one_hots, acted[:, heads:]], 1), followed, torch.tensor(starts))
