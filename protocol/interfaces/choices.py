@@ -9,7 +9,7 @@ from torch import Tensor
 class Choice(NamedTuple):
     """Values for a new run, by dotted key. The launch logs and stores them, and leaves alone what its user gave."""
 
-    values: Mapping[str, float | list[str]]
+    values: Mapping[str, float | tuple[str, ...]]
     reason: str  # the start of a sentence, which the log ends with "so this run uses ..."
 
 

@@ -26,7 +26,7 @@ from protocol.interfaces.task import Task
 from protocol.process.variables import with_variables, without_values
 from protocol.settings import EnvSettings, Section, Settings
 from repertory._launch.config import convert
-from repertory._launch.plugins import allow_users_modules, find_algorithm
+from repertory._launch.plugins import allow_users_modules, check_own_settings, find_algorithm
 from repertory._launch.trust import check_trusted
 
 
@@ -140,6 +140,7 @@ def _build(
     name = str(given.pop("name"))
     allow_users_modules(*settings.algorithm.values(), settings.env.id, settings.env.wrappers)
     algorithm_class = find_algorithm(name)
+    check_own_settings(name, given)
     algorithm_settings = convert(with_variables(given), algorithm_class.settings_type, "algorithm")
     resolved = replace(
         settings, algorithm={"name": name, **without_values(msgspec.to_builtins(algorithm_settings), given)}

@@ -173,8 +173,8 @@ def is_slow(lines: Iterable[str]) -> bool:
     return any(line.startswith(SLOW_STEP) for line in lines)
 
 
-def _listed(values: Mapping[str, float | list[str]]) -> str:
-    texts = (json.dumps(value) if isinstance(value, list) else f"{value:,.10g}" for value in values.values())
+def _listed(values: Mapping[str, float | tuple[str, ...]]) -> str:
+    texts = (json.dumps(value) if isinstance(value, tuple) else f"{value:,.10g}" for value in values.values())
     return ", ".join(f"{key} = {text}" for key, text in zip(values, texts, strict=True))
 
 
@@ -262,7 +262,7 @@ def _halved(experiment: Experiment, given: Mapping[str, Any]) -> dict[str, int]:
     return {key: value for key, value in halved.items() if key not in given}
 
 
-def with_values(settings: Settings, values: Mapping[str, float | str]) -> Settings:
+def with_values(settings: Settings, values: Mapping[str, object]) -> Settings:
     """`settings`, with these values under keys of the form `section.name`."""
     for key, value in values.items():
         section_name, _, name = key.partition(".")

@@ -1,10 +1,11 @@
 """Imports the algorithm that settings name: a built-in one, or the user's `module:Name`."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from protocol.errors import unknown
+from protocol.errors import InputError, unknown
 from protocol.process.users_modules import find_class
 
 if TYPE_CHECKING:
@@ -39,3 +40,11 @@ def find_algorithm(name: str) -> "type[Algorithm[Any]]":
     if ":" not in path:
         raise unknown("algorithm", name, ALGORITHMS)
     return find_class(path, Algorithm, "algorithm")  # type: ignore[type-abstract]
+
+
+def check_own_settings(name: str, keys: Iterable[str]) -> None:
+    """Refuse a setting that the algorithm `name` lacks and built-in ones have, and say which."""
+    own = find_algorithm(name).settings_type.__struct_fields__
+    for key in (key for key in keys if key not in own):
+        if owners := [other for other in ALGORITHMS if key in find_algorithm(other).settings_type.__struct_fields__]:
+            raise InputError(f"unknown setting 'algorithm.{key}' for {name}. It belongs to: {', '.join(owners)}")

@@ -281,7 +281,7 @@ class PPO(Algorithm[PPOSettings]):
         if self.settings.lstm != "auto" or self.settings.body or not (needed := trials.memory()):
             return choices
         core = {"env.history": needed.frames} if needed.frames else {"algorithm.lstm": LSTM_UNITS}
-        feedback = {"env.wrappers": ["LastActionAndReward"]} if needed.feedback else {}
+        feedback = {"env.wrappers": ("LastActionAndReward",)} if needed.feedback else {}
         return [*choices, Choice({**core, **feedback}, needed.evidence)]
 
     @property

@@ -68,3 +68,16 @@ def test_the_horizon_follows_episodes_that_grow(lengths, gamma, lambda_):
         data = episodes(length, 1)
         horizon.update(0 * data["reward"], torch.tensor(5.0), data, CONTEXT)
     assert (horizon.gamma.item(), horizon.gae_lambda.item()) == pytest.approx((gamma, lambda_))
+
+
+@pytest.mark.parametrize(("terminates", "level"), [(False, 10_000), (True, 1 / (1 - 0.9999 * 0.999))])
+def test_under_a_long_horizon_values_move_at_once_to_the_level_of_their_rewards(terminates, level):
+    """Each step pays 1, and all values are 0."""
+    horizon, data = Horizon(), episodes(1000, 1)
+    data["discount"] = (torch.arange(1001) != 999).expand(16, -1).float() if terminates else data["discount"]
+    value = torch.zeros(16, 1001)
+    horizon.update(value, torch.tensor(5.0), data, CONTEXT)
+    assert horizon.level_error(value, data, CONTEXT) == 0
+    horizon.steps.fill_(10_000)
+    assert horizon.level_error(value, data, CONTEXT).item() == pytest.approx(level, rel=1e-3)
+    assert horizon.level_error(value + level, data, CONTEXT).item() == pytest.approx(0, abs=2e-3 * level)
