@@ -116,7 +116,7 @@ class Learner:
             precision = "bfloat16 and float32" if context.mixed else "float32"
             folder.log(f"Learning on {where}, in {precision}")
             self._publisher = Publisher(
-                settings, role_context, self._networks, checkpoints, self._trainer, channel, saved, self._lag_bound
+                self._run, role_context, self._networks, checkpoints, self._trainer, channel, saved, self._lag_bound
             )
         depth = prefetch_depth(experiment.tables(), lag_is_bounded=bool(bounded))
         self._batches = Prefetcher(reads, depth, context, channel, role_context, world)

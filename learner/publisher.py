@@ -15,7 +15,7 @@ from protocol.formats.checkpoint import Counters, on_host
 from protocol.formats.evaluation_queue import EvaluationQueue
 from protocol.messages import ServerStatus, Status, WeightsInfo
 from protocol.process.role import RoleContext
-from protocol.settings import LearnerSettings
+from protocol.settings import Settings
 from protocol.transport.channel import Channel, Ticket
 from protocol.transport.weights import put_weights
 from protocol.transport.wire import Message
@@ -33,7 +33,7 @@ class Publisher:
 
     def __init__(
         self,
-        settings: LearnerSettings,
+        run: Settings,
         role_context: RoleContext,
         networks: nn.Module,
         checkpoints: Checkpoints,
@@ -42,12 +42,12 @@ class Publisher:
         saved: Counters,
         lag_bound: LagBound | None = None,
     ) -> None:
-        self.log = LearnerLog(role_context, trainer, settings.log_seconds, saved.best_return)
+        self.log = LearnerLog(role_context, trainer, run.learner.log_seconds, saved.best_return)
         self.sweep_ended = False  # a pass over a sweep table has ended since weights were last published
-        self._settings = settings
+        self._settings = run.learner
         self._folder = role_context.folder
         self._lag_bound = lag_bound
-        self._warned = False
+        self._may_warn = not run.offline  # which has no actors
         self._networks = networks
         self._checkpoints = checkpoints
         self._context = trainer.context
@@ -68,9 +68,9 @@ class Publisher:
     def _warn_of_old_weights(self) -> None:
         unpublished = self._context.updates - self._published
         budget_passed = self._context.progress - self._published_progress
-        if self._warned or self._lag_bound or unpublished < 2 or budget_passed <= LONGEST_UNPUBLISHED:
+        if not self._may_warn or self._lag_bound or unpublished < 2 or budget_passed <= LONGEST_UNPUBLISHED:
             return
-        self._warned = True
+        self._may_warn = False
         self._folder.log(
             f"Warning: the actors have had no new weights for {budget_passed:.0%} of the run's budget, in which the "
             f"learner made {unpublished:,} updates. Set learner.publish_every ({self._settings.publish_every}) to "

@@ -18,6 +18,7 @@ from actors.environments.builtin import outside
 from actors.environments.envpool import EnvPool
 from actors.environments.ids import GIVEN, Kind, kind_of, without_prefix
 from protocol.errors import InputError, unknown
+from protocol.interfaces.choices import FEEDBACK
 from protocol.interfaces.game import Game
 from protocol.interfaces.game_state import GameState
 from protocol.process.users_modules import file_in_place_of_module, import_users_module
@@ -188,7 +189,7 @@ def find_wrapper(wrapper: str | Wrapper, vector: bool = False) -> WrapperCall:
         wrapper = Wrapper(name=wrapper)
     module_name, _, name = wrapper.name.rpartition(":")
     library = "gymnasium.wrappers.vector" if vector else "gymnasium.wrappers"
-    if wrapper.name == feedback.LastActionAndReward.__name__ and not vector:
+    if wrapper.name == FEEDBACK and not vector:
         library = feedback.__name__
     module = import_users_module(module_name or library, wrapper.name, "wrapper")
     creator = _callable_in(module, name)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
+from protocol.transport.packing import Array
+
+FEEDBACK = "LastActionAndReward"  # the wrapper that shows an agent its own actions and rewards
 
 
 class Choice(NamedTuple):
@@ -26,5 +28,5 @@ class Trials(Protocol):
 
     def memory(self) -> Memory | None: ...
 
-    def rewards(self, held_steps: int) -> Tensor | None:
-        """Each step's, if all actions are continuous, and each is held for this many steps on average."""
+    def rewards(self, held_steps: int) -> Array | None:
+        """Each step's, if there are continuous actions, and those are held for this many steps on average."""

@@ -17,6 +17,7 @@ MAX_ID_LENGTH = 200
 def dataset_path(dataset_id: str) -> Path:
     """The folder that has, or would have, this data set."""
     form = "A data set's id is NAME-vN or NAMESPACE/NAME-vN, such as cartpole/expert-v0"
+    form += ". A namespace needs at least two characters"
     if len(dataset_id) > MAX_ID_LENGTH:
         raise InputError(f"the data set's id is longer than {MAX_ID_LENGTH} characters. {form}")
     try:

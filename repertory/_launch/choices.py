@@ -3,13 +3,12 @@
 from collections.abc import Callable, Collection
 from functools import cached_property
 
-from torch import Tensor
-
 from actors.environments.instances import is_scarce
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.choices import Choice, Memory
 from protocol.interfaces.experiment import Experiment
 from protocol.settings import Section
+from protocol.transport.packing import Array
 from repertory._launch.memory_test import needed_memory
 from repertory._launch.random_play import STEPS, Play, can_test, play_randomly
 
@@ -54,7 +53,7 @@ class RandomTrials:
             return None
         return needed_memory(self._play, may_add_feedback="env.wrappers" not in self._given)
 
-    def rewards(self, held_steps: int) -> Tensor | None:
-        if self._algorithm.task.choices or self._algorithm.run.learner.init_from or not self._play:
+    def rewards(self, held_steps: int) -> Array | None:
+        if not self._algorithm.task.continuous or self._algorithm.run.learner.init_from or not self._play:
             return None
-        return (self._play if held_steps == 1 else play_randomly(self._algorithm, held_steps)).targets[:, 0]
+        return (self._play if held_steps == 1 else play_randomly(self._algorithm, held_steps)).targets[:, 0].numpy()

@@ -14,6 +14,7 @@ from actors.environments.trial import adapters
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
 from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.choices import FEEDBACK
 from protocol.interfaces.experiment import Experiment
 from protocol.settings import Section
 from protocol.tables import Chunks, Field
@@ -104,7 +105,10 @@ def _open_matching(algorithm: Algorithm[Section]) -> MinariDataset:
     problem = problem or difference("action", dataset.action_space, stored_space("action", action), bounds=True)
     if problem:
         origin = f". It was recorded in {dataset.env_spec.id}" if dataset.env_spec else ""
-        raise InputError(f"data set {dataset_id} has other spaces than {algorithm.task.name}: {problem}{origin}")
+        advice = f". Add {FEEDBACK} to env.wrappers" if "last_reward" in problem.partition(", not ")[0] else ""
+        raise InputError(
+            f"data set {dataset_id} has other spaces than {algorithm.task.name}: {problem}{origin}{advice}"
+        )
     return dataset
 
 

@@ -14,6 +14,7 @@ import msgspec
 
 from actors.environments.ids import Kind, kind_of, without_prefix
 from protocol.formats.run_folder import TOML_TIMES
+from protocol.interfaces.choices import FEEDBACK
 from protocol.secrets import VARIABLE, is_variable, leaves, redacted
 from protocol.settings import Settings
 from repertory._launch.plugins import ALGORITHMS
@@ -21,7 +22,7 @@ from repertory._launch.plugins import ALGORITHMS
 Part = Literal["algorithm", "env", "trackers"]
 PARTS: tuple[Part, ...] = ("algorithm", "env", "trackers")
 # Gymnasium's wrappers take no text that they import or open, except for this one, which writes where it is told to.
-HARMLESS_WRAPPERS = {*gymnasium.wrappers.__all__, "LastActionAndReward"} - {"RecordVideo"}
+HARMLESS_WRAPPERS = {*gymnasium.wrappers.__all__, FEEDBACK} - {"RecordVideo"}
 # Text that could be a module, a file or an address. highway-env imports such an argument, and MuJoCo loads one.
 _REFERENCE = re.compile(r"[:/\\]|\w\.\w")
 

@@ -31,17 +31,19 @@ def can_test(task: Task) -> bool:
 
 
 def play_randomly(algorithm: Algorithm[Section], held_steps: int = 1) -> Play:
-    """An action is repeated for `held_steps` on average, so above 1 there must be no mask."""
+    """Continuous actions are repeated for `held_steps` on average."""
     task, random = algorithm.task, np.random.default_rng(0)
     observations: list[Array] = []
-    actions, targets, starts = [], [], []
+    actions: list[Array] = []
+    targets, starts, heads = [], [], len(task.choices)
     with closing(make_environments(algorithm.run, task, 1)) as environments:
         environments.reset(np.random.SeedSequence(0))
         start = 0
         while len(observations) < STEPS:
             before = environments.situation.observation[0, -1].astype(np.float64)
-            if held_steps == 1 or len(observations) == start or random.random() < 1 / held_steps:
-                action = environments.random_actions(random)
+            action = environments.random_actions(random)
+            if held_steps > 1 and len(observations) > start and random.random() > 1 / held_steps:
+                action[0, heads:] = actions[-1][heads:]
             row = environments.step(action)
             if row["last"][0]:
                 start = len(observations)
@@ -53,6 +55,5 @@ def play_randomly(algorithm: Algorithm[Section], held_steps: int = 1) -> Play:
     observed, acted, followed = (
         torch.from_numpy(np.array(one, np.float64)) for one in (observations, actions, targets)
     )
-    heads = len(task.choices)
     one_hots = [acted[:, head, None] == acted[:, head].unique() for head in range(heads)]
     return Play(observed, torch.cat([*one_hots, acted[:, heads:]], 1), followed, torch.tensor(starts))

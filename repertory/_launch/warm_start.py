@@ -13,6 +13,7 @@ from protocol.errors import InputError
 from protocol.formats.checkpoint import Checkpoint, Tensors
 from protocol.formats.run_folder import RunFolder
 from protocol.formats.spaces import Spaces, read_spaces
+from protocol.interfaces.choices import FEEDBACK
 from protocol.interfaces.experiment import Experiment
 from protocol.settings import Settings
 from repertory._launch.changes import overwritten
@@ -54,6 +55,9 @@ def inheriting(settings: Settings, given: Mapping[str, Any]) -> tuple[Settings, 
         if "env.history" not in given and history != settings.env.history:
             settings = replace(settings, env=replace(settings.env, history=history))
             lines.append(f"As in the run that this starts from, env.history = {history}")
+        if "env.wrappers" not in given and FEEDBACK in config["env"]["wrappers"]:
+            settings = replace(settings, env=replace(settings.env, wrappers=(*settings.env.wrappers, FEEDBACK)))
+            lines.append(f"As in the run that this starts from, env.wrappers has {FEEDBACK}")
     taken = {
         key: source[key]
         for key in keys

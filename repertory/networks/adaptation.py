@@ -84,7 +84,8 @@ class Horizon(nn.Module):
         errors = (reward + self.gamma * discount * value[:, 1:] - value[:, :-1]) * played
         error, count = context.sum_over_learners(torch.stack([errors.double().sum(), played.double().sum()]))
         continues = 1 - self.sums[4] / self.sums[0].clamp(min=1)
-        return self.lengthened * error / count.clamp(min=1) / (1 - self.gamma * continues)
+        lacking: Tensor = error / count.clamp(min=1) / (1 - self.gamma * continues)
+        return self.lengthened * lacking
 
 
 class Novelty(nn.Module):

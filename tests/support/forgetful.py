@@ -10,6 +10,12 @@ def positions_only(unit=1.0):
     return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), lambda seen: unit * seen[::2], space)
 
 
+def car_with_a_horn():
+    car = gymnasium.make("MountainCarContinuous-v0")
+    mixed = spaces.Dict(horn=spaces.Discrete(2), push=car.action_space)
+    return gymnasium.wrappers.TransformAction(car, lambda action: action["push"], mixed)
+
+
 class Echo(gymnasium.Env):
     """Shows 50 random cards, and pays for naming the one `delay` steps ago, or the first. Guessing earns a third."""
 

@@ -61,10 +61,19 @@ def test_a_task_that_needs_the_last_action_gets_it_and_its_agent_plays_behind_th
     assert score == pytest.approx(1)
     with pytest.raises(repertory.InputError, match="LastActionAndReward"):
         agent.act(0)
+    warm = read_new_settings(None, {"env.id": "forgetful:Round", "learner.init_from": str(tmp_path)})[0]
+    assert (warm.env.wrappers, warm.env.history) == (("LastActionAndReward",), 4)
 
 
-@pytest.mark.parametrize("preset", ["ppo", "sac"])
-@pytest.mark.parametrize(("env", "held"), [("MountainCarContinuous-v0", 16), ("Pendulum-v1", "auto")])
+@pytest.mark.parametrize(
+    ("preset", "env", "held"),
+    [
+        ("ppo", "MountainCarContinuous-v0", 16),
+        ("sac", "MountainCarContinuous-v0", 16),
+        ("ppo", "forgetful:car_with_a_horn", 16),
+        ("sac", "Pendulum-v1", "auto"),
+    ],
+)
 def test_noise_is_held_where_only_that_finds_the_reward(preset, env, held):
     changes = {"env.id": env, "env.history": 1}
     experiment = build_experiment(read_new_settings(preset, changes)[0])
