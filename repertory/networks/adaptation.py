@@ -31,6 +31,7 @@ class Horizon(nn.Module):
 
     steps: Tensor  # 1 / (1 - gamma)
     shortest: Tensor  # the episodes' least mean length so far, or 0 before there is one
+    misled: Tensor  # for how many steps of each copy, in a row
     sums: Tensor  # of steps, of their rewards, of episodes, of their first values, and of terminations
     first_gamma = 1 - 1 / FIRST_HORIZON
     per_task = True
@@ -38,7 +39,8 @@ class Horizon(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("steps", torch.tensor(float(FIRST_HORIZON)))
-        self.register_buffer("shortest", torch.zeros(()))
+        for name in ("shortest", "misled"):
+            self.register_buffer(name, torch.zeros(()))
         self.register_buffer("sums", torch.zeros(5, dtype=torch.float64))
 
     @property
@@ -71,8 +73,11 @@ class Horizon(nn.Module):
 
         even = rewards / steps.clamp(min=1) * (1 - self.gamma**length) * self.steps
         early_gain = first_values / episodes.clamp(min=1) - even
-        misleads = is_known & (length > 2 * self.steps) & (early_gain > even.abs()) & (early_gain > deviation)
-        wanted = torch.where(misleads, LONG_EPISODES * length, survives * (length / 2).clamp(max=SURVIVAL_HORIZON))
+        misleads = is_known & (length > 2 * self.steps) & (early_gain > 2 * even.abs()) & (early_gain > deviation)
+        # For a whole episode, since in a policy that improves fast, the newest starts are worth more than old steps.
+        self.misled.copy_((self.misled + played.shape[1]) * misleads)
+        for_survival = survives * (length / 2).clamp(max=SURVIVAL_HORIZON)
+        wanted = torch.where(self.misled > length, LONG_EPISODES * length, for_survival)
         self.steps.copy_(self.steps.where(self.lengthened, self.steps.maximum(wanted)))
 
     def level_error(self, value: Tensor, data: Columns, context: Context) -> Tensor:

@@ -42,7 +42,16 @@ def test_the_horizon_becomes_ten_episodes_once_their_starts_are_worth_too_much(l
     """Each episode scores 40, which spread over 1,000 steps is worth 4 at its start."""
     horizon, data = Horizon(), episodes(length, 40 / length)
     horizon.update(data["first"] * first_value, torch.tensor(5.0), data, CONTEXT)
+    assert horizon.gamma.item() == pytest.approx(0.99), "it must hold for longer than an episode"
+    horizon.update(data["first"] * first_value, torch.tensor(5.0), data, CONTEXT)
     assert horizon.gamma.item() == pytest.approx(gamma)
+
+
+def test_starts_that_merely_cost_less_than_the_rest_do_not_lengthen_it():
+    horizon, data = Horizon(), episodes(1000, -0.2)
+    for _ in range(3):
+        horizon.update(data["first"] * 1.0, torch.tensor(5.0), data, CONTEXT)
+    assert not horizon.lengthened
 
 
 def episodes(length, reward):
