@@ -76,11 +76,7 @@ class Rollout:
         if situation.first.all():
             return
         row = last_row(self._newest_row, situation, self._indexed) | self._act(situation, weights.progress).columns
-        row["version"] = np.full(self.environments.count, weights.version)
-        if isinstance(self.chunker, EpisodeChunker):
-            self.chunker.append(row, np.flatnonzero(~situation.first))
-        else:
-            self.chunker.append(row)
+        self.chunker.append(row | {"version": np.full(self.environments.count, weights.version)})
 
     @torch.inference_mode()
     def _final_columns(self, closing: Closing, played: dict[str, Array], progress: float) -> dict[str, Array]:

@@ -135,10 +135,9 @@ class Runner:
         """Send all steps that can be learned from, and close the environments."""
         if self._is_open:
             self._is_open = False
-            cut, chunker = self._algorithm.cut, self._rollout.chunker
-            needs_outcome = cut.whole and not cut.pieces
-            # A synchronous batch has no room for an unroll that was not reserved.
-            if not needs_outcome and not (self._algorithm.max_lag == 0 and self.awaits_room):
+            chunker = self._rollout.chunker
+            # A whole episode needs its outcome, and a synchronous batch has no room for an unroll without a grant.
+            if not self._algorithm.cut.whole and not (self._algorithm.max_lag == 0 and self.awaits_room):
                 self._rollout.truncate(self._weights.info)
             while chunker.full:
                 self._send(chunker.take())

@@ -125,12 +125,12 @@ class Supervisor:
         self._role_manager = RoleManager(self._backend, factory, role_context, self._status)
         for shard in factory.shards:
             self._role_manager.start(shard)
+        for learner in factory.learners:
+            self._role_manager.start(learner)
         unix_origin = time.time() - role_context.seconds
         divided = divisible(factory.tables, self._experiment.max_lags())
         monitor = Monitor(folder, self._status, unix_origin, role_context.connect, bool(divided))
         self._monitor = stack.enter_context(closing(monitor))
-        for learner in factory.learners:
-            self._role_manager.start(learner)
         for role, reason in self._backend.pending().items():
             if role.kind == "learner" and reason.startswith("waiting for a host"):
                 folder.log(f"{role.name} is {reason}")

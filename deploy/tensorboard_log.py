@@ -4,16 +4,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from torch.utils.tensorboard import SummaryWriter
+from typing import TYPE_CHECKING
 
 from protocol.formats.metrics import Row
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 
 class Scalars:
     """Writes each number of a row twice: over updates, and over environment steps. `origin` is the run's start."""
 
-    def __init__(self, writer: SummaryWriter, origin: float) -> None:
+    def __init__(self, writer: "SummaryWriter", origin: float) -> None:
         self._writer = writer
         self._origin = origin
         self._matches: list[Row] = []  # they have no `env_steps`, and wait for those of the evaluation that they are in
@@ -40,12 +42,14 @@ class Scalars:
 
 
 @contextmanager
-def tensorboard_writer(folder: Path) -> Iterator[SummaryWriter]:
+def tensorboard_writer(folder: Path) -> Iterator["SummaryWriter"]:
     """Open a new event file in `folder`. A failed write, as on a full disk, is an OSError from the next call.
 
     TensorBoard writes from a thread of its own. That thread passes its error to the caller, but also dies of it, which
     would print a traceback above the run's own message. So that one traceback is left out.
     """
+    from torch.utils.tensorboard import SummaryWriter  # only now, so that the roles start meanwhile
+
     previous_hook = threading.excepthook
 
     def hook(failure: threading.ExceptHookArgs) -> None:
