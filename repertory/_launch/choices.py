@@ -9,7 +9,7 @@ from protocol.interfaces.choices import Choice, Memory
 from protocol.interfaces.experiment import Experiment
 from protocol.settings import Section
 from protocol.transport.packing import Array
-from repertory._launch.memory_test import needed_memory
+from repertory._launch.memory_test import needed_memory, present_suffices
 from repertory._launch.random_play import STEPS, Play, can_test, play_randomly
 
 MAX_TEST_SECONDS = 2.0
@@ -44,7 +44,10 @@ class RandomTrials:
             return None
         if run.stop.updates or 0 < MAX_TEST_SHARE * run.stop.steps < STEPS:
             return None
-        return play_randomly(self._algorithm) if STEPS * self._step_seconds() <= MAX_TEST_SECONDS else None
+        if STEPS * self._step_seconds() > MAX_TEST_SECONDS:
+            return None
+        # Held actions are compared with as many fresh ones.
+        return play_randomly(self._algorithm, suffices=None if self._algorithm.task.continuous else present_suffices)
 
     def memory(self) -> Memory | None:
         run = self._algorithm.run

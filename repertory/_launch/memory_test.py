@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from protocol.interfaces.choices import Memory
-from repertory._launch.random_play import STEPS, Play
+from repertory._launch.random_play import Play
 
 STACKS = (4, 8, 16, 32)
 RIDGES = (0.03, 10.0)  # each target takes the better
@@ -17,17 +17,20 @@ CLIP = 3.0  # standard deviations, so that a few large rewards do not decide
 LEAST_GAIN, LEAST_SHARE = 0.25, 0.5
 LEAST_ERRORS = 5.0  # standard errors of that gain
 ENOUGH = 0.8  # of the largest gain. The shortest stack that has it is chosen
-FITTED = slice(None, STEPS // 2)
-SCORED = slice(STEPS // 2, None)
 NO_MEMORY = Memory(1, "In random play, earlier observations explain little more than the newest alone")
+
+
+def present_suffices(play: Play) -> bool:
+    """Whether the newest observation leaves too little unexplained for memory to matter."""
+    return bool(_errors(_present_kernel(play), _targets(play)).mean(0).max() < LEAST_GAIN)
 
 
 def needed_memory(play: Play, may_add_feedback: bool = True) -> Memory:
     """The least memory that random play calls for."""
-    present, targets = _present_kernel(play), _standardised(_standardised(play.targets).clamp(-CLIP, CLIP))
-    baseline = _errors(present, targets)
-    if baseline.mean(0).max() < LEAST_GAIN:
+    if present_suffices(play):
         return NO_MEMORY
+    present, targets = _present_kernel(play), _targets(play)
+    baseline = _errors(present, targets)
 
     def gains(remembered: Tensor) -> Tensor:
         """The share of the variance that these features explain, as in `_errors`, or 0 where that is not clear."""
@@ -56,6 +59,18 @@ def needed_memory(play: Play, may_add_feedback: bool = True) -> Memory:
     return Memory(frames, evidence, feedback)
 
 
+def _targets(play: Play) -> Tensor:
+    return _standardised(_standardised(play.targets).clamp(-CLIP, CLIP))
+
+
+def _fitted(steps: Tensor) -> Tensor:
+    return steps[: len(steps) // 2]
+
+
+def _scored(steps: Tensor) -> Tensor:
+    return steps[len(steps) // 2 :]
+
+
 def _standardised(values: Tensor) -> Tensor:
     deviation = values.std(0)
     return ((values - values.mean(0)) / deviation.where(deviation > 0, 1)).float()
@@ -64,13 +79,13 @@ def _standardised(values: Tensor) -> Tensor:
 def _linear_kernel(values: Tensor) -> Tensor:
     """[steps, fitted steps]."""
     features = _standardised(values)
-    return 1 + features @ features[FITTED].T / features.shape[1]
+    return 1 + features @ _fitted(features).T / features.shape[1]
 
 
 def _present_kernel(play: Play) -> Tensor:
     """[steps, fitted steps]: linear and Gaussian in the observation, times linear in the action."""
     observations = _standardised(play.observations)
-    gaussian = (-torch.cdist(observations, observations[FITTED]).square() / observations.shape[1]).exp()
+    gaussian = (-torch.cdist(observations, _fitted(observations)).square() / observations.shape[1]).exp()
     return (_linear_kernel(observations) + gaussian) * _linear_kernel(play.actions)
 
 
@@ -111,11 +126,11 @@ def _errors(kernel: Tensor, targets: Tensor) -> Tensor:
 
     A mean, since any system has a few values whose changes are hard to predict, and easy to extrapolate.
     """
-    candidates = [targets[SCORED].square()]  # of predicting the mean
+    candidates = [_scored(targets).square()]  # of predicting the mean
     for ridge in RIDGES:
-        weights = torch.linalg.solve(kernel[FITTED] + ridge * torch.eye(kernel.shape[1]), targets[FITTED])
+        weights = torch.linalg.solve(_fitted(kernel) + ridge * torch.eye(kernel.shape[1]), _fitted(targets))
         candidates.append(
-            ((kernel[SCORED] @ weights).clamp(targets.amin(0), targets.amax(0)) - targets[SCORED]).square()
+            ((_scored(kernel) @ weights).clamp(targets.amin(0), targets.amax(0)) - _scored(targets)).square()
         )
     stacked = torch.stack(candidates)
     errors = stacked.take_along_dim(stacked.mean(1).argmin(0)[None, None], 0)[0]

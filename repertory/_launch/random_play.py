@@ -1,7 +1,8 @@
 """Random steps of one copy of an environment, from which a launch learns what it needs."""
 
+from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from protocol.settings import Section
 from protocol.transport.packing import Array
 
 STEPS = 2000
+FIRST_STEPS = 500
 MAX_VALUES = 64  # of an observation. So few steps say nothing of a wider one
 
 
@@ -30,8 +32,10 @@ def can_test(task: Task) -> bool:
     return bool(task.spaces) and not task.images and len(task.frame.shape) == 1 and task.frame.shape[0] <= MAX_VALUES
 
 
-def play_randomly(algorithm: Algorithm[Section], held_steps: int = 1) -> Play:
-    """Continuous actions are repeated for `held_steps` on average."""
+def play_randomly(
+    algorithm: Algorithm[Section], held_steps: int = 1, suffices: Callable[[Play], bool] | None = None
+) -> Play:
+    """Continuous actions are repeated for `held_steps` on average. It ends early if its first part `suffices`."""
     task, random = algorithm.task, np.random.default_rng(0)
     observations: list[Array] = []
     actions: list[Array] = []
@@ -52,6 +56,14 @@ def play_randomly(algorithm: Algorithm[Section], held_steps: int = 1) -> Play:
             actions.append(np.ravel(row["action"]))
             targets.append(np.append(row["reward"], environments.situation.observation[0, -1] - before))
             starts.append(start)
+            if suffices and len(starts) == FIRST_STEPS:
+                play = _as_play(observations, actions, targets, starts, heads)
+                if suffices(play):
+                    return play
+    return _as_play(observations, actions, targets, starts, heads)
+
+
+def _as_play(observations: Any, actions: Any, targets: Any, starts: list[int], heads: int) -> Play:
     observed, acted, followed = (
         torch.from_numpy(np.array(one, np.float64)) for one in (observations, actions, targets)
     )
