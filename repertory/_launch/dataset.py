@@ -8,8 +8,9 @@ import numpy as np
 from minari import MinariDataset
 
 from actors.chunker import chunker_for, divided
+from actors.environments.feedback import REWARD
 from actors.environments.spaces.comparison import difference
-from actors.environments.spaces.records import from_record, leaves, name_of
+from actors.environments.spaces.records import from_record, leaves, name_of, parts_of
 from actors.environments.trial import adapters
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
@@ -105,7 +106,8 @@ def _open_matching(algorithm: Algorithm[Section]) -> MinariDataset:
     problem = problem or difference("action", dataset.action_space, stored_space("action", action), bounds=True)
     if problem:
         origin = f". It was recorded in {dataset.env_spec.id}" if dataset.env_spec else ""
-        advice = f". Add {FEEDBACK} to env.wrappers" if "last_reward" in problem.partition(", not ")[0] else ""
+        lacks_feedback = REWARD in parts_of(dataset.observation_space).keys() - parts_of(observation).keys()
+        advice = f". Add {FEEDBACK} to env.wrappers" if lacks_feedback else ""
         raise InputError(
             f"data set {dataset_id} has other spaces than {algorithm.task.name}: {problem}{origin}{advice}"
         )

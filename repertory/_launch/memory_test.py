@@ -22,15 +22,19 @@ NO_MEMORY = Memory(1, "In random play, earlier observations explain little more 
 
 def present_suffices(play: Play) -> bool:
     """Whether the newest observation leaves too little unexplained for memory to matter."""
-    return bool(_errors(_present_kernel(play), _targets(play)).mean(0).max() < LEAST_GAIN)
+    return _are_small(_errors(_present_kernel(play), _targets(play)))
+
+
+def _are_small(errors: Tensor) -> bool:
+    return bool(errors.mean(0).max() < LEAST_GAIN)
 
 
 def needed_memory(play: Play, may_add_feedback: bool = True) -> Memory:
     """The least memory that random play calls for."""
-    if present_suffices(play):
-        return NO_MEMORY
     present, targets = _present_kernel(play), _targets(play)
     baseline = _errors(present, targets)
+    if _are_small(baseline):
+        return NO_MEMORY
 
     def gains(remembered: Tensor) -> Tensor:
         """The share of the variance that these features explain, as in `_errors`, or 0 where that is not clear."""

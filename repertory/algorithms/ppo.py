@@ -332,10 +332,9 @@ class PPOJob:
             terms = dict(context.apply_in_parts(self._update, shuffled, parts).columns)
         played = terms.pop("played")  # the log shows the last minibatch, on which the policy has moved furthest
         metrics = {name: (term * played).sum() / played.sum().clamp(min=1) for name, term in terms.items()}
-        horizon = self._network.horizon
-        remarks = (
-            {LENGTHENED: horizon.lengthened, SURVIVING: horizon.follows_episodes} if settings.gamma == "auto" else {}
-        )
+        horizon, remarks = self._network.horizon, {}
+        if settings.gamma == "auto":
+            remarks = {LENGTHENED: horizon.lengthened, SURVIVING: horizon.follows_episodes}
         if settings.novelty == "auto":
             remarks[EXPLORING] = data["explores"]
         return Outcome(metrics, remarks=remarks)
