@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from learner.group import Collectives
 from learner.write_back import WriteBack
-from protocol.compiling.compiled import Compiled, Compiler
+from protocol.compiling.compiled import Compiled, Compiler, Separately
 from protocol.compiling.recording import Function
 from protocol.devices import has_bfloat16, subnormals_as_zero
 from protocol.errors import InputError
@@ -31,7 +31,7 @@ from protocol.transport.packing import Array
 
 MAX_COMPILED = 64  # a job that builds a new function for each update would otherwise leak them
 # A graph is captured at once, however long. A C++ compiler's time grows with every step.
-MOST_STEPS_IN_A_CALL = {"cuda": 32, "cpu": 1}
+MOST_STEPS_IN_A_CALL = {"cuda": 32, "cpu": 4}
 
 
 class DivergedError(ArithmeticError):
@@ -136,31 +136,36 @@ class TrainingContext(Context):
         return bool(self._compiler) and all(param_group.get("capturable") for param_group in groups)
 
     def _apply_together(self, update: Update, columns: Columns, steps: int) -> Loss:
-        key = (update.loss, steps, *update.optimizers.values())
-        results = self._fast(key, update.loss, partial(self._whole_updates, update, steps))(columns)
+        results = self._steps(update, steps)(columns)
         self._unchecked.append((self.updates + 1, results["to check"]))
         return Loss(results["total"], _under("metric/", results), _under("column/", results))
 
-    def compute(self, function: Callable[[Columns, Context], Columns], columns: Columns) -> Columns:
-        return self._fast(function, function, lambda given: Context.compute(self, function, given))(columns)
+    def _steps(self, update: Update, steps: int) -> Function:
+        """What makes this many steps, each on a slice of its columns. They become one call where that repays."""
+        key, name = (update.loss, steps, *update.optimizers.values()), _name_of(update.loss)
+        whole_step = partial(self._whole_step, update)
+        if steps == 1:
+            return self._fast(key, name, whole_step)
+        separately = Separately(partial(_in_turn, self._steps(update, 1), steps), steps)
+        return self._fast(key, f"{name} for {steps} steps a call", partial(_in_turn, whole_step, steps), separately)
 
-    def _fast(self, key: object, named: object, function: Function) -> Function:
-        """`function`, in the fastest form that it has so far. `named` is what the log calls it by."""
+    def compute(self, function: Callable[[Columns, Context], Columns], columns: Columns) -> Columns:
+        return self._fast(function, _name_of(function), lambda given: Context.compute(self, function, given))(columns)
+
+    def _fast(self, key: object, name: str, function: Function, separately: Separately | None = None) -> Function:
+        """`function`, in the fastest form that it has so far. `name` is for the log."""
         if not self._compiler:
             return function
         if key not in self._compiled:
             if len(self._compiled) >= MAX_COMPILED:
                 return function
-            name = getattr(named, "__qualname__", "A loss")
-            self._compiled[key] = Compiled(name, function, self._compiler, self.clock)
+            self._compiled[key] = Compiled(name, function, self._compiler, self.clock, separately)
         return self._compiled[key]
 
-    def _whole_updates(self, update: Update, steps: int, columns: Columns) -> Columns:
-        to_check = []
-        for minibatch in minibatches(columns, steps) if steps > 1 else [columns]:
-            loss = update.loss_on(minibatch, self.clock)
-            to_check.append(self._step(loss.total, list(update.optimizers.values()), self.clock.at))
-        results = {"total": loss.total, "to check": sum(to_check[1:], to_check[0])}
+    def _whole_step(self, update: Update, columns: Columns) -> Columns:
+        loss = update.loss_on(columns, self.clock)
+        to_check = self._step(loss.total, list(update.optimizers.values()), self.clock.at)
+        results = {"total": loss.total, "to check": to_check}
         results |= {f"metric/{name}": metric.clone() for name, metric in loss.metrics.items()}
         results |= {f"column/{name}": column for name, column in loss.columns.items()}
         return {name: result.detach() for name, result in results.items()}
@@ -274,6 +279,16 @@ class TrainingContext(Context):
             # From pinned memory the copy is only queued, so the next batch is unpacked while the GPU works.
             tensor = tensor.pin_memory()
         return tensor.to(self.device, non_blocking=True)
+
+
+def _in_turn(step: Function, steps: int, columns: Columns) -> Columns:
+    """The last step's results, with what is to be checked of all."""
+    results = [step(minibatch) for minibatch in minibatches(columns, steps)]
+    return {**results[-1], "to check": torch.stack([one["to check"] for one in results]).sum()}
+
+
+def _name_of(function: object) -> str:
+    return getattr(function, "__qualname__", "A loss")
 
 
 def _under(prefix: str, tensors: Columns) -> Columns:

@@ -20,6 +20,8 @@ from protocol.settings import Settings
 WARM_UP_CALLS = 10  # optimizers make their state in the first, and a shape that is this rare is left alone
 MAX_SHAPES = 16  # of a function's inputs. Further ones stay eager
 LEAST_GAIN_SECONDS = 0.5
+SECONDS_PER_CALL = 9e-5  # of a fast form, beside its arithmetic
+JOINED_BUILD_FACTOR = 2  # how much longer the fast form of several calls takes to build than that of one
 FIRST_CHECKS = 3  # in a row, which finds a function that takes turns between two things
 ATTEMPTS = 3  # at one check. Rounding can tip an argmax or a ReLU, but hardly on this many batches in a row
 MAX_CALLS_BETWEEN_CHECKS = 20_001
@@ -45,15 +47,25 @@ class Compiler:
         return Compiler(run.learner.compile, repeatable, log, math.isfinite(run.stop.score))
 
 
+@dataclass(frozen=True)
+class Separately:
+    """A function's work as several `calls`, each of which has a fast form of its own."""
+
+    function: Function
+    calls: int
+
+
 class Compiled:
     """Stands in for `function`, which may change the weights and buffers that it closes over, but only in place.
 
-    It starts eager. `clock` tells how much of the run is left, and `name` is for the log.
+    It starts eager, or works `separately`. `clock` tells how much of the run is left, and `name` is for the log.
     """
 
-    def __init__(self, name: str, function: Function, compiler: Compiler, clock: Clock) -> None:
-        self._new_plan = partial(_Plan, name, function, compiler, clock)
-        self._function = function
+    def __init__(
+        self, name: str, function: Function, compiler: Compiler, clock: Clock, separately: Separately | None = None
+    ) -> None:
+        self._new_plan = partial(_Plan, name, function, compiler, clock, separately)
+        self._function = separately.function if separately else function
         self._plans: dict[tuple[object, ...], Iterator[Function]] = {}
 
     def __call__(self, inputs: Tensors) -> Tensors:
@@ -76,34 +88,49 @@ class _Plan:
     _inputs: Sequence[Tensor]  # of the recorded call
     _program: Program
 
-    def __init__(self, name: str, function: Function, compiler: Compiler, clock: Clock) -> None:
+    def __init__(
+        self, name: str, function: Function, compiler: Compiler, clock: Clock, separately: Separately | None
+    ) -> None:
         self._name = name
         self._function = function
+        self._meanwhile = separately.function if separately else function
+        self._joined_calls = separately.calls if separately else 1
         self._compiler = compiler
         self._clock = clock
+        self._began = clock.progress
+        self._calls = 0  # made so far, counted until the fast form is begun
         self._changed = False  # the function no longer does what was recorded
         self._difference = ""  # that the latest check found
 
     def __iter__(self) -> Iterator[Function]:
-        began = self._clock.progress
-        yield from repeat(self._function, WARM_UP_CALLS) if self._compiler.mode else repeat(self._function)
+        kind = CudaGraph if self._clock.device.type == "cuda" else Library
+        yield from self._while(lambda: not self._compiler.mode or self._calls < WARM_UP_CALLS)
+        if self._joined_calls > 1:  # it saves only the calls themselves, and takes longer to build than each
+            saved, cost = (self._joined_calls - 1) * SECONDS_PER_CALL, JOINED_BUILD_FACTOR * kind.seconds_to_build
+            yield from self._while(lambda: self._calls_left() * saved < cost)
         yield self._record
+        self._calls += 1
         try:
-            yield from self._fast_form(began)
+            yield from self._fast_form(kind(self._recording, self._inputs))
         except Exception as error:  # a compiler may raise anything, and eager torch still works
             cause = str(error).strip().partition("\n")[0]
-            self._compiler.log(f"{self._name} stays eager: {cause}")
-        yield from repeat(self._function)
+            self._compiler.log(f"{self._name} stays {'eager' if self._joined_calls == 1 else 'apart'}: {cause}")
+        yield from repeat(self._meanwhile)
 
-    def _fast_form(self, began: float) -> Iterator[Function]:
-        on_cuda = self._inputs[0].is_cuda
-        self._program = program = (CudaGraph if on_cuda else Library)(self._recording, self._inputs)
-        calls = WARM_UP_CALLS + 1
+    def _while(self, condition: Callable[[], bool]) -> Iterator[Function]:
+        while condition():
+            self._calls += 1
+            yield self._meanwhile
+
+    def _fast_form(self, program: Program) -> Iterator[Function]:
+        self._program = program
+        on_cuda = isinstance(program, CudaGraph)
         free = program.cached and not self._compiler.repeatable
         cost = LEAST_GAIN_SECONDS if free else program.seconds_to_build
-        while PROGRESS.stopping or (self._compiler.mode == "auto" and self._gain(calls, began) < cost):
-            calls += 1
-            yield self._function
+        optional = self._compiler.mode == "auto"
+        yield from self._while(
+            lambda: PROGRESS.stopping or (optional and self._calls_left() * program.seconds_saved < cost)
+        )
         if self._recording.fault:
             raise _DiffersError(self._recording.fault)
         with building():
@@ -117,7 +144,7 @@ class _Plan:
                     with building():
                         time.sleep(0.05)
                 else:
-                    yield from repeat(self._function, WARM_UP_CALLS)
+                    yield from repeat(self._meanwhile, WARM_UP_CALLS)
         finally:
             self._compiler.building.remove(program)
         for _ in range(FIRST_CHECKS):
@@ -129,15 +156,13 @@ class _Plan:
             yield from self._check()
             between_checks = min(4 * between_checks, MAX_CALLS_BETWEEN_CHECKS)
 
-    def _gain(self, calls: int, began: float) -> float:
-        """The seconds that the fast form would save in the rest of the run, if calls keep their pace."""
+    def _calls_left(self) -> float:
+        """In the rest of the run, if calls keep their pace."""
         progress = self._clock.progress
-        if progress <= began:
+        if progress <= self._began:
             return 0.0
-        calls_left = calls * (1 - progress) / (progress - began)
-        if self._compiler.may_end_early:
-            calls_left = min(calls_left, calls)
-        return calls_left * self._program.seconds_saved
+        left = self._calls * (1 - progress) / (progress - self._began)
+        return min(left, self._calls) if self._compiler.may_end_early else left
 
     def _check(self) -> Generator[Function, None, None]:
         for _ in range(ATTEMPTS):

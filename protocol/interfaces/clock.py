@@ -10,14 +10,14 @@ class Clock:
     """Keeps one tensor on `device` for each schedule that it is asked for, and changes those in place."""
 
     def __init__(self, device: torch.device, progress: float = 0.0) -> None:
-        self._device = device
+        self.device = device
         self.progress = progress
         self._values: dict[Schedule, Tensor] = {}
 
     def at(self, schedule: Schedule) -> Tensor:
         """The schedule's present value, as a scalar."""
         if schedule not in self._values:
-            self._values[schedule] = torch.full((), schedule.at(self.progress), device=self._device)
+            self._values[schedule] = torch.full((), schedule.at(self.progress), device=self.device)
         return self._values[schedule]
 
     def set(self, progress: float) -> None:

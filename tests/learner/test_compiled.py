@@ -148,12 +148,21 @@ class InParts(Regression):
 )
 def test_several_steps_in_a_call_train_as_they_do_one_by_one_also_on_a_gpu(interpreted, monkeypatch, device, most):
     monkeypatch.setitem(MOST_STEPS_IN_A_CALL, device, most)
+    monkeypatch.setattr("protocol.compiling.compiled.SECONDS_PER_CALL", 100)
     job, results, lines = trained(InParts, device=device)
     monkeypatch.setattr(TrainingContext, "apply_in_parts", Context.apply_in_parts)
     eager, expected, _ = trained(InParts, mode=False, device=device)
-    assert "now runs" in lines[-1] and "eager" not in str(lines)
+    joined = {1: "", 3: " for 2 steps a call", 32: " for 4 steps a call"}[most]
+    assert lines[-1].startswith(f"Regression.loss{joined} now runs") and "stays" not in str(lines)
     torch.testing.assert_close(results, expected, rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(job.network.state_dict(), eager.network.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("budget", "joined"), [(1000, False), (1_000_000, True)])
+def test_steps_are_compiled_one_by_one_first_and_joined_only_in_a_run_that_repays_it(interpreted, budget, joined):
+    first, *later = (line for line in trained(InParts, budget=budget)[2] if "now runs" in line)
+    assert first == "Regression.loss now runs compiled"
+    assert ("Regression.loss for 4 steps a call now runs compiled" in later) == joined
 
 
 def test_without_a_compiler_it_stays_eager_and_says_what_one_would_gain(tmp_path, monkeypatch):
