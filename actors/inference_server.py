@@ -18,6 +18,7 @@ from protocol.devices import choose_device, prepare_process
 from protocol.errors import InputError, unknown
 from protocol.interfaces.experiment import Experiment
 from protocol.interfaces.policy import Explore
+from protocol.interfaces.task import EDGES
 from protocol.messages import MAX_ACTORS, Act, Report, Status, Step
 from protocol.process.meters import Heartbeat
 from protocol.process.role import RoleContext, seeds
@@ -145,14 +146,16 @@ def _read_arrays(served: ServedPolicy, arrays: Mapping[str, Column]) -> dict[str
 
     A Dict of Boxes comes as one array for each key.
     """
-    task = served.task
+    task = served.task.for_policy
     rows = next((column.shape[0] for column in arrays.values() if column.shape), 0)
     if not 1 <= rows <= MAX_ROWS:
         raise InputError(f"ACT takes from 1 to {MAX_ROWS:,} observations along each array's first axis, not {rows:,}")
     stack = (task.history,) if task.history > 1 else ()
     parts = task.layout or {"observation": task.frame.shape}
     fields = {name: Field(task.frame.dtype, (*stack, *shape)) for name, shape in parts.items()}
-    fields |= {name: Field(image.frame.dtype, (*stack, *image.frame.shape)) for name, image in task.images.items()}
+    fields |= {name: Field(part.frame.dtype, (*stack, *part.frame.shape)) for name, part in task.parts.items()}
+    if task.blank:
+        arrays = {"observation": np.zeros((rows, *stack, 1), np.float32), **arrays}
     if task.masked:
         fields["legal"] = Field("bool", (sum(task.choices),))
     if served.state_size:
@@ -166,6 +169,11 @@ def _read_arrays(served: ServedPolicy, arrays: Mapping[str, Column]) -> dict[str
         if name not in fields:
             raise unknown("array", name, fields)
     given = {name: _checked_array(arrays, name, (rows, *one.shape), one.dtype) for name, one in fields.items()}
+    for name, part in task.parts.items():
+        if part.kind == "edges":  # a number that names no node would fail the forward pass of all callers
+            links, nodes = given[name][..., 1:3], task.parts[name.removesuffix(EDGES)].frame.shape[0]
+            if ((links < 0) | (links >= nodes)).any():
+                raise InputError(f"{name!r} links a node outside 0 to {nodes - 1:,}")
     given["observation"] = np.concatenate([given.pop(name).reshape(rows, task.history, -1) for name in parts], axis=2)
     return given | {name: given[name].reshape(rows, task.history, *one.shape) for name, one in task.frames.items()}
 

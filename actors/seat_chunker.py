@@ -63,7 +63,9 @@ class SeatChunker:
         self._block["discount"][self._newest(ending & ~self._cut_off)] = 0
         index, place = np.nonzero(ending & self._cut_off)
         final = {name: column[index, place] for name, column in self._final.items()}
-        self._append((index, place), {**final, "reward": 0, "discount": 0, "last": True, "cut_off": True})
+        self._append(
+            (index, place), {**final, "reward": 0, "discount": 0, "last": True, "cut_off": True, "first": False}
+        )
         self._open[copies] = False
 
     def abandon_games(self, copies: Sequence[int]) -> None:

@@ -15,6 +15,7 @@ from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.members import member_tasks, pools, seat_fields
 from protocol.interfaces.policy import Explore
 from protocol.interfaces.task_names import column_of
+from protocol.interfaces.tensor_policy import STATE
 from protocol.messages import Episode, WeightsInfo
 from protocol.settings import Section
 from protocol.tables import Chunks
@@ -37,14 +38,17 @@ class TeamChunker(dict[str, SeatChunker]):
         return any(chunker.full for chunker in self.values())
 
     def take(self) -> Chunks:
-        rows = {}
+        rows, per_chunk = {}, {}
         for name, chunker in self.items():
-            for field, column in chunker.take().items():
+            columns = chunker.take()
+            if STATE in columns:
+                per_chunk[column_of(STATE, name)] = columns.pop(STATE)[:, 0].copy()
+            for field, column in columns.items():
                 count, width, *shape = column.shape
                 rows[column_of(field, name)] = np.ascontiguousarray(column).reshape(count * width, *shape)
         rows["version"] = np.full(count * width, self.version)
         self.version = None
-        return Chunks(rows, np.full(count, width), np.tile(np.arange(width) == 0, count))
+        return Chunks(rows, np.full(count, width), np.tile(np.arange(width) == 0, count), per_chunk=per_chunk)
 
     def drain(self) -> Chunks | None:
         return None if self.version is None else self.take()

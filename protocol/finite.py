@@ -9,7 +9,19 @@ from protocol.transport.packing import Array, Column, unpack
 # The float columns that environments give, and that the built-in policies derive from those. Other columns are left to
 # their algorithm, which may mean something by NaN, as `info/KEY` does.
 FINITE_FIELDS = frozenset(
-    {"observation", "action", "reward", "discount", "context", "state", "params", "policy", "value", "log_probability"}
+    {
+        "observation",
+        "privileged",
+        "action",
+        "reward",
+        "discount",
+        "context",
+        "state",
+        "params",
+        "policy",
+        "value",
+        "log_probability",
+    }
 )
 
 
@@ -22,7 +34,7 @@ def not_finite(arrays: Mapping[str, Column]) -> dict[str, Array]:
     found = {}
     for name, column in arrays.items():
         if column.dtype.kind == "f" and name.partition("/")[2].partition("/")[0] in FINITE_FIELDS:
-            values = unpack(column)  # tables store floats raw, but a client may send them compressed
+            values = unpack(column)
             if not np.isfinite(values).all():
                 found[name] = values
     return found

@@ -17,6 +17,7 @@ NOMINAL_STEPS = 1_000_000
 # Start-up counts towards `stop.minutes`, and could use up all of a short run, which would then fail.
 GRACE_SECONDS = 30.0
 ENDLESS_STEPS = 100_000  # after which an episode that has no time limit is taken never to end
+MAX_SET_ROWS = 16_384
 
 Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda|cuda:\d+)$")]
 
@@ -102,6 +103,29 @@ class EnvSettings(Section, frozen=True):
         Meta(
             description="Which axis of an image observation holds its channels. `auto` takes the shorter of the first "
             "and the last axis."
+        ),
+    ] = "auto"
+    sets: Annotated[
+        dict[str, Literal["picked", "pooled", "ordered", "words", "flat"]],
+        Meta(
+            description="How to read these keys of the observation: as rows of which the action picks one, as rows in "
+            "no order, as rows whose places matter, as a text, or as plain values. The launch decides for the others."
+        ),
+    ] = {}
+    max_rows: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=MAX_SET_ROWS,
+            description="Most items of a `Sequence`, nodes of a `Graph` or words of a text. 0 allows a few times as "
+            "many as the launch sees.",
+        ),
+    ] = 0
+    privileged: Annotated[
+        tuple[str, ...] | Literal["auto"],
+        Meta(
+            description="Keys of the observation that only a critic may see. `auto` takes `critic` where it stands "
+            "beside `policy`."
         ),
     ] = "auto"
     masked: Annotated[

@@ -31,6 +31,9 @@ class Field(Struct, frozen=True, forbid_unknown_fields=True):
     dtype: Annotated[Dtype, Meta(description="A numpy name: `bool`, `uint8`, `int64`, `float32` and so on.")]
     shape: Annotated[Shape, Meta(description="The shape of one row's value.")] = ()
     per_chunk: Annotated[bool, Meta(description="Store one value for each chunk, and not for each row.")] = False
+    compressed: Annotated[bool, Meta(description="Store each row's value as `lz4`, as one that is mostly padding.")] = (
+        False
+    )
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,7 @@
 """The public names for writing your own algorithm. docs/extending.md explains them."""
 
 from actors.environments.feedback import LastActionAndReward
+from actors.environments.spaces.sets import word_numbers
 from protocol.errors import InputError
 from protocol.interfaces.algorithm import Algorithm, Reanalysis
 from protocol.interfaces.choices import Choice, Memory, Trials
@@ -25,6 +26,7 @@ from repertory.networks.heads import ActionHead
 from repertory.networks.lstm import unroll_lstm
 from repertory.networks.normalizers import statistics_due
 from repertory.networks.optimizers import Adam, Muon
+from repertory.networks.popart import PopArt
 from repertory.networks.stacking import stacked
 from repertory.networks.statistics import Moments
 from repertory.networks.target import follow, frozen_copy
@@ -68,6 +70,7 @@ __all__ = [
     "Outcome",
     "Output",
     "Policy",
+    "PopArt",
     "Port",
     "Prediction",
     "Read",
@@ -99,4 +102,5 @@ __all__ = [
     "statistics_due",
     "tensors_of",
     "unroll_lstm",
+    "word_numbers",
 ]

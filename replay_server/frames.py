@@ -1,4 +1,4 @@
-"""Storage for an image field, whose frames stay lz4-compressed from the actor to the learner."""
+"""Storage for a field of images or sets, whose frames stay lz4-compressed until the learner has them."""
 
 import numba
 import numpy as np

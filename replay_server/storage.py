@@ -156,7 +156,7 @@ class Storage:
         dtype = np.dtype(field.dtype)
         if not rows.size:  # a rank's share of a sweep's last batch
             return np.zeros((*rows.shape, *field.shape), dtype)
-        encoding = encoding_for(dtype, field.shape)
+        encoding = encoding_for(dtype, field.shape, field.compressed)
         if encoding == "lz4":
             data = self._frames[name].gather(rows)
         else:

@@ -67,7 +67,9 @@ def validate_chunks(
         column = given[_array_name(name, field)]
         check_column(name, column, field, len(lengths) if field.per_chunk else rows)
         try:
-            column = columns[name] = unpack(column) if field.per_chunk else _stored_form(column, trusted)
+            column = columns[name] = (
+                unpack(column) if field.per_chunk else _stored_form(column, field.compressed, trusted)
+            )
         except InputError as error:
             raise InputError(f"field {name!r}: {error}") from None
         if isinstance(column, Packed) and column.encoding == "lz4":
@@ -124,7 +126,7 @@ def validate_rewrite(fields: Mapping[str, Field], name: str, column: Column, cou
     if name not in fields:
         raise unknown("field", name, fields)
     field = fields[name]
-    if field.per_chunk or name == "last" or encoding_for(np.dtype(field.dtype), field.shape) != "raw":
+    if field.per_chunk or name == "last" or encoding_for(np.dtype(field.dtype), field.shape, field.compressed) != "raw":
         raise InputError(f"field {name!r} cannot be rewritten: it is packed, per chunk, or marks episodes")
     check_column(name, column, field, count)
     return unpack(column)
@@ -185,14 +187,14 @@ def _check_names(given: Mapping[str, Column], fields: Mapping[str, Field]) -> No
         raise InputError(f"field {name!r} is missing or misplaced: the table takes one value for each {unit}")
 
 
-def _stored_form(column: Column, trusted: bool) -> Column:
+def _stored_form(column: Column, compressed: bool, trusted: bool) -> Column:
     """A column, [rows, ...], in the encoding that the table stores, with one lz4 block for each row if any."""
     if not isinstance(column, Packed):
-        return pack(column)
-    if column.lead != 1 or column.encoding != encoding_for(column.dtype, column.shape[1:]):
-        return pack(unpack(column))
+        return pack(column, compressed)
+    if column.lead != 1 or column.encoding != encoding_for(column.dtype, column.shape[1:], compressed):
+        return pack(unpack(column), compressed)
     if column.encoding == "lz4" and not trusted:
         rows = unpack(column)  # a corrupt block, once stored, would fail every sampler that draws it
         if not np.array_equal(split_lz4(column)[1], np.arange(len(rows))):
-            return pack(rows)
+            return pack(rows, compressed)
     return column

@@ -16,7 +16,7 @@ from actors.environments.contract import (
     refusing_breaches,
     stack_observations,
 )
-from actors.environments.spaces.observations import MASK_KEY
+from actors.environments.spaces.arrays import MASK_KEY
 from actors.environments.spaces.records import Keys, leaves, nested, part_at, same_value
 from actors.environments.stagger import Stagger
 from actors.environments.wrapper_stack import attribute_of

@@ -17,6 +17,7 @@ from actors.environments.copies import Copies
 from actors.environments.info_columns import as_number, success_in
 from actors.environments.spaces.observations import ACHIEVED, DESIRED, Observations
 from actors.environments.spaces.records import AnySpace, nested, part_at, to_record
+from actors.environments.spaces.sets import Padded
 from actors.environments.wrapper_stack import attribute_of, layers
 from protocol.errors import InputError
 from protocol.finite import check_finite
@@ -93,7 +94,9 @@ class Hindsight:
         space: Any = self._copies.single_observation_space
         cut, final = self._wanted.cut, len(episode) - 1
         played = {name: np.stack([step.row[name][index] for step in episode]) for name in episode[0].row}
-        seen = nested(space, lambda keys, _: np.array([part_at(step.observations, keys)[index] for step in episode]))
+        seen = nested(
+            space, lambda keys, part: _column([part_at(step.observations, keys)[index] for step in episode], part)
+        )
 
         steps = np.arange(self._context[index], final).repeat(self._wanted.goals)
         futures = self._random.integers(steps + 1, final + 1)
@@ -104,7 +107,8 @@ class Hindsight:
         times = steps[chunk] + offsets
 
         relabelled = _taken(space, seen, times) | {DESIRED: _taken(space[ACHIEVED], seen[ACHIEVED], goals)}
-        frames = {name: encoder.many(relabelled) for name, encoder in self._observations.encoders.items()}
+        encoders = self._observations.encoders.items()
+        frames = {name: encoder.many(relabelled) for name, encoder in encoders if not isinstance(encoder, Padded)}
         rows = {name: column[times] for name, column in played.items()} | compacted(frames, self._observations.indexed)
         rows["last"] = times == final
         rows["reward"], rows["discount"] = np.zeros((2, len(times)), np.float32)
@@ -178,3 +182,7 @@ def _number(reward: Any) -> float:
 
 def _taken(space: AnySpace, values: Any, times: Array | int) -> Any:
     return nested(space, lambda keys, _: part_at(values, keys)[times])
+
+
+def _column(values: list[Any], space: spaces.Space[Any]) -> Array:
+    return np.fromiter(values, object) if space.shape is None else np.array(values)

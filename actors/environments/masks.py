@@ -12,7 +12,7 @@ from actors.environments.arrays import to_numpy
 from actors.environments.contract import AnyEnv
 from actors.environments.copies import Copies
 from actors.environments.spaces.actions import Actions
-from actors.environments.spaces.observations import MASK_KEY
+from actors.environments.spaces.arrays import MASK_KEY
 from actors.environments.spaces.records import AnySpace, leaves, parts_of
 from actors.environments.wrapper_stack import layers
 from protocol.errors import InputError

@@ -14,20 +14,24 @@ from actors.environments.contract import refusing_kwargs
 from actors.environments.copies import Copies
 from actors.environments.hindsight import has_goals, shows_goals
 from actors.environments.ids import Kind, kind_of
+from actors.environments.multi_agent.state import state_parts
 from actors.environments.normalizing_wrappers import DROPPED
 from actors.environments.registry import find_game, find_source
 from actors.environments.side_by_side.watch import Watch
 from actors.environments.simulators import is_batched
 from actors.environments.spaces.actions import Actions
+from actors.environments.spaces.arrays import Flat
 from actors.environments.spaces.comparison import change_of_spaces, changed_spaces
-from actors.environments.spaces.observations import ACHIEVED, DESIRED, Flat, Observations
+from actors.environments.spaces.observations import ACHIEVED, DESIRED, Observations
 from actors.environments.spaces.precision import float64_parts, wide_parts
-from actors.environments.spaces.records import from_record, to_record
+from actors.environments.spaces.records import from_record, leaves, name_of, to_record
+from actors.environments.spaces.resizing import resizable, resized
+from actors.environments.spaces.set_trial import SetTrial, check_keys
 from actors.environments.vector import Environments
 from protocol.errors import InputError
 from protocol.finite import NotFiniteError
 from protocol.formats.spaces import UNTRIED, Reading, Spaces
-from protocol.interfaces.task import ImagePart, Task, compacted
+from protocol.interfaces.task import Task, compacted
 from protocol.settings import EnvSettings
 from protocol.transport.packing import stored_bytes
 
@@ -81,12 +85,23 @@ def _observed_spaces(environments: Environments, settings: EnvSettings, reading:
     space = environments.vector.single_observation_space
     judges_precision = reading.float64_parts is None and wide_parts(space)
     judges_left_out = reading.refuses_varying and environments.observations.left_out
+    sets = None
+    if reading.sets is None:
+        check_keys(settings, [space])
+        sets = SetTrial(settings, space, environments.actions, reading)
     steps = 0 if settings.name == outside.ID else TRIAL_STEPS
     batches: list[Any] = []
     always_masked = True
-    for _ in _random_play(environments, steps, TRIAL_RESETS if judges_precision or judges_left_out else 0, watch):
+    for _ in _random_play(
+        environments, steps, TRIAL_RESETS if judges_precision or judges_left_out or sets else 0, watch
+    ):
         batches.append(environments.given)
         always_masked &= bool(environments.masks.given[0] is not None or environments.ended[0])
+        if sets:
+            has_mask = environments.masks.given[0] is not None and not environments.ended.any()
+            sets.see(environments.given, environments.masks.allowed if has_mask else None)
+    if sets is not None:
+        reading = replace(reading, sets=sets.readings())
     if reading.float64_parts is None:
         reading = replace(reading, float64_parts=float64_parts(settings.name, space, batches))
     if reading.form == "unknown":
@@ -101,7 +116,9 @@ def _observed_spaces(environments: Environments, settings: EnvSettings, reading:
         action=to_record(environments.vector.single_action_space),
         reading=reading,
         atari=environments.atari,
-        stored_bytes={name: stored_bytes(column) for name, column in columns.items()},
+        stored_bytes={
+            name: stored_bytes(column, observations.parts[name].frame.compressed) for name, column in columns.items()
+        },
         always_masked=always_masked,
         goals=isinstance(environments.vector, Copies) and has_goals(environments.vector.envs[0]),
         width=environments.count if is_batched(settings) else 0,
@@ -151,6 +168,28 @@ def describe_again(settings: EnvSettings, trained: Spaces, reading: Reading) -> 
     return recorded_task(settings, replace(trained, **found), tried.notices)
 
 
+def describe_resized(settings: EnvSettings, trained: Spaces) -> Task:
+    """As `describe_again`, but the environment's `resizable` sets may have other sizes."""
+    tried = describe(settings, replace(trained.reading, sets=None, masks="unknown")).spaces
+    assert tried
+    free, choices = resizable(trained), Actions(from_record(tried.action), settings.name, trained.reading).mask_size
+    tables = {name_of("observation", keys): part.shape for keys, part in leaves(from_record(tried.observation))}
+    found = {one.name: one for one in tried.reading.sets or ()}
+    rows = {}
+    for name, one in free.items():
+        if shape := tables.get(name):
+            rows[name] = shape[0]
+        else:
+            rows[name] = (
+                choices - one.before - one.after if one.role == "picked" else max(one.rows, found.get(name, one).rows)
+            )
+    edges = {name: max(one.edges, found.get(name, one).edges) for name, one in free.items()}
+    spaces = resized(trained, rows, edges)
+    if problem := change_of_task(settings, tried, spaces):
+        raise changed_spaces(settings, problem)
+    return recorded_task(settings, spaces)
+
+
 def adapters(settings: EnvSettings, spaces: Spaces) -> tuple[Observations, Actions]:
     """The converters between an environment with these spaces and a policy."""
     observations = Observations(from_record(spaces.observation), settings, spaces.reading, spaces.atari)
@@ -160,14 +199,16 @@ def adapters(settings: EnvSettings, spaces: Spaces) -> tuple[Observations, Actio
 def recorded_task(settings: EnvSettings, spaces: Spaces, notices: Sequence[str] = ()) -> Task:
     """The task that `describe` gave when it found these spaces. The environment is neither imported nor started."""
     observations, actions = adapters(settings, spaces)
-    main = observations.encoders["observation"]
-    others = {name: encoder for name, encoder in observations.encoders.items() if encoder is not main}
+    parts = observations.parts | (state_parts(settings, spaces.state) if spaces.state else {})
+    main, vector = parts.pop("observation"), observations.encoders.get("observation")
     return Task(
         name=settings.name,
         frame=main.frame,
         history=settings.history,
         scale=main.scale,
-        images={name: ImagePart(image.frame, image.scale) for name, image in others.items()},
+        parts=parts,
+        blank=observations.blank,
+        pointer=observations.pointer,
         layout=observations.layout,
         one_hots=observations.one_hots,
         indexed=observations.indexed,
@@ -182,5 +223,5 @@ def recorded_task(settings: EnvSettings, spaces: Spaces, notices: Sequence[str] 
         spaces=spaces,
         notices=tuple(notices),
         agents=spaces.agents,
-        swapped_goals=main.swapped(ACHIEVED, DESIRED) if spaces.goals and isinstance(main, Flat) else (),
+        swapped_goals=vector.swapped(ACHIEVED, DESIRED) if spaces.goals and isinstance(vector, Flat) else (),
     )

@@ -9,6 +9,7 @@ import numpy as np
 from PIL.Image import Image
 from torch import nn
 
+from actors.environments.info_columns import SUCCESS
 from actors.environments.multi_agent.making import openspiel_env
 from actors.environments.multi_agent.seats import RandomPolicy, Seats
 from actors.environments.side_by_side.processes import Calls
@@ -118,9 +119,11 @@ class SeveralAgents(Mode):
     def _other_run(self, path: str, load_run: LoadRun) -> Lineup:
         if path.startswith(("mcts:", "gtp:")):
             raise InputError(f"--against takes another run here, as {self.run.env.name} was learned without its rules")
+        if self.algorithm.cooperates:
+            raise InputError(f"--against is for opponents, and the run learned {self.run.env.name} as a team")
         other, networks = load_run(path)
         task, own = other.task, self.task
-        alike = (task.name, task.agents, task.row_fields()) == (own.name, own.agents, own.row_fields())
+        alike = (task.name, task.agents, task.for_policy.row_fields()) == (own.name, own.agents, own.row_fields())
         if not alike or other.members.keys() != self._lineup.keys():
             raise InputError(f"{path} plays another game, or has other policies: it learned {task.name}")
         if len(own.agents) == 1:
@@ -133,8 +136,9 @@ class SeveralAgents(Mode):
         values = self_play.summary()
         for agent, mean in zip(seats.agents, self_play.returns.mean(0).tolist(), strict=True):
             values[f"return/{agent}"] = mean
+        has_opponents = len(seats.agents) > 1 and not self.algorithm.cooperates
         opponents: dict[str, Sequence[Lineup]] = {
-            "random": [self._random_play(episodes, np.random.default_rng(seed))] if len(seats.agents) > 1 else [],
+            "random": [self._random_play(episodes, np.random.default_rng(seed))] if has_opponents else [],
             "pool": self._pool,
             "opponent": [other] if other else [],
         }
@@ -173,7 +177,9 @@ class SeveralAgents(Mode):
     @cached_property
     def _exploitability(self) -> "Exploitability | None":
         env = openspiel_env(self.run.env)
-        if env is None or not all(hasattr(policy, "predict") for policy in self._lineup.values()):
+        remembers = not all(member.stateless for member in self.algorithm.members.values())
+        is_table = not remembers and all(hasattr(policy, "predict") for policy in self._lineup.values())
+        if env is None or self.algorithm.cooperates or not is_table:
             return None
         from actors.evaluation.exploitability import Exploitability  # which imports OpenSpiel
 
@@ -239,6 +245,8 @@ def describe(values: Mapping[str, float]) -> str:
         if key.startswith("return/")
     ]
     parts = [f"mean return {format_score(values['mean_return'])} over {values['episodes']} episodes"]
+    if (success := values.get(SUCCESS)) is not None:
+        parts[0] += f", {success:.0%} successes"
     if values["cut_off"]:
         parts[0] += f", {values['cut_off']} cut off"
     if 1 < len(returns) <= SHOWN_AGENTS:

@@ -33,20 +33,20 @@ class ServedPolicy:
     @staticmethod
     def named(experiment: Experiment, name: str | None, networks: nn.ModuleDict) -> "ServedPolicy":
         """That of the task, or in an environment of several agents of the agent, that has this name."""
-        if experiment.tasks[0].agents:
-            team = experiment.algorithm()
-            member = team.members[member_playing(team, name, "task")]
-            assert member.task.spaces
-            return ServedPolicy(member, name or "", recorded_task(member.run.env, member.task.spaces), 0)
-        algorithm = experiment.algorithm(name)
+        algorithm = experiment.algorithm(None if experiment.tasks[0].agents else name)
+        task, agent = algorithm.task, ""
+        if task.agents:
+            algorithm, agent = algorithm.members[member_playing(algorithm, name, "task")], name or ""
+            assert algorithm.task.spaces
+            task = recorded_task(algorithm.run.env, algorithm.task.spaces)
         size = algorithm.tensor_policy(networks, False).state_size if algorithm.has_tensor_policy else 0
-        return ServedPolicy(algorithm, "", algorithm.task, size)
+        return ServedPolicy(algorithm, agent, task, size)
 
     def situation(self, given: Mapping[str, Array]) -> Situation:
         """`given` has [rows, ...] for each of `Task.frames` with its history, and for `legal` if there are masks."""
         first = np.full(len(given["observation"]), not self.state_size)  # a state is cleared before it is given
-        images = {name: given[name] for name in self.task.images}
-        return Situation(given["observation"], given.get("legal"), first, images=images)
+        parts = {name: given[name] for name in self.task.for_policy.parts}
+        return Situation(given["observation"], given.get("legal"), first, parts=parts)
 
     def act(
         self, networks: nn.ModuleDict, given: Mapping[str, Array], explore: Explore | None, progress: float

@@ -7,7 +7,7 @@ import numpy as np
 
 from actors.environments.contract import ContractError, stack_observations
 from actors.environments.masks import flat_mask
-from actors.environments.spaces.observations import MASK_KEY
+from actors.environments.spaces.arrays import MASK_KEY
 from actors.environments.spaces.records import from_record, nested, part_at
 from actors.environments.trial import adapters
 from protocol.errors import InputError

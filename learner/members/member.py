@@ -34,6 +34,8 @@ class Member(Algorithm[Section]):
         self.max_lag = algorithm.max_lag
         self.info_keys = algorithm.info_keys
         self.stateless = algorithm.stateless
+        self.cooperates = algorithm.cooperates
+        self.fits_any_rows = algorithm.fits_any_rows
         self.samples = algorithm.samples
         self.scored_by = algorithm.scored_by
         self.recorded_by = algorithm.recorded_by

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 from torch import Tensor, nn
 
 from learner.members.member import Member
@@ -18,8 +19,9 @@ from protocol.interfaces.members import seat_fields
 from protocol.interfaces.policy import Explore, Policy
 from protocol.interfaces.task import Cut
 from protocol.interfaces.task_names import column_of
+from protocol.interfaces.tensor_policy import STATE
 from protocol.settings import Section
-from protocol.tables import Batch, Chunks, Field, TableSpec, Window
+from protocol.tables import Batch, Chunks, TableSpec, Window
 
 QUEUE = "unrolls"
 
@@ -47,11 +49,13 @@ class Team(Algorithm[Section]):
         agents = tuple(agent for algorithm in policies.values() for agent in algorithm.task.agents)
         super().__init__(first.settings, first.run, replace(first.task, agents=agents, spaces=None))
         cut = first.cut
-        if not first.stateless or len(first.tables()) != 1 or cut != Cut(max(cut.length, 2), after=1, unroll=True):
+        can_act = first.has_tensor_policy or first.stateless
+        if not can_act or len(first.tables()) != 1 or cut != Cut(max(cut.length, 2), after=1, unroll=True):
             raise InputError(
-                f"{self.run.algorithm['name']}: with several agents, the policy must have no memory such as an LSTM, "
-                "and learn from one queue of unrolls of at least 2 steps, with `after=1`"
+                f"{self.run.algorithm['name']}: with several agents, a policy with memory must be a `tensor_policy`, "
+                "and each must learn from one queue of unrolls of at least 2 steps, with `after=1`"
             )
+        self.cooperates = first.cooperates
         self.max_lag = first.max_lag
         self.scored_by = first.scored_by
         self._members = {name: Member(name, f"{name}-policy", algorithm) for name, algorithm in policies.items()}
@@ -70,7 +74,7 @@ class Team(Algorithm[Section]):
 
     def tables(self) -> dict[str, TableSpec]:
         fields = {
-            column_of(key, name): Field(field.dtype, (len(member.task.agents), *field.shape))
+            column_of(key, name): structs.replace(field, shape=(len(member.task.agents), *field.shape))
             for name, member in self.members.items()
             for key, field in seat_fields(member).items()
         }
@@ -118,6 +122,6 @@ class TeamJob:
         for column, values in data.items():
             field, _, policy = column.rpartition("/")
             if field and policy == name:
-                unrolls = values.transpose(1, 2).flatten(0, 1)
+                unrolls = (values if field == STATE else values.transpose(1, 2)).flatten(0, 1)
                 columns[field] = unrolls[:, :, None] if field in frames else unrolls  # a history of 1
         return columns

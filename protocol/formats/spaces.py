@@ -19,20 +19,46 @@ FILE_NAME = "spaces.json"
 # Where masks of legal actions come from. "unknown" is for an environment that has not been tried yet.
 MaskSource = Literal["unknown", "none", "info", "observation", "method"]
 Normalized = Literal["observations", "rewards"]
+SetRole = Literal["picked", "pooled", "ordered", "words"]
 
 
 class Space(Struct, frozen=True, omit_defaults=True):
     """A Gymnasium space as plain data. Each `kind` uses only some of the fields."""
 
-    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Dict", "Tuple", "OneOf", "other"]
+    kind: Literal[
+        "Box",
+        "Discrete",
+        "MultiDiscrete",
+        "MultiBinary",
+        "Text",
+        "Dict",
+        "Tuple",
+        "OneOf",
+        "Sequence",
+        "Graph",
+        "other",
+    ]
     dtype: str = ""
     shape: tuple[int, ...] = ()
     # Inclusive bounds, flattened, or one value if all are equal. JSON has no infinity, so that is "inf" or "-inf".
     low: tuple[int | float | str, ...] = ()
     high: tuple[int | float | str, ...] = ()
     keys: tuple[str | int, ...] = ()  # of a Dict
-    parts: tuple["Space", ...] = ()
+    parts: tuple["Space", ...] = ()  # for a Graph: the nodes' space, and then any of the edges
+    stack: bool = False  # of a Sequence
     text: str = ""  # the characters of a Text, or the class name of any other space
+
+
+class SetReading(Struct, frozen=True, omit_defaults=True):
+    """How a run reads a part of varying length: a Sequence, a Graph, a padded table or a text."""
+
+    name: str  # such as `observation/jobs`
+    role: SetRole
+    rows: int  # the limit
+    edges: int = 0  # the limit, in a Graph of that many nodes
+    before: int = 0  # if picked: the entries of a mask before those of its rows
+    after: int = 0  # and those after them
+    precise: bool = False  # networks get it as float64
 
 
 class Reading(Struct, frozen=True):
@@ -54,9 +80,21 @@ class Reading(Struct, frozen=True):
     float64_parts: tuple[str, ...] | None = ()
     # What the algorithm normalises in place of Gymnasium's wrappers. With None, all wrappers stay.
     replaces: tuple[Normalized, ...] | None = None
+    sets: tuple[SetReading, ...] | None = ()  # None before a trial
+    finds_tables: bool = False  # the trial may take a Box for a set, though `env.sets` does not name it
+    privileged: bool = False  # the parts in `env.privileged` are stored for a critic, and not left out
+    sees_state: bool = False  # with several agents: so is the whole game's state
 
 
 UNTRIED = Reading()  # one action head, and masks from wherever they turn up
+
+
+class State(Struct, frozen=True):
+    """What a team's critic sees of the whole game."""
+
+    source: Literal["method", "observations"]  # `state()`, or a Tuple of each agent's newest observation
+    space: Space
+    sets: tuple[SetReading, ...] = ()
 
 
 class Spaces(Struct, frozen=True):
@@ -73,6 +111,7 @@ class Spaces(Struct, frozen=True):
     width: int = 0  # the copies of a batched simulator, which cannot be divided
     waits: bool = False  # the trial's steps or resets mostly waited, as for a simulator in another process
     shared: str = ""  # if it waits: a global or a class attribute that changed in the trial
+    state: State | None = None
 
 
 class _File(Struct):

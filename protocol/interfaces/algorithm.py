@@ -53,6 +53,10 @@ class Algorithm(ABC, Generic[S]):
     takes_indices: ClassVar[bool] = False
     takes_heads: ClassVar[bool] = False  # whether it takes several action heads. Otherwise they are joined into one
     takes_agents: ClassVar[bool] = False  # whether it plays environments with several agents, and only those
+    cooperates: bool = False  # whether those are a team, which has no opponents, and whose critic sees the whole game
+    # Whether it has a critic for the parts in `env.privileged`. They are then among `Task.parts`, and else left out.
+    takes_privileged: ClassVar[bool] = False
+    fits_any_rows: bool = False  # whether its networks take sets of another size than the task's
     defaults: ClassVar[Mapping[str, Any]] = {}  # for the runtime's settings and those that it inherits, by dotted key
     # Whether `learner.precision = "auto"` may choose bfloat16. Heads must then be called through `full_precision`.
     mixed_precision: ClassVar[bool] = False
@@ -60,7 +64,7 @@ class Algorithm(ABC, Generic[S]):
     max_lag: int | None = None
     info_keys: tuple[str, ...] = ()  # keys of a step's `info` that `record` gets, as `info/KEY`. NaN where missing
     hindsight: int = 0  # further goals under which `record` gets each step, if the task `has_goals`
-    # Whether its policy is cheap to build and has no memory. Several agents need that, and so does ACT for a `policy`.
+    # Whether its policy is cheap to build and has no memory. A `policy` needs that for ACT, and for several agents.
     stateless: bool = False
     # Whether its actors sample the very policy that it optimises. Evaluation then tries that beside the greedy one.
     samples: bool = False

@@ -7,7 +7,12 @@ from torch import Tensor
 
 from protocol.interfaces.task import Task
 
-IMAGE_DESCRIPTION = "An image, channels last, unscaled."
+DESCRIPTIONS = {  # by the kind of a part
+    "image": "An image, channels last, unscaled.",
+    "set": "A row for each item: 1, and then its values, flattened. Rows of zeros are padding.",
+    "edges": "A row for each edge: 1, the numbers of its two nodes, and its values. Rows of zeros are padding.",
+    "words": "Each word's number, as `repertory.extend.word_numbers` gives them, and then zeros.",
+}
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,12 @@ class Graph:
 def seen_ports(task: Task) -> dict[str, Port]:
     """The inputs that a policy sees: `observation`, [history, *frame], and with action masks `legal`, [actions].
 
-    Each further image of the observation is an input too, named as in `Task.images`.
+    Each of `Task.parts` that is not privileged is an input too.
     """
+    task = task.for_policy
     ports = {"observation": Port(task.frame.dtype, (task.history, *task.frame.shape), _describe_observation(task))}
-    for name, image in task.images.items():
-        ports[name] = Port(image.frame.dtype, (task.history, *image.frame.shape), IMAGE_DESCRIPTION)
+    for name, part in task.parts.items():
+        ports[name] = Port(part.frame.dtype, (task.history, *part.frame.shape), DESCRIPTIONS[part.kind])
     if task.masked:
         ports["legal"] = Port("bool", (sum(task.choices),), "True for each legal action.")
     return ports
@@ -50,9 +56,9 @@ def _describe_observation(task: Task) -> str:
     if task.game:
         text = "The position, as the agent's `inputs` gives it."
     elif len(task.frame.shape) == 3:
-        text = IMAGE_DESCRIPTION
-    elif task.images:
-        text = "All but the images, flattened."
+        text = DESCRIPTIONS["image"]
+    elif task.parts:
+        text = "What the other inputs leave, flattened."
     elif task.layout:
         parts = ", then ".join(f"{name} {list(shape)}" for name, shape in task.layout.items())
         text = f"Flattened: {parts}."

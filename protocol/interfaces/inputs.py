@@ -35,7 +35,7 @@ class Parts:
         return self.map(lambda tensor: torch.unflatten(tensor, axis, sizes))
 
 
-# [..., history, *frame]: one tensor, unless the observation has images beside something else.
+# [..., history, *frame]: one tensor, unless the task has further `parts`.
 Input = Tensor | Parts
 
 

@@ -6,6 +6,7 @@ from protocol.errors import unknown
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.policy import Opponents
 from protocol.interfaces.task import Task
+from protocol.interfaces.tensor_policy import STATE
 from protocol.settings import Section
 from protocol.tables import Field
 
@@ -25,9 +26,9 @@ def member_name(algorithm: Algorithm[Section], name: str) -> str:
 
 
 def seat_fields(member: Algorithm[Section]) -> dict[str, Field]:
-    """The columns of a row of one of the member's seats."""
+    """The columns of a row of one of the member's seats, and any recurrent state, which is stored for each unroll."""
     (spec,) = member.tables().values()
-    return {key: field for key, field in spec.fields.items() if not field.per_chunk}
+    return {key: field for key, field in spec.fields.items() if key == STATE or not field.per_chunk}
 
 
 def pools(algorithm: Algorithm[Section], networks: nn.ModuleDict) -> dict[str, Opponents]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from protocol.tables import Cut as Cut
 from protocol.tables import Field, Window
 from protocol.transport.packing import Array
 
+EDGES = "/edges"  # follows the name of a graph's nodes in that of its edges
 Layout = Mapping[str, tuple[int, ...]]  # the shape of each named part of a flattened observation
 
 
@@ -50,11 +51,30 @@ def compacted(frames: dict[str, Array], indexed: OneHots | None) -> dict[str, Ar
 
 
 @dataclass(frozen=True)
-class ImagePart:
-    """An image that an observation holds beside its main frame."""
+class Part:
+    """One array of an observation. By its `kind`, its frame is:
 
-    frame: Field  # [height, width, channels]
-    scale: float  # the factor that brings its values to at most 1
+    - vector: [values]
+    - image: [height, width, channels]
+    - set: [rows, 1 + features]. A row starts with 1, and padding is all zeros.
+    - edges: as a set, whose first two features are numbers of rows in the set NAME. Its own name is NAME/edges.
+    - words: [words], each a number, and then zeros
+    """
+
+    frame: Field
+    kind: Literal["vector", "image", "set", "edges", "words"]
+    scale: float = 1.0  # the factor that brings an image's values to at most 1
+    ordered: bool = False  # a set's rows mean something by their places
+    privileged: bool = False  # only a critic may see it
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Says that actions pick the rows of the set `part`. So many entries of a mask come `before` and `after` theirs."""
+
+    part: str
+    before: int = 0
+    after: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,7 +94,9 @@ class Task:
     action_shape: tuple[int, ...] = ()  # the shape of a continuous action before flattening
     layout: Layout = field(default_factory=dict)  # the parts that a Dict of Boxes was flattened from, in order
     outside: bool = False  # only its spaces are known: the user's own actor processes play it
-    images: Mapping[str, ImagePart] = field(default_factory=dict)  # by column, which is `observation/NAME`
+    parts: Mapping[str, Part] = field(default_factory=dict)  # beside `frame`, by column, such as `observation/NAME`
+    blank: bool = False  # the observation has only `parts`, and `frame` is a single 0
+    pointer: Pointer | None = None
     indexed: OneHots | None = field(default=None, compare=False)  # `one_hots`, if replay stores them as indices
     heads: tuple[int, ...] = ()  # the size of each categorical head, if there are several and they are not joined
     one_hots: OneHots | None = field(default=None, compare=False)  # those in `frame`, if any
@@ -90,14 +112,32 @@ class Task:
         return bool(self.spaces and self.spaces.goals)
 
     @property
-    def frames(self) -> dict[str, Field]:
-        """One observation's arrays as a network takes them: `observation`, which is `frame`, and then `images`."""
-        return {"observation": self.frame} | {name: image.frame for name, image in self.images.items()}
+    def all_parts(self) -> dict[str, Part]:
+        """`frame` as the part `observation`, and then `parts`."""
+        return {
+            "observation": Part(self.frame, "image" if len(self.frame.shape) == 3 else "vector", self.scale),
+            **self.parts,
+        }
 
     @property
-    def scales(self) -> dict[str, float]:
-        """The scale of each of `frames`."""
-        return {"observation": self.scale} | {name: image.scale for name, image in self.images.items()}
+    def frames(self) -> dict[str, Field]:
+        """One observation's arrays as a network takes them, under the names of `all_parts`."""
+        return {"observation": self.frame} | {name: part.frame for name, part in self.parts.items()}
+
+    @property
+    def has_privileged(self) -> bool:
+        return any(part.privileged for part in self.parts.values())
+
+    @property
+    def for_policy(self) -> "Task":
+        """The task without its privileged parts."""
+        return replace(self, parts={name: part for name, part in self.parts.items() if not part.privileged})
+
+    @property
+    def for_critic(self) -> "Task":
+        """The task of a network that sees every part, and chooses no action."""
+        parts = {name: replace(part, privileged=False) for name, part in self.parts.items()}
+        return replace(self, parts=parts, pointer=None)
 
     @property
     def observation_fields(self) -> dict[str, Field]:
@@ -133,8 +173,8 @@ class Task:
     def stored_situation(self, data: Mapping[str, Array]) -> "Situation":
         """A policy's input for items that were read with `observation_windows()`, each as an episode's start."""
         observation = self.indexed.expand(data["observation"]) if self.indexed else data["observation"]
-        images = {name: data[name] for name in self.images}
-        return Situation(observation, data.get("legal"), np.ones(len(observation), np.bool_), images=images)
+        parts = {name: data[name] for name in self.parts}
+        return Situation(observation, data.get("legal"), np.ones(len(observation), np.bool_), parts=parts)
 
     @staticmethod
     def split(frames: Array, layout: Layout) -> dict[str, Array]:
@@ -164,12 +204,12 @@ class Situation:
     legal: Array | None  # [environments, actions], True for a legal action. None if the task has no mask
     first: Array  # [environments], True at an episode's start
     states: Array | None = None  # [environments, ...], a board game's states, for a search that uses its rules
-    images: Mapping[str, Array] = field(default_factory=dict)  # [environments, history, *image], as in `Task.images`
+    parts: Mapping[str, Array] = field(default_factory=dict)  # [environments, history, *frame], as in `Task.parts`
 
     @property
     def frames(self) -> dict[str, Array]:
         """The observation's arrays, under the names of `Task.frames`."""
-        return {"observation": self.observation, **self.images}
+        return {"observation": self.observation, **self.parts}
 
     @property
     def newest(self) -> dict[str, Array]:
@@ -179,8 +219,8 @@ class Situation:
     def of(self, environments: Array) -> "Situation":
         """The rows with these indices."""
         legal, states = (None if whole is None else whole[environments] for whole in (self.legal, self.states))
-        images = {name: image[environments] for name, image in self.images.items()}
-        return Situation(self.observation[environments], legal, self.first[environments], states, images)
+        parts = {name: part[environments] for name, part in self.parts.items()}
+        return Situation(self.observation[environments], legal, self.first[environments], states, parts)
 
     def random_actions(self, random: np.random.Generator, actions: int) -> Array:
         """[environments]: an action drawn uniformly from each environment's legal ones."""

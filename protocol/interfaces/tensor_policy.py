@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -62,11 +63,13 @@ class TensorPolicy(nn.Module):
 
 
 class Acting:
-    """Runs a `TensorPolicy` as a `Policy`, and owns its recurrent state."""
+    """Runs a `TensorPolicy` as a `Policy`, and owns its recurrent state. It hands on no privileged part."""
 
     def __init__(self, policy: TensorPolicy, task: Task, explore: Explore | None) -> None:
         self._policy = policy
-        self._task = task
+        self._task = task.for_policy
+        self._names = list(self._task.frames)
+        self.state_size = policy.state_size
         self._device = next(policy.parameters(), torch.empty(0)).device
         self._records_state = explore is not None and policy.state_size > 0
         self._clock = Clock(self._device)
@@ -99,6 +102,12 @@ class Acting:
         self._noise = noise
         return decision
 
+    def act_from(self, state: Array, situation: Situation, progress: float) -> tuple[Decision, Array]:
+        """As `act`, for a caller that keeps each row's recurrent state, and clears it. Also returns the next one."""
+        self.state = torch.from_numpy(state).to(self._device)
+        decision = self.act(replace(situation, first=np.zeros_like(situation.first)), progress)
+        return decision, self.state.cpu().numpy()
+
     def _act(self, step: Function, situation: Situation, progress: float, copies: Array | None = None) -> Decision:
         self._clock.set(progress)
         inputs = self._inputs(situation) | self._held_noise(situation.first, progress, copies)
@@ -126,8 +135,10 @@ class Acting:
 
     def _inputs(self, situation: Situation) -> dict[str, Tensor]:
         """The situation, and the state with which the policy meets it, under the names of an export's inputs."""
-        arrays = situation.frames if situation.legal is None else situation.frames | {"legal": situation.legal}
-        inputs = {name: torch.as_tensor(array, device=self._device) for name, array in arrays.items()}
+        frames = situation.frames
+        inputs = {name: torch.as_tensor(frames[name], device=self._device) for name in self._names}
+        if situation.legal is not None:
+            inputs["legal"] = torch.as_tensor(situation.legal, device=self._device)
         if not self._policy.state_size:
             return inputs
         if situation.first.all():  # an evaluation may bring another number of environments
@@ -155,6 +166,7 @@ def _forward(policy: TensorPolicy, task: Task, inputs: Tensors, noise: Noise | N
 
 def graph_of(policy: TensorPolicy, task: Task, samples: bool) -> Graph:
     """The policy as `repertory export` writes it. If it `samples`, also with the noise of a run's end."""
+    task = task.for_policy
     inputs = seen_ports(task)
     outputs = {"action": "", **policy.exported}
     if policy.state_size:

@@ -43,8 +43,10 @@ class Packed:
 Column = Array | Packed
 
 
-def encoding_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Encoding:
-    """How a field whose rows have this dtype and shape is stored."""
+def encoding_for(dtype: np.dtype[Any], shape: tuple[int, ...], compressed: bool = False) -> Encoding:
+    """How a field whose rows have this dtype and shape is stored. `compressed` is the field's."""
+    if compressed:
+        return "lz4"
     if dtype == np.bool_ and math.prod(shape) >= 64:
         return "bits"
     if dtype == np.uint8 and math.prod(shape) >= 2048:
@@ -52,9 +54,9 @@ def encoding_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Encoding:
     return "raw"
 
 
-def pack(rows: Array) -> Column:
+def pack(rows: Array, compressed: bool = False) -> Column:
     """Encode [rows, ...] as a table stores it. An array that is stored raw is returned as it is."""
-    encoding = encoding_for(rows.dtype, rows.shape[1:])
+    encoding = encoding_for(rows.dtype, rows.shape[1:], compressed)
     if encoding == "raw" or not len(rows):
         return rows
     frames = np.ascontiguousarray(rows).reshape(len(rows), -1)
@@ -66,9 +68,9 @@ def pack(rows: Array) -> Column:
     return Packed("lz4", rows.dtype, rows.shape, 1, data)
 
 
-def stored_bytes(rows: Array) -> int:
+def stored_bytes(rows: Array, compressed: bool = False) -> int:
     """The mean size in bytes of one of these rows, once packed."""
-    stored = pack(rows)
+    stored = pack(rows, compressed)
     return int((stored.data if isinstance(stored, Packed) else stored).nbytes // len(rows))
 
 

@@ -6,15 +6,19 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from gymnasium.spaces import Tuple
-from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.spaces import Dict, Tuple
+from msgspec.structs import replace
 
 from actors.environments.masks import SOURCE_NAMES, flat_mask, unbatch
-from actors.environments.spaces.observations import MASK_KEY, FrameStack
-from actors.environments.spaces.records import from_record
+from actors.environments.spaces.arrays import MASK_KEY
+from actors.environments.spaces.observations import FrameStack
+from actors.environments.spaces.records import AnySpace, from_record, name_of, part_at, parts_of
+from actors.environments.spaces.resizing import resizable, resized
+from actors.environments.spaces.sets import Edges, Items, Padded, Table
 from actors.environments.trial import adapters
 from actors.evaluation.matches import decide, situation_for
 from protocol.errors import InputError
+from protocol.formats.spaces import Spaces
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.game import State
 from protocol.interfaces.policy import Policy
@@ -30,6 +34,8 @@ def _predicted(
     name = algorithm.run.algorithm["name"]
     if what == "probabilities" and not algorithm.task.choices:
         raise InputError(f"{algorithm.task.name} has only continuous actions, which have no probabilities")
+    if what == "value" and algorithm.task.has_privileged:
+        raise InputError(f"an agent of {name} gives no value here, as its critic sees more than the agent does")
     if not hasattr(policy, "predict"):
         raise InputError(f"an agent of {name} gives no {what}, as its policy has no method `predict`")
     with torch.inference_mode():
@@ -51,6 +57,15 @@ def _is_batch_of_tuples(masks: Any) -> bool:
     return isinstance(masks, tuple) and isinstance(first := _first_part(masks), np.ndarray) and first.ndim > 1
 
 
+def _rows_of(space: AnySpace, batch: Any) -> list[Any]:
+    """Each observation in a vector environment's batch, which may lack the parts that the agent does not take."""
+    if not isinstance(space, Dict | Tuple):
+        return list(batch)
+    keys = [key for key in parts_of(space) if isinstance(space, Tuple) or key in batch]
+    rows = zip(*(_rows_of(space[key], batch[key]) for key in keys), strict=True)
+    return [row if isinstance(space, Tuple) else dict(zip(keys, row, strict=True)) for row in rows]
+
+
 class _Omitted:
     """The default of a mask. It differs from None, which says that the environment gave no mask at this step."""
 
@@ -69,12 +84,16 @@ class Agent:
         self._policy = policy
         spaces = algorithm.task.spaces
         assert spaces
-        self._space = from_record(spaces.observation)
-        self._observations, self._actions = adapters(algorithm.run.env, spaces)
+        self._read_as(replace(spaces, reading=replace(spaces.reading, privileged=False)))
         self._mask_source = spaces.reading.masks
         # Whether None may stand for a mask. Where the run always had one, only once the caller has found one.
         self._takes_none = self._mask_source == "info" and not spaces.always_masked
         self.reset()
+
+    def _read_as(self, spaces: Spaces) -> None:
+        self._spaces = spaces
+        self._space = from_record(spaces.observation)
+        self._observations, self._actions = adapters(self.algorithm.run.env, spaces)
 
     def reset(self) -> None:
         """Clear the frame stack and any recurrent state. Call this at the start of each episode."""
@@ -96,7 +115,7 @@ class Agent:
         and recurrent state, which start anew where `first` is True, and in all rows if their number changes.
         """
         if isinstance(observations, Mapping) or (isinstance(observations, tuple) and isinstance(self._space, Tuple)):
-            observations = iterate(batch_space(self._space), observations)
+            observations = _rows_of(self._space, observations)
         rows = list(observations)
         if not rows:
             raise InputError("act_batch needs at least one observation")
@@ -135,6 +154,8 @@ class Agent:
 
     def _situation(self, observations: Sequence[Any], masks: Sequence[Any], first: Any) -> tuple[Situation, FrameStack]:
         """The policy's input for the next step of these episodes, and a frame stack that includes that step."""
+        if self.algorithm.fits_any_rows and resizable(self._spaces):
+            self._fit_sets(observations, masks[0])
         encoded = [self._observations.one(observation) for observation in observations]
         frames = {name: np.concatenate([one[name] for one in encoded]) for name in encoded[0]}
         legal = self._legal(observations, masks)
@@ -145,6 +166,26 @@ class Agent:
             stack = FrameStack(self.algorithm.task.history)
             starts = np.ones(len(observations), np.bool_)
         return stack.push(frames, legal, starts), stack
+
+    def _fit_sets(self, observations: Sequence[Any], mask: Any) -> None:
+        """Make room for larger sets than any so far. A table sets its own size, as does the mask of a pointer."""
+        for observation in observations:
+            self._observations.check_present(observation)
+        if self._mask_source == "observation" and (mask is None or mask is _OMITTED):
+            mask = observations[0].get(MASK_KEY)
+        free = resizable(self._spaces)
+        rows: dict[str, int] = {}
+        edges: dict[str, int] = {}
+        for encoder in self._observations.encoders.values():
+            if isinstance(encoder, Padded) and (one := free.get(name_of("observation", encoder.keys))):
+                most = max(len(encoder.rows(part_at(observation, encoder.keys))) for observation in observations)
+                size = max(most, 1 if isinstance(encoder, Table) else encoder.limit)
+                if isinstance(encoder, Items) and one.role == "picked" and np.ndim(mask) == 1:
+                    size = max(most, len(mask) - one.before - one.after)
+                if size != encoder.limit:
+                    (edges if isinstance(encoder, Edges) else rows)[one.name] = size
+        if rows or edges:
+            self._read_as(resized(self._spaces, rows, edges))
 
     def _legal(self, observations: Sequence[Any], masks: Sequence[Any]) -> Array | None:
         """The policy's mask, or None if no row has one. Refuses a call that lacks the masks that the run needs."""

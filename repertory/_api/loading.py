@@ -60,7 +60,8 @@ def _open(
         others = ", ".join(name for name in names if folder.checkpoint(name) != path)
         raise InputError(f"{error}. The run's other checkpoints, for --checkpoint: {others or 'none'}") from None
     check_unedited(stored, checkpoint)
-    experiment = stored_experiment(folder, stored.settings(as_valued(stored, checkpoint) | changes))
+    settings = stored.settings(as_valued(stored, checkpoint) | changes)
+    experiment = stored_experiment(folder, settings, resizes=settings.env != stored.settings().env)
     networks = experiment.networks().eval().requires_grad_(False)
     load_into(networks, checkpoint.networks, path)
     return experiment, networks, checkpoint

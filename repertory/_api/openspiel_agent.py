@@ -1,6 +1,7 @@
 """The loaded agent of an OpenSpiel game that was learned in self-play."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,14 @@ class OpenSpielAgent:
         for seat, player in enumerate(self._env.agents):
             policy = member_name(algorithm, player)
             if name in (None, player, policy, str(seat)):
-                self._agents[seat] = Agent(algorithm.members[policy], policies[policy])
+                self._agents[seat] = Agent(algorithm.members[policy], copy(policies[policy]))  # with its own memory
         if not self._agents:
             raise unknown("agent", str(name), [*self._env.agents, *algorithm.members])
 
     def reset(self) -> None:
-        """Do nothing: the agent keeps no state between moves, so this call may be left out."""
+        """Clear any recurrent state. An agent that has one needs this at the start of each game."""
+        for agent in self._agents.values():
+            agent.reset()
 
     def act(self, observation: Any) -> int:
         """Sample a move. The state is left unchanged."""
@@ -45,6 +48,8 @@ class OpenSpielAgent:
 
     def act_batch(self, observations: Sequence[Any]) -> Array:
         """Sample a move in each of these states."""
+        if not all(member.stateless for member in self.algorithm.members.values()):
+            raise InputError("this agent remembers its game, so load one for each game, and call `act`")
         return np.array([self.act(state) for state in observations], np.int64)
 
     def probabilities(self, state: Any) -> Array:

@@ -29,15 +29,17 @@ class _Exported(nn.Module):
     """A graph as its file presents it.
 
     Unless frames are `stacked`, observations have no history axis. The mask is the one that the environment gives, and
-    the action the one that it takes, with an output for each part of a Dict or a Tuple.
+    the action the one that it takes, with an output for each part of a Dict or a Tuple. A `blank` observation is no
+    input.
     """
 
-    def __init__(self, graph: Graph, stacked: bool, actions: Actions | None) -> None:
+    def __init__(self, graph: Graph, stacked: bool, actions: Actions | None, blank: bool) -> None:
         super().__init__()
+        self._blank = graph.inputs.get("observation") if blank else None
         self._graph = graph
         self._actions = actions
-        self._unstacked = [name for name in graph.inputs if name.partition("/")[0] == "observation" and not stacked]
-        self.ports = dict(graph.inputs)
+        self.ports = {name: port for name, port in graph.inputs.items() if port is not self._blank}
+        self._unstacked = [name for name in self.ports if name.partition("/")[0] == "observation" and not stacked]
         for name in self._unstacked:
             self.ports[name] = replace(self.ports[name], shape=self.ports[name].shape[1:])
         if actions and "legal" in self.ports:
@@ -51,6 +53,8 @@ class _Exported(nn.Module):
         named = dict(zip(self.ports, inputs, strict=True))
         for name in self._unstacked:
             named[name] = named[name][:, None]
+        if self._blank:
+            named["observation"] = torch.zeros(inputs[0].shape[0], *self._blank.shape)
         actions = self._actions
         if actions and actions.joined is not None and "legal" in named:
             named["legal"] = named["legal"][:, torch.from_numpy(actions.joined_mask_columns)].all(-1)
@@ -102,13 +106,13 @@ def _export_graphs(
             raise InputError(f"{algorithm_name} cannot export a policy that samples its actions. Give --greedy")
         outputs = {**policy.outputs, "action": SAMPLED_DESCRIPTION}
         graphs = {**graphs, "": replace(policy, function=policy.sampled, outputs=outputs)}
-    actions = None
+    actions, blank = None, False
     if algorithm.task.spaces:
-        _, actions = adapters(algorithm.run.env, algorithm.task.spaces)
+        observations, actions = adapters(algorithm.run.env, algorithm.task.spaces)
+        blank = observations.blank
     for name, graph in graphs.items():
-        model = _to_onnx(
-            with_agent_input(graph, algorithm.run.env, algorithm.task), algorithm.task.history > 1, actions
-        )
+        whole = with_agent_input(graph, algorithm.run.env, algorithm.task)
+        model = _to_onnx(whole, _Exported(whole, algorithm.task.history > 1, actions, blank).eval())
         model.doc_string = f"{algorithm_name} on {algorithm.task.name}, after {updates:,} updates"
         path = out.with_suffix(f".{name}.onnx") if name else out
         write_atomically(path, model.SerializeToString())
@@ -119,9 +123,8 @@ def _export_graphs(
             yield f"  out {_describe(value)}"
 
 
-def _to_onnx(graph: Graph, stacked: bool, actions: Actions | None) -> onnx.ModelProto:
+def _to_onnx(graph: Graph, exported: _Exported) -> onnx.ModelProto:
     """Trace a graph, and attach its description to each input and output."""
-    exported = _Exported(graph, stacked, actions).eval()
     examples = {name: np.zeros((1, *port.shape), port.dtype) for name, port in exported.ports.items()}
     model = trace(exported, examples, list(exported.descriptions))
     for value in model.graph.input:

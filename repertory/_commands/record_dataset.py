@@ -21,8 +21,9 @@ from actors.environments.one_copy import copy_builder
 from actors.environments.registry import is_atari
 from actors.environments.simulators import WIDTH, is_batched
 from actors.environments.spaces.actions import Actions
+from actors.environments.spaces.arrays import MASK_KEY
 from actors.environments.spaces.comparison import check_spaces
-from actors.environments.spaces.observations import MASK_KEY, Observations
+from actors.environments.spaces.observations import Observations
 from actors.environments.spaces.records import AnySpace, Keys, leaves, name_of, nested, part_at
 from actors.environments.trial import adapters
 from actors.environments.vector import borrow_vector
@@ -35,7 +36,8 @@ from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
 from repertory._api.agent import Agent
 from repertory._api.loading import open_agent
-from repertory._datasets.layout import stored_key, stored_space, to_stored
+from repertory._datasets.layout import stored_key, stored_space, to_stored, undeclared_parts
+from repertory._datasets.padding import Padding
 from repertory._datasets.storage import dataset_path
 from repertory._datasets.writing import create_dataset
 from repertory._launch.instances import check_can_open
@@ -66,7 +68,7 @@ def record(
         for index in range(episodes):
             episode = _play(agent, env, seed + index)
             returns.append(sum(episode.rewards))
-            observations = to_stored(observation_space, episode.observations)
+            observations = to_stored(observation_space, padding.padded(episode.observations))
             yield replace(episode, observations=observations, actions=to_stored(action_space, episode.actions))
 
     description = f"Played in {settings.env.name} by the checkpoint {checkpoint} of the Repertory run {run.name}."
@@ -75,9 +77,13 @@ def record(
     with closing(_one_environment(settings.env, trained)) as env:
         observation, action = env.single_observation_space, env.single_action_space
         check_spaces(settings.env, observation, action, trained)
-        left_out = Observations(observation, settings.env, trained.reading).left_out
-        example = _only_observation(env, checked_reset(settings.env.name, env, seed)[0]) if left_out else None
-        stored = stored_space("observation", observation, example, left_out), stored_space("action", action)
+        observations = Observations(observation, settings.env, trained.reading)
+        padding, undeclared = Padding(observation, observations), undeclared_parts(observations)
+        example = _only_observation(env, checked_reset(settings.env.name, env, seed)[0]) if undeclared else None
+        stored = (
+            stored_space("observation", padding.space(observation), example, undeclared),
+            stored_space("action", action),
+        )
         metadata = {"algorithm_name": settings.algorithm["name"], "description": description}
         path = create_dataset(dataset_id, play_all(env, *stored), *stored, _spec_of(env), metadata)
     return f"Recorded {episodes:,} episodes with a mean return of {np.mean(returns):g} as {dataset_id}, in {path}"

@@ -9,6 +9,7 @@ from typing import Any
 
 from gymnasium import spaces
 
+from actors.environments.spaces.observations import Observations
 from actors.environments.spaces.records import AnySpace, Keys, name_of, parts_of, summary_of
 from protocol.errors import InputError
 
@@ -27,17 +28,28 @@ def stored_name(whole: str, keys: Keys) -> str:
     return name_of(whole, tuple(map(stored_key, keys)))
 
 
+def undeclared_parts(observations: Observations) -> set[str]:
+    """The names of the parts for which any space will do: those that are left out, and texts."""
+    texts = (
+        name
+        for column, named in observations.sources.items()
+        for name in named
+        if observations.parts[column].kind == "words"
+    )
+    return {*observations.left_out, *texts}
+
+
 def stored_space(
-    whole: str, space: AnySpace, example: Any = None, left_out: Collection[str] = (), keys: Keys = ()
+    whole: str, space: AnySpace, example: Any = None, undeclared: Collection[str] = (), keys: Keys = ()
 ) -> AnySpace:
     """The space that a data set declares for `space`, whose name is `whole`.
 
-    A part that is `left_out` of the network and has a space of its own kind becomes a Text if `example` has a text
+    A part that is `undeclared` and has a space of its own kind becomes a Text if `example` has a text
     there, as MiniGrid has for its mission, and otherwise an empty Dict.
     """
 
     def inner(key: Any, part: AnySpace) -> AnySpace:
-        return stored_space(whole, part, None if example is None else example[key], left_out, (*keys, key))
+        return stored_space(whole, part, None if example is None else example[key], undeclared, (*keys, key))
 
     name = name_of(whole, keys)
     if isinstance(space, spaces.Dict):
@@ -49,7 +61,7 @@ def stored_space(
         return spaces.Tuple([inner(index, part) for index, part in enumerate(space.spaces)])
     if isinstance(space, STORABLE):
         return space
-    if name not in left_out:
+    if name not in undeclared:
         raise InputError(f"Minari cannot store {name}, which is a {summary_of(space)}")
     if isinstance(example, str):
         characters = "".join(sorted({*string.printable, *example}))

@@ -1,5 +1,6 @@
 """Converts a data set's episode to the rows that an actor would have recorded while it played that episode."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from minari import EpisodeData
 
 from actors.environments.masks import MaskReader, unbatch
 from actors.environments.spaces.actions import Actions, Choices
-from actors.environments.spaces.observations import MASK_KEY
+from actors.environments.spaces.arrays import MASK_KEY
 from actors.environments.spaces.records import from_record, leaves, name_of, part_at
 from actors.environments.trial import adapters
 from protocol.errors import InputError
@@ -17,6 +18,7 @@ from protocol.interfaces.task import Task, compacted
 from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
 from repertory._datasets.layout import from_stored, masks_from_stored
+from repertory._datasets.padding import Padding
 
 
 class EpisodeRows:
@@ -29,6 +31,7 @@ class EpisodeRows:
         self._observation_space = from_record(task.spaces.observation)
         self._action_space = from_record(task.spaces.action)
         self._observations, self._actions = adapters(settings, task.spaces)
+        self._padding = Padding(self._observation_space, self._observations)
         self._masks = MaskReader(task.name, self._actions)
 
     def __call__(self, episode: EpisodeData) -> dict[str, Array]:
@@ -36,10 +39,12 @@ class EpisodeRows:
         steps = len(episode.rewards)
         episode = replace(
             episode,
-            observations=from_stored(self._observation_space, episode.observations),
+            observations=self._padding.unpadded(from_stored(self._observation_space, episode.observations)),
             actions=from_stored(self._action_space, episode.actions),
         )
-        _check_parts("observation", self._observation_space, episode.observations, steps + 1)
+        _check_parts(
+            "observation", self._observation_space, episode.observations, steps + 1, self._observations.left_out
+        )
         _check_parts("action", self._action_space, episode.actions, steps)
         terminated = np.asarray(episode.terminations, np.bool_).reshape(steps)
         if (terminated | np.asarray(episode.truncations, np.bool_).reshape(steps))[:-1].any():
@@ -96,9 +101,13 @@ def _lengths(masks: Any) -> set[int]:
     return {len(masks)}
 
 
-def _check_parts(whole: str, space: spaces.Space[Any], values: Any, count: int) -> None:
+def _check_parts(whole: str, space: spaces.Space[Any], values: Any, count: int, left_out: Collection[str] = ()) -> None:
     for keys, part in leaves(space):
+        if name_of(whole, keys) in left_out:
+            continue
         column = part_at(values, keys)
+        if part.shape is None and len(column) != count:
+            raise InputError(f"its {name_of(whole, keys)} has {len(column):,} values, not {count:,}")
         if part.shape is not None and np.shape(column) != (count, *part.shape):
             expected = [count, *part.shape]
             raise InputError(f"its {name_of(whole, keys)} has shape {list(np.shape(column))}, not {expected}")

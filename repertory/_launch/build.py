@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from actors.environments.builtin import outside
 from actors.environments.multi_agent.policies import describe_policies, policy_tasks
 from actors.environments.registry import find_game
-from actors.environments.trial import describe, describe_again, recorded_task
+from actors.environments.spaces.resizing import resizable
+from actors.environments.trial import describe, describe_again, describe_resized, recorded_task
 from actors.environments.vector import Environments
 from learner.members.tasks import MultitaskExperiment
 from learner.members.team import Team
@@ -28,6 +29,7 @@ from protocol.settings import EnvSettings, Section, Settings
 from repertory._launch.config import convert
 from repertory._launch.plugins import allow_users_modules, check_own_settings, find_algorithm
 from repertory._launch.trust import check_trusted
+from repertory.networks.bodies import is_user_body
 
 
 def build_experiment(settings: Settings, like: Experiment | None = None) -> Experiment:
@@ -59,10 +61,13 @@ def build_experiment(settings: Settings, like: Experiment | None = None) -> Expe
     return _build(settings, task_for, policies_for)
 
 
-def stored_experiment(folder: RunFolder, settings: Settings, try_environments: bool = False) -> Experiment:
+def stored_experiment(
+    folder: RunFolder, settings: Settings, try_environments: bool = False, resizes: bool = False
+) -> Experiment:
     """Build the experiment of an existing run, which reads its environments as it did at its first launch.
 
     An environment whose spaces the folder records is started only with `try_environments`, to check that it has them.
+    If it `resizes`, one with sets is started too, and may have sets of other sizes.
     Settings that name untrusted code are refused before it would be imported.
     """
     recorded = read_spaces(folder.path)
@@ -77,6 +82,10 @@ def stored_experiment(folder: RunFolder, settings: Settings, try_environments: b
     def task_for(env: EnvSettings, reading: Reading) -> Task:
         if recorded is None:
             return describe(env, Reading(**first_reading(_masks_at_reset(env))))
+        nearest = recorded.get(env.name) or next(iter(recorded.values()), None)
+        if resizes and nearest and resizable(nearest):
+            check_environments()
+            return describe_resized(env, nearest)
         if env.name not in recorded:  # a board game, or another environment to evaluate in
             check_environments()
             readings = [replace(spaces.reading, masks="unknown") for spaces in recorded.values()]
@@ -114,9 +123,15 @@ def _new_reading(algorithm_class: type[Algorithm[Any]], algorithm_settings: Sect
     any_scale = algorithm_class.standardizes_returns or algorithm_class.imitates
     if any_scale or getattr(algorithm_settings, "normalize_rewards", False):
         replaces.append("rewards")
+    indexed = algorithm_class.takes_indices and not serves_outside  # a user's own actors write one-hots
     return Reading(
+        sets=None,
+        # A user's own network, actors or algorithm may expect a Box as it is.
+        finds_tables=indexed and not is_user_body(str(getattr(algorithm_settings, "body", ""))),
+        privileged=algorithm_class.takes_privileged,
+        sees_state=algorithm_class.cooperates and algorithm_class.takes_privileged,
         heads=algorithm_class.takes_heads,
-        indexed=algorithm_class.takes_indices and not serves_outside,  # a user's own actors write one-hots
+        indexed=indexed,
         agent_ids=algorithm_class.takes_agents,
         needs_bounds=algorithm_class.squashes_actions,
         refuses_varying=True,

@@ -20,7 +20,16 @@ from repertory._launch.stored_run import StoredRun
 from repertory._launch.trust import check_trusted
 
 # Stored replay and checkpoints are only valid for the values that these settings had.
-FIXED_BY_REPLAY = ("replay.dataset", "algorithm.name", "env.id", "env.history", "env.channels", "env.policies")
+FIXED_BY_REPLAY = (
+    "replay.dataset",
+    "algorithm.name",
+    "env.id",
+    "env.history",
+    "env.channels",
+    "env.policies",
+    "env.sets",
+    "env.privileged",
+)
 # Scores from before a change of one of these cannot be compared with those after it.
 SCORED_BY = (
     "env.kwargs",

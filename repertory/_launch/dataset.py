@@ -23,7 +23,8 @@ from protocol.transport.channel import Channel
 from protocol.transport.client import ReplayClient
 from protocol.transport.link import DirectLink
 from protocol.transport.packing import Array
-from repertory._datasets.layout import stored_name, stored_space
+from repertory._datasets.layout import stored_name, stored_space, undeclared_parts
+from repertory._datasets.padding import Padding
 from repertory._datasets.rows import EpisodeRows
 from repertory._datasets.storage import open_dataset, reading
 from repertory._launch.defaults import with_values
@@ -97,11 +98,16 @@ def _open_matching(algorithm: Algorithm[Section]) -> MinariDataset:
     assert spaces
     dataset = open_dataset(dataset_id)
     observation, action = from_record(spaces.observation), from_record(spaces.action)
-    left_out = adapters(algorithm.run.env, spaces)[0].left_out
+    observations = adapters(algorithm.run.env, spaces)[0]
+    padding, undeclared = Padding(observation, observations), undeclared_parts(observations)
     ignored = [
-        stored_name("observation", keys) for keys, _ in leaves(observation) if name_of("observation", keys) in left_out
+        stored_name("observation", keys)
+        for keys, _ in leaves(observation)
+        if name_of("observation", keys) in undeclared
     ]
-    wanted = stored_space("observation", observation, left_out=left_out)
+    # A set's rows are checked as they are read, as the data set may have another limit.
+    ignored += [stored_name("observation", (*keys, *index)) for keys in padding.encoders for index in ((), (0,), (1,))]
+    wanted = stored_space("observation", padding.space(observation), undeclared=undeclared)
     problem = difference("observation", dataset.observation_space, wanted, bounds=True, ignored=ignored)
     problem = problem or difference("action", dataset.action_space, stored_space("action", action), bounds=True)
     if problem:

@@ -7,7 +7,7 @@ import json
 import math
 import time
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from actors.environments.batched import make_environments
 from actors.environments.builtin import outside
 from actors.environments.instances import is_scarce
+from actors.environments.multi_agent.cooperation import shares_rewards
 from actors.environments.multi_agent.making import needs_self_play
 from actors.environments.multi_agent.seats import Seats
 from actors.environments.registry import find_game
@@ -28,6 +29,7 @@ from protocol.errors import InputError
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
 from protocol.interfaces.members import member_tasks
+from protocol.process.global_random import keeping_global_generators
 from protocol.settings import Section, Settings
 from repertory._launch.build import build_experiment
 from repertory._launch.choices import choices_for
@@ -57,6 +59,10 @@ def choose_preset(source: Source, changes: Mapping[str, Any], looks: Looks | Non
     environments = read_settings({}, {key: value for key, value in given.items() if key.startswith("env")}).env
     allow_users_modules(environments.id)
     if needs_self_play(environments.each()[0]):
+        allow_users_modules(environments.wrappers)
+        with suppress(Exception), keeping_global_generators():  # the launch reports why it cannot be played
+            if shares_rewards(environments.each()[0]) and not _foreign_settings(find_algorithm("mappo"), given):
+                return "mappo"
         return "ppo-self-play"
     if find_game(environments.each()[0]):
         return "alphazero"

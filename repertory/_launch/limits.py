@@ -1,4 +1,4 @@
-"""Refuses a message of a run that would pass the protocol's size limit, and a batch that would lack a picture."""
+"""Refuses a message of a run that would pass the protocol's size limit, and a batch that would lack a part."""
 
 import math
 from collections.abc import Mapping
@@ -48,8 +48,8 @@ def check_message_sizes(experiment: Experiment) -> list[str]:
 
 
 def _check_parts(read: Read, experiment: Experiment) -> None:
-    """Refuse a read of the observation that leaves out its pictures, as the agent would learn without seeing them."""
-    unread = sorted({name for task in experiment.tasks for name in task.images} - read.windows.keys())
+    """Refuse a read of the observation that leaves out a part, as the agent would learn without seeing it."""
+    unread = sorted({name for task in experiment.tasks for name in task.parts} - read.windows.keys())
     if "observation" in read.windows and unread:
         raise InputError(
             f"the observation has several parts, and the algorithm does not read {', '.join(unread)}. Use "

@@ -50,7 +50,7 @@ def replay_bytes(algorithm: Algorithm[Section]) -> int:
 
 
 def _stored_bytes(task: Task, name: str, field: Field) -> int:
-    if task.spaces and name in task.images:
+    if task.spaces and name in task.parts and name in task.spaces.stored_bytes:
         return task.spaces.stored_bytes[name]
     return task.stored_frame_bytes if field == task.observation_fields["observation"] else field.nbytes
 

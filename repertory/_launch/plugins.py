@@ -20,6 +20,7 @@ ALGORITHMS = {
     "impala": "repertory.algorithms.impala:Impala",
     "ppo": "repertory.algorithms.ppo:PPO",
     "self-play": "repertory.algorithms.self_play:SelfPlay",
+    "mappo": "repertory.algorithms.mappo:MAPPO",
     "sac": "repertory.algorithms.sac:SAC",
     "bc": "repertory.algorithms.bc:BC",
     "magic": "repertory.algorithms.magic:Magic",

@@ -29,7 +29,12 @@ class Play(NamedTuple):
 
 
 def can_test(task: Task) -> bool:
-    return bool(task.spaces) and not task.images and len(task.frame.shape) == 1 and task.frame.shape[0] <= MAX_VALUES
+    return (
+        bool(task.spaces)
+        and not task.for_policy.parts
+        and len(task.frame.shape) == 1
+        and task.frame.shape[0] <= MAX_VALUES
+    )
 
 
 def play_randomly(

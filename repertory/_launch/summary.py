@@ -9,6 +9,7 @@ from actors.environments.spaces.records import summary_of
 from actors.environments.trial import adapters
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
+from protocol.interfaces.task import Part
 from protocol.settings import Section, Settings
 from repertory.networks.bodies import is_user_body
 
@@ -28,11 +29,14 @@ def summary(experiment: Experiment) -> list[str]:
 def _task_lines(algorithm: Algorithm[Section]) -> list[str]:
     task = algorithm.task
     count = f"{task.actions} continuous actions" if task.continuous else f"{task.actions} actions"
-    lines = [f"{task.name}: observations of {task.frame.dtype} {list(task.frame.shape)}, {count}"]
+    frame = task.frames[next(iter(task.parts)) if task.blank else "observation"]
+    lines = [f"{task.name}: observations of {frame.dtype} {list(frame.shape)}, {count}"]
     if task.spaces is None:
         return lines
     observations, actions = adapters(algorithm.run.env, task.spaces)
     lines += _observation_lines(observations, str(algorithm.run.algorithm.get("body", "")))
+    if state := task.spaces.state:
+        lines.append(f"  The critic also sees {'state()' if state.source == 'method' else 'what all agents see'}")
     lines.append(f"  Action heads: {_heads(actions)}")
     if actions.mask_size and not task.has_states:
         lines.append(f"  Action masks: {SOURCE_NAMES.get(task.spaces.reading.masks, 'none')}")
@@ -41,20 +45,39 @@ def _task_lines(algorithm: Algorithm[Section]) -> list[str]:
 
 def _observation_lines(observations: Observations, body: str) -> list[str]:
     lines = []
-    for column, encoder in observations.encoders.items():
-        is_image = len(encoder.frame.shape) == 3
-        if is_user_body(body):
-            layers = body
-        elif is_image and (body != "mlp" or len(observations.encoders) > 1):
-            layers = "convolutions"
-        else:
-            layers = "dense layers"
-        parts = _listed([f"{name} ({summary_of(space)})" for name, space in observations.sources[column].items()])
-        form = f"an image of {list(encoder.frame.shape)}" if is_image else f"a vector of {encoder.frame.shape[0]:,}"
-        lines.append(f"  {parts}: {form}, into {layers}")
+    for column, sources in observations.sources.items():
+        part = observations.parts[column]
+        is_picked = observations.pointer is not None and observations.pointer.part == column
+        listed = _listed([f"{name} ({summary_of(space)})" for name, space in sources.items()])
+        lines.append(f"  {listed}: {_form(part, is_picked)}, into {_layers(part, body, len(observations.parts) > 1)}")
+        lines[-1] += ", for the critic alone" if part.privileged else ""
     for name, space in observations.left_out.items():
-        lines.append(f"  {name} ({summary_of(space)}): left out, as no network can take it")
+        cause = (
+            "only a critic may see it, and none here does" if name in observations.hidden else "no network can take it"
+        )
+        lines.append(f"  {name} ({summary_of(space)}): left out, as {cause}")
     return lines
+
+
+def _form(part: Part, is_picked: bool) -> str:
+    size = f"{part.frame.shape[0]:,}"
+    rows = "of which the action picks one" if is_picked else "ordered" if part.ordered else "pooled"
+    return {
+        "vector": f"a vector of {size}",
+        "image": f"an image of {list(part.frame.shape)}",
+        "set": f"up to {size} rows, {rows}",
+        "edges": f"up to {size} edges",
+        "words": f"up to {size} words",
+    }[part.kind]
+
+
+def _layers(part: Part, body: str, among_others: bool) -> str:
+    if is_user_body(body):
+        return body
+    if part.kind == "image" and (body != "mlp" or among_others):
+        return "convolutions"
+    layers = {"set": "one network for all rows", "edges": "message passing", "words": "an embedding"}
+    return layers.get(part.kind, "dense layers")
 
 
 def _heads(actions: Actions) -> str:

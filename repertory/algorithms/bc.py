@@ -64,7 +64,7 @@ class BCPolicy(TensorPolicy):
         super().__init__()
         self.normalizer = settings.observation_normalizer(task)
         self.body = settings.body_for(task)
-        self.head = ActionHead(task, self.body.features, settings.std)
+        self.head = ActionHead(task, self.body.features, settings.std, self.body)
         if self.head.log_std is not None:
             self.head.log_std.requires_grad_(False)
 
@@ -80,6 +80,7 @@ class BCPolicy(TensorPolicy):
 class BC(Algorithm[BCSettings]):
     settings_type = BCSettings
     takes_indices = True
+    fits_any_rows = True
     continuous = True
     takes_heads = True
     stateless = True

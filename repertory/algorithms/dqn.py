@@ -155,7 +155,7 @@ class DQNSettings(NormalizedBodySettings, frozen=True):
         normalizer = self.observation_normalizer(task)
         rewards = self.reward_normalizer(self.gamma)
         return QNetwork(
-            body, task.actions, self.dueling, support, linear, normalizer, rewards, self.value_rescaling, lstm_units
+            body, task, self.dueling, support, linear, normalizer, rewards, self.value_rescaling, lstm_units
         )
 
 
@@ -166,6 +166,7 @@ class DQN(Algorithm[DQNSettings]):
     takes_indices = True
     mixed_precision = True
     stateless = True
+    fits_any_rows = True
     in_reward_units = ("value_min", "value_max", "reward_clip")
     defaults: ClassVar[Mapping[str, Any]] = {
         "algorithm.hidden": [128, 128],

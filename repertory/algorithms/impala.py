@@ -100,15 +100,15 @@ class ImpalaNetwork(ActorCritic):
         self.rewards = settings.reward_normalizer(settings.gamma)
         self._reward_scale = settings.reward_scale
         self._choices = task.choices
-        self.value = nn.Linear(self.features, 1)
+        self.value = nn.Linear(self.common, 1)
         # Tasks share layers by name. Two names keep a discrete task and a continuous one from sharing a policy head.
-        self.logits, self.gaussian = policy_layers(task, self.features)
+        self.logits, self.gaussian = policy_layers(task, self.features, self.body)
 
     def distribution(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
         return distribution_of(features, legal, self._choices, self.logits, self.gaussian)
 
     def values(self, features: Tensor) -> Tensor:
-        return full_precision(self.value, features).squeeze(-1)
+        return full_precision(self.value, features[..., : self.common]).squeeze(-1)
 
     def expected_return(self, observation: Input, features: Tensor) -> Tensor:
         return self.values(features) * self.rewards.scale / self._reward_scale
@@ -119,6 +119,7 @@ class Impala(Algorithm[ImpalaSettings]):
 
     settings_type = ImpalaSettings
     takes_indices = True
+    fits_any_rows = True
     mixed_precision = True
     continuous = True
     takes_heads = True

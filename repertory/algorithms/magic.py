@@ -107,7 +107,7 @@ class Magic(Algorithm[MagicSettings]):
         super().__init__(settings, run, task)
         if not task.continuous:
             raise InputError(f"environment {task.name!r} has Discrete actions, and a planner's params are a Box")
-        if task.history != 1 or len(task.frame.shape) != 1 or task.images:
+        if task.history != 1 or len(task.frame.shape) != 1 or task.parts:
             raise InputError("a planner's observation is one vector: no image, and an env.history of 1")
         self.layout = task.layout or {"context": task.frame.shape}
         has_known_parts = set(self.layout) in ({"context"}, {"context", "state"})

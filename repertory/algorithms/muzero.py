@@ -181,9 +181,9 @@ class MuZero(Algorithm[MuZeroSettings]):
         side = min(task.frame.shape[:2]) if len(task.frame.shape) == 3 else 0
         body = settings.body
         check_body(body, ("auto", "mlp", "conv", "resnet"))
-        if task.images and body in ("auto", "mlp", "conv"):
-            body = "mlp"  # behind convolutions for each image
-        elif task.images and body == "resnet":
+        if task.parts and body in ("auto", "mlp", "conv"):
+            body = "mlp"  # behind an encoder for each part
+        elif task.parts and body == "resnet":
             raise InputError(f"algorithm.body 'resnet' takes one image, and {task.name} shows several parts")
         elif body == "auto":
             body = "conv" if side > 3 else "mlp"

@@ -35,6 +35,7 @@ from repertory.extend import (
     NormalizedBodySettings,
     Novelty,
     Outcome,
+    PopArt,
     Read,
     Schedule,
     Settings,
@@ -52,8 +53,6 @@ from repertory.extend import (
 )
 
 QUEUE = "unrolls"
-RETURN_STATISTICS_RATE = 0.05  # of the moving average of the returns' moments, for each update
-RETURN_RESOLUTION = 1e-7  # a deviation of returns below this fraction of their mean is rounding error
 MAX_LOG_RATIO = 5.0  # bounds the loss of an action that the policy has come to favour far more than its actor did
 LSTM_UNITS = 64  # where `lstm = "auto"` finds that a core is needed
 NOVELTY_DECAY = 0.9  # of a new observation's credit, for each step back
@@ -165,51 +164,11 @@ def standardised(values: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     return torch.where(std > 0, (values - mean) / std, 0).float()
 
 
-class PopArt(nn.Linear):
-    """A value head that predicts standardised returns, so that the loss does not depend on the rewards' scale.
-
-    Its statistics start at 0, so that every value is 0 until a reward has shown what size returns have.
-    """
-
-    mean: Tensor
-    variance: Tensor
-    total_weight: Tensor  # of the moving averages, which corrects for their start at 0
-    advantage_variance: Tensor
-    per_task = True
-
-    def __init__(self, features: int) -> None:
-        super().__init__(features, 1)
-        for name in ("mean", "variance", "total_weight", "advantage_variance"):
-            self.register_buffer(name, torch.zeros((), dtype=torch.float64))
-
-    @property
-    def std(self) -> Tensor:
-        return (self.variance + (RETURN_RESOLUTION * self.mean).square()).sqrt().float()
-
-    @torch.no_grad()
-    def update(self, mean: Tensor, variance: Tensor) -> None:
-        """Move the statistics towards a batch's, and rescale the layer so that the values that it gives stay."""
-        old_mean, old_std, updated = self.mean.clone(), self.std, self.total_weight > 0
-        self.total_weight += RETURN_STATISTICS_RATE * (1 - self.total_weight)
-        share = RETURN_STATISTICS_RATE / self.total_weight
-        self.variance.copy_(self.variance.lerp(variance, share) + share * (1 - share) * (mean - old_mean).square())
-        self.mean.lerp_(mean, share)
-        # An untrained head has no values worth keeping, and rescaling would tie it to the rewards' units.
-        trained = updated & (old_std > 0) & (self.std > 0)
-        self.weight.copy_(torch.where(trained, self.weight * (old_std / self.std), self.weight))
-        self.bias.copy_(torch.where(trained, (self.bias * old_std + (old_mean - self.mean)) / self.std, self.bias))
-
-    def track_advantages(self, variance: Tensor) -> None:
-        """Move `advantage_variance` towards a batch's. Call it after `update`.
-
-        Scaling each batch by its own deviation would shrink just those that hold a rare large reward.
-        """
-        moved = self.advantage_variance.lerp(variance, RETURN_STATISTICS_RATE / self.total_weight)
-        self.advantage_variance.copy_(moved.where(self.advantage_variance > 0, variance))
-
-
 class PPONetwork(ActorCritic):
-    """A policy and a value function. They share a body only where one is costly: with images, or with an LSTM."""
+    """A policy and a value function. They share a body only where one is costly: with images, or with an LSTM.
+
+    A privileged critic always has its own, and beside it gets the policy's memory.
+    """
 
     def __init__(self, task: Task, settings: PPOSettings) -> None:
         super().__init__(task, settings, settings.lstm_units)
@@ -217,10 +176,13 @@ class PPONetwork(ActorCritic):
         self.reward_normalizer = settings.reward_normalizer(gamma)
         self.horizon = Horizon()
         self.novelty = Novelty()
-        has_images = any(len(frame.shape) == 3 for frame in task.frames.values())
-        self.critic_body = None if has_images or settings.lstm_units else settings.body_for(task)
-        self.head = ActionHead(task, self.features, settings.initial_std)
-        self.value = PopArt(self.features)
+        has_images = any(part.kind == "image" for part in task.all_parts.values())
+        self.shares_features = bool(settings.lstm_units) or (has_images and not task.has_privileged)
+        self.critic_body = (
+            None if self.shares_features and not task.has_privileged else settings.body_for(task.for_critic)
+        )
+        self.head = ActionHead(task, self.features, settings.initial_std, self.body)
+        self.value = PopArt(self.shares_features * self.common + (self.critic_body.common if self.critic_body else 0))
         for layer in self.hidden_layers():
             nn.init.orthogonal_(layer.weight, 2**0.5)
             nn.init.zeros_(layer.bias)
@@ -232,12 +194,12 @@ class PPONetwork(ActorCritic):
         return cast(ActionDistribution, self.head(features, legal))
 
     def standardised_values(self, observation: Input, features: Tensor | None) -> Tensor:
-        """[batch, time]. `features` are those that `forward` gives for `observation`, unless the critic has a body."""
+        """[batch, time]. If it `shares_features`, it needs those that `forward` gives for `observation`."""
+        inputs = [features[..., : self.common]] if self.shares_features and features is not None else []
         if self.critic_body is not None:
-            assert isinstance(observation, Tensor)  # only images come in parts
-            features = self.critic_body(observation.flatten(0, 1)).unflatten(0, observation.shape[:2])
-        assert features is not None
-        return full_precision(self.value, features).squeeze(-1)
+            own = self.critic_body(observation.flatten(0, 1))[:, : self.critic_body.common]
+            inputs.append(own.unflatten(0, tensors_of(observation)["observation"].shape[:2]))
+        return full_precision(self.value, torch.cat(inputs, -1)).squeeze(-1)
 
     def values(self, observation: Input, features: Tensor | None) -> Tensor:
         """As `standardised_values`, in the units of the normalised rewards."""
@@ -250,6 +212,8 @@ class PPONetwork(ActorCritic):
 class PPO(Algorithm[PPOSettings]):
     settings_type = PPOSettings
     takes_indices = True
+    takes_privileged = True
+    fits_any_rows = True
     continuous = True
     standardizes_returns = True
     takes_heads = True
@@ -345,7 +309,8 @@ class PPOJob:
         observation = network_input(self._task, data)
         network.normalizer.update(observation, context, counted=~last)
         network.reward_normalizer.update(data["reward"], data["discount"], last, context)
-        columns = {"reward": network.reward_normalizer(data["reward"]), "first": episode_starts(last)}
+        first = data["first"] if "first" in data else episode_starts(last)  # a seat's termination has no `last` row
+        columns = {"reward": network.reward_normalizer(data["reward"]), "first": first}
         columns |= {**tensors_of(network.normalizer(observation)), "played": (~last).float()}
         return columns | self._novelty({**data, **columns}, context) if self._settings.novelty else columns
 
@@ -369,7 +334,7 @@ class PPOJob:
         """Each step's standardised `advantage` and value `target`. The first epoch moves their statistics."""
         network, settings = self._network, self._settings
         observation = network_input(self._task, data)
-        features = None if network.critic_body else network(observation, data["first"], data.get("state"))[0]
+        features = network(observation, data["first"], data.get("state"))[0] if network.shares_features else None
         value = self.trusted_values(network.values(observation, features), data)
         reward, discount, played = (data[name][:, :-1] for name in ("reward", "discount", "played"))
         if first_epoch and settings.gamma == "auto":
@@ -400,9 +365,7 @@ class PPOJob:
         """The values, [batch, time + 1], from which advantages are computed, for a subclass to correct."""
         return value
 
-    def penalty(
-        self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, clock: Clock
-    ) -> Tensor | None:
+    def penalty(self, distribution: ActionDistribution, steps: Columns, clock: Clock) -> Tensor | None:
         """A further term of each step's loss, [sequences, time], for a subclass to add."""
         return None
 
@@ -425,7 +388,7 @@ class PPOJob:
         losses = terms["policy_loss"] + settings.value_weight * terms["value_loss"]
         if settings.kl_penalty:
             losses = losses + settings.kl_penalty * terms["kl"]
-        if (penalty := self.penalty(distribution, observation, steps.get("legal"), clock)) is not None:
+        if (penalty := self.penalty(distribution, steps, clock)) is not None:
             terms["penalty"] = penalty
             losses = losses + penalty
         log_std = network.head.log_std

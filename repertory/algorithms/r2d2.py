@@ -54,6 +54,7 @@ class R2D2(DQN):
     settings_type = R2D2Settings
     settings: R2D2Settings
     stateless = False
+    fits_any_rows = False  # its LSTM takes the previous action as a one-hot
     defaults: ClassVar[Mapping[str, Any]] = {  # replay and batches count sequences
         **DQN.defaults,
         "algorithm.hidden": [64],

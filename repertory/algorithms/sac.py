@@ -133,11 +133,11 @@ class SACActor(nn.Module):
 
 
 class TwinCritic(nn.Module):
-    """Two action-value functions on one encoder, which for a vector only flattens it."""
+    """Two action-value functions on one encoder, which for vectors only flattens them. It sees privileged parts."""
 
     def __init__(self, task: Task, settings: SACSettings) -> None:
         super().__init__()
-        self.encoder = replace(settings, hidden=()).body_for(task)
+        self.encoder = replace(settings, hidden=()).body_for(task.for_critic)
         self.trunks = nn.ModuleList()
         self.heads = nn.ModuleList()
         for _ in range(2):
@@ -161,6 +161,8 @@ class TwinCritic(nn.Module):
 class SAC(Algorithm[SACSettings]):
     settings_type = SACSettings
     takes_indices = True
+    takes_privileged = True
+    fits_any_rows = True
     continuous = True
     squashes_actions = True
     mixed_precision = True

@@ -21,9 +21,9 @@ from repertory.extend import (
     ActorCriticPolicy,
     Batch,
     Clock,
+    Columns,
     Context,
     Field,
-    Input,
     InputError,
     Opponents,
     Outcome,
@@ -35,6 +35,7 @@ from repertory.extend import (
     TensorPolicy,
     follow,
     held_noise_steps,
+    network_input,
 )
 
 RESULT_DECAY = 0.97  # of the results against each member of the pool, for each update
@@ -109,7 +110,7 @@ class PrunedHead(nn.Module):
     def forward(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
         distribution: ActionDistribution = self.head(features, legal)
         if self._below and (probabilities := distribution.probabilities()) is not None:
-            heads = probabilities.split_with_sizes(self._choices, -1)
+            heads = probabilities.split_with_sizes(self._choices, -1) if len(self._choices) > 1 else [probabilities]
             kept = torch.cat([head >= self._below * head.amax(-1, keepdim=True) for head in heads], -1)
             distribution = self.head(features, kept)
         return distribution
@@ -231,11 +232,9 @@ class SelfPlayJob(PPOJob):
         mean_return = self._network.value.mean.float()
         return torch.where(data["cut_off"], mean_return.lerp(value, self._settings.cut_off_trust), value)
 
-    def penalty(
-        self, distribution: ActionDistribution, observation: Input, legal: Tensor | None, clock: Clock
-    ) -> Tensor:
-        features = self._magnet.body(observation.flatten(0, 1))[:, None]
-        pull = self._settings.magnet_weight * distribution.divergence(self._magnet.head(features, legal))
+    def penalty(self, distribution: ActionDistribution, steps: Columns, clock: Clock) -> Tensor:
+        features, _ = self._magnet(network_input(self._task, steps), steps["first"], steps.get("state"))
+        pull = self._settings.magnet_weight * distribution.divergence(self._magnet.head(features, steps.get("legal")))
         return pull + clock.at(self._settings.barrier_weight) * distribution.log_barrier()
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:

@@ -7,7 +7,7 @@ from protocol.interfaces.inputs import Input
 from protocol.interfaces.task import Task
 from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Schedule
-from repertory.networks.bodies import NormalizedBodySettings
+from repertory.networks.bodies import NormalizedBodySettings, leading
 from repertory.networks.distributions import ActionDistribution, Categorical
 from repertory.networks.lstm import unroll_lstm
 
@@ -20,9 +20,11 @@ class ActorCritic(nn.Module):
         self.normalizer = settings.observation_normalizer(task)
         self.body = settings.body_for(task)
         self.lstm_units = lstm_units
-        self.core = nn.LSTMCell(self.body.features, lstm_units) if lstm_units else None
+        self.core = nn.LSTMCell(self.body.common, lstm_units) if lstm_units else None
         # The heads see the body's output beside the core's, so that what needs no memory is learned as fast as without.
         self.features = self.body.features + lstm_units
+        self.common = self.body.common + lstm_units  # the first of the features, which belong to no single action
+        self.is_privileged = task.has_privileged  # so that a policy's own inputs give no value
 
     def forward(self, observation: Input, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Return the features, [batch, time, features], and the LSTM's state after the last step.
@@ -33,8 +35,10 @@ class ActorCritic(nn.Module):
         features = self.body(observation.flatten(0, 1)).unflatten(0, first.shape)
         if self.core is None:
             return features, state
-        outputs, state = unroll_lstm(self.core, features, first, state)
-        return torch.cat([features, outputs], -1), state
+        common = leading(features, self.body.common)
+        outputs, state = unroll_lstm(self.core, common, first, state)
+        of_actions = [features[..., self.body.common :]] if self.body.per_action else []
+        return torch.cat([common, outputs, *of_actions], -1), state
 
     def distribution(self, features: Tensor, legal: Tensor | None) -> ActionDistribution:
         """The policy."""
@@ -53,7 +57,7 @@ class ActorCriticPolicy(TensorPolicy):
         self.held_steps = held_steps
         self.network = network
         self.state_size = 2 * network.lstm_units
-        self.exported = {"value": "The expected return."}
+        self.exported = {} if network.is_privileged else {"value": "The expected return."}
 
     def forward(self, observation: Input, legal: Tensor | None, state: Tensor, noise: Noise | None) -> Output:
         network = self.network

@@ -14,17 +14,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from protocol.errors import InputError
-from protocol.interfaces.inputs import Input
-from protocol.interfaces.task import Task
+from protocol.interfaces.inputs import Input, tensors_of
+from protocol.interfaces.task import Part, Task
 from protocol.settings import Section
 from protocol.tables import Field
 from repertory.networks.encoders import (
     Convolutions,
+    Encoder,
     PartsEncoder,
     Shape,
     UserEncoder,
     history_as_channels,
-    input_shapes,
+    shown_parts,
     symlog,
 )
 from repertory.networks.normalizers import (
@@ -46,6 +47,11 @@ def full_precision(head: nn.Module, features: Tensor) -> Tensor:
     return outputs
 
 
+def leading(features: Tensor, count: int) -> Tensor:
+    """The first `count` along the last axis, which leaves out those of single actions."""
+    return features if features.shape[-1] == count else features[..., :count]
+
+
 def is_user_body(body: str) -> bool:
     """Whether a `body` setting is the `module:Name` of a user's class, and not the name of a built-in body."""
     return ":" in body
@@ -61,7 +67,8 @@ class Body(nn.Sequential):
     """An encoder, then dense layers of the widths `settings.hidden`. Gives [batch, features].
 
     The encoder is the user's class if `settings.body` names one, convolutions for an image, a `PartsEncoder` for
-    images among other parts, and otherwise flattening.
+    several parts, and otherwise flattening. It takes no privileged part. The first `common` features are those of the
+    dense layers. Any others bypass those, `per_action` for each action that has its own.
     """
 
     def __init__(
@@ -69,25 +76,43 @@ class Body(nn.Sequential):
     ) -> None:
         super().__init__()
         self.settings = settings
+        self.per_action = bypassing = 0
+        task = task.for_policy
         shape = (task.history, *task.frame.shape)
-        if settings.body:
-            user_encoder = UserEncoder(input_shapes(task), task.scales, settings.body)
-            self.add_module("own", user_encoder)
-            self.features = user_encoder.features
-        elif task.images:
-            parts_encoder = PartsEncoder(task, settings.convolutions, differences=settings.frame_differences)
-            self.add_module("parts", parts_encoder)
-            self.features = parts_encoder.features
+        if settings.body or task.parts:
+            encoder: Encoder
+            if settings.body:
+                encoder = UserEncoder(shown_parts(task), task.history, settings.body, sum(task.choices))
+            else:
+                encoder = PartsEncoder(task, settings.convolutions, differences=settings.frame_differences)
+            self.add_module("own" if settings.body else "parts", encoder)
+            self.common, self.per_action, bypassing = (
+                encoder.common,
+                encoder.per_action,
+                encoder.features - encoder.common,
+            )
         elif len(task.frame.shape) == 3:
             image_encoder = Convolutions(shape, task.scale, settings.convolutions, settings.frame_differences)
             self.add_module("convolutions", image_encoder)
             self._add_activation("0", image_encoder.features)
         else:
             self.add_module("flatten", nn.Flatten())
-            self.features = math.prod(shape)
+            self.common = math.prod(shape)
+        self._encoded = self.common
         for depth, width in enumerate(settings.hidden, 1):
-            self.add_module(f"dense{depth}", linear(self.features, width))
+            self.add_module(f"dense{depth}", linear(self.common, width))
             self._add_activation(str(depth), width)
+        self.features = self.common + bypassing
+
+    def forward(self, observation: Input) -> Tensor:
+        encoder, *layers = self
+        encoded: Tensor = encoder(
+            observation if isinstance(encoder, Encoder) else tensors_of(observation)["observation"]
+        )
+        features = leading(encoded, self._encoded)
+        for layer in layers:
+            features = layer(features)
+        return torch.cat([features, encoded[:, self._encoded :]], 1) if self.per_action else features
 
     def _add_activation(self, suffix: str, features: int) -> None:
         if self.settings.layer_norm:
@@ -97,7 +122,7 @@ class Body(nn.Sequential):
         else:
             # The convolutions give a view, and changing a view in place costs the backward pass three copies.
             self.add_module(f"relu{suffix}", nn.ReLU(inplace=not isinstance(self[-1], Convolutions)))
-        self.features = features
+        self.common = features
 
 
 def layer_into(shape: Shape, inputs: int) -> nn.Linear | nn.Conv2d:
@@ -145,7 +170,7 @@ class ResidualBody(nn.Module):
         kind: str,
         width: int,
         blocks: int,
-        encoder: PartsEncoder | UserEncoder | None = None,
+        encoder: Encoder | None = None,
     ) -> None:
         super().__init__()
         input_shape = (history, *frame.shape)
@@ -153,7 +178,7 @@ class ResidualBody(nn.Module):
         self._is_boolean = frame.dtype == "bool"
         self.shape: Shape = (width, *frame.shape[:2]) if kind == "resnet" else (width,)
         if encoder is None and is_user_body(kind):
-            encoder = UserEncoder({"observation": input_shape}, {"observation": scale}, kind)
+            encoder = UserEncoder({"observation": Part(frame, "image", scale)}, history, kind)
         self.own = encoder
         self.convolutions = Convolutions(input_shape, scale) if kind == "conv" and not encoder else None
         if first_layers := self.own or self.convolutions:

@@ -1,15 +1,16 @@
 """Encoders: the first layers of a body, which turn stacked frames, [batch, history, *frame], into [batch, features]."""
 
-import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from protocol.errors import InputError
-from protocol.interfaces.inputs import Input, Parts, tensors_of
-from protocol.interfaces.task import Task
+from protocol.interfaces.inputs import Input, tensors_of
+from protocol.interfaces.task import EDGES, Part, Task
 from protocol.process.users_modules import find_class
+from repertory.networks.sets import ROW_FEATURES, SetEncoder, WordsEncoder
 
 Shape = tuple[int, ...]
 Convolution = tuple[int, int, int]  # channels, kernel, stride
@@ -86,73 +87,128 @@ class Convolutions(nn.Module):
         return images.permute(0, 2, 3, 1).flatten(1)
 
 
-class PartsEncoder(nn.Module):
-    """Encodes each part of an observation to the same width, and concatenates them.
+class Encoder(nn.Module):
+    """Gives [batch, features]: first the `common` ones, and then any `per_action` for each action that has its own."""
 
-    An image gets convolutions and a dense layer, and the vector a dense layer. With `squash`, it first goes through
-    `symlog`.
+    common: int
+    per_action = 0
+    features: int
+
+
+class PartsEncoder(Encoder):
+    """Encodes each part of an observation, and concatenates the results. A pointer's rows are its actions' features.
+
+    An image gets convolutions and a dense layer, and beside images the vectors get a dense layer too. With `squash`,
+    vectors first go through `symlog`. The rows of a set see the vectors and the texts.
     """
 
     def __init__(
         self, task: Task, layers: Sequence[Convolution] = (), squash: bool = False, differences: float = 0.0
     ) -> None:
         super().__init__()
+        parts = shown_parts(task)
         self._squash = squash
-        self._image_names = [name for name, frame in task.frames.items() if len(frame.shape) == 3]
+        self._picked = task.pointer.part if task.pointer else None
+        self._names = {
+            kind: [name for name in parts if parts[name].kind == kind] for kind in ("vector", "image", "set", "words")
+        }
         self.images = nn.ModuleList()
-        for name in self._image_names:
-            shape = (task.history, *task.frames[name].shape)
-            convolutions = Convolutions(shape, task.scales[name], layers, differences)
+        for name in self._names["image"]:
+            shape = (task.history, *parts[name].frame.shape)
+            convolutions = Convolutions(shape, parts[name].scale, layers, differences)
             dense = nn.Linear(convolutions.features, PART_FEATURES)
             self.images.append(nn.Sequential(convolutions, nn.ReLU(), dense, nn.ReLU()))
-        self.vector = None
-        if "observation" not in self._image_names:
-            self.vector = nn.Linear(task.history * math.prod(task.frame.shape), PART_FEATURES)
-        self.features = PART_FEATURES * len(task.frames)
+        values = task.history * sum(parts[name].frame.shape[0] for name in self._names["vector"])
+        self.vector = nn.Linear(values, PART_FEATURES) if values and self.images else None
+        texts = [WordsEncoder(task.history) for _ in self._names["words"]]
+        words = sum(text.features for text in texts)
+        sets = [
+            SetEncoder(parts[name], task.history, values + words, parts.get(name + EDGES))
+            for name in self._names["set"]
+        ]
+        self.texts, self.sets = nn.ModuleList(texts), nn.ModuleList(sets)
+        self.common = PART_FEATURES * len(self.images) + (PART_FEATURES if self.vector else values)
+        self.features = self.common = self.common + words + sum(one.features for one in sets)
+        if self._picked:
+            self.per_action = ROW_FEATURES
+            self.features += parts[self._picked].frame.shape[0] * ROW_FEATURES
 
-    def forward(self, parts: Parts) -> Tensor:
-        features = [encoder(parts.tensors[name]) for name, encoder in zip(self._image_names, self.images, strict=True)]
-        if self.vector:
-            vector = parts.tensors["observation"].flatten(1)
-            features.append(self.vector(symlog(vector) if self._squash else vector).relu())
-        return torch.cat(features, 1)
+    def forward(self, observation: Input) -> Tensor:
+        given, names = tensors_of(observation), self._names
+        features = [encoder(given[name]) for name, encoder in zip(names["image"], self.images, strict=True)]
+        context = [encoder(given[name]) for name, encoder in zip(names["words"], self.texts, strict=True)]
+        if names["vector"]:
+            vector = torch.cat([given[name].flatten(1).float() for name in names["vector"]], 1)
+            vector = symlog(vector) if self._squash else vector
+            features.append(self.vector(vector).relu() if self.vector else vector)
+        features += context
+        context += [vector] if names["vector"] else []
+        of_actions = []
+        for name, encoder in zip(names["set"], self.sets, strict=True):
+            summary, rows = encoder(given[name], torch.cat(context, 1) if context else None, given.get(name + EDGES))
+            features.append(summary)
+            of_actions += [rows.flatten(1)] if name == self._picked else []
+        return torch.cat([*features, *of_actions], 1)
 
 
-class UserEncoder(nn.Module):
+class UserEncoder(Encoder):
     """The user's `module:Name`, built from the input's shape, (history, *frame), and given frames as scaled floats.
 
-    `shapes` and `scales` have the names of `Task.frames`. If there are several, the class is built from the dict of
-    shapes, and given a dict of tensors.
+    `parts` has the names of `Task.all_parts`. Unless that is only "observation", the class is built from the dict of
+    shapes, and given a dict of tensors. It may also give the `logits` of so many actions.
     """
 
-    def __init__(self, shapes: Mapping[str, Shape], scales: Mapping[str, float], path: str) -> None:
+    def __init__(self, parts: Mapping[str, Part], history: int, path: str, logits: int = 0) -> None:
         super().__init__()
-        self._scales = scales
+        self._parts = parts
+        self._is_plain = list(parts) == ["observation"]
         network = find_class(path, nn.Module, "network")
+        example = self._inputs({name: torch.zeros(2, history, *part.frame.shape) for name, part in parts.items()})
+        shapes = {name: tuple(tensor.shape[1:]) for name, tensor in example.items()}
         try:
-            self.own = network(dict(shapes) if len(shapes) > 1 else shapes["observation"])
+            self.own = network(shapes["observation"] if self._is_plain else shapes)
             # A trial call finds the output's size. Evaluation mode keeps it out of any running statistics.
             self.own.eval()
             with torch.no_grad():
-                features = self.forward(Parts({name: torch.zeros(2, *shape) for name, shape in shapes.items()}))
+                result = self.own(example["observation"] if self._is_plain else example)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            if len(shapes) == 1:
+            if self._is_plain:
                 raise
             raise InputError(
                 f"network {path!r} raised {error!r}. The observation has several parts, so the network is built from "
-                f"{dict(shapes)}, and given a dict of tensors. For one vector, add FlattenObservation to env.wrappers"
+                f"{shapes}, and given a dict of tensors. For one vector, add FlattenObservation to env.wrappers"
             ) from error
         self.own.train()
-        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
-            raise InputError(f"network {path!r} must give one tensor of [batch, features]")
-        self.features = features.shape[1]
+        results = result if isinstance(result, tuple) and len(result) == 2 else (result,)
+        if not all(isinstance(one, Tensor) and one.ndim == 2 and len(one) == 2 for one in results):
+            raise InputError(
+                f"network {path!r} must give one tensor of [batch, features], or that and [batch, actions]"
+            )
+        self.features = self.common = results[0].shape[1]
+        if len(results) == 2:
+            if results[1].shape[1] != logits:
+                raise InputError(
+                    f"network {path!r} gives {results[1].shape[1]} logits, and there are {logits} discrete actions"
+                )
+            self.per_action = 1
+            self.features += logits
+
+    def _inputs(self, frames: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        inputs: dict[str, Tensor] = {}
+        for name, part in self._parts.items():
+            if part.kind in ("set", "edges"):
+                inputs |= {name: frames[name][..., 1:].float(), f"{name}/mask": frames[name][..., 0] > 0}
+            else:
+                inputs[name] = frames[name].long() if part.kind == "words" else part.scale * frames[name].float()
+        return inputs
 
     def forward(self, frames: Input) -> Tensor:
-        scaled = {name: self._scales[name] * tensor.float() for name, tensor in tensors_of(frames).items()}
-        features: Tensor = self.own(scaled if len(scaled) > 1 else scaled["observation"])
-        return features
+        inputs = self._inputs(tensors_of(frames))
+        result = self.own(inputs["observation"] if self._is_plain else inputs)
+        return torch.cat(result, 1) if self.per_action else cast(Tensor, result)
 
 
-def input_shapes(task: Task) -> dict[str, Shape]:
-    """The shape, (history, *frame), of each of `Task.frames` in one network input."""
-    return {name: (task.history, *frame.shape) for name, frame in task.frames.items()}
+def shown_parts(task: Task) -> dict[str, Part]:
+    """Those that a network for this task takes. So only one that is built `for_critic` can see a privileged part."""
+    parts = task.for_policy.all_parts
+    return {name: part for name, part in parts.items() if not (task.blank and name == "observation")}

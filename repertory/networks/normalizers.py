@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from protocol.interfaces.inputs import Input, input_of, tensors_of
 from protocol.interfaces.job import Context
-from protocol.interfaces.task import Task
+from protocol.interfaces.task import Part, Task
+from repertory.networks.encoders import shown_parts
 from repertory.networks.statistics import RunningMoments, Standardizer
 
-MAX_PIXELS = 2**16  # of a batch of images, that enter the statistics
+MAX_PIXELS = 2**16  # of a batch of images, or rows of a batch of sets, that enter the statistics
+ROW_MARKS = {"set": 1, "edges": 3}  # the values that start a row, and are no features
 MAX_HORIZON = 1000  # steps. It bounds the estimated return where nothing is discounted and no episode ends
 
 NormalizeObservations = Annotated[
@@ -39,10 +41,10 @@ def statistics_due(context: Context) -> bool:
 
 
 class ObservationNormalizer(nn.Module):
-    """Standardises a network's input: a vector for each dimension, and an image for each channel.
+    """Standardises a network's input: a vector for each dimension, an image for each channel, and a set's features.
 
-    An achieved and a desired goal get the same statistics, so that equal goals stay equal.
-    One-hots and boolean images are left alone. Build the bodies behind it for `normalized_task`.
+    An achieved and a desired goal get the same statistics, so that equal goals stay equal. One-hots in the main vector,
+    boolean images, words and padding are left alone. Build the bodies behind it for `normalized_task`.
     """
 
     is_one_hot: Tensor | None
@@ -50,17 +52,16 @@ class ObservationNormalizer(nn.Module):
 
     def __init__(self, task: Task, enabled: bool = True) -> None:
         super().__init__()
-        self._names = [name for name, frame in task.frames.items() if enabled and frame.dtype != "bool"]
+        parts = shown_parts(task.for_critic)
+        self._parts = {name: part for name, part in parts.items() if enabled and _standardised_values(part)}
         is_one_hot = torch.from_numpy(task.one_hots.category >= 0) if enabled and task.one_hots else None
         if is_one_hot is not None and is_one_hot.all():
-            self._names.remove("observation")
+            del self._parts["observation"]
             is_one_hot = None
         self.moments = nn.ModuleList()
-        self._images = {name for name in self._names if len(task.frames[name].shape) == 3}
-        for name in self._names:
-            frame = task.frames[name]
-            dtype = torch.float64 if frame.dtype == "float64" else torch.float32
-            self.moments.append(Standardizer(frame.shape[-1], 1 / task.scales[name], dtype))
+        for part in self._parts.values():
+            dtype = torch.float64 if part.frame.dtype == "float64" else torch.float32
+            self.moments.append(Standardizer(_standardised_values(part), 1 / part.scale, dtype))
         self.register_buffer("is_one_hot", is_one_hot, persistent=False)
         swapped_goals = torch.tensor(task.swapped_goals) if enabled and task.swapped_goals else None
         self.register_buffer("swapped_goals", swapped_goals, persistent=False)
@@ -71,26 +72,43 @@ class ObservationNormalizer(nn.Module):
         `counted` has some of those axes, and is False for rows that are no real steps, such as `last` rows.
         """
         tensors = tensors_of(observation)
-        for name, moments in zip(self._names, self.moments, strict=True):
+        for (name, part), moments in zip(self._parts.items(), self.moments, strict=True):
             assert isinstance(moments, Standardizer)
             values = tensors[name].flatten(0, -2)
-            step = _pixel_step(len(values)) if name in self._images else 1
+            step = 1 if part.kind == "vector" else _pixel_step(len(values))
             weights = None
             if counted is not None:
                 rows = torch.arange(0, len(values), step, device=values.device) // (len(values) // counted.numel())
                 weights = counted.flatten()[rows]
+            if marks := ROW_MARKS.get(part.kind):
+                present = values[::step, 0] > 0
+                values, weights = values[:, marks:], present if weights is None else present & weights
             moments.update(values[::step], context, weights)
             if name == "observation" and self.swapped_goals is not None:
                 moments.update(values[:, self.swapped_goals], context, weights)
 
     def forward(self, observation: Input) -> Input:
-        if not self._names:
+        """It may lack the privileged parts."""
+        if not self._parts:
             return observation
         given = tensors_of(observation)
-        result = given | {name: moments(given[name]) for name, moments in zip(self._names, self.moments, strict=True)}
+        result = dict(given)
+        for (name, part), moments in zip(self._parts.items(), self.moments, strict=True):
+            if name in given and (marks := ROW_MARKS.get(part.kind)):
+                kept = given[name][..., :marks].float()
+                result[name] = torch.cat([kept, moments(given[name][..., marks:]) * kept[..., :1]], -1)
+            elif name in given:
+                result[name] = moments(given[name])
         if self.is_one_hot is not None:
             result["observation"] = torch.where(self.is_one_hot, given["observation"].float(), result["observation"])
         return input_of(result)
+
+
+def _standardised_values(part: Part) -> int:
+    """How many there are along its last axis."""
+    if part.kind == "words" or part.frame.dtype == "bool":
+        return 0
+    return part.frame.shape[-1] - ROW_MARKS.get(part.kind, 0)
 
 
 def _pixel_step(pixels: int) -> int:
@@ -105,7 +123,7 @@ def normalized_task(task: Task, enabled: bool) -> Task:
     """The task as the layers behind an `ObservationNormalizer` see it: its images need no further scaling."""
     if not enabled:
         return task
-    return replace(task, scale=1.0, images={name: replace(image, scale=1.0) for name, image in task.images.items()})
+    return replace(task, scale=1.0, parts={name: replace(part, scale=1.0) for name, part in task.parts.items()})
 
 
 class RewardNormalizer(nn.Module):

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from protocol.interfaces.inputs import Input
+from protocol.interfaces.task import Task
 from repertory.networks.bodies import Body, full_precision
+from repertory.networks.heads import PerAction
 from repertory.networks.lstm import chrono_lstm, unroll_lstm
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer
 from repertory.networks.support import unsquash
@@ -28,7 +30,7 @@ class QNetwork(nn.Module):
     def __init__(
         self,
         body: Body,
-        actions: int,
+        task: Task,
         dueling: bool,
         support: Tensor | None,
         linear: Callable[[int, int], nn.Module],
@@ -41,12 +43,15 @@ class QNetwork(nn.Module):
         self.normalizer = normalizer
         self.rewards = rewards
         self.body = body
-        self.core = chrono_lstm(body.features + actions, lstm_units) if lstm_units else None
+        self.core = chrono_lstm(body.common + task.actions, lstm_units) if lstm_units else None
         self.dueling = dueling
         self.rescaled = rescaled
         self.atoms = 1 if support is None else len(support)
-        outputs = actions + 1 if dueling else actions  # the state's value follows the advantages
-        self.head = linear(body.features + lstm_units, outputs * self.atoms)
+        # With `dueling`, the state's value follows the advantages.
+        if body.per_action:
+            self.head: nn.Module = PerAction(task, body, body.common + lstm_units, self.atoms, dueling, linear)
+        else:
+            self.head = linear(body.features + lstm_units, (task.actions + dueling) * self.atoms)
         self.register_buffer("support", support)
         if support is not None:
             # Start near a value of 0. A start at the middle of the support takes thousands of updates to unlearn.
@@ -65,9 +70,10 @@ class QNetwork(nn.Module):
         """
         features = self.body(self.normalizer(frames.flatten(0, 1))).unflatten(0, first.shape)
         if self.core is not None:
-            inputs = torch.cat([features, previous_action * ~first[..., None]], -1)
+            common, of_actions = features[..., : self.body.common], features[..., self.body.common :]
+            inputs = torch.cat([common, previous_action * ~first[..., None]], -1)
             memory, state = unroll_lstm(self.core, inputs, first, state)
-            features = torch.cat([features, memory], -1)
+            features = torch.cat([common, memory, of_actions], -1)
         return torch.unflatten(self._outputs(features.flatten(0, 1)), 0, first.shape), state
 
     def _outputs(self, features: Tensor) -> Tensor:

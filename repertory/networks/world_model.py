@@ -13,7 +13,7 @@ from torch.nn import functional
 from protocol.interfaces.inputs import Input, input_of
 from protocol.interfaces.task import Task
 from repertory.networks.bodies import ResidualBody, full_precision, is_user_body, layer_into, residual_blocks
-from repertory.networks.encoders import PartsEncoder, Shape, UserEncoder, input_shapes
+from repertory.networks.encoders import Encoder, PartsEncoder, Shape, UserEncoder, shown_parts
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer, normalized_task
 from repertory.networks.policy_value import HEAD_CHANNELS, HEAD_WIDTH
 from repertory.networks.support import Support
@@ -69,10 +69,10 @@ class Representation(ResidualBody):
 
     def __init__(self, task: Task, body: str, width: int, blocks: int, normalize: bool) -> None:
         seen = normalized_task(task, normalize)
-        encoder: PartsEncoder | UserEncoder | None = None
+        encoder: Encoder | None = None
         if is_user_body(body):
-            encoder = UserEncoder(input_shapes(seen), seen.scales, body)
-        elif task.images:
+            encoder = UserEncoder(shown_parts(seen), seen.history, body, seen.actions)
+        elif task.parts:
             encoder = PartsEncoder(seen, squash=True)
         super().__init__(seen.frame, seen.history, seen.scale, body, width, blocks, encoder)
         self.normalizer = ObservationNormalizer(task, normalize)

@@ -57,6 +57,16 @@ class OneOf(_Typed):
     spaces: _Parts
 
 
+class Sequence(_Typed):
+    space: Any
+    stack: bool = False
+
+
+class Graph(_Typed):
+    node_space: Any
+    edge_space: Any = None
+
+
 def declared_space(given: Any, name: str, dtype: ShapeDtype = "float32") -> AnySpace:
     """The space for a number, which is a Discrete; a shape, which is a Box of `dtype`; or a table.
 
@@ -64,7 +74,7 @@ def declared_space(given: Any, name: str, dtype: ShapeDtype = "float32") -> AnyS
     """
     if isinstance(given, dict) and given and not isinstance(given.get("type"), str):
         return spaces.Dict({key: declared_space(part, f"{name}.{key}") for key, part in given.items()})
-    kinds = _Size | _Shape | Box | Discrete | MultiDiscrete | MultiBinary | Text | Tuple | OneOf
+    kinds = _Size | _Shape | Box | Discrete | MultiDiscrete | MultiBinary | Text | Tuple | OneOf | Sequence | Graph
     try:
         return _space(msgspec.convert(given, kinds), name, dtype)
     except InputError:
@@ -90,6 +100,11 @@ def _space(declared: Any, name: str, dtype: ShapeDtype) -> AnySpace:
             return spaces.MultiBinary(shape)
         case Text(longest, shortest, charset):
             return spaces.Text(longest, min_length=shortest, charset=charset)
+        case Sequence(items, stack):
+            return spaces.Sequence(declared_space(items, f"{name}.space"), stack=stack)
+        case Graph(nodes, edges):
+            edge_space = None if edges is None else declared_space(edges, f"{name}.edge_space")
+            return spaces.Graph(declared_space(nodes, f"{name}.node_space"), edge_space)
     parts = [declared_space(part, f"{name}.spaces[{index}]") for index, part in enumerate(declared.spaces)]
     return spaces.Tuple(parts) if isinstance(declared, Tuple) else spaces.OneOf(parts)
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from actors.environments.builtin.declared_spaces import ShapeDtype, declared_space
 from actors.environments.spaces.actions import Actions
+from actors.environments.spaces.records import AnySpace, Keys, item_spaces, nested
+from actors.environments.spaces.sets import Nothing
 from protocol.errors import InputError
 from protocol.formats.spaces import Reading
 
@@ -37,7 +39,11 @@ class Outside(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Return an arbitrary observation, so that its dtype and shape can be inspected."""
         self.observation_space.seed(seed or 0)
-        return self.observation_space.sample(), self._info
+        return nested(self.observation_space, _example), self._info
 
     def step(self, action: Any) -> NoReturn:
         raise InputError(f"{ID} only declares spaces. Nothing but your own actors can play it")
+
+
+def _example(keys: Keys, part: AnySpace) -> Any:
+    return Nothing if item_spaces(part) else part.sample()

@@ -42,7 +42,7 @@ def widened(task: Task) -> Task:
         return task
     width = codes.shape[1]
     *sides, channels = task.frame.shape
-    task = replace(task, frame=Field(task.frame.dtype, (*sides, channels + width)))
+    task = replace(task, frame=Field(task.frame.dtype, (*sides, channels + width)), blank=False)
     if task.layout:
         task = replace(task, layout={**task.layout, "agent's code": (width,)})
     if task.one_hots:

@@ -17,6 +17,7 @@ class Turn:
     truncated: dict[int, Any] = field(default_factory=dict)  # the final observation of each seat that was cut off
     # Once the game is over: the infos that hold its `is_success` and `statistics`, such as each agent's newest.
     infos: list[Mapping[str, Any]] = field(default_factory=list)
+    state: Any = None  # of the whole game, if a critic sees it
 
 
 class MultiAgentEnv(Protocol):
@@ -31,6 +32,12 @@ class MultiAgentEnv(Protocol):
 
     def step(self, actions: Mapping[int, Any]) -> Turn:
         """Play an action for each seat in the last turn's `views`."""
+
+    def whole_state(self) -> Any:
+        """What the game shows a central critic now, or None if it has nothing for one."""
+
+    def state_space(self) -> AnySpace | None:
+        """That of `whole_state`, if it is declared."""
 
     def render(self) -> Any:
         """The game as text, or as RGB pixels."""

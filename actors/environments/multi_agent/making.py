@@ -11,11 +11,13 @@ from gymnasium.spaces import Discrete
 from actors.environments.contract import ContractError, refusing_kwargs
 from actors.environments.ids import Kind, kind_of, without_prefix
 from actors.environments.multi_agent import pettingzoo
-from actors.environments.multi_agent.interface import MultiAgentEnv
+from actors.environments.multi_agent.interface import MultiAgentEnv, Turn
+from actors.environments.multi_agent.state import StateSource
 from actors.environments.one_copy import has_several_agents
 from actors.environments.registry import find_source, find_wrapper
 from actors.environments.simulators import is_batched, keep_if_batched
 from protocol.errors import InputError
+from protocol.formats.spaces import State
 from protocol.process.variables import with_variables
 from protocol.settings import EnvSettings
 
@@ -88,19 +90,25 @@ class GameCopy(gymnasium.Env[Any, Any]):
     observation_space = Discrete(1)
     action_space = Discrete(1)
 
-    def __init__(self, settings: EnvSettings) -> None:
+    def __init__(self, settings: EnvSettings, state: State | None = None) -> None:
         self.game = make_env(settings)
+        self._source = StateSource(self.game, state) if state else None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
         for _ in range(MAX_DEALS):
             turn = self.game.reset(seed)
             if turn.views:
-                return 0, {TURN: turn}
+                return 0, self._info(turn, begins=True)
             seed = None
         raise ContractError("has no agent that acts after `reset`")
 
     def step(self, action: Mapping[int, Any]) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        return 0, 0.0, False, False, {TURN: self.game.step(action)}
+        return 0, 0.0, False, False, self._info(self.game.step(action))
+
+    def _info(self, turn: Turn, begins: bool = False) -> dict[str, Any]:
+        if self._source:
+            turn.state = self._source.after(turn, begins)
+        return {TURN: turn}
 
     def close(self) -> None:
         self.game.close()

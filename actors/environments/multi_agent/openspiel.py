@@ -124,6 +124,12 @@ class OpenSpielEnv:
     def move_names(self, seat: int) -> dict[int, str]:
         return {move: self.state.action_to_string(seat, move) for move in self.state.legal_actions(seat)}
 
+    def whole_state(self) -> None:
+        """OpenSpiel has no tensor of a whole state."""
+
+    def state_space(self) -> None:
+        """Nor a space for one."""
+
     def render(self) -> str:
         return str(self.state)
 

@@ -10,7 +10,7 @@ from actors.environments.contract import ContractError
 from actors.environments.info_columns import SUCCESS_KEYS
 from actors.environments.multi_agent.interface import Turn
 from actors.environments.one_copy import has_several_agents
-from actors.environments.spaces.observations import MASK_KEY
+from actors.environments.spaces.arrays import MASK_KEY
 from actors.environments.spaces.records import AnySpace
 from protocol.errors import InputError
 
@@ -57,6 +57,16 @@ class _Adapter:
         if not turn.views:
             turn.infos = list(self._results.values())
         return turn
+
+    def whole_state(self) -> Any:
+        method = getattr(self._env, "state", None)
+        try:
+            return deepcopy(method()) if callable(method) else None  # a reset may reuse the array
+        except NotImplementedError:  # as PettingZoo's base classes say that there is none
+            return None
+
+    def state_space(self) -> AnySpace | None:
+        return getattr(self._env, "state_space", None)
 
     def render(self) -> Any:
         return self._env.render()

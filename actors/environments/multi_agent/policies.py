@@ -13,12 +13,15 @@ from actors.environments.ids import Kind, kind_of
 from actors.environments.multi_agent.agent_ids import widened
 from actors.environments.multi_agent.making import make_env
 from actors.environments.multi_agent.seats import Seats
+from actors.environments.multi_agent.state import declared_state, state_of_observations
 from actors.environments.side_by_side.watch import Watch
 from actors.environments.spaces.actions import Actions
-from actors.environments.spaces.comparison import change_of_spaces
-from actors.environments.spaces.observations import MASK_KEY, Observations
+from actors.environments.spaces.arrays import MASK_KEY
+from actors.environments.spaces.comparison import change_of_spaces, difference
+from actors.environments.spaces.observations import Observations
 from actors.environments.spaces.records import from_record, to_record
-from actors.environments.trial import recorded_task
+from actors.environments.spaces.set_trial import check_keys
+from actors.environments.trial import TRIAL_RESETS, TRIAL_STEPS, recorded_task
 from protocol.errors import InputError
 from protocol.finite import NotFiniteError
 from protocol.formats.spaces import MaskSource, Reading, Space, Spaces
@@ -27,7 +30,6 @@ from protocol.settings import EnvSettings
 
 SHARED = "shared"  # the name of the one policy of agents that all have the same spaces
 MAX_POLICIES = 32  # each adds its own columns to the replay table's messages
-TRIAL_STEPS = 20
 SpacePair = tuple[Space, Space]  # of observations and of actions
 
 
@@ -42,15 +44,19 @@ def describe_policies(settings: EnvSettings, reading: Reading) -> dict[str, Task
         for seat, agent in enumerate(env.agents):
             observation_space, action_space = env.spaces(seat)
             spaces[agent] = to_record(observation_space), to_record(action_space)
+        state = declared_state(env) if reading.sees_state else None
+    check_keys(settings, (from_record(observation) for observation, _ in spaces.values()))
     groups = _named_groups(settings.policies, spaces) if settings.policies else _groups_of_equal_spaces(spaces)
     if len(groups) > MAX_POLICIES:
         raise InputError(f"environment {settings.name!r} would have {len(groups)} policies, of at most {MAX_POLICIES}")
     records = {name: _record(settings, reading, agents, *spaces[agents[0]]) for name, agents in groups.items()}
     watch = Watch(settings)
-    for name in _policies_without_masks(settings, policy_tasks(settings, records), watch):
-        if not settings.masked:
-            records[name] = replace(records[name], reading=replace(reading, masks="none"))
-    return policy_tasks(settings, {name: watch.noted_in(record) for name, record in records.items()})
+    for name, found in _random_play(settings, policy_tasks(settings, records), watch).items():
+        records[name] = _record(settings, found, groups[name], *spaces[groups[name][0]])
+    if reading.sees_state:
+        by_agent = {agent: record for record in records.values() for agent in record.agents}
+        state = state or state_of_observations([by_agent[agent] for agent in spaces])
+    return policy_tasks(settings, {name: replace(watch.noted_in(one), state=state) for name, one in records.items()})
 
 
 def policy_tasks(settings: EnvSettings, records: Mapping[str, Spaces], check: bool = False) -> dict[str, Task]:
@@ -63,7 +69,9 @@ def policy_tasks(settings: EnvSettings, records: Mapping[str, Spaces], check: bo
 
 def _check_unchanged(settings: EnvSettings, records: Mapping[str, Spaces]) -> None:
     """Refuse an environment that the policies which learned in these spaces would misread."""
-    tried = describe_policies(settings, next(iter(records.values())).reading)
+    reading = next(iter(records.values())).reading
+    has_sets = any(record.reading.sets for record in records.values())
+    tried = describe_policies(settings, replace(reading, masks="unknown", sets=None if has_sets else ()))
     refusal = f"environment {settings.name!r} has other agents or spaces than the run began with"
     if {name: task.agents for name, task in tried.items()} != {name: one.agents for name, one in records.items()}:
         raise InputError(refusal)
@@ -72,20 +80,23 @@ def _check_unchanged(settings: EnvSettings, records: Mapping[str, Spaces]) -> No
         observation, action = from_record(task.spaces.observation), from_record(task.spaces.action)
         if problem := change_of_spaces(settings, observation, action, records[name]):
             raise InputError(f"{refusal}: {problem}")
+        states = [from_record(one.state.space) for one in (task.spaces, records[name]) if one.state]
+        if states and (problem := difference("state", states[0], states[-1], bounds=False)):
+            raise InputError(f"{refusal}: {problem}")
 
 
 def _record(settings: EnvSettings, reading: Reading, agents: list[str], observation: Space, action: Space) -> Spaces:
-    """A policy's spaces. Discrete actions are taken to have masks."""
+    """A policy's spaces. Discrete actions are taken to have masks, unless `reading` says that they have none."""
     masks: MaskSource = "observation" if MASK_KEY in observation.keys else "info"
-    if not Actions(from_record(action), settings.name, reading).mask_size:
+    if reading.masks == "none" or not Actions(from_record(action), settings.name, reading).mask_size:
         masks = "none"
-    encoders = Observations(from_record(observation), settings, reading).encoders
-    sizes = {name: encoder.frame.nbytes for name, encoder in encoders.items()}
+    parts = Observations(from_record(observation), settings, reading).parts
+    sizes = {name: part.frame.nbytes for name, part in parts.items()}
     return Spaces(observation, action, replace(reading, masks=masks), False, sizes, tuple(agents))
 
 
-def _policies_without_masks(settings: EnvSettings, tasks: Mapping[str, Task], watch: Watch) -> list[str]:
-    """Play randomly, which also tests the environment, and return the policies that acted and were given no mask."""
+def _random_play(settings: EnvSettings, tasks: Mapping[str, Task], watch: Watch) -> dict[str, Reading]:
+    """Play randomly, which also tests the environment, and settle each policy's masks and sets."""
     random = np.random.default_rng(0)
     acted: set[str] = set()
     try:
@@ -97,12 +108,19 @@ def _policies_without_masks(settings: EnvSettings, tasks: Mapping[str, Task], wa
                 seats.choose_randomly(random)
                 with watch.step():
                     seats.step()
-            if watch.needs_second_reset:
+            has_sets = any(policy.set_trial for policy in seats.policies.values())
+            for seed in range(1, 1 + max(has_sets * TRIAL_RESETS, watch.needs_second_reset)):
                 with watch.reset():
-                    seats.reset(np.random.SeedSequence(1))
+                    seats.reset(np.random.SeedSequence(seed))
     except NotFiniteError as error:
         raise InputError(str(error)) from None
-    return [name for name in acted if not seats.policies[name].saw_mask]
+    readings = {name: task.spaces.reading for name, task in tasks.items() if task.spaces}
+    for name, policy in seats.policies.items():
+        if name in acted and not (policy.saw_mask or settings.masked):
+            readings[name] = replace(readings[name], masks="none")
+        if policy.set_trial is not None:
+            readings[name] = replace(readings[name], sets=policy.set_trial.readings())
+    return readings
 
 
 def _groups_of_equal_spaces(spaces: Mapping[str, SpacePair]) -> dict[str, list[str]]:

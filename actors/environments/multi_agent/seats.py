@@ -15,13 +15,16 @@ from actors.environments.masks import MaskReader
 from actors.environments.multi_agent.agent_ids import agent_codes, with_codes
 from actors.environments.multi_agent.interface import MultiAgentEnv, Turn
 from actors.environments.multi_agent.making import TURN, GameCopy
+from actors.environments.multi_agent.state import States
 from actors.environments.spaces.observations import FrameStack
 from actors.environments.spaces.records import from_record
+from actors.environments.spaces.set_trial import SetTrial
 from actors.environments.trial import adapters
 from protocol.errors import InputError
 from protocol.finite import check_finite
 from protocol.interfaces.policy import Decision, Policy
 from protocol.interfaces.task import Situation, Task, compacted
+from protocol.interfaces.tensor_policy import Acting
 from protocol.process.lifecycle import close_with_role
 from protocol.process.meters import mean_statistics
 from protocol.settings import EnvSettings
@@ -37,11 +40,7 @@ class Views:
     situation: Situation
 
     def only(self, rows: Array) -> "Views":
-        situation = self.situation
-        legal = None if situation.legal is None else situation.legal[rows]
-        images = {name: image[rows] for name, image in situation.images.items()}
-        chosen = Situation(situation.observation[rows], legal, situation.first[rows], images=images)
-        return Views(self.copies[rows], self.seats[rows], chosen)
+        return Views(self.copies[rows], self.seats[rows], self.situation.of(rows))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,12 +77,21 @@ class PolicySeats:
         self._place = {seat: place for place, seat in enumerate(self.seats.tolist())}
         self._observation_space = from_record(task.spaces.observation)
         self._action_space = from_record(task.spaces.action)
+        self.set_trial = None
+        if task.spaces.reading.sets is None:
+            self.set_trial = SetTrial(settings, self._observation_space, self.actions, task.spaces.reading)
 
-    def encode(self, views: Sequence[tuple[int, int, Any, Any]]) -> Views:
-        """Each view is an environment's index, a seat, its observation, and its mask or None."""
+    def encode(self, views: Sequence[tuple[int, int, Any, Any]], state: Mapping[str, Array] | None = None) -> Views:
+        """Each view is an environment's index, a seat, its observation, and its mask or None.
+
+        `state` has the encoded state of each one's game, if a critic sees that.
+        """
         copies, seats, observations, masks = zip(*views, strict=True)
-        frames = self.observations.finite(stack_observations(self._observation_space, observations))
+        batch = stack_observations(self._observation_space, observations)
+        frames = {**self.observations.finite(batch), **(state or {})}
         situation = FrameStack(1).push(frames, self._legal(masks), np.ones(len(views), np.bool_))
+        if self.set_trial:
+            self.set_trial.see(batch, None if any(mask is None for mask in masks) else situation.legal)
         if self._codes is not None:
             situation = with_codes(situation, self._codes[[self._place[seat] for seat in seats]])
         return Views(np.array(copies), np.array(seats), situation)
@@ -132,6 +140,9 @@ class Seats:
         self.on_game_over: Callable[[MultiAgentEnv], None] | None = None  # called before the next game begins
         self._name = settings.name
         self._info_columns = InfoColumns(settings.name, (), 0)
+        self._state = next((task.spaces.state for task in tasks.values() if task.spaces), None)
+        self._states = States(settings, self._state) if self._state else None
+        self._memory: dict[tuple[str, int], Array] = {}  # by policy and player: [count, agents, state_size]
         self.agents = self._open(settings)
         close_with_role(self)
         try:
@@ -146,7 +157,7 @@ class Seats:
 
     def _open(self, settings: EnvSettings) -> tuple[str, ...]:
         """Build the environments, and return their agents."""
-        self._copies = Copies(settings.name, partial(GameCopy, settings), self.count)
+        self._copies = Copies(settings.name, partial(GameCopy, settings, self._state), self.count)
         return self.envs[0].agents
 
     @property
@@ -164,11 +175,17 @@ class Seats:
 
     def _begin(self, index: int, turn: Turn) -> Turn:
         """Start to count a new game, from its first turn."""
+        self._forget(index)
         self.returns[index] = 0
         self.lengths[index] = 0
         for seat, reward in turn.rewards.items():
             self.returns[index, seat] = reward
         return turn
+
+    def _forget(self, index: int) -> None:
+        """Clear the recurrent states of this environment's seats."""
+        for states in self._memory.values():
+            states[index] = 0
 
     def choose(
         self, name: str, players: Sequence[Policy], player_of_seat: Array, progress: float
@@ -182,12 +199,23 @@ class Seats:
         choices = []
         for index in np.unique(indices).tolist():
             own = views.only(indices == index)
-            decision = players[index].act(own.situation, progress)
+            decision = self._decide((name, index), players[index], own, progress)
             actions = self.policies[name].convert(decision.action)
             for copy, seat, action in zip(own.copies.tolist(), own.seats.tolist(), actions, strict=True):
                 self.chosen[copy][seat] = action
             choices.append((index, own, decision))
         return choices
+
+    def _decide(self, key: tuple[str, int], player: Policy, views: Views, progress: float) -> Decision:
+        """Each seat has a recurrent state of its own, which only its own turns change."""
+        if not (isinstance(player, Acting) and player.state_size):
+            return player.act(views.situation, progress)
+        shape = (self.count, len(self.agents), player.state_size)
+        if key not in self._memory or self._memory[key].shape != shape:
+            self._memory[key] = np.zeros(shape, np.float32)
+        states, seats = self._memory[key], (views.copies, views.seats)
+        decision, states[seats] = player.act_from(states[seats], views.situation, progress)
+        return decision
 
     def choose_randomly(self, random: np.random.Generator) -> None:
         for name in self.views:
@@ -206,13 +234,10 @@ class Seats:
             result = Consequences(self._rewards(turns))
             self.returns += result.rewards
             self.lengths += ~info["broken"]
-            result.truncated = self._by_policy(
-                [
-                    (index, seat, final, None)
-                    for index, turn in enumerate(turns)
-                    for seat, final in turn.truncated.items()
-                ]
-            )
+            finals = [
+                (index, seat, final, None) for index, turn in enumerate(turns) for seat, final in turn.truncated.items()
+            ]
+            result.truncated = self._by_policy(finals, turns)
             for index, turn in enumerate(turns):
                 if index in rebuilt:
                     error = self._copies.errors[index]
@@ -248,15 +273,22 @@ class Seats:
         return rewards
 
     def _show(self, turns: Sequence[Turn]) -> None:
-        self.views = self._by_policy(
-            [(index, seat, *view) for index, turn in enumerate(turns) for seat, view in turn.views.items()]
-        )
+        views = [(index, seat, *view) for index, turn in enumerate(turns) for seat, view in turn.views.items()]
+        self.views = self._by_policy(views, turns)
 
-    def _by_policy(self, views: Sequence[tuple[int, int, Any, Any]]) -> dict[str, Views]:
+    def _by_policy(self, views: Sequence[tuple[int, int, Any, Any]], turns: Sequence[Turn]) -> dict[str, Views]:
         grouped: dict[str, list[tuple[int, int, Any, Any]]] = {}
         for view in views:
             grouped.setdefault(self.policy_of_seat[view[1]], []).append(view)
-        return {name: self.policies[name].encode(own) for name, own in grouped.items()}
+        return {name: self.policies[name].encode(own, self._state_of(own, turns)) for name, own in grouped.items()}
+
+    def _state_of(self, views: Sequence[tuple[int, int, Any, Any]], turns: Sequence[Turn]) -> dict[str, Array]:
+        if not self._states:
+            return {}
+        copies, rows = np.unique([view[0] for view in views], return_inverse=True)
+        return {
+            name: frames[rows] for name, frames in self._states.encode([turns[copy].state for copy in copies]).items()
+        }
 
     def close(self) -> None:
         self._copies.close()

@@ -113,4 +113,4 @@ def concatenated(situations: Sequence[Situation]) -> Situation:
     frames = {name: np.concatenate([one.frames[name] for one in situations]) for name in some.frames}
     masks = [one.legal for one in situations if one.legal is not None]
     first = np.concatenate([one.first for one in situations])
-    return Situation(frames.pop("observation"), np.concatenate(masks) if masks else None, first, images=frames)
+    return Situation(frames.pop("observation"), np.concatenate(masks) if masks else None, first, parts=frames)

@@ -54,6 +54,7 @@ class SeatsApart(Seats):
         self.lengths = np.zeros(self.count, np.int64)
         self.chosen = [{} for _ in range(self.count)]
         for index in range(self.count):
+            self._forget(index)
             self._calls.send(index, _reset, CopySeed(seed, index))
         self._receive()
 
@@ -71,6 +72,7 @@ class SeatsApart(Seats):
             result.rewards[index] = arrival.consequences.rewards[0]
             if arrival.consequences.finished:
                 result.finished[index] = arrival.consequences.finished[0]
+                self._forget(index)
             self.returns[index] = arrival.returns[0]
             self.lengths[index] = arrival.lengths[0]
         result.truncated = self._gathered({index: one.consequences.truncated for index, one in arrivals.items()})

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from actors.environments.spaces.actions import HUGE_BOUND
 from actors.environments.spaces.observations import Observations
-from actors.environments.spaces.records import AnySpace, from_record, leaves, name_of, summary_of
+from actors.environments.spaces.records import AnySpace, Opaque, from_record, item_spaces, leaves, name_of, summary_of
 from protocol.errors import InputError
 from protocol.formats.spaces import Spaces
 from protocol.settings import EnvSettings
@@ -66,6 +66,11 @@ def _same_form(one: AnySpace, other: AnySpace) -> bool:
         return one.shape == other.shape and same_kind
     if isinstance(one, spaces.OneOf) and isinstance(other, spaces.OneOf):
         return len(one) == len(other) and all(map(_same_form, one.spaces, other.spaces))
+    if isinstance(other, Opaque):
+        return summary_of(one) == summary_of(other)
+    if item_spaces(one) and type(one) is type(other):
+        ours, theirs = (spaces.Tuple(item_spaces(space)) for space in (one, other))
+        return getattr(one, "stack", True) == getattr(other, "stack", True) and not difference("", ours, theirs, False)
     if isinstance(one, spaces.Text) and isinstance(other, spaces.Text):
         return one.max_length == other.max_length and one.character_set <= other.character_set
     if isinstance(one, spaces.Discrete) and isinstance(other, spaces.Discrete):

@@ -32,6 +32,13 @@ def parts_of(space: AnySpace | None) -> dict[Any, AnySpace]:
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
 
 
+def item_spaces(space: AnySpace) -> list[AnySpace]:
+    """The space of a Sequence's items, or those of a Graph's nodes and any edges. Any other space has none."""
+    if isinstance(space, spaces.Graph):
+        return [space.node_space] if space.edge_space is None else [space.node_space, space.edge_space]
+    return [space.feature_space] if isinstance(space, spaces.Sequence) else []
+
+
 def leaves(space: AnySpace, keys: Keys = ()) -> Iterator[tuple[Keys, AnySpace]]:
     """The parts that are no Dict or Tuple, in the order in which Gymnasium flattens them."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
@@ -78,6 +85,11 @@ def name_of(whole: str, keys: Keys) -> str:
     return "/".join([whole, *map(str, keys)])
 
 
+def key_of(keys: Keys) -> str:
+    """What settings call a part of the observation: `arm/angle`, or for the whole of it `observation`."""
+    return "/".join(map(str, keys)) or "observation"
+
+
 def is_flattenable(space: AnySpace) -> bool:
     try:
         return bool(space.is_np_flattenable)
@@ -91,6 +103,8 @@ def summary_of(space: AnySpace) -> str:
         return f"Box of {space.dtype} {list(space.shape)}"
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return " ".join(str(space).split())[:80]
+    if items := item_spaces(space):
+        return f"{type(space).__name__} of {' and '.join(map(summary_of, items))}"
     return space.name if isinstance(space, Opaque) else type(space).__name__
 
 
@@ -113,6 +127,10 @@ def to_record(space: AnySpace) -> Space:
         return Space("Tuple", parts=tuple(map(to_record, space.spaces)))
     if isinstance(space, spaces.OneOf) and is_flattenable(space):
         return Space("OneOf", parts=tuple(map(to_record, space.spaces)))
+    if isinstance(space, spaces.Sequence):
+        return Space("Sequence", parts=(to_record(space.feature_space),), stack=space.stack)
+    if isinstance(space, spaces.Graph):
+        return Space("Graph", parts=tuple(map(to_record, item_spaces(space))))
     return Space("other", text=type(space).__name__)
 
 
@@ -138,6 +156,11 @@ def from_record(record: Space) -> AnySpace:
             return spaces.Tuple(parts)
         case "OneOf":
             return spaces.OneOf(parts)
+        case "Sequence":
+            return spaces.Sequence(parts[0], stack=record.stack)
+        case "Graph":
+            nodes, edges, *_ = *parts, None
+            return spaces.Graph(nodes, edges)
     return Opaque(record.text)
 
 
