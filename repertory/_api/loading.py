@@ -33,7 +33,8 @@ def open_checkpoint(
 ) -> tuple[Experiment, nn.ModuleDict, Counters]:
     """Load a run's experiment, its networks in evaluation mode, and the checkpoint's counters.
 
-    `simulations` overrides the search budget of evaluation, and `changes` overrides any other settings.
+    `simulations` overrides the search budget of evaluation, and `changes` overrides any other settings. If they name
+    `env.id`, that environment is tried, and its sets may have other sizes than the run's.
     """
     experiment, networks, checkpoint = _open(run, which, simulations, changes)
     return experiment, networks, checkpoint.counters
@@ -61,7 +62,7 @@ def _open(
         raise InputError(f"{error}. The run's other checkpoints, for --checkpoint: {others or 'none'}") from None
     check_unedited(stored, checkpoint)
     settings = stored.settings(as_valued(stored, checkpoint) | changes)
-    experiment = stored_experiment(folder, settings, resizes=settings.env != stored.settings().env)
+    experiment = stored_experiment(folder, settings, resizes="env.id" in changes)
     networks = experiment.networks().eval().requires_grad_(False)
     load_into(networks, checkpoint.networks, path)
     return experiment, networks, checkpoint

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -47,18 +48,27 @@ def build_experiment(settings: Settings, like: Experiment | None = None) -> Expe
                 reading = replace(algorithm.task.spaces.reading, masks="unknown")
                 if algorithm.task.name == env.name:
                     return describe_again(env, algorithm.task.spaces, reading)
-        return describe(env, reading)
+        return describe(env, _as_its_source(reading, settings.learner.init_from))
 
     def policies_for(env: EnvSettings, reading: Reading) -> dict[str, Task]:
         known = like.algorithm() if like else None
         if not (known and known.task.agents):
-            return describe_policies(env, reading)
+            return describe_policies(env, _as_its_source(reading, settings.learner.init_from))
         tasks = member_tasks(known)
         if known.run.env == env:
             return tasks
         return policy_tasks(env, {name: task.spaces for name, task in tasks.items() if task.spaces}, check=True)
 
     return _build(settings, task_for, policies_for)
+
+
+def _as_its_source(reading: Reading, init_from: str) -> Reading:
+    """A warm start looks for tables only if the run that it starts from did, or that run's layers would not fit."""
+    start = Path(init_from).expanduser()
+    source = next((folder for folder in (start, *start.parents[:3]) if RunFolder(folder).config.is_file()), None)
+    if not (init_from and source) or any(one.reading.finds_tables for one in (read_spaces(source) or {}).values()):
+        return reading
+    return replace(reading, finds_tables=False)
 
 
 def stored_experiment(

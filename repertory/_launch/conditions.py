@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from actors.environments.ids import Kind, kind_of
 from actors.environments.registry import find_game, find_source
 from actors.environments.simulators import WIDTH, is_batched
+from actors.environments.spaces.resizing import resizable
 from actors.environments.trial import change_of_task, describe
 from protocol.errors import InputError
 from protocol.formats.run_folder import RunFolder
@@ -82,6 +83,9 @@ def conditions(run: Path, env: EnvArgument, changes: Mapping[str, Any]) -> Itera
             reading = replace(task.spaces.reading, masks="unknown") if task.spaces else Reading()
             if bool(find_game(settings)) != bool(task.game):
                 problem = "only one of the two is a board game"
+            elif task.spaces and resizable(task.spaces):
+                changes.setdefault("env.id", before.env.id)  # with which the checkpoint is opened for the new sizes
+                continue
             else:
                 problem = _difference(settings, task, describe(settings, reading))
             if problem:

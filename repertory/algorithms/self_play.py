@@ -14,27 +14,24 @@ import torch
 from msgspec import Meta
 from torch import Tensor, nn
 
-from repertory.algorithms.ppo import PPO, QUEUE, PPOJob, PPONetwork, PPOSettings, Weight
+from repertory.algorithms.ppo import PPO, QUEUE, PPOJob, PPONetwork, Weight
+from repertory.algorithms.seats import SeatJob, SeatPPO, SeatSettings
 from repertory.extend import (
     ActionDistribution,
     ActionHead,
-    ActorCriticPolicy,
     Batch,
     Clock,
     Columns,
     Context,
     Field,
-    InputError,
     Opponents,
     Outcome,
     Read,
     Schedule,
-    Settings,
     TableSpec,
     Task,
     TensorPolicy,
     follow,
-    held_noise_steps,
     network_input,
 )
 
@@ -42,7 +39,7 @@ RESULT_DECAY = 0.97  # of the results against each member of the pool, for each 
 Age = Annotated[float, Meta(ge=0, le=0.5)]
 
 
-class SelfPlaySettings(PPOSettings, frozen=True):
+class SelfPlaySettings(SeatSettings, frozen=True):
     magnet_weight: Annotated[
         Weight, Meta(description="Weight of the KL divergence from the policy to its slowly moving copy, the magnet.")
     ] = 0.1
@@ -73,15 +70,6 @@ class SelfPlaySettings(PPOSettings, frozen=True):
             "probability is below this fraction of the likeliest one's. Actors do, so that they explore.",
         ),
     ] = 0.1
-    cut_off_trust: Annotated[
-        float,
-        Meta(
-            ge=0,
-            le=1,
-            description="A seat that is cut off bootstraps from this fraction of its final observation's value, and "
-            "for the rest from the mean return.",
-        ),
-    ] = 0.5
     pool_size: Annotated[
         int, Meta(ge=0, le=64, description="Number of past policies in the pool. They are published with the weights.")
     ] = 6
@@ -150,10 +138,9 @@ class Pool(nn.Module):
         return (1 / rank).cpu().numpy()
 
 
-class SelfPlay(PPO):
+class SelfPlay(SeatPPO):
     settings: SelfPlaySettings
     settings_type = SelfPlaySettings
-    takes_agents = True
     scored_by = ("prune_below",)
     defaults: ClassVar[Mapping[str, Any]] = {
         **PPO.defaults,
@@ -178,11 +165,6 @@ class SelfPlay(PPO):
         "stop.steps": 5_000_000,
     }
 
-    def __init__(self, settings: SelfPlaySettings, run: Settings, task: Task) -> None:
-        super().__init__(settings, run, task)
-        if held_noise_steps(settings.held_noise):
-            raise InputError("algorithm.held_noise must be 1 with several agents")
-
     def networks(self) -> nn.ModuleDict:
         networks = super().networks()
         networks["average"] = average = deepcopy(cast(PPONetwork, networks["network"])).requires_grad_(False)
@@ -191,20 +173,10 @@ class SelfPlay(PPO):
         return networks
 
     def tables(self) -> dict[str, TableSpec]:
-        fields = super().tables()[QUEUE].fields | {"opponent": Field("int8")}
-        fields |= dict.fromkeys(("first", "cut_off"), Field("bool"))
-        return {QUEUE: self.unroll_queue(fields)}
+        return {QUEUE: self.unroll_queue(super().tables()[QUEUE].fields | {"opponent": Field("int8")})}
 
     def tensor_policy(self, networks: nn.ModuleDict, exploring: bool) -> TensorPolicy:
-        """It samples in evaluation too, as a policy that always takes the likeliest action is exploitable."""
-        policy = ActorCriticPolicy(cast(PPONetwork, networks["network" if exploring else "average"]))
-        policy.always_samples = True
-        if self.task.choices:
-            policy.exported = {
-                **policy.exported,
-                "probabilities": "Of each action. `repertory.load` samples from them.",
-            }
-        return policy
+        return self.sampling_policy(networks["network" if exploring else "average"])
 
     def opponents(self, networks: nn.ModuleDict) -> Opponents | None:
         pool = cast(Pool, networks["pool"])
@@ -215,7 +187,7 @@ class SelfPlay(PPO):
         return {"network": SelfPlayJob(networks, self.task, self.settings, self.unroll_read(QUEUE))}
 
 
-class SelfPlayJob(PPOJob):
+class SelfPlayJob(SeatJob):
     """PPO's update with the magnet's pull and the barrier. Afterwards the magnet, the average and the pool follow."""
 
     _settings: SelfPlaySettings
@@ -226,11 +198,6 @@ class SelfPlayJob(PPOJob):
         self._average = networks["average"]
         self._magnet = deepcopy(self._network).requires_grad_(False)
         self.state["magnet"] = self._magnet
-
-    def trusted_values(self, value: Tensor, data: Mapping[str, Tensor]) -> Tensor:
-        """No reward corrects the value of a state that is seen only at the time limit, so a policy would chase it."""
-        mean_return = self._network.value.mean.float()
-        return torch.where(data["cut_off"], mean_return.lerp(value, self._settings.cut_off_trust), value)
 
     def penalty(self, distribution: ActionDistribution, steps: Columns, clock: Clock) -> Tensor:
         features, _ = self._magnet(network_input(self._task, steps), steps["first"], steps.get("state"))

@@ -1,5 +1,7 @@
 """What PPO and IMPALA share: a body with an optional LSTM core, and the policy that acts by its heads."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -68,10 +70,9 @@ class ActorCriticPolicy(TensorPolicy):
         else:
             features = network.body(observation)
         distribution = network.distribution(features, legal)
-        estimates = {
-            "probabilities": distribution.probabilities,
-            "value": lambda: network.expected_return(observation, features),
-        }
+        estimates: dict[str, Callable[[], Tensor | None]] = {"probabilities": distribution.probabilities}
+        if not network.is_privileged:
+            estimates["value"] = lambda: network.expected_return(observation, features)
         if noise is None:
             return Output(distribution.mode(), state, estimates=estimates)
         action = distribution.sample() if isinstance(distribution, Categorical) else distribution.sample(noise.held)

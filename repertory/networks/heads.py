@@ -18,6 +18,7 @@ class PerAction(nn.Module):
     """A last layer for actions that have features of their own, which gives [..., (actions + further) * outputs].
 
     A row is scored against a query from the `common` features (Vinyals et al., 2015). A user's logits stay as they are.
+    With `level`, the common features also shift all those actions, which a softmax would not notice.
     """
 
     def __init__(
@@ -27,19 +28,20 @@ class PerAction(nn.Module):
         common: int,
         outputs: int = 1,
         further: int = 0,
+        level: bool = False,
         linear: Callable[[int, int], nn.Module] = nn.Linear,
     ) -> None:
         super().__init__()
         pointer = task.pointer if not body.settings.body else None
         self._before, after = (pointer.before, pointer.after) if pointer else (0, 0)
-        self._common, self._per_action, self._outputs = common, body.per_action, outputs
+        self._common, self._per_action, self._outputs, self._levels = common, body.per_action, outputs, int(level)
         self.query = linear(common, body.per_action * outputs) if pointer or outputs > 1 else None
-        # The level of all rows, and then the outputs that belong to none.
-        self.others = linear(common, (1 + self._before + after + further) * outputs)
+        others = self._levels + self._before + after + further
+        self.others = linear(common, others * outputs) if others else None
 
     @property
     def bias(self) -> Tensor:
-        """One for each output, in each of which every action has a share."""
+        """With `level`, it shifts every output."""
         return cast(nn.Linear, self.others).bias
 
     def forward(self, features: Tensor) -> Tensor:
@@ -49,9 +51,12 @@ class PerAction(nn.Module):
         if self.query is not None:
             query = self.query(common).reshape(-1, self._per_action, self._outputs)
             scores = scores @ query if self._outputs > 1 else (scores * query.transpose(1, 2)).sum(2, keepdim=True)
-        others = self.others(common).reshape(own.shape[0], -1, self._outputs)
-        level, before, after = others[:, :1], others[:, 1 : 1 + self._before], others[:, 1 + self._before :]
-        return torch.cat([before, scores + level, after], 1).reshape(*features.shape[:-1], -1)
+        if self.others is not None:
+            others = self.others(common).reshape(own.shape[0], -1, self._outputs)
+            scores = scores + others[:, :1] if self._levels else scores
+            start = self._levels + self._before
+            scores = torch.cat([others[:, self._levels : start], scores, others[:, start:]], 1)
+        return scores.reshape(*features.shape[:-1], -1)
 
 
 class ActionHead(nn.Module):

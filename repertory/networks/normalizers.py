@@ -4,7 +4,6 @@ The learner updates their statistics, which are buffers, so they are published, 
 A normaliser that is not `enabled` changes nothing and has no state, so an algorithm calls it either way.
 """
 
-import math
 from dataclasses import replace
 from typing import Annotated
 
@@ -16,7 +15,7 @@ from protocol.interfaces.inputs import Input, input_of, tensors_of
 from protocol.interfaces.job import Context
 from protocol.interfaces.task import Part, Task
 from repertory.networks.encoders import shown_parts
-from repertory.networks.statistics import RunningMoments, Standardizer
+from repertory.networks.statistics import RowStandardizer, RunningMoments, Standardizer, coprime_step
 
 MAX_PIXELS = 2**16  # of a batch of images, or rows of a batch of sets, that enter the statistics
 ROW_MARKS = {"set": 1, "edges": 3}  # the values that start a row, and are no features
@@ -61,7 +60,8 @@ class ObservationNormalizer(nn.Module):
         self.moments = nn.ModuleList()
         for part in self._parts.values():
             dtype = torch.float64 if part.frame.dtype == "float64" else torch.float32
-            self.moments.append(Standardizer(_standardised_values(part), 1 / part.scale, dtype))
+            kind = RowStandardizer if part.kind in ROW_MARKS else Standardizer
+            self.moments.append(kind(_standardised_values(part), 1 / part.scale, dtype))
         self.register_buffer("is_one_hot", is_one_hot, persistent=False)
         swapped_goals = torch.tensor(task.swapped_goals) if enabled and task.swapped_goals else None
         self.register_buffer("swapped_goals", swapped_goals, persistent=False)
@@ -75,7 +75,7 @@ class ObservationNormalizer(nn.Module):
         for (name, part), moments in zip(self._parts.items(), self.moments, strict=True):
             assert isinstance(moments, Standardizer)
             values = tensors[name].flatten(0, -2)
-            step = 1 if part.kind == "vector" else _pixel_step(len(values))
+            step = 1 if part.kind == "vector" else coprime_step(len(values), MAX_PIXELS)
             weights = None
             if counted is not None:
                 rows = torch.arange(0, len(values), step, device=values.device) // (len(values) // counted.numel())
@@ -109,14 +109,6 @@ def _standardised_values(part: Part) -> int:
     if part.kind == "words" or part.frame.dtype == "bool":
         return 0
     return part.frame.shape[-1] - ROW_MARKS.get(part.kind, 0)
-
-
-def _pixel_step(pixels: int) -> int:
-    """A stride that leaves at most MAX_PIXELS. It shares no factor with the images' sides, so it visits all places."""
-    step = math.ceil(pixels / MAX_PIXELS)
-    while math.gcd(step, pixels) > 1:
-        step += 1
-    return step
 
 
 def normalized_task(task: Task, enabled: bool) -> Task:

@@ -49,7 +49,7 @@ class QNetwork(nn.Module):
         self.atoms = 1 if support is None else len(support)
         # With `dueling`, the state's value follows the advantages.
         if body.per_action:
-            self.head: nn.Module = PerAction(task, body, body.common + lstm_units, self.atoms, dueling, linear)
+            self.head: nn.Module = PerAction(task, body, body.common + lstm_units, self.atoms, dueling, True, linear)
         else:
             self.head = linear(body.features + lstm_units, (task.actions + dueling) * self.atoms)
         self.register_buffer("support", support)

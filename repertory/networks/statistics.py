@@ -3,6 +3,7 @@
 They are kept in float64, and no threshold in them is absolute, so they work alike in any units.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ LIMIT = 15.0  # of a standardised value. It is reached at 22,000 standard deviat
 SENTINEL_DISTANCE = 100.0  # standard deviations of the other values
 # A deviation below this fraction of the mean is rounding error.
 RESOLUTION = {torch.float32: 1e-7, torch.float64: 1e-14}
+MEDIAN_ROWS = 4096  # of a batch, that are sorted
+MEDIAN_DEVIATIONS = 2.0  # the largest scale of a set's feature. A normal one's standard deviation is 1.5 of them
 FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -141,3 +144,43 @@ class Standardizer(RunningMoments):
         deviations = ((values - self.center) / self.scale).float()
         near = deviations.clamp(-self.linear_range, self.linear_range)
         return (near + near.sign() * (deviations - near).abs().log1p()).clamp(-self.limit, self.limit)
+
+
+class RowStandardizer(Standardizer):
+    """A `Standardizer` for the features of a set, which goes by medians where they have long tails.
+
+    A row that a policy never picks stays and ages, and would make the differences between all others look tiny.
+    """
+
+    def __init__(self, size: int, initial_scale: float = 1.0, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(size, initial_scale, dtype)
+        self.medians = RunningMoments(size)  # of each batch
+        self.deviations = RunningMoments(size)  # each batch's median distance from that, unless it is 0
+
+    def _add(self, values: Tensor, weights: Tensor, context: Context) -> None:
+        super()._add(values, weights, context)
+        step = coprime_step(len(values), MEDIAN_ROWS)
+        values, counted = values[::step], weights[::step] > 0
+        count = counted.sum(0, keepdim=True).double()
+        median = _median(values, counted)
+        deviation = _median((values - median).abs(), counted)
+        self.medians._add(median, count, context)
+        self.deviations._add(deviation, count * (deviation > 0), context)
+        self.center.copy_(self.medians.mean.where(self.medians.count > 0, self.center))
+        widest = (MEDIAN_DEVIATIONS * self.deviations.mean).where(self.deviations.count > 0, torch.inf)
+        self.scale.copy_(self.scale.minimum(widest).clamp(min=FLOAT32.tiny))
+
+
+def _median(values: Tensor, counted: Tensor) -> Tensor:
+    """[1, size]: of the `counted` values, [rows, size], or 0 where there are none."""
+    count = counted.sum(0, keepdim=True)
+    ascending = values.where(counted, torch.inf).sort(0).values
+    return ascending.gather(0, (count - 1).clamp(min=0) // 2).where(count > 0, 0)
+
+
+def coprime_step(rows: int, most: int) -> int:
+    """A stride that leaves at most so many rows. It shares no factor with their axes, so it visits all places."""
+    step = math.ceil(rows / most)
+    while math.gcd(step, rows) > 1:
+        step += 1
+    return step

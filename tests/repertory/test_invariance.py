@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 import torch
 from cues import Counter, Cue, Gamble, Lamps, Pair, Stakes, choice
+from exported import store_run
 from harness import Stage, turns, wait_for
+from varying import Glance, Pick
 
 import repertory
 from actors.actor import Actor
@@ -27,6 +29,7 @@ from protocol.transport.access import Access, Keys, free_address
 from protocol.transport.channel import Channel
 from protocol.transport.link import SocketLink
 from protocol.transport.packing import unpack
+from repertory._api.agent import Agent
 from repertory._api.loading import open_checkpoint
 from repertory._commands.export import export
 from repertory._launch.build import build_experiment
@@ -44,6 +47,7 @@ SLOW = {"start": 0.003, "end": 0}
 SIZES = {
     "ppo": (UNROLLING | {"algorithm.minibatches": 2, "learner.batch_size": 64, "learner.learning_rate": SLOW}, 20),
     "self-play": (UNROLLING | {"algorithm.pool_size": 0}, 12),
+    "mappo": (UNROLLING | {"algorithm.lstm": 4}, 25),
     "impala": (UNROLLING, 60),
     "dqn": (REPLAYING | {"algorithm.hidden": [16]}, 100),
     "r2d2": (REPLAYING | {"algorithm": {"hidden": [16], "lstm": 4, "burn_in": 1, "n_step": 1}}, 50),
@@ -55,6 +59,7 @@ SIZES = {
     "mpv": (BOARD | {"algorithm.large_blocks": 1, "algorithm.large_width": 16}, 2),
 }
 CONTINUOUS = ("sac", "magic")
+AGENTS = ("self-play", "mappo")
 BOARD_GAMES = ("alphazero", "mpv")
 SEARCHES = ("muzero", *BOARD_GAMES)
 
@@ -75,7 +80,7 @@ def small(name, updates=None):
 
 def environment(name, task=Cue, **kwargs):
     kwargs["continuous"] = name in CONTINUOUS
-    return partial(Pair, task.__name__, **kwargs) if name == "self-play" else partial(task, **kwargs)
+    return partial(Pair, task.__name__, **kwargs) if name in AGENTS else partial(task, **kwargs)
 
 
 @pytest.fixture
@@ -100,7 +105,7 @@ def train(tmp_path, monkeypatch):
 
 
 def load(name, run):
-    return repertory.load(run, agent="first" if name == "self-play" else None)
+    return repertory.load(run, agent="first" if name in AGENTS else None)
 
 
 def likeliest(name, run, observation):
@@ -109,7 +114,7 @@ def likeliest(name, run, observation):
         inputs = networks["generator"].normalizer(torch.from_numpy(observation).expand(2, 1), None)
         return int(networks["critic"](*inputs, torch.tensor([[-0.8], [0.8]]))[0].argmax())
     agent = load(name, run)
-    return int(agent.probabilities(observation).argmax()) if name == "self-play" else choice(agent.act(observation))
+    return int(agent.probabilities(observation).argmax()) if name in AGENTS else choice(agent.act(observation))
 
 
 def weights(run):
@@ -145,6 +150,30 @@ def test_the_order_of_a_dicts_keys_does_not_matter(train, name):
     assert as_trained["mean_return"] > 0.6
 
 
+@every("magic", "sac", *AGENTS, *BOARD_GAMES)  # their actions are continuous, or sampled
+@pytest.mark.parametrize("form", ["stacked", "table", "graph"])
+def test_the_order_of_a_sets_rows_and_its_padding_do_not_matter(name, form, tmp_path):
+    """The action is no pointer here. With a limit of 9 or of 40 rows, the same weights fit."""
+    changes = {"env.id": "varying:Glance", "env.kwargs.form": form, "env.max_rows": 9}
+    _, networks = store_run(tmp_path, small(name), changes)
+    values = []
+    for limit, order in ((9, [0, 1, 2, 3, 4, 5]), (40, [4, 2, 5, 0, 3, 1])):
+        algorithm = build_experiment(read_settings(small(name), changes | {"env.max_rows": limit})).algorithm()
+        agent = Agent(algorithm, algorithm.policy(networks, None))
+        seen = Glance(form).shuffled(order)
+        values.append(agent.probabilities(seen)[0] if name == "bc" else agent.value(seen))
+    assert values[0] == pytest.approx(values[1], rel=1e-4) and values[0] != 0
+
+
+@pytest.mark.parametrize("name", ["ppo", "impala", "dqn"])
+@pytest.mark.parametrize(
+    "units", [{"unit": 1e-12}, {"unit": 1e12}, {"offset": 300}], ids=["tiny", "huge", "far from 0"]
+)
+def test_the_units_of_a_sets_rows_do_not_matter(train, name, units):
+    run = train(name, partial(Pick, **units))
+    assert repertory.evaluate(run, 40, sample=False)["mean_return"] > 0.9
+
+
 @every("bc", *BOARD_GAMES)
 def test_what_follows_a_termination_is_in_no_loss_and_no_statistic(train, name):
     changes = {"algorithm.prioritized": False} if name == "muzero" else {}
@@ -155,7 +184,7 @@ def test_what_follows_a_termination_is_in_no_loss_and_no_statistic(train, name):
     assert_equal(weights(first), weights(second))
 
 
-@every("bc", "self-play", *BOARD_GAMES)
+@every("bc", *AGENTS, *BOARD_GAMES)
 @pytest.mark.parametrize("form", ["cues:NextStep-v0", "cues:SameStep-v0"])
 def test_a_vector_form_and_its_autoreset_do_not_matter(train, name, form):
     changes = {"env.kwargs.continuous": name in CONTINUOUS}
@@ -180,21 +209,21 @@ def exported(run, out):
 @every(*BOARD_GAMES)
 def test_eval_load_act_batch_and_the_export_agree_and_value_in_the_environments_units(train, name, tmp_path):
     run = train(name, environment(name, pay=1000.0))
-    agent = repertory.load(run, simulations=0, agent="first" if name == "self-play" else None)
+    agent = repertory.load(run, simulations=0, agent="first" if name in AGENTS else None)
     readings = Cue().readings
     session, call = exported(run, tmp_path / "policy.onnx")
     inputs = {port.name: np.zeros((2, *port.shape[1:]), np.float32) for port in session.get_inputs()}
     inputs |= {"observation": readings} | ({"agent": np.zeros(2, np.int64)} if "agent" in inputs else {})
     outputs = call(inputs)
     assert list(map(choice, outputs["action"])) == [0, 1]
-    if name == "self-play":  # it always samples
+    if name in AGENTS:  # it always samples
         assert outputs["probabilities"] == pytest.approx(np.stack([*map(agent.probabilities, readings)]), abs=1e-5)
     else:
         assert outputs["action"] == pytest.approx(agent.act_batch(readings), abs=1e-5)
         assert repertory.evaluate(run, 20, simulations=0)["mean_return"] == 1000
     for index, reading in enumerate(readings):
         agent.reset()
-        if name != "bc":
+        if name not in ("bc", "mappo"):
             assert agent.value(reading) == pytest.approx(1000, rel=0.4)
         if values := [outputs[key][index].max() for key in ("value", "values") if key in outputs]:
             assert values[0] == pytest.approx(agent.value(reading), rel=1e-4)
@@ -213,7 +242,9 @@ def test_a_board_games_value_is_in_its_own_returns_in_load_and_the_export(train,
 
 @every("bc")
 def test_a_resumed_learner_makes_the_same_update(name, tmp_path):
-    env = {"self-play": "cues:Pair", **dict.fromkeys(BOARD_GAMES, "openspiel:tic_tac_toe")}.get(name, "cues:Cue")
+    env = {**dict.fromkeys(AGENTS, "cues:Pair"), **dict.fromkeys(BOARD_GAMES, "openspiel:tic_tac_toe")}.get(
+        name, "cues:Cue"
+    )
     changes = {"env.id": env} | ({"env.kwargs.continuous": True} if name in CONTINUOUS else {})
     staged = Stage(tmp_path, build_experiment(read_settings(small(name, 1000), changes)))
     with closing(staged.server), closing(Actor(staged.experiment, staged.role_context())) as actor:
@@ -246,8 +277,8 @@ def halves(batch):
 
 @every("bc", "sac", "magic", *SEARCHES)  # their updates draw noise, actions or symmetries for each row
 def test_two_learners_make_the_update_of_one(name, tmp_path):
-    changes = {"env.id": "cues:Pair" if name == "self-play" else "cues:Cue", "env.kwargs.readings": [293, 294, 1e30]}
-    changes |= {"algorithm.minibatches": 1} if name in ("ppo", "self-play") else {}
+    changes = {"env.id": "cues:Pair" if name in AGENTS else "cues:Cue", "env.kwargs.readings": [293, 294, 1e30]}
+    changes |= {"algorithm.minibatches": 1} if name in ("ppo", *AGENTS) else {}
     # A large epsilon makes Adam's step proportional to the gradient, so that one which is wrong by a factor shows.
     experiment = build_experiment(read_settings(small(name, 1000), changes | {"algorithm.adam_epsilon": 1}))
     staged, seen = Stage(tmp_path, experiment), []
@@ -275,7 +306,7 @@ def test_two_learners_make_the_update_of_one(name, tmp_path):
     torch.testing.assert_close(first, update(), rtol=1e-4, atol=1e-6)
 
 
-@every("self-play", "r2d2", *SEARCHES)  # ACT serves only a single agent without memory
+@every(*AGENTS, "r2d2", *SEARCHES)  # ACT serves only a single agent without memory
 def test_the_act_service_plays_as_the_loaded_agent(train, name):
     run = train(name, "cues:Cue", changes={"env.kwargs.continuous": name in CONTINUOUS})
     experiment, networks, _ = open_checkpoint(run.path, "latest")

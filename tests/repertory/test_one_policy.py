@@ -1,20 +1,14 @@
 """The actor's policy, `load`, ACT and the export give the same action, for every built-in algorithm."""
 
-import threading
-from contextlib import closing, contextmanager
-
 import numpy as np
 import pyspiel
 import pytest
 import torch
-from exported import session, store_run
-from harness import Stage
+from exported import serving, session, store_run
 
 import repertory
 from actors.evaluation.matches import situation_for
-from actors.inference_server import InferenceServer
 from protocol.interfaces.task import Situation
-from protocol.transport.access import Keys, free_address
 from repertory._commands.export import export
 from repertory._launch.plugins import ALGORITHMS
 
@@ -34,36 +28,13 @@ SERVED = {
 SEARCHES = {"alphazero": "alphazero-tic-tac-toe", "mpv": "mpv-connect-four", "muzero": "muzero-tic-tac-toe"}
 
 
-@contextmanager
-def serving(path, experiment, networks):
-    """A client of an inference server that has these weights."""
-    stage, address, stopping = Stage(path, experiment), free_address(path, "act"), threading.Event()
-    Keys.of(path).grant(path, stage.server.address, act=address)
-    stage.publish(networks)
-
-    def serve():
-        while not stopping.is_set():
-            stage.server.step(0.001)
-            service.step(0.001)
-
-    with closing(stage.server), closing(InferenceServer(experiment, stage.role_context(), address)) as service:
-        thread = threading.Thread(target=serve)
-        thread.start()
-        try:
-            with repertory.connect(path / "connection.json") as client:
-                yield client
-        finally:
-            stopping.set()
-            thread.join()
-
-
 def exported(path, sample=False):
     list(export(path, "latest", path / "policy.onnx", None, sample))
     return session(path / "policy.onnx")
 
 
 def test_no_built_in_algorithm_is_left_out():
-    assert ALGORITHMS.keys() == {*SERVED, *SEARCHES, "self-play"} - {"ppo-lstm", "impala-lstm"}
+    assert ALGORITHMS.keys() == {*SERVED, *SEARCHES, "self-play", "mappo"} - {"ppo-lstm", "impala-lstm"}
 
 
 @pytest.mark.parametrize("name", SERVED)

@@ -1,12 +1,19 @@
-"""Runs with random weights, and their exported files."""
+"""Runs with random weights, their exported files, and a server of their actions."""
+
+import threading
+from contextlib import closing, contextmanager
 
 import onnx
 import torch
+from harness import Stage
 
+import repertory
+from actors.inference_server import InferenceServer
 from protocol.formats.checkpoint import Checkpoint, Counters
 from protocol.formats.run_folder import RunFolder
 from protocol.messages import WeightsInfo
-from repertory._launch.build import build_experiment
+from protocol.transport.access import Keys, free_address
+from repertory._launch.build import build_experiment, record_spaces
 from repertory._launch.config import read_settings
 from repertory._launch.trust import record_launched
 from repertory.networks.inference import onnxruntime  # imported there with its telemetry off
@@ -21,6 +28,7 @@ def store_run(folder, preset, changes=None):
     for parameter in networks.parameters():
         scale = 2 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1
         parameter.data = torch.randn_like(parameter) * scale
+    record_spaces(run, experiment)
     run.write_config(experiment.run)
     record_launched(experiment.run)
     run.checkpoints.mkdir()
@@ -37,3 +45,26 @@ def session(path):
     loaded = onnxruntime.InferenceSession(path)
     names = [output.name for output in loaded.get_outputs()]
     return lambda **inputs: dict(zip(names, loaded.run(None, inputs), strict=True))
+
+
+@contextmanager
+def serving(path, experiment, networks):
+    """A client of an inference server that has these weights."""
+    stage, address, stopping = Stage(path, experiment), free_address(path, "act"), threading.Event()
+    Keys.of(path).grant(path, stage.server.address, act=address)
+    stage.publish(networks)
+
+    def serve():
+        while not stopping.is_set():
+            stage.server.step(0.001)
+            service.step(0.001)
+
+    with closing(stage.server), closing(InferenceServer(experiment, stage.role_context(), address)) as service:
+        thread = threading.Thread(target=serve)
+        thread.start()
+        try:
+            with repertory.connect(path / "connection.json") as client:
+                yield client
+        finally:
+            stopping.set()
+            thread.join()

@@ -9,7 +9,7 @@ from protocol.interfaces.inputs import Parts, network_input
 from protocol.settings import EnvSettings
 from repertory.networks.distributions import Categorical, Gaussian, MultiHead
 from repertory.networks.normalizers import ObservationNormalizer, RewardNormalizer
-from repertory.networks.statistics import RunningMoments, Standardizer
+from repertory.networks.statistics import RowStandardizer, RunningMoments, Standardizer
 from repertory.networks.support import Support
 
 ALONE = SimpleNamespace(sum_over_learners=lambda tensor: tensor, max_over_learners=lambda tensor: tensor)
@@ -46,6 +46,14 @@ def test_a_sentinel_leaves_the_other_readings_apart(sentinels, first):
     low, high, *far = standardised(batches[::-1] if first else batches, [1, 2, *sentinels])
     assert (low, high) == pytest.approx((-1, 1))
     assert all(10 < abs(value) <= 15 for value in far)
+
+
+def test_rows_that_age_and_padding_leave_the_other_rows_apart():
+    standardizer, present = RowStandardizer(2), torch.arange(300) < 100
+    ages = torch.cat([torch.linspace(-1, 1, 80), torch.linspace(50, 500, 20), torch.zeros(200)])
+    standardizer.update(torch.stack([ages, (ages > 1).float()], 1), ALONE, present)
+    low, high = standardizer(torch.tensor([[-1.0, 0], [1, 1]]))
+    assert (high - low).tolist() == pytest.approx([1.6, 2.5], abs=0.1)  # a flag keeps its standard deviation of 0.4
 
 
 def test_two_rare_values_stay_apart():
