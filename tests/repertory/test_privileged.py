@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 from exported import serving, session, store_run
+from harness import turns
 from varying import RUN, SIZES, Relay
 
 import repertory
+from actors.actor import Actor
 from actors.environments.multi_agent.seats import Seats
 from actors.evaluation.several_agents import lineup_of
+from learner.loop import Learner
 from protocol.interfaces.inputs import Parts
 from protocol.interfaces.members import member_tasks
 from protocol.interfaces.policy import Explore
@@ -23,12 +26,14 @@ TEAM = RUN | {"algorithm.lstm": 16, "algorithm.unroll_length": 4, "stop.updates"
 SEEN = np.float32(np.random.default_rng(0).normal(0, 5, size=(16, 2)))
 
 
-@pytest.mark.parametrize(("name", "changes"), [("ppo", {}), ("ppo", {"algorithm.lstm": 4}), ("sac", {}), ("dqn", {})])
+@pytest.mark.parametrize(
+    ("name", "changes"), [("ppo", {}), ("ppo", {"algorithm.lstm": 4}), ("sac", {}), ("impala", {})]
+)
 def test_no_privileged_value_changes_an_action_and_no_agent_asks_for_one(name, changes, tmp_path):
-    changes = changes | {"env.id": "varying:Secret", "env.kwargs.continuous": name != "dqn"}
+    changes = changes | {"env.id": "varying:Secret", "env.kwargs.continuous": True}
     experiment, networks = store_run(tmp_path, name, changes)
     algorithm = experiment.algorithm()
-    assert list(algorithm.task.parts) == ([] if name == "dqn" else ["privileged"])
+    assert list(algorithm.task.parts) == ([] if name == "impala" else ["privileged"])
 
     def actions(secret, explore):
         torch.manual_seed(0)
@@ -118,7 +123,7 @@ def test_agents_that_share_their_rewards_get_mappo(env, kwargs, preset):
     ("preset", "changes"),
     [
         ("mappo", {}),
-        ("mappo", {"env.kwargs": {"has_state": False, "cut_off": True}, "env.policies": {"a": "first", "b": "second"}}),
+        ("mappo", {"env.kwargs": {"has_state": False}, "env.policies": {"a": "first", "b": "second"}}),
         ("ppo-self-play", {"algorithm.pool_size": 1, "algorithm.pool_every": 5, "stop.updates": 100}),
     ],
 )
@@ -148,6 +153,23 @@ def test_each_seat_remembers_in_training_evaluation_load_act_and_the_export(pres
                 assert outputs["probabilities"][0] == pytest.approx(probabilities, abs=1e-4)
                 seen = env.step({"first": 0, "second": 0})[0]["second"]
             assert probabilities.argmax() == env.cues[1]
+
+
+def test_at_a_time_limit_a_seat_bootstraps_from_the_final_state_with_its_memory(stage):
+    changes = {"env.id": "varying:Relay", "env.kwargs.cut_off": True, "actors.environments": 1, "learner.batch_size": 1}
+    staged, rows = stage(changes | {"algorithm.unroll_length": 8, "algorithm.lstm": 2}, "mappo"), []
+    with closing(Actor(staged.experiment, staged.role_context())) as actor:
+        with closing(Learner(staged.experiment, staged.role_context())) as learner:
+            learner.on_update = lambda job, batches: rows.append(batches["unrolls"].data)
+            while len(rows) < 2:
+                turns(1, actor, learner)
+    for data in rows:
+        played = int((~data["last/shared"][0, :, 0]).nonzero().max()) + 1
+        times = data["privileged/state/shared"][0, :played, 0, 2]
+        assert times.diff().remainder(4).eq(1).all() and 3 in times
+        assert data["first/shared"][0, :played, 0].equal(times == 0)
+        assert data["cut_off/shared"][0, :played, 0].equal(times == 3)
+        assert bool(data["state/shared"].any()) == (times[0] > 0) or times[0] == 3
 
 
 def test_an_openspiel_agent_with_memory_keeps_one_for_each_player(tmp_path):
