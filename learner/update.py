@@ -121,11 +121,12 @@ class TrainingContext(Context):
         return self._apply_together(update, columns, 1) if self._can_record(update) else super().apply(update, columns)
 
     def apply_in_parts(self, update: Update, columns: Columns, parts: int) -> Loss:
-        if not self._can_record(update):
+        rows = len(next(iter(columns.values())))
+        if parts > rows or not self._can_record(update):
             return super().apply_in_parts(update, columns, parts)
         most = MOST_STEPS_IN_A_CALL.get(self.device.type, 1)
         together = next(steps for steps in range(most, 0, -1) if parts % steps == 0)
-        size, longer = divmod(len(next(iter(columns.values()))), parts)
+        size, longer = divmod(rows, parts)
         for first in range(0, parts, together):  # each group divides into the slices that `minibatches` would give
             start, stop = (part * size + min(part, longer) for part in (first, first + together))
             loss = self._apply_together(update, {name: own[start:stop] for name, own in columns.items()}, together)

@@ -220,9 +220,16 @@ def renders(settings: EnvSettings) -> bool:
     """Whether the environment can render RGB arrays."""
     creator = creator_of(find_source(settings.name))
     metadata = getattr(creator, "metadata", None)
-    if not isinstance(metadata, Mapping) or "rgb_array" not in metadata.get("render_modes", ()):
-        return False
-    parameters = inspect.signature(creator).parameters.values()
+    return (
+        isinstance(metadata, Mapping)
+        and "rgb_array" in metadata.get("render_modes", ())
+        and takes_render_mode(settings)
+    )
+
+
+def takes_render_mode(settings: EnvSettings) -> bool:
+    creator = creator_of(find_source(settings.name))
+    parameters = inspect.signature(creator).parameters.values() if creator else ()
     return any(parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 

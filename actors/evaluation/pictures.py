@@ -5,6 +5,7 @@ import math
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
+from protocol.interfaces.task import Task
 from protocol.transport.packing import Array
 
 SIDE = 400  # approximate length of a picture's longer side, in pixels
@@ -24,12 +25,19 @@ def from_pixels(pixels: Array) -> Image.Image:
     return image.resize((math.ceil(zoom * image.width), math.ceil(zoom * image.height)), resampling)
 
 
+def shown_part(task: Task) -> str:
+    """The part of an observation that a video shows: an image if there is one."""
+    parts = task.for_policy.parts
+    images = (name for name, part in parts.items() if part.kind == "image")
+    return next(images, next(iter(parts)) if task.blank else "observation")
+
+
 def from_frame(frame: Array, scale: float) -> Image.Image:
-    """Draw an observation: an image, [height, width, planes], in colour, and a vector as a bar chart."""
+    """Draw an observation: an image, [height, width, planes], in colour, and anything else as a bar chart."""
     if frame.ndim == 3:
         planes = (scale * frame).clip(0, 1)
         return from_pixels((planes @ _plane_colours(frame.shape[2])).clip(0, 1))
-    return _bar_chart(frame)
+    return _bar_chart(frame.ravel())
 
 
 def _plane_colours(count: int) -> Array:

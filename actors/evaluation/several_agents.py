@@ -12,6 +12,7 @@ from torch import nn
 from actors.environments.info_columns import SUCCESS
 from actors.environments.multi_agent.making import openspiel_env
 from actors.environments.multi_agent.seats import RandomPolicy, Seats
+from actors.environments.registry import takes_render_mode
 from actors.environments.side_by_side.processes import Calls
 from actors.environments.side_by_side.several_agents import SeatsApart
 from actors.evaluation import pictures
@@ -187,8 +188,9 @@ class SeveralAgents(Mode):
 
     def record(self, seed: Seed, explore: Explore | None, max_steps: int = 0) -> Work[Recording]:
         hide_pygame()
-        with closing(SeatGames(self.algorithm, rendering(self.run.env), 1)) as arena:
-            film = Film(partial(self._picture, arena.seats))
+        can_render = self.task.has_states or takes_render_mode(self.run.env)
+        with closing(SeatGames(self.algorithm, rendering(self.run.env) if can_render else self.run.env, 1)) as arena:
+            film = Film(partial(self._picture if can_render else self._as_seen, arena.seats))
             arena.seats.on_game_over = lambda env: film.end()  # the next game begins within the same step
             results = yield from play(arena, [self._lineup], alone(1, len(self.task.agents)), seed, film.on_step)
         returns = ", ".join(f"{one:g}" for one in results.returns[0])
@@ -199,6 +201,13 @@ class SeveralAgents(Mode):
         if picture is None:
             raise InputError(f"environment {self.task.name!r} renders nothing in the mode rgb_array")
         return picture if isinstance(picture, str) else pictures.from_pixels(picture)
+
+    def _as_seen(self, seats: Seats) -> Image | str:
+        """The view of the first agent that is to act."""
+        name, views = next(iter(seats.views.items()))
+        task = self.algorithm.members[name].task
+        column = pictures.shown_part(task)
+        return pictures.from_frame(views.situation.frames[column][0, -1], task.all_parts[column].scale)
 
     def close(self) -> None:
         self._kept.close()

@@ -104,9 +104,7 @@ class SingleAgent(Mode):
             lambda count: Episodes(make_environments(run, task, count), run.evaluation),
             lambda lane: Episodes(EnvironmentApart(run, task, lane), run.evaluation),
         )
-        images = (name for name, part in task.for_policy.parts.items() if part.kind == "image")
-        sets = (name for name, part in task.for_policy.parts.items() if task.blank)
-        self._shown = next(images, next(sets, "observation"))  # the part of an observation that a video shows
+        self._shown = pictures.shown_part(task)
 
     def scorer(self, context: ScorerContext) -> Scorer:
         self.kept.repeatable = context.role.repeatable
@@ -151,9 +149,7 @@ class SingleAgent(Mode):
         return Recording.of([self._draw(frame) for frame in film.frames], caption)
 
     def _draw(self, observation: Array) -> Image:
-        return pictures.from_frame(
-            observation if observation.ndim == 3 else observation.ravel(), self.task.all_parts[self._shown].scale
-        )
+        return pictures.from_frame(observation, self.task.all_parts[self._shown].scale)
 
     def close(self) -> None:
         self.kept.close()

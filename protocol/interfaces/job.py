@@ -95,6 +95,8 @@ class Update:
 
 
 def minibatches(columns: Columns, parts: int) -> list[Columns]:
+    if parts > (rows := len(next(iter(columns.values())))):
+        raise InputError(f"{rows:,} rows cannot be divided into {parts:,} minibatches. Give fewer `parts`")
     split = [column.tensor_split(parts) for column in columns.values()]
     return [dict(zip(columns, minibatch, strict=True)) for minibatch in zip(*split, strict=True)]
 

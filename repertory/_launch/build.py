@@ -95,7 +95,9 @@ def stored_experiment(
         nearest = recorded.get(env.name) or next(iter(recorded.values()), None)
         if resizes and nearest and resizable(nearest):
             check_environments()
-            return describe_resized(env, nearest)
+            if find_algorithm(str(settings.algorithm["name"])).fits_any_rows:
+                return describe_resized(env, nearest)
+            return describe_again(env, nearest, nearest.reading)
         if env.name not in recorded:  # a board game, or another environment to evaluate in
             check_environments()
             readings = [replace(spaces.reading, masks="unknown") for spaces in recorded.values()]

@@ -10,6 +10,7 @@ class MAPPO(SeatPPO):
     cooperates = True
     defaults: ClassVar[Mapping[str, Any]] = {
         **SeatPPO.defaults,
+        "algorithm.hidden": [128, 128],
         "algorithm.activation": "relu",
         "algorithm.gamma": 0.99,
         "algorithm.gae_lambda": 0.8,
@@ -17,12 +18,11 @@ class MAPPO(SeatPPO):
         "algorithm.lstm": 64,
         "algorithm.held_noise": 1,
         "algorithm.unroll_length": 16,
-        "algorithm.epochs": 4,
-        "algorithm.minibatches": 2,
+        "algorithm.minibatches": 4,
         "algorithm.clip": 0.2,
-        "algorithm.entropy_bonus": {"start": 0.02, "end": 0},
+        "algorithm.entropy_bonus": {"start": 0.01, "end": 0},
         "actors.environments": 32,
-        "learner.batch_size": 32,
+        "learner.batch_size": 64,
         "learner.learning_rate": {"start": 2e-3, "end": 0},
         "evaluation.episodes": 100,
         "stop.steps": 2_000_000,

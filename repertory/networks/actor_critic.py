@@ -11,7 +11,7 @@ from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Schedule
 from repertory.networks.bodies import NormalizedBodySettings, leading
 from repertory.networks.distributions import ActionDistribution, Categorical
-from repertory.networks.lstm import unroll_lstm
+from repertory.networks.lstm import chrono_lstm, unroll_lstm
 
 
 class ActorCritic(nn.Module):
@@ -22,7 +22,9 @@ class ActorCritic(nn.Module):
         self.normalizer = settings.observation_normalizer(task)
         self.body = settings.body_for(task)
         self.lstm_units = lstm_units
-        self.core = nn.LSTMCell(self.body.common, lstm_units) if lstm_units else None
+        # One of several agents must keep what it saw before the others can learn to rely on it, so it starts able to.
+        core = chrono_lstm if task.agents else nn.LSTMCell
+        self.core = core(self.body.common, lstm_units) if lstm_units else None
         # The heads see the body's output beside the core's, so that what needs no memory is learned as fast as without.
         self.features = self.body.features + lstm_units
         self.common = self.body.common + lstm_units  # the first of the features, which belong to no single action

@@ -165,6 +165,15 @@ def test_steps_are_compiled_one_by_one_first_and_joined_only_in_a_run_that_repay
     assert ("Regression.loss for 4 steps a call now runs compiled" in later) == joined
 
 
+def test_more_parts_than_rows_are_refused():
+    class TooMany(Regression):
+        def step(self, batches, context):
+            context.apply_in_parts(self.update, batches, 17)
+
+    with pytest.raises(repertory.InputError, match="16 rows cannot be divided into 17"):
+        trained(TooMany)
+
+
 def test_without_a_compiler_it_stays_eager_and_says_what_one_would_gain(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (line,) = assert_trains_as_eagerly("cpu")

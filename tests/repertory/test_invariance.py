@@ -154,14 +154,14 @@ def test_the_order_of_a_dicts_keys_does_not_matter(train, name):
 @pytest.mark.parametrize("form", ["stacked", "table", "graph"])
 def test_the_order_of_a_sets_rows_and_its_padding_do_not_matter(name, form, tmp_path):
     """The action is no pointer here. With a limit of 9 or of 40 rows, the same weights fit."""
-    changes = {"env.id": "varying:Glance", "env.kwargs.form": form, "env.max_rows": 9}
+    changes = {"env.id": "varying:Glance", "env.kwargs.form": form, "env.max_rows": 9, "env.sets.jobs": "pooled"}
     _, networks = store_run(tmp_path, small(name), changes)
     values = []
     for limit, order in ((9, [0, 1, 2, 3, 4, 5]), (40, [4, 2, 5, 0, 3, 1])):
         algorithm = build_experiment(read_settings(small(name), changes | {"env.max_rows": limit})).algorithm()
         agent = Agent(algorithm, algorithm.policy(networks, None))
         seen = Glance(form).shuffled(order)
-        values.append(agent.probabilities(seen)[0] if name == "bc" else agent.value(seen))
+        values.append(agent.probabilities(seen)[0] if name in ("bc", "ppo") else agent.value(seen))
     assert values[0] == pytest.approx(values[1], rel=1e-4) and values[0] != 0
 
 

@@ -18,11 +18,12 @@ from protocol.interfaces.inputs import Parts
 from protocol.interfaces.members import member_tasks
 from protocol.interfaces.policy import Explore
 from protocol.interfaces.task import Situation
+from repertory._api.evaluation import record_episode
 from repertory._api.loading import open_checkpoint
 from repertory._commands.export import export
 from repertory._launch.defaults import choose_preset
 
-TEAM = RUN | {"algorithm.lstm": 16, "algorithm.unroll_length": 4, "stop.updates": 60}
+TEAM = RUN | {"algorithm.lstm": 16, "algorithm.unroll_length": 4, "algorithm.minibatches": 2, "stop.updates": 60}
 SEEN = np.float32(np.random.default_rng(0).normal(0, 5, size=(16, 2)))
 
 
@@ -158,11 +159,11 @@ def test_each_seat_remembers_in_training_evaluation_load_act_and_the_export(pres
 def test_at_a_time_limit_a_seat_bootstraps_from_the_final_state_with_its_memory(stage):
     changes = {"env.id": "varying:Relay", "env.kwargs.cut_off": True, "actors.environments": 1, "learner.batch_size": 1}
     staged, rows = stage(changes | {"algorithm.unroll_length": 8, "algorithm.lstm": 2}, "mappo"), []
-    with closing(Actor(staged.experiment, staged.role_context())) as actor:
-        with closing(Learner(staged.experiment, staged.role_context())) as learner:
-            learner.on_update = lambda job, batches: rows.append(batches["unrolls"].data)
-            while len(rows) < 2:
-                turns(1, actor, learner)
+    actor, learner = (role(staged.experiment, staged.role_context()) for role in (Actor, Learner))
+    with closing(actor), closing(learner):
+        learner.on_update = lambda job, batches: rows.append(batches["unrolls"].data)
+        while len(rows) < 2:
+            turns(1, actor, learner)
     for data in rows:
         played = int((~data["last/shared"][0, :, 0]).nonzero().max()) + 1
         times = data["privileged/state/shared"][0, :played, 0, 2]
@@ -170,6 +171,12 @@ def test_at_a_time_limit_a_seat_bootstraps_from_the_final_state_with_its_memory(
         assert data["first/shared"][0, :played, 0].equal(times == 0)
         assert data["cut_off/shared"][0, :played, 0].equal(times == 3)
         assert bool(data["state/shared"].any()) == (times[0] > 0) or times[0] == 3
+
+
+def test_a_team_that_cannot_render_is_shown_as_an_agent_sees_it(tmp_path):
+    store_run(tmp_path, "mappo", {"env.id": "varying:Relay"})
+    frames = record_episode(tmp_path, "latest", 0).frames
+    assert len({frame.tobytes() for frame in frames}) == 3
 
 
 def test_an_openspiel_agent_with_memory_keeps_one_for_each_player(tmp_path):

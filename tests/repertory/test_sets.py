@@ -68,7 +68,10 @@ def test_a_pointer_is_learned_and_works_on_larger_sets(train, name, form, change
 
 
 def test_networks_that_fit_one_size_learn_too_and_refuse_another(train):
-    agent = repertory.load(train("r2d2", "Pick"))
+    run = train("r2d2", "Pick")
+    agent = repertory.load(run)
+    with pytest.raises(repertory.InputError, match="past the limit of 6"):
+        repertory.evaluate(run, 1, settings={"env.kwargs": {"slots": 15, "least": 10}})
     assert score(agent, Pick()) > 0.9
     with pytest.raises(repertory.InputError, match=r"observation/jobs has \d+ rows, past the limit of 6"):
         score(agent, Pick(slots=15, least=10))

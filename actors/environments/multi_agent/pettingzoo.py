@@ -62,7 +62,10 @@ class _Adapter:
         method = getattr(self._env, "state", None)
         try:
             return deepcopy(method()) if callable(method) else None  # a reset may reuse the array
-        except NotImplementedError:  # as PettingZoo's base classes say that there is none
+        except (NotImplementedError, AttributeError) as error:
+            # PettingZoo's base classes say that there is none, in a message that needs the environment's metadata.
+            if isinstance(error, AttributeError) and error.name != "metadata":
+                raise
             return None
 
     def state_space(self) -> AnySpace | None:

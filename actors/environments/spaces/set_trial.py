@@ -154,7 +154,7 @@ class SetTrial:
         if given == "picked" and not spans:
             raise InputError(
                 f"env.sets: {key_of(keys)} cannot be 'picked'. That takes a policy that sees it, and an action head of "
-                "its own with a choice for each row"
+                "its own with a choice for each row, which it lacks where an algorithm joins several heads"
             )
         if shown or given == "picked":
             before, rows = (shown or spans)[0]

@@ -96,7 +96,7 @@ class Padded:
             rows = self.rows(value)
             if len(rows) > self.limit:
                 cure = "Start a run with a higher env.max_rows, and --init-from this one"
-                cure = "No action could pick the others" if self._is_picked else cure
+                cure = "That is the number of choices that its action was trained with" if self._is_picked else cure
                 raise InputError(
                     f"{self._subject} has {len(rows):,} {self.unit}, past the limit of {self.limit:,}. {cure}"
                 )
@@ -117,7 +117,7 @@ class Words(Padded):
 
     def rows(self, value: Any) -> Array:
         if not isinstance(value, str):
-            raise InputError(f"{self._subject} must be a text, and is a {type(value).__name__}")
+            raise InputError(f"{self._subject} must be a text, not {type(value).__name__}")
         return np.array(word_numbers(value, self._characters))
 
 
