@@ -60,6 +60,7 @@ UPDATES = {
     "r2d2": {"env.id": "CartPole-v1"},
     "impala": {"env.id": "CartPole-v1"},
     "ppo-self-play": {"env.id": "openspiel:kuhn_poker"},
+    "mappo": {"env.id": "openspiel:tiny_hanabi"},
     "bc": {"env.id": "CartPole-v1"},
     "dqn-atari": {"actors.environments": 8, "replay.capacity": 10_000},
     "rainbow-minatar": {},

@@ -26,7 +26,7 @@ from actors.environments.spaces.observations import ACHIEVED, DESIRED, Observati
 from actors.environments.spaces.precision import float64_parts, wide_parts
 from actors.environments.spaces.records import from_record, leaves, name_of, to_record
 from actors.environments.spaces.resizing import resizable, resized
-from actors.environments.spaces.set_trial import SetTrial, check_keys
+from actors.environments.spaces.set_trial import COPIES, SetTrial, check_keys
 from actors.environments.vector import Environments
 from protocol.errors import InputError
 from protocol.finite import NotFiniteError
@@ -98,7 +98,7 @@ def _observed_spaces(environments: Environments, settings: EnvSettings, reading:
         batches.append(environments.given)
         always_masked &= bool(environments.masks.given[0] is not None or environments.ended[0])
         if sets:
-            has_mask = environments.masks.given[0] is not None and not environments.ended.any()
+            has_mask = environments.masks.given[0] is not None and not environments.ended[:COPIES].any()
             sets.see(environments.given, environments.masks.allowed if has_mask else None)
     if sets is not None:
         reading = replace(reading, sets=sets.readings())

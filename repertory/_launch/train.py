@@ -57,11 +57,13 @@ def _start_or_continue(
         clear_killed_launch(folder)
         return prepare_new(source, changes, out, began, placement)
 
-    _, given = settings_by_origin({} if source is None else source, changes)
+    preset, given = settings_by_origin({} if source is None else source, changes)
     given.pop("learner.init_from", None)  # the first launch has used it
     settings = open_run(folder.path).settings()
     stored = _subject(settings)
     unchanged = {"learner.init_from": "", "seed": given.get("seed", settings.seed)}
+    if "algorithm.name" not in preset | given:  # the first launch has chosen it
+        unchanged["algorithm.name"] = settings.algorithm["name"]
     wanted = _subject(read_new_settings(source, {**changes, **unchanged})[0])
     if stored != wanted:
         raise InputError(f"{out} holds a run of {stored}, and this command trains {wanted}. Choose another --out")

@@ -14,7 +14,7 @@ from repertory._views.chart import to_png
 SCORES = (
     ("Elo", "evaluation", "elo", "elo_interval"),
     ("Evaluation score", "evaluation", CHOSEN_SCORE, ""),
-    ("Self-play score", "evaluation", "self_play_score", ""),
+    ("The agents' score", "evaluation", "self_play_score", ""),
     ("Evaluation return", "evaluation", "mean_return", "std_return"),
     ("Return while exploring", "learner", "mean_return", ""),
 )

@@ -179,6 +179,17 @@ def test_a_team_that_cannot_render_is_shown_as_an_agent_sees_it(tmp_path):
     assert len({frame.tobytes() for frame in frames}) == 3
 
 
+def test_a_repeated_command_keeps_the_algorithm_of_its_first_launch(tmp_path):
+    settings = RUN | {"stop.updates": 1, "actors.environments": 4, "learner.batch_size": 4}
+    options = {"env": "varying:Relay", "out": tmp_path / "run", "serial": True}
+    repertory.train("ppo-self-play", settings=settings, **options)
+    run = repertory.train(settings=settings | {"stop.updates": 2}, resume=True, **options)
+    assert (run.status()["updates"], repertory.load(run, agent="first").algorithm.run.algorithm["name"]) == (
+        2,
+        "self-play",
+    )
+
+
 def test_an_openspiel_agent_with_memory_keeps_one_for_each_player(tmp_path):
     import pyspiel
 
