@@ -57,6 +57,8 @@ MAX_LOG_RATIO = 5.0  # bounds the loss of an action that the policy has come to 
 LSTM_UNITS = 64  # where `lstm = "auto"` finds that a core is needed
 NOVELTY_DECAY = 0.9  # of a new observation's credit, for each step back
 NOTICEABLE_BONUS = 0.05  # from which the log mentions novelty
+POINTER_GAMMA = 0.997
+PUT_OFF = "The action picks a row, and under a short horizon it would pay to leave costly ones waiting"
 LENGTHENED = "Episodes pay early and little after, so algorithm.gamma has risen to make the horizon ten episodes"
 SURVIVING = "Episodes last three times as long as at first, so algorithm.gamma rises with them, up to 0.995"
 EXPLORING = "No reward has come yet. Until some do, steps to observations that are new in their episode are favoured"
@@ -242,6 +244,8 @@ class PPO(Algorithm[PPOSettings]):
     def choices(self, trials: Trials) -> list[Choice]:
         """A stack of observations where one is enough, as that learns sooner and runs faster than an LSTM."""
         choices = held_noise_choices(self.settings.held_noise, trials)
+        if self.task.pointer and self.settings.gamma == self.settings.gae_lambda == "auto":
+            choices.append(Choice({"algorithm.gamma": POINTER_GAMMA, "algorithm.gae_lambda": 0.9}, PUT_OFF))
         if self.settings.lstm != "auto" or self.settings.body or not (needed := trials.memory()):
             return choices
         core = {"env.history": needed.frames} if needed.frames else {"algorithm.lstm": LSTM_UNITS}

@@ -67,6 +67,13 @@ def test_a_pointer_is_learned_and_works_on_larger_sets(train, name, form, change
     assert repertory.evaluate(run, 20, settings={"env.kwargs": larger}, sample=False)["mean_return"] > 0.85
 
 
+@pytest.mark.parametrize(
+    ("env", "given", "gamma"), [("Pick", {}, 0.997), ("Pick", {"algorithm.gamma": 0.5}, 0.5), ("Spot", {}, "auto")]
+)
+def test_ppo_looks_further_ahead_where_a_row_can_be_left_waiting(train, env, given, gamma):
+    assert repertory.load(train("ppo", env, changes=given | {"stop.updates": 1})).algorithm.settings.gamma == gamma
+
+
 def test_networks_that_fit_one_size_learn_too_and_refuse_another(train):
     run = train("r2d2", "Pick")
     agent = repertory.load(run)
