@@ -25,7 +25,7 @@ from actors.environments.spaces.records import (
     name_of,
     part_at,
 )
-from actors.environments.spaces.sets import Nothing, has_varying_length, set_encoders
+from actors.environments.spaces.sets import Nothing, has_varying_length, is_code, set_encoders
 from protocol.errors import InputError, unknown
 from protocol.formats.spaces import Reading, SetReading, SetRole
 from protocol.interfaces.task import EDGES
@@ -35,6 +35,8 @@ from protocol.transport.packing import Array
 COPIES = 8  # of each batch, that are looked at
 LEAST_ROWS, LEAST_WORDS = 32, 16  # of a limit
 ROOM = 4  # a limit allows so many times the most rows that the trial saw, and half as many times the words
+WORD_LENGTH, MOST_DECLARED_WORDS = 4, 128  # for a limit that a Text's own length suggests
+LEAST_UNPADDED = 6  # rows. Fewer that are always there may match a head's size by chance, as four moves do four ghosts
 EDGES_PER_NODE = 4  # the least that a limit allows
 
 
@@ -88,37 +90,32 @@ class SetTrial:
 
     def _is_candidate(self, keys: Keys, space: AnySpace) -> bool:
         is_table = isinstance(space, spaces.Box) and len(space.shape) == 2
-        has_rows = is_table or (has_varying_length(space) and not isinstance(space, spaces.Text))
+        has_items = has_varying_length(space) and not isinstance(space, spaces.Text)
         given = self._settings.sets.get(key_of(keys))
+        if given is None and is_table:
+            return self._reading.finds_tables and not image_at(keys, space, self._settings.channels, "float32")
         if given is None:
-            is_image = image_at(keys, space, self._settings.channels, "float32") is not None
-            return (
-                (is_table and self._reading.finds_tables and not is_image)
-                or has_rows != is_table
-                or _may_be_text(space)
-            )
-        if not {"flat": isinstance(space, spaces.Box), "words": _may_be_text(space)}.get(given, has_rows):
-            needed = {"flat": "a Box", "words": "a text"}.get(given, "a Sequence, a Graph or a Box with two axes")
+            return has_items or _may_be_text(space)
+        needs = {"flat": (isinstance(space, spaces.Box), "a Box"), "words": (_may_be_text(space), "a text")}
+        suits, needed = needs.get(given, (is_table or has_items, "a Sequence, a Graph or a Box with two axes"))
+        if not suits:
             raise InputError(f"env.sets: {key_of(keys)} cannot be {given!r}, which takes {needed}")
         return given != "flat"
 
     def _unjudged(self, keys: Keys) -> SetReading:
-        return SetReading(
-            name_of("observation", keys), "words" if _may_be_text(self._seen[keys].space) else "pooled", 1
-        )
+        role: SetRole = "words" if _may_be_text(self._seen[keys].space) else "pooled"
+        return SetReading(name_of("observation", keys), role, rows=1)
 
     def see(self, observations: Any, legal: Array | None) -> None:
         """Take a batch of observations, with the environment's own masks if it gave them."""
         for keys, seen in self._seen.items():
-            encoders, is_known = (
-                self._encoders[keys],
-                isinstance(seen.space, spaces.Text) or not _may_be_text(seen.space),
-            )
+            encoders = self._encoders[keys]
             for index, value in enumerate(part_at(observations, keys)[:COPIES]):
-                if value is not Nothing and (isinstance(value, str) or is_known):
-                    seen.rows.append(encoders[""].rows(value))
-                    seen.legal.append(None if legal is None else legal[index].copy())
-                    seen.edges = max(seen.edges, len(encoders[EDGES].rows(value)) if EDGES in encoders else 0)
+                if value is Nothing or (_is_users_own(seen.space) and not isinstance(value, str)):
+                    continue
+                seen.rows.append(encoders[""].rows(value))
+                seen.legal.append(None if legal is None else legal[index].copy())
+                seen.edges = max(seen.edges, len(encoders[EDGES].rows(value)) if EDGES in encoders else 0)
 
     def readings(self) -> tuple[SetReading, ...]:
         given = self._settings.sets
@@ -138,7 +135,9 @@ class SetTrial:
         seen = self._seen[keys]
         limit = self._settings.max_rows or _limit(ROOM // 2 * seen.most, LEAST_WORDS)
         if isinstance(seen.space, spaces.Text):
-            limit = min(limit, max(seen.space.max_length, 1))
+            longest = max(seen.space.max_length, 1)
+            likely = longest if is_code(seen.space) else longest // WORD_LENGTH
+            limit = min(longest, self._settings.max_rows or max(limit, min(likely, MOST_DECLARED_WORDS)))
         elif key_of(keys) not in self._settings.sets and len({rows.tobytes() for rows in seen.rows}) < 2:
             return None
         return replace(self._unjudged(keys), rows=limit)
@@ -188,16 +187,18 @@ class SetTrial:
         actions = self._actions
         sizes = [*actions.sizes, *(size for part in actions.parts.values() for size in part.shape)]
         if not isinstance(seen.space, spaces.Box):
-            is_symbol = isinstance(seen.space, spaces.Sequence) and isinstance(
-                seen.space.feature_space, spaces.Discrete
-            )
+            is_symbol = isinstance(getattr(seen.space, "feature_space", None), spaces.Discrete)
             return is_symbol or any(size >= max(seen.most, 3) for size in sizes)
         has_gaps = any(np.count_nonzero(np.diff(present)) > 1 for present in seen.present)
         return not has_gaps or any(size - seen.most in (0, 1) for size in sizes)
 
 
+def _is_users_own(space: AnySpace) -> bool:
+    return not (is_flattenable(space) or item_spaces(space))
+
+
 def _may_be_text(space: AnySpace) -> bool:
-    return isinstance(space, spaces.Text) or not (is_flattenable(space) or item_spaces(space))
+    return isinstance(space, spaces.Text) or _is_users_own(space)
 
 
 def _limit(rows: int, least: int) -> int:
@@ -213,8 +214,9 @@ def _mask_follows(seen: _Seen, start: int, rows: int) -> bool:
     ]
     if len({legal.tobytes() for _, legal in pairs}) < 2:
         return False
-    if isinstance(seen.space, spaces.Box) and all(one.all() for one, _ in pairs):
-        return False  # nothing shows that it is padded
+    is_always_full = all(np.count_nonzero(one) == rows for one, _ in pairs)
+    if is_always_full and (isinstance(seen.space, spaces.Box) or rows < LEAST_UNPADDED):
+        return False
     return not any((legal & ~np.pad(one, (0, rows - len(one)))).any() for one, legal in pairs)
 
 

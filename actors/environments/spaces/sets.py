@@ -59,6 +59,11 @@ def has_varying_length(space: AnySpace) -> bool:
     return fixed or isinstance(space, spaces.Text)
 
 
+def is_code(space: AnySpace) -> bool:
+    """Whether it is a Text that has no blank among its characters, each of which then counts as a word."""
+    return isinstance(space, spaces.Text) and " " not in space.character_set
+
+
 @lru_cache(maxsize=4096)
 def word_numbers(text: str, characters: bool = False) -> tuple[int, ...]:
     """The numbers that networks get for a text's words, or for its `characters`. None is 0."""
@@ -106,13 +111,13 @@ class Padded:
 
 
 class Words(Padded):
-    """A text. One whose space has no blank among its characters is a code, and each character counts as a word."""
+    """A text, as the numbers of its words."""
 
     unit = "words"
 
     def __init__(self, environment: str, keys: Keys, space: AnySpace, limit: int) -> None:
         super().__init__(environment, keys, limit)
-        self._characters = isinstance(space, spaces.Text) and " " not in space.character_set
+        self._characters = is_code(space)
         self.part = Part(Field("int32", (limit,), compressed=True), "words")
 
     def rows(self, value: Any) -> Array:

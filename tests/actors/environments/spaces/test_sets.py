@@ -95,6 +95,19 @@ def test_one_of_several_heads_can_point_and_a_last_choice_can_wait(tried):
     assert role(tried(ITEMS, items, 4, lambda rows: np.arange(4) != len(rows) - 1)[0]) == "ordered"
 
 
+@pytest.mark.parametrize(("count", "expected"), [(4, "ordered"), (9, "picked")])
+def test_rows_that_are_always_there_make_a_pointer_only_if_they_are_too_many_for_chance(tried, count, expected):
+    task, _ = tried(
+        ITEMS, lambda random: np.float32(random.normal(size=(count, 2))), count, lambda rows: rows[:, 0] > -1
+    )
+    assert role(task) == expected
+
+
+def test_a_text_has_room_for_what_its_space_declares(tried):
+    for space, limit in ((spaces.Text(50), 50), (spaces.Text(200, charset="ab "), 50), (spaces.Text(10**6), 128)):
+        assert tried(space, lambda random: "ab")[0].parts["observation/part"].frame.shape == (limit,)
+
+
 def test_the_user_may_name_a_role_that_the_space_allows(tried):
     assert tried(ITEMS, items, 4, sets={"part": "picked"})[0].pointer == Pointer("observation/part")
     assert role(tried(TABLE, scattered, sets={"part": "flat"})[0]) == "flat"
