@@ -183,4 +183,4 @@ def test_a_run_without_a_record_of_its_spaces_acts_as_it_did_and_resumes(tmp_pat
     (task,) = open_checkpoint(run, "latest")[0].tasks
     assert (run / "spaces.json").exists()
     assert task.spaces.reading.literal_bounds
-    assert not (task.masked or task.images or task.indexed)
+    assert not (task.masked or task.parts or task.indexed)

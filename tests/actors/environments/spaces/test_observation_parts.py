@@ -133,7 +133,7 @@ def test_a_clock_reaches_the_network_whole_from_actors_replay_agents_and_act(sho
 def test_a_grid_of_large_readings_is_an_image_of_float64(shows):
     shows(spaces.Box(0, 4e9, (3, 3, 1), np.float64), lambda episode, step: np.full((3, 3, 1), NOW + step))
     task = describe(SHOWS, NEW)
-    assert play(task, 1)[1].situation.images["observation/part"].max() == NOW + 1
+    assert play(task, 1)[1].situation.parts["observation/part"].max() == NOW + 1
     assert task.frame.dtype == "float32"
 
 
