@@ -66,6 +66,7 @@ class Inference:
         self._use_bfloat16 = rounded and convolutional and not quantize and has_bfloat16(self._device)
         self._calibration = Calibration() if quantize and convolutional else None
         self._model: onnx.ModelProto | None = None
+        self._used: set[str] = set()  # the inputs that tracing has kept
         self._session: Any = None
         self._session_load_count = -1
         if network not in _load_counts:
@@ -101,10 +102,13 @@ class Inference:
             self._session_load_count = load_count
         slices = []
         for start in range(0, len(inputs[0]), self._slice):
-            slices.append(self._session.run(None, _named([array[start : start + self._slice] for array in inputs])))
+            slices.append(self._session.run(None, self._feed([array[start : start + self._slice] for array in inputs])))
         if len(slices) == 1:
             return slices[0]  # type: ignore[no-any-return]
         return [np.concatenate(parts) for parts in zip(*slices, strict=True)]
+
+    def _feed(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        return {name: array for name, array in _named(inputs).items() if name in self._used}
 
     def _new_session(self, inputs: Sequence[Array]) -> Any:
         """Start an onnxruntime session with the network's current weights.
@@ -113,13 +117,14 @@ class Inference:
         """
         if self._model is None:
             self._model = trace(self._method, _named(inputs))
+            self._used = {value.name for value in self._model.graph.input}
         weights = self._method.state_dict()
         for initializer in self._model.graph.initializer:
             if initializer.name in weights:
                 initializer.CopyFrom(onnx.numpy_helper.from_array(weights[initializer.name].numpy(), initializer.name))
         if self._calibration is None or not self._calibration.ready:
             return _session(self._model)
-        sample = _named(self._calibration.sample())
+        sample = self._feed(self._calibration.sample())
         return _session(quantized(self._model, lambda probe: _session(probe).run(None, sample)))
 
 

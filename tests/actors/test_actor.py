@@ -179,7 +179,9 @@ def test_a_thousand_publish_and_reload_cycles_keep_memory_and_disk_bounded(stage
     tracemalloc.start()
     turns(1050, actor, learner)
     gc.collect()
-    grown, _ = tracemalloc.get_traced_memory()
+    # A path interns its parts, which may happen to resize the whole process's table of such strings.
+    kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*/pathlib.py")])
+    grown = sum(trace.size for trace in kept.traces)
     tracemalloc.stop()
     assert actor._weights.info.version > 1000
     assert grown < 400_000

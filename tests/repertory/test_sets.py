@@ -111,7 +111,12 @@ def test_word_order_is_learned_and_exported(train, own_space):
 )
 def test_a_recorded_data_set_is_cloned(train, env, kwargs):
     record = pytest.importorskip("repertory._commands.record_dataset").record
-    record(train("ppo", env, kwargs, {"stop.updates": 25}).path, "sets-v0", 100, sample=False)
+    record(
+        train("ppo", env, kwargs, {"stop.updates": 25 if kwargs.get("form") == "graph" else 12}).path,
+        "sets-v0",
+        100,
+        sample=False,
+    )
     clone = repertory.load(train("bc", env, kwargs, dataset="sets-v0"), sample=False)
     assert score(clone, {"Pick": Pick, "Spot": Spot, "Orders": Orders}[env](**kwargs)) > 0.85
 

@@ -55,7 +55,7 @@ def test_an_image_gives_the_same_frame_in_either_channel_order(shape, channels):
     first = encoder_for(spaces.Box(0, 255, moved.shape, np.uint8), channels.replace("last", "first"))
     np.testing.assert_array_equal(last.one(image), image[None])
     np.testing.assert_array_equal(first.one(moved), image[None])
-    assert first.scale == 1 / 255
+    assert first.part.scale == 1 / 255
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_an_image_gives_the_same_frame_in_either_channel_order(shape, channels):
         ({"id": "CartPole-v1", "kwargs": {"gravty": 1}}, "gravty"),
         (
             {"id": "games:Noise-v0", "kwargs": {"space": spaces.Sequence(spaces.Discrete(2))}},
-            "cannot be flattened",
+            "no part that a policy can take",
         ),
     ],
 )
