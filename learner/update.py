@@ -143,8 +143,10 @@ class TrainingContext(Context):
 
     def _steps(self, update: Update, steps: int) -> Function:
         """What makes this many steps, each on a slice of its columns. They become one call where that repays."""
-        key, name = (update.loss, steps, *update.optimizers.values()), _name_of(update.loss)
-        whole_step = partial(self._whole_step, update)
+        key = (update.loss, steps, *update.optimizers.values())
+        if key in self._compiled:
+            return self._compiled[key]
+        name, whole_step = _name_of(update.loss), partial(self._whole_step, update)
         if steps == 1:
             return self._fast(key, name, whole_step)
         separately = Separately(partial(_in_turn, self._steps(update, 1), steps), steps)

@@ -14,7 +14,7 @@ from actors.environments.contract import refusing_kwargs
 from actors.environments.copies import Copies
 from actors.environments.hindsight import has_goals, shows_goals
 from actors.environments.ids import Kind, kind_of
-from actors.environments.multi_agent.state import state_parts
+from actors.environments.multi_agent.state import States
 from actors.environments.normalizing_wrappers import DROPPED
 from actors.environments.registry import find_game, find_source
 from actors.environments.side_by_side.watch import Watch
@@ -199,7 +199,7 @@ def adapters(settings: EnvSettings, spaces: Spaces) -> tuple[Observations, Actio
 def recorded_task(settings: EnvSettings, spaces: Spaces, notices: Sequence[str] = ()) -> Task:
     """The task that `describe` gave when it found these spaces. The environment is neither imported nor started."""
     observations, actions = adapters(settings, spaces)
-    parts = observations.parts | (state_parts(settings, spaces.state) if spaces.state else {})
+    parts = observations.parts | (States(settings, spaces.state).parts if spaces.state else {})
     main, vector = parts.pop("observation"), observations.encoders.get("observation")
     return Task(
         name=settings.name,

@@ -61,7 +61,7 @@ def choose_preset(source: Source, changes: Mapping[str, Any], looks: Looks | Non
     if needs_self_play(environments.each()[0]):
         allow_users_modules(environments.wrappers)
         with suppress(Exception), keeping_global_generators():  # the launch reports why it cannot be played
-            if shares_rewards(environments.each()[0]) and not _foreign_settings(find_algorithm("mappo"), given):
+            if not _foreign_settings(find_algorithm("mappo"), given) and shares_rewards(environments.each()[0]):
                 return "mappo"
         return "ppo-self-play"
     if find_game(environments.each()[0]):

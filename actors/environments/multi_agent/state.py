@@ -14,7 +14,6 @@ from actors.environments.spaces.observations import PRIVILEGED, Observations
 from actors.environments.spaces.records import from_record, to_record
 from actors.environments.spaces.sets import blank
 from protocol.formats.spaces import Reading, Spaces, State
-from protocol.interfaces.task import Part
 from protocol.settings import EnvSettings
 from protocol.transport.packing import Array
 
@@ -77,7 +76,3 @@ class States:
         except ContractError as error:
             raise ContractError(f"has a `state()` that does not fit its `state_space`: it {error}") from None
         return {column: frames[name] for name, column in self._columns.items()}
-
-
-def state_parts(settings: EnvSettings, state: State) -> dict[str, Part]:
-    return States(settings, state).parts
