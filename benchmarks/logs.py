@@ -72,21 +72,13 @@ def pendulum(out, seeds):
 
 
 def hopper(out, seeds):
-    """The logs are of the checkpoint of a `sac` run whose score is nearest to HOPPER_LOG_SCORE."""
+    """The logs are of the first policy of a `sac` run that scores HOPPER_LOG_SCORE."""
     name, env = "hopper-v0", gymnasium.make("Hopper-v5")
     if name not in minari.list_local_datasets():
-        keeping = {"learner.checkpoint_seconds": 2, "learner.keep_every": 1, "learner.keep": 1000}
-        settings = keeping | {"stop.score": HOPPER_LOG_SCORE, "evaluation.every": 10_000}
+        settings = {"stop.score": HOPPER_LOG_SCORE, "evaluation.every": EVERY}
         run = train("sac", out / "hopper", env=env.spec.id, settings=settings)
-        updates = sorted(int(path.name.removeprefix("step-")) for path in run.path.glob("checkpoints/step-*"))
-        misses = {
-            one: abs(repertory.evaluate(run, 10, checkpoint=one, sample=False)["mean_return"] - HOPPER_LOG_SCORE)
-            for one in updates
-            if one > 0.8 * updates[-1]
-        }
-        nearest = min(misses, key=misses.get)
-        print(f"The logged policy scores {score(run, None, checkpoint=nearest):.0f} without noise", flush=True)
-        act = noisy(repertory.load(run, nearest, sample=False), env.action_space)
+        print(f"The logged policy scores {score(run, None, checkpoint='best'):.0f} without noise", flush=True)
+        act = noisy(repertory.load(run, "best", sample=False), env.action_space)
         stored(name, env, episodes(env, act, HOPPER_LOG_STEPS))
     offline(out, name, env.spec.id, seeds)
 

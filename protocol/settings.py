@@ -16,6 +16,7 @@ FORMAT = 2
 NOMINAL_STEPS = 1_000_000
 # Start-up counts towards `stop.minutes`, and could use up all of a short run, which would then fail.
 GRACE_SECONDS = 30.0
+SHORT_EPISODE_STEPS = 200
 ENDLESS_STEPS = 100_000  # after which an episode that has no time limit is taken never to end
 MAX_SET_ROWS = 16_384
 
@@ -191,6 +192,14 @@ class ActorSettings(Section, frozen=True):
             "`auto` does so for one that mostly waits and changes no global, except in `--serial`."
         ),
     ] = "auto"
+    short_episodes: Annotated[
+        int,
+        Meta(
+            ge=0,
+            description="Until the run has this many steps, truncate each copy's episodes but its first after "
+            f"{SHORT_EPISODE_STEPS}, and do not score those. It is for one agent, and no vector environment.",
+        ),
+    ] = 0
     opening_moves: Annotated[
         int, Meta(ge=0, le=1000, description="Largest number of random moves with which an actor opens a board game.")
     ] = 0

@@ -14,8 +14,8 @@ from protocol.interfaces.task import Cut, Situation, Task
 from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Schedule, Section, Settings
 from protocol.tables import Batch, Chunks, Field, TableSpec, Window
+from repertory.algorithms.exploration import HeldNoise, exploration_choices, held_noise_steps
 from repertory.algorithms.goals import Hindsight, hindsight_choices, hindsight_goals
-from repertory.algorithms.held_noise import HeldNoise, held_noise_choices, held_noise_steps
 from repertory.algorithms.loss_job import LossJob
 from repertory.estimators.targets import n_step
 from repertory.networks.actor_critic import ActorCritic, ActorCriticPolicy, episode_starts
@@ -88,10 +88,10 @@ __all__ = [
     "Window",
     "Write",
     "episode_starts",
+    "exploration_choices",
     "follow",
     "frozen_copy",
     "full_precision",
-    "held_noise_choices",
     "held_noise_steps",
     "hindsight_choices",
     "hindsight_goals",

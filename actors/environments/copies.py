@@ -250,6 +250,10 @@ class Copies(VectorEnv[Any, Any, Any]):
         sequence = np.random.SeedSequence([first, self._steps, self._errors_in_a_row[index]])
         return int(sequence.generate_state(1)[0] >> 1)
 
+    def truncate(self, copies: Array) -> None:
+        """End the episodes of those that are True in `copies`, as if the last step had."""
+        self._ended = (self._ended | copies).tolist()
+
     def reset_copy(self, index: int) -> Any:
         """Begin a new episode in one copy, without waiting for the next step. Returns its observation and info."""
         try:

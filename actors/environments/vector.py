@@ -35,7 +35,7 @@ from protocol.formats.spaces import UNTRIED, Reading, Spaces
 from protocol.interfaces.task import OneHots, Situation, compacted
 from protocol.messages import Episode
 from protocol.process.kept import Loan, borrow
-from protocol.settings import EnvSettings
+from protocol.settings import SHORT_EPISODE_STEPS, EnvSettings
 from protocol.tables import Chunks
 from protocol.transport.packing import Array
 
@@ -99,6 +99,7 @@ class Environments:
         self.closing: Closing | None = None  # of the last step
         self.relabelled: list[Chunks] = []  # the episodes whose `last` rows the last step gave, under other goals
         self.raised: dict[int, tuple[float, int, str]] = {}
+        self.short_episodes = False  # see the setting. It may change between steps
         self._info_keys = info_keys
         self._name = settings.name
         self._history = settings.history
@@ -137,6 +138,8 @@ class Environments:
         self.raised = {}
         self.closing = None
         self.ended = np.zeros(self.count, np.bool_)  # the last step ended an episode
+        self._cut_short: Array | None = None  # and did so only for `short_episodes`
+        self._has_a_score = np.zeros(self.count, np.bool_)  # the first episode is whole, as progress is judged by it
         self._restarted: Array | None = None  # the last step also began the next
         self.scores = np.zeros(self.count)
         self.lengths = np.zeros(self.count, np.int64)
@@ -174,6 +177,12 @@ class Environments:
         self.ended = (terminated | truncated) & playing
         self.scores = self.scores * playing + reward
         self.lengths = (self.lengths + 1) * playing
+        self._cut_short = None
+        if self.short_episodes and self._copies:
+            self._has_a_score |= self.ended
+            self._cut_short = self._has_a_score & (self.lengths >= SHORT_EPISODE_STEPS) & ~self.ended
+            self._copies.truncate(self._cut_short)
+            self.ended |= self._cut_short
         with np.errstate(over="ignore"):
             stored_reward = reward.astype(np.float32)
         check_finite(self._name, "a reward", stored_reward, reward)
@@ -218,7 +227,8 @@ class Environments:
 
     def episodes(self) -> list[Episode]:
         """The results of the episodes that the last step ended."""
-        (ended,) = (self.ended & ~self.simulator.unscored if self.simulator else self.ended).nonzero()
+        unscored = self.simulator.unscored if self.simulator else self._cut_short
+        (ended,) = (self.ended if unscored is None else self.ended & ~unscored).nonzero()
         if not len(ended):
             return []
         statistics = self._info_columns.statistics(ended, self.lengths)

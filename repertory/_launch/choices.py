@@ -15,7 +15,7 @@ from protocol.settings import Section
 from protocol.transport.packing import Array
 from repertory._launch.defaults import toml_value
 from repertory._launch.memory_test import needed_memory, present_suffices
-from repertory._launch.random_play import STEPS, Play, can_test, play_randomly
+from repertory._launch.random_play import STEPS, Play, can_test, is_continuing, play_randomly
 
 MAX_TEST_SECONDS = 2.0
 MAX_TEST_SHARE = 0.05  # of a budget of steps
@@ -94,7 +94,15 @@ class RandomTrials:
             return None
         return needed_memory(self._play, may_add_feedback="env.wrappers" not in self._given)
 
+    @property
+    def _explores(self) -> bool:
+        """With continuous actions, from untrained weights."""
+        return bool(self._algorithm.task.continuous) and not self._algorithm.run.learner.init_from
+
+    def is_continuing(self) -> bool:
+        return self._explores and self._play is not None and is_continuing(self._play)
+
     def rewards(self, held_steps: int) -> Array | None:
-        if not self._algorithm.task.continuous or self._algorithm.run.learner.init_from or not self._play:
+        if not self._explores or not self._play:
             return None
         return (self._play if held_steps == 1 else play_randomly(self._algorithm, held_steps)).targets[:, 0].numpy()

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from actors.environments.batched import make_environments
+from actors.environments.copies import Copies
+from actors.environments.vector import Environments
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.task import Task
-from protocol.settings import Section
+from protocol.settings import SHORT_EPISODE_STEPS, Section
 from protocol.transport.packing import Array
 
 STEPS = 2000
@@ -26,6 +28,7 @@ class Play(NamedTuple):
     actions: Tensor  # one-hots, and then continuous values
     targets: Tensor  # the reward, and then the change of each value of the observation
     starts: Tensor  # the index of the first step of each one's episode
+    may_be_cut: bool  # it was a single copy, which can be reset at any step, and no episode terminated
 
 
 def can_test(task: Task) -> bool:
@@ -47,7 +50,7 @@ def play_randomly(
     targets, starts, heads = [], [], len(task.choices)
     with closing(make_environments(algorithm.run, task, 1)) as environments:
         environments.reset(np.random.SeedSequence(0))
-        start = 0
+        start, may_be_cut = 0, isinstance(environments, Environments) and isinstance(environments.vector, Copies)
         while len(observations) < STEPS:
             before = environments.situation.observation[0, -1].astype(np.float64)
             action = environments.random_actions(random)
@@ -61,16 +64,28 @@ def play_randomly(
             actions.append(np.ravel(row["action"]))
             targets.append(np.append(row["reward"], environments.situation.observation[0, -1] - before))
             starts.append(start)
+            may_be_cut &= bool(row["discount"][0])
             if suffices and len(starts) == FIRST_STEPS:
-                play = _as_play(observations, actions, targets, starts, heads)
+                play = _as_play(observations, actions, targets, starts, may_be_cut, heads)
                 if suffices(play):
                     return play
-    return _as_play(observations, actions, targets, starts, heads)
+    return _as_play(observations, actions, targets, starts, may_be_cut, heads)
 
 
-def _as_play(observations: Any, actions: Any, targets: Any, starts: list[int], heads: int) -> Play:
+def is_continuing(play: Play) -> bool:
+    """As `Trials.is_continuing`. Early rewards must be dense, and later ones near their range."""
+    rewards, ages = play.targets[:, 0], torch.arange(len(play.starts)) - play.starts
+    if not play.may_be_cut or not play.starts.any() or ages.max() < 2 * SHORT_EPISODE_STEPS:
+        return False
+    early = rewards[ages < SHORT_EPISODE_STEPS]
+    low, high = early.aminmax()
+    within = (rewards >= low - (high - low)) & (rewards <= high + (high - low))
+    return 2 * len(early.unique()) > len(early) and bool(within.all())
+
+
+def _as_play(observations: Any, actions: Any, targets: Any, starts: list[int], may_be_cut: bool, heads: int) -> Play:
     observed, acted, followed = (
         torch.from_numpy(np.array(one, np.float64)) for one in (observations, actions, targets)
     )
     one_hots = [acted[:, head, None] == acted[:, head].unique() for head in range(heads)]
-    return Play(observed, torch.cat([*one_hots, acted[:, heads:]], 1), followed, torch.tensor(starts))
+    return Play(observed, torch.cat([*one_hots, acted[:, heads:]], 1), followed, torch.tensor(starts), may_be_cut)

@@ -45,8 +45,8 @@ from repertory.extend import (
     Trials,
     Update,
     episode_starts,
+    exploration_choices,
     full_precision,
-    held_noise_choices,
     held_noise_steps,
     network_input,
     tensors_of,
@@ -243,7 +243,7 @@ class PPO(Algorithm[PPOSettings]):
 
     def choices(self, trials: Trials) -> list[Choice]:
         """A stack of observations where one is enough, as that learns sooner and runs faster than an LSTM."""
-        choices = held_noise_choices(self.settings.held_noise, trials)
+        choices = exploration_choices(self, self.settings.held_noise, trials)
         if self.task.pointer and self.settings.gamma == self.settings.gae_lambda == "auto":
             choices.append(Choice({"algorithm.gamma": POINTER_GAMMA, "algorithm.gae_lambda": 0.9}, PUT_OFF))
         if self.settings.lstm != "auto" or self.settings.body or not (needed := trials.memory()):

@@ -40,10 +40,10 @@ from repertory.extend import (
     Trials,
     Update,
     Window,
+    exploration_choices,
     follow,
     frozen_copy,
     full_precision,
-    held_noise_choices,
     held_noise_steps,
     hindsight_choices,
     hindsight_goals,
@@ -316,7 +316,7 @@ class SAC(Algorithm[SACSettings]):
         self.hindsight = hindsight_goals(settings.hindsight, task)
 
     def choices(self, trials: Trials) -> list[Choice]:
-        choices = hindsight_choices(self.hindsight) + held_noise_choices(self.settings.held_noise, trials)
+        choices = hindsight_choices(self.hindsight) + exploration_choices(self, self.settings.held_noise, trials)
         if self.run.learner.init_from and self.run.replay.dataset:
             choices.append(Choice(FINE_TUNING, "Trained weights and a data set need no random play to start from"))
         return choices

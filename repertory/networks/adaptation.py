@@ -30,7 +30,7 @@ class Horizon(nn.Module):
     """
 
     steps: Tensor  # 1 / (1 - gamma)
-    shortest: Tensor  # the episodes' least mean length so far, or 0 before there is one
+    shortest: Tensor  # the least mean length of episodes that mostly terminated, or 0 before there is one
     misled: Tensor  # for how many steps of each copy, in a row
     sums: Tensor  # of steps, of their rewards, of episodes, of their first values, and of terminations
     first_gamma = 1 - 1 / FIRST_HORIZON
@@ -66,10 +66,11 @@ class Horizon(nn.Module):
         terms = (played, played * data["reward"][:, 1:], first, first * value[:, 1:], terminated)
         added = torch.stack([term.double().sum() for term in terms])
         self.sums.mul_(EPISODE_DECAY).add_(context.sum_over_learners(added))
-        steps, rewards, episodes, first_values, _ = self.sums
+        steps, rewards, episodes, first_values, terminations = self.sums
         length, is_known = steps / episodes.clamp(min=1), episodes >= LEAST_EPISODES
-        self.shortest.copy_(length.where(is_known & ((self.shortest == 0) | (length < self.shortest)), self.shortest))
-        survives = is_known & (length > 3 * self.shortest)
+        dies = is_known & (2 * terminations > episodes)
+        self.shortest.copy_(length.where(dies & ((self.shortest == 0) | (length < self.shortest)), self.shortest))
+        survives = (self.shortest > 0) & is_known & (length > 3 * self.shortest)
 
         even = rewards / steps.clamp(min=1) * (1 - self.gamma**length) * self.steps
         early_gain = first_values / episodes.clamp(min=1) - even

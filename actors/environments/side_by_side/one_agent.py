@@ -55,7 +55,8 @@ def reset(copy: Environments, seed: np.random.SeedSequence, relabelling: Relabel
     return _arrival(copy, None)
 
 
-def step(copy: Environments, action: Array) -> Arrival:
+def step(copy: Environments, action: Array, short_episodes: bool = False) -> Arrival:
+    copy.short_episodes = short_episodes
     return _arrival(copy, copy.step(action))
 
 

@@ -57,7 +57,7 @@ def test_starts_that_merely_cost_less_than_the_rest_do_not_lengthen_it():
 def episodes(length, reward):
     first = (torch.arange(length + 1) == 1).expand(16, -1)
     ones = torch.ones(first.shape)
-    return {"first": first, "played": ones, "discount": ones, "reward": reward * ones}
+    return {"first": first, "played": ones, "discount": ones.clone(), "reward": reward * ones}
 
 
 @pytest.mark.parametrize(
@@ -70,13 +70,16 @@ def episodes(length, reward):
     ],
     ids=["half the length", "it never falls", "long from the start", "still short"],
 )
-def test_the_horizon_follows_episodes_that_grow(lengths, gamma, lambda_):
+@pytest.mark.parametrize("terminate", [True, False])
+def test_the_horizon_follows_episodes_that_grow_unless_they_were_only_truncated(lengths, gamma, lambda_, terminate):
     horizon = Horizon()
     for length in lengths:
         horizon.sums.zero_()
         data = episodes(length, 1)
+        data["discount"][:, -1] = float(not terminate)
         horizon.update(0 * data["reward"], torch.tensor(5.0), data, CONTEXT)
-    assert (horizon.gamma.item(), horizon.gae_lambda.item()) == pytest.approx((gamma, lambda_))
+    expected = (gamma, lambda_) if terminate else (0.99, 0.9)
+    assert (horizon.gamma.item(), horizon.gae_lambda.item()) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("terminates", "level"), [(False, 10_000), (True, 1 / (1 - 0.9999 * 0.999))])
