@@ -83,9 +83,9 @@ def hopper(out, seeds):
     offline(out, name, env.spec.id, seeds)
 
 
-def to_goal(preset, out, seed, steps, **options):
+def to_goal(out, seed, steps, **options):
     settings = {"stop.score": HOPPER_GOAL, "stop.steps": steps, "evaluation.every": EVERY}
-    run = train(preset, out, env="Hopper-v5", seed=seed, settings=settings, **options)
+    run = train("sac-efficient", out, env="Hopper-v5", seed=seed, settings=settings, **options)
     rows = run.metrics("evaluation")
     reached = [row["env_steps"] for row in rows if row["episodes"] == 100 and row["mean_return"] >= HOPPER_GOAL]
     result = f"{reached[0]:,} steps" if reached else f"not within {steps:,} steps"
@@ -96,12 +96,12 @@ def fine_tuning(out, seeds):
     """It needs what `hopper` has left in the folder."""
     for seed in seeds:
         start = out / f"hopper-v0-iql-{seed}"
-        to_goal("iql", out / f"tuned-{seed}", seed, 50_000, dataset="hopper-v0", init_from=start, actors=1)
+        to_goal(out / f"tuned-{seed}", seed, 50_000, dataset="hopper-v0", init_from=start)
 
 
 def without_logs(out, seeds):
     for seed in seeds:
-        to_goal("sac-efficient", out / f"without-logs-{seed}", seed, 100_000)
+        to_goal(out / f"without-logs-{seed}", seed, 100_000)
 
 
 if __name__ == "__main__":

@@ -196,8 +196,8 @@ class ActorSettings(Section, frozen=True):
         int,
         Meta(
             ge=0,
-            description="Until the run has this many steps, truncate each copy's episodes but its first after "
-            f"{SHORT_EPISODE_STEPS}, and do not score those. It is for one agent, and no vector environment.",
+            description=f"Until the run has this many steps, truncate episodes after {SHORT_EPISODE_STEPS}, and do not "
+            "score those. It has no effect with several agents or a vector environment.",
         ),
     ] = 0
     opening_moves: Annotated[

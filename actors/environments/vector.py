@@ -139,7 +139,6 @@ class Environments:
         self.closing = None
         self.ended = np.zeros(self.count, np.bool_)  # the last step ended an episode
         self._cut_short: Array | None = None  # and did so only for `short_episodes`
-        self._has_a_score = np.zeros(self.count, np.bool_)  # the first episode is whole, as progress is judged by it
         self._restarted: Array | None = None  # the last step also began the next
         self.scores = np.zeros(self.count)
         self.lengths = np.zeros(self.count, np.int64)
@@ -179,8 +178,7 @@ class Environments:
         self.lengths = (self.lengths + 1) * playing
         self._cut_short = None
         if self.short_episodes and self._copies:
-            self._has_a_score |= self.ended
-            self._cut_short = self._has_a_score & (self.lengths >= SHORT_EPISODE_STEPS) & ~self.ended
+            self._cut_short = (self.lengths >= SHORT_EPISODE_STEPS) & ~self.ended
             self._copies.truncate(self._cut_short)
             self.ended |= self._cut_short
         with np.errstate(over="ignore"):

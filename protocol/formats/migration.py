@@ -30,7 +30,8 @@ REMOVED_SETTINGS = {
     "learner.prefetch": "the learner asks ahead for 6 batches, for 2 from a queue, and for 1 under a max_lag",
 }
 
-_ADDED_TO_ALGORITHMS = {"held_noise", "hindsight", "novelty"}  # since format 1
+# Since format 1.
+_ADDED_TO_ALGORITHMS = {"held_noise", "hindsight", "imitation", "novelty", "policy_delay", "policy_rate"}
 _GO_OR_OTHELLO = re.compile(r"openspiel:\s*(go|othello)\s*(\(|$)")
 _OBSERVATION_MOMENTS = re.compile(r"(.*\bmoments\.\d+|.*\bnormalizer\.(?:context|particles))\.count")
 _REWARD_MOMENTS = re.compile(r"(.*\bmoments)\.count")

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from actors.environments.builtin import outside
@@ -133,6 +134,9 @@ def with_values(settings: Settings, values: Mapping[str, object]) -> Settings:
     for key, value in values.items():
         section_name, _, name = key.partition(".")
         section = getattr(settings, section_name)
-        section = section | {name: value} if isinstance(section, dict) else replace(section, **{name: value})
+        if isinstance(section, dict):
+            section = section | {name: to_builtins(value)}
+        else:
+            section = replace(section, **{name: value})
         settings = replace(settings, **{section_name: section})
     return settings

@@ -22,7 +22,7 @@ from protocol.interfaces.task import Cut, Task
 from protocol.interfaces.tensor_policy import Noise, Output, TensorPolicy
 from protocol.settings import Schedule, Settings
 from protocol.tables import Batch, TableSpec
-from repertory.algorithms.sac import TABLE, ActorCriticSettings, SACActor, TwinCritic
+from repertory.algorithms.sac import TABLE, ActorCriticSettings, SACActor, TwinCritic, with_logged
 from repertory.estimators.targets import n_step
 from repertory.networks.bodies import full_precision
 from repertory.networks.distributions import ActionDistribution
@@ -177,10 +177,10 @@ class IQL(Algorithm[IQLSettings]):
         self._actor_name = "actor" if task.continuous else "network"
 
     def choices(self, trials: Trials) -> list[Choice]:
-        """A horizon of one logged episode. A shorter one trades survival for speed, and a longer one has to guess."""
+        """A horizon of half a logged episode. A shorter one gives up survival for speed, and a longer the reverse."""
         if not (length := trials.logged_episode_length()):
             return []
-        horizon = min(max(length, SHORTEST_HORIZON), LONGEST_HORIZON)
+        horizon = min(max(length / 2, SHORTEST_HORIZON), LONGEST_HORIZON)
         rate = min(max(horizon / UPDATES_PER_HORIZON, LOWEST_TARGET_RATE), HIGHEST_TARGET_RATE)
         values = {"algorithm.gamma": round(1 - 1 / horizon, 4), "algorithm.target_rate": round(rate, 2)}
         return [Choice(values, f"The data set's episodes have {length:,.0f} steps on average")]
@@ -224,11 +224,6 @@ class IQLPolicy(TensorPolicy):
         return Output(action, estimates=estimates | {"probabilities": distribution.probabilities})
 
 
-def _columns(batch: Batch[Tensor]) -> Columns:
-    """The batch's data, and `logged`: whether each item is the data set's, whose ids are negative."""
-    return {**batch.data, "logged": torch.as_tensor(batch.ids < 0, device=batch.probability.device)}
-
-
 class IQLJob:
     """The learner's job: one step of the state value, the critics and the policy, which share no parameter."""
 
@@ -248,13 +243,13 @@ class IQLJob:
         self.state: dict[str, nn.Module | Optimizer] = {"critic": self.critic, "target": self.target, **optimizers}
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        data = _columns(batches[TABLE])
+        data = with_logged(batches[TABLE])
         if statistics_due(context):
             context.compute(self._count_observations, data)
         return Outcome(context.apply(self._update, {**data, **context.compute(self._prepare, data)}).metrics)
 
     def validate(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Columns:
-        return context.compute(self._losses_alone, _columns(batches[TABLE]))
+        return context.compute(self._losses_alone, with_logged(batches[TABLE]))
 
     def _count_observations(self, data: Columns, context: Context) -> Columns:
         self._actor.normalizer.update(network_input(self._task, data)[:, 0], context)

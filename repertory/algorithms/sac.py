@@ -57,7 +57,18 @@ from repertory.extend import (
 TABLE = "steps"
 LOG_STD_RANGE = (-5.0, 2.0)
 UNIFORM_ENTROPY = math.log(2)  # of an action between -1 and 1, which no policy exceeds
-FINE_TUNING = {"algorithm.extra_entropy": 0, "algorithm.initial_temperature": 1e-3}
+MAX_DELAY_SHARE = 0.1  # of the budget, after which the policy learns whatever `policy_delay` is
+# New critics know nothing of the trained policy, and then little of other actions. So it waits, and then moves slowly.
+FINE_TUNING: dict[str, Any] = {
+    "algorithm.extra_entropy": 0,
+    "algorithm.initial_temperature": 1e-3,
+    "algorithm.policy_delay": 3000,
+    "algorithm.policy_rate": 0.1,
+    "algorithm.imitation": Schedule(start=0.06, end=0.005, over=0.3),
+    "algorithm.n_step": 5,
+    "algorithm.target_rate": 0.1,
+}
+HORIZONS = (100, 500)  # the range, in steps, for fine-tuning. A short one would trade the logs' survival for speed
 
 
 class ActorCriticSettings(NormalizedBodySettings, frozen=True):
@@ -86,6 +97,16 @@ class SACSettings(ActorCriticSettings, frozen=True):
     policy_period: Annotated[
         int, Meta(ge=1, le=1000, description="Updates of the critics for each step of the policy and the temperature.")
     ] = 2
+    policy_delay: Annotated[
+        int, Meta(ge=0, description="Updates of the critics before the policy's first, within a tenth of the budget.")
+    ] = 0
+    policy_rate: Annotated[
+        float, Meta(gt=0, le=1e4, description="Learning rate of the policy, as a multiple of the run's.")
+    ] = 1.0
+    imitation: Annotated[
+        Schedule,
+        Meta(description="Weight of the squared distance from the policy's actions to those that its actors played."),
+    ] = Schedule(start=0, end=0)
     initial_temperature: Annotated[
         float, Meta(gt=0, le=1000, description="Initial weight of the entropy bonus (the paper's alpha).")
     ] = 0.1
@@ -106,6 +127,11 @@ class SACSettings(ActorCriticSettings, frozen=True):
     ] = Schedule(start=0.97, end=0, over=0.15)
     held_noise: HeldNoise = "auto"
     hindsight: Hindsight = "auto"
+
+
+def with_logged(batch: Batch[Tensor]) -> Columns:
+    """The batch's data, and `logged`: whether each item is the data set's, whose ids are negative."""
+    return {**batch.data, "logged": torch.from_numpy(batch.ids < 0).to(batch.probability.device, non_blocking=True)}
 
 
 def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -199,11 +225,14 @@ class SACJob:
         self._actor = actor
         self._task = task
         self._settings = settings
+        self._imitates = bool(settings.imitation.start or settings.imitation.end)
         self.critic = critic
         self.target = frozen_copy(self.critic)
         self._temperature = nn.ParameterDict({"log": nn.Parameter(torch.tensor(settings.initial_temperature).log())})
         critic_optimizers = settings.optimizers(critic, critic.get_submodule("trunks").modules(), "critic-")
         policy_optimizers = settings.optimizers(actor, actor.body, "policy-")
+        for optimizer in policy_optimizers.values():
+            optimizer.param_groups[0]["learning_rate_scale"] = settings.policy_rate
         # Its own clipping, so that the temperature's gradient does not count towards the policy's norm.
         policy_optimizers["policy-temperature"] = Adam(
             self._temperature.parameters(), learning_rate_scale=settings.temperature_rate, max_grad_norm=0
@@ -225,12 +254,13 @@ class SACJob:
         return log_temperature.detach().exp()
 
     def step(self, batches: Mapping[str, Batch[Tensor]], context: Context) -> Outcome:
-        data = batches[TABLE].data
+        data = with_logged(batches[TABLE]) if self._imitates else batches[TABLE].data
         if statistics_due(context):
             context.compute(self._count_observations, data)
         columns = {**data, **context.compute(self._prepare, data)}
         metrics = self.train_critics(columns, context).metrics
-        if context.steps % self._settings.policy_period == 0:
+        waits = context.steps < self._settings.policy_delay and context.progress < MAX_DELAY_SHARE
+        if context.steps % self._settings.policy_period == 0 and not waits:
             metrics = {**metrics, **context.apply(self._policy_update, columns).metrics}
         return Outcome(metrics)
 
@@ -269,6 +299,9 @@ class SACJob:
         value = self.critic(observation, action).amin(1)
         temperature = self.temperature
         policy_loss = (temperature * log_probability - value).mean()
+        if self._imitates:
+            distance = ((self._actor.mode(observation) - data["action"]).square().sum(-1) * ~data["logged"]).mean()
+            policy_loss = policy_loss + clock.at(self._settings.imitation) * distance
         entropy = -log_probability.detach().mean()
         lowest = self._settings.target_entropy
         target = lowest + clock.at(self._settings.extra_entropy) * (UNIFORM_ENTROPY - lowest)
@@ -317,8 +350,10 @@ class SAC(Algorithm[SACSettings]):
 
     def choices(self, trials: Trials) -> list[Choice]:
         choices = hindsight_choices(self.hindsight) + exploration_choices(self, self.settings.held_noise, trials)
-        if self.run.learner.init_from and self.run.replay.dataset:
-            choices.append(Choice(FINE_TUNING, "Trained weights and a data set need no random play to start from"))
+        if self.run.learner.init_from and (length := trials.logged_episode_length()):
+            horizon = min(max(length / 2, HORIZONS[0]), HORIZONS[1])
+            values = FINE_TUNING | {"algorithm.gamma": round(1 - 1 / horizon, 4)}
+            choices.append(Choice(values, "A trained policy goes on from a data set"))
         return choices
 
     @property

@@ -36,18 +36,18 @@ def test_it_is_chosen_where_long_episodes_only_time_out_and_pay_alike_throughout
 
 
 @pytest.mark.parametrize("concurrent", [False, True])
-def test_after_a_whole_episode_they_are_truncated_and_not_scored_until_the_run_has_its_steps(stage, concurrent):
+def test_they_are_truncated_and_not_scored_until_the_run_has_its_steps(stage, concurrent):
     changes = {"env.id": "shift:Shift", "actors.short_episodes": 1000, "actors.concurrent": concurrent}
     staged = stage(changes | {"replay.samples_per_insert": 0, "actors.environments": 1}, "sac")
     staged.publish(staged.algorithm.networks(), version=1)
     with closing(Actor(staged.experiment, staged.role_context())) as actor:
-        while staged.status().env_steps < 1150:
+        while staged.status().env_steps < 1050:
             turns(1, actor)
-        assert staged.status().results.episodes == 1
+        assert staged.status().results is None
         staged.publish(staged.algorithm.networks(), version=2, env_steps=1000)
-        while staged.status().results.episodes < 2:
+        while staged.status().results is None:
             turns(1, actor)
-        assert staged.status().env_steps == pytest.approx(500 + 3 * 200 + 500, abs=30)
+        assert staged.status().env_steps == pytest.approx(5 * 200 + 500, abs=30)
         following = Window((1,), mask=False)
         data = staged.sample(30_000, {"last": following, "observation": following}, ["discount"]).data
     assert set(np.ravel(data["observation"])[np.ravel(data["last"])]) == {200, 500}

@@ -128,8 +128,8 @@ def test_a_resume_that_adds_actors_fine_tunes_at_the_lower_rate_unless_one_is_gi
     assert tomllib.loads((run.path / "config.toml").read_text())["learner"]["learning_rate"]["start"] == rate
 
 
-@pytest.mark.parametrize(("steps", "gamma", "rate"), [(2, 0.95, 0.05), (200, 0.995, 0.17), (4000, 0.999, 0.5)])
-def test_its_horizon_is_one_logged_episode_within_limits(tmp_path, monkeypatch, steps, gamma, rate):
+@pytest.mark.parametrize(("steps", "gamma", "rate"), [(2, 0.95, 0.05), (400, 0.995, 0.17), (4000, 0.999, 0.5)])
+def test_its_horizon_is_half_a_logged_episode_within_limits(tmp_path, monkeypatch, steps, gamma, rate):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     env = Gates()
     episode = {"observations": np.ones(steps + 1), "actions": [0] * steps, "rewards": [1] * steps, "terminated": True}

@@ -10,6 +10,8 @@ from harness import build_algorithm, metrics
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import repertory
+from learner.update import TrainingContext
+from protocol.tables import Batch
 from repertory._launch.defaults import read_new_settings
 from repertory.algorithms.sac import squashed_sample
 
@@ -89,3 +91,32 @@ def test_each_task_of_several_loads_with_its_own_critic(tmp_path):
     for task, size in zip(tasks, (3, 2), strict=True):
         first, second = (repertory.load(run, task=task).value(np.zeros(size)) for _ in range(2))
         assert first == second  # which two newly initialised critics would not be
+
+
+def trained_on_one_action(changes, updates, progress=0.0):
+    """The policy's action before and after learning from unpaid steps, in which actors played 0.5 and logs -1."""
+    torch.manual_seed(0)
+    changes = SMALL | {"env.id": "Pendulum-v1", "algorithm.n_step": 1, "algorithm.muon": 0} | changes
+    algorithm = build_algorithm(read_new_settings("sac", changes | {"learner.learning_rate": 0.01})[0])
+    networks, context = algorithm.networks(), TrainingContext(algorithm.run.learner, torch.device("cpu"))
+    (job,), context.progress = algorithm.jobs(networks).values(), progress
+    data = {"observation": torch.zeros(8, 2, 1, 3), "action": torch.full((8, 1), 0.5), "last": torch.zeros(8, 1) > 0}
+    data |= dict.fromkeys(("reward", "discount"), torch.zeros(8, 1))
+    data["action"][:4] = -1
+    batch = Batch(data=data, mask={}, probability=torch.ones(8), ids=np.arange(8) - 4, table_size=8)
+    before = networks["actor"].mode(torch.zeros(1, 1, 3)).item()
+    for _ in range(updates):
+        context.run(job, {"steps": batch})
+    return before, networks["actor"].mode(torch.zeros(1, 1, 3)).item()
+
+
+@pytest.mark.parametrize(("updates", "progress", "moves"), [(10, 0, False), (11, 0, True), (1, 0.1, True)])
+def test_the_policy_waits_for_its_delay_but_never_past_a_tenth_of_the_budget(updates, progress, moves):
+    before, after = trained_on_one_action({"algorithm.policy_delay": 10}, updates, progress)
+    assert (before != after) == moves
+
+
+def test_the_policy_has_a_rate_of_its_own_and_imitation_draws_it_to_the_actors_actions():
+    (before, whole), (_, tenth) = (trained_on_one_action({"algorithm.policy_rate": rate}, 1) for rate in (1, 0.1))
+    assert tenth - before == pytest.approx((whole - before) / 10, rel=0.1)
+    assert trained_on_one_action({"algorithm.imitation": 100}, 150)[1] == pytest.approx(0.5, abs=0.03)
