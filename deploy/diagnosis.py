@@ -40,6 +40,7 @@ class Evidence:
         self.at_launch: list[Finding] = []
         self.first_return: float | None = None
         self.status = RunStatus(0)
+        self._untrained_return: float | None = None  # by the first evaluation. It stands in where rows have no first
 
     def add(self, rows: Iterable[Row]) -> None:
         for row in (row for row in rows if not row.get("task")):
@@ -48,7 +49,9 @@ class Evidence:
             elif row["kind"] == "resume":
                 self.rows, self.evaluations = [], []
                 if row.get("scores_reset"):
-                    self.at_launch, self.first_return = [], None
+                    self.at_launch, self.first_return, self._untrained_return = [], None, None
+            elif row["kind"] == "evaluation" and row.get("step") == 0:
+                self._untrained_return = row.get("mean_return")
             elif row["kind"] == "evaluation" and row.get("mean_return") is not None and self.has_returns:
                 pair = row["mean_return"], self.series("mean_return")[-1]
                 self.evaluations = [*self.evaluations[1 - EVALUATIONS_IN_A_GAP :], pair]
@@ -57,6 +60,8 @@ class Evidence:
                 if self.first_return is None and row.get("first_return") is not None:
                     # The first episodes to end are the shortest, which flatters a task whose goal ends them.
                     self.first_return = min(row["first_return"], row["mean_return"])
+                elif self.first_return is None and "first_return" not in row and row.get("mean_return") is not None:
+                    self.first_return = self._untrained_return
 
     def series(self, name: str) -> list[float]:
         return [row[name] for row in self.rows if row.get(name) is not None]

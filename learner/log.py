@@ -46,6 +46,7 @@ class LearnerLog:
         self._said: set[str] = set()
         self._interval = run.learner.log_seconds
         self._offline = run.offline
+        self._scores_late = bool(run.actors.short_episodes)  # so the first returns are those of a trained policy
         self._errors: dict[str, int] = {}  # by task: the count that was last logged
         self._waiting_line = ""
         self._waiting_logged_at = 0.0
@@ -98,6 +99,8 @@ class LearnerLog:
         values, by_task = _split_by_task(self._metrics.take())
         results = None if by_task else server.results
         values = _with_statistics(values, results)
+        if self._scores_late:
+            values.pop("first_return", None)
         values |= {
             "mean_return": results.mean_return if results else None,
             "best_return": None if by_task else self.best_return,

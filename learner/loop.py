@@ -147,9 +147,9 @@ class Learner:
             self._broadcast(module)
 
     def _log_warm_start(self, source: str, copied: list[str], fresh: list[str]) -> None:
-        if copied or fresh:
-            line = f"Took from {source}: {', '.join(copied) or 'nothing'}. Fresh: {', '.join(fresh) or 'nothing'}"
-            self._role_context.folder.log(line)
+        layers = {f"Took from {source}": copied, "Fresh": fresh}
+        if parts := [f"{label}: {', '.join(names)}" for label, names in layers.items() if names]:
+            self._role_context.folder.log(". ".join(parts))
 
     def _broadcast(self, module: nn.Module) -> None:
         if self._group:

@@ -39,7 +39,7 @@ class Trials(Protocol):
     def memory(self) -> Memory | None: ...
 
     def is_continuing(self) -> bool:
-        """Whether actions are continuous, only a long time limit ends episodes, and they pay alike throughout."""
+        """Whether actions are continuous, only a long time limit ends episodes, and they are alike throughout."""
 
     def rewards(self, held_steps: int) -> Array | None:
         """Each step's, if there are continuous actions, and those are held for this many steps on average."""

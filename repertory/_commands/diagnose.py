@@ -20,7 +20,7 @@ def diagnose(run: RunOrMirror, as_json: Json = False) -> None:
     elif found:
         print("\n\n".join(f"{one.cause}.\n  Evidence: {one.evidence}.\n  Remedy: {one.remedy}." for one in found))
     elif not evidence.has_returns:
-        print("No findings. Most need 20 training episodes, and a run of one agent and one task that does not search")
+        print("No findings. Most need early and recent returns, and one agent and one task, with no search")
     elif evidence.lags(0.1):
         print(f"No findings, but the score has hardly risen: {evidence.scores}. docs/troubleshooting.md has more")
     else:

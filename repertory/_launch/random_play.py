@@ -74,13 +74,17 @@ def play_randomly(
 
 def is_continuing(play: Play) -> bool:
     """As `Trials.is_continuing`. Early rewards must be dense, and later ones near their range."""
-    rewards, ages = play.targets[:, 0], torch.arange(len(play.starts)) - play.starts
-    if not play.may_be_cut or not play.starts.any() or ages.max() < 2 * SHORT_EPISODE_STEPS:
+    episodes = [play.observations[play.starts == start] for start in play.starts.unique()[:2]]
+    steps = min(map(len, episodes))
+    if not play.may_be_cut or len(episodes) < 2 or steps < 2 * SHORT_EPISODE_STEPS:
         return False
+    first, second = (episode[:steps] for episode in episodes)
+    shows_the_time = ((first == second).all(0) & (first != first[0]).any(0)).any()
+    rewards, ages = play.targets[:, 0], torch.arange(len(play.starts)) - play.starts
     early = rewards[ages < SHORT_EPISODE_STEPS]
     low, high = early.aminmax()
     within = (rewards >= low - (high - low)) & (rewards <= high + (high - low))
-    return 2 * len(early.unique()) > len(early) and bool(within.all())
+    return not shows_the_time and 2 * len(early.unique()) > len(early) and bool(within.all())
 
 
 def _as_play(observations: Any, actions: Any, targets: Any, starts: list[int], may_be_cut: bool, heads: int) -> Play:

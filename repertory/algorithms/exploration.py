@@ -39,7 +39,7 @@ def _short_episode_choices(algorithm: Algorithm[Section], trials: Trials) -> lis
         return []
     usual = algorithm.defaults["stop.steps"]
     steps = round(SHORT_SHARE * min(algorithm.run.stop.steps or usual, usual))
-    reason = f"In random play only time ends an episode, and later steps pay as its first {SHORT_EPISODE_STEPS} do"
+    reason = f"Only time ends an episode of random play. Early ones can be cut at {SHORT_EPISODE_STEPS} steps, unscored"
     return [Choice({"actors.short_episodes": steps}, reason)]
 
 

@@ -26,11 +26,12 @@ from repertory._launch.suiting import suited_to_environment
         ("ppo", {"env.kwargs.length": 10**6}, 0),
         ("ppo", {"env.kwargs.terminates": True}, 0),
         ("ppo", {"env.kwargs.bonus": 10}, 0),
+        ("ppo", {"env.kwargs.clock": True}, 0),
         ("ppo", {"env.kwargs.dense": False}, 0),
     ],
 )
-def test_it_is_chosen_where_long_episodes_only_time_out_and_pay_alike_throughout(preset, changes, steps):
-    changes = {"env.id": "shift:Shift", "env.history": 1} | changes
+def test_it_is_chosen_where_long_episodes_only_time_out_and_are_alike_throughout(preset, changes, steps):
+    changes = {"env.id": "shift:Shift", "env.history": 1, "env.kwargs.clock": False} | changes
     experiment = build_experiment(read_new_settings(preset, changes)[0])
     assert suited_to_environment(experiment, preset, changes, serial=True)[0].run.actors.short_episodes == steps
 

@@ -69,6 +69,15 @@ def test_lucky_first_episodes_do_not_count_as_the_starting_level():
     assert evidence.scores == "the mean return has gone from -0.3 to -0.3"
 
 
+def test_where_early_episodes_are_not_scored_the_starting_level_is_the_untrained_policys_evaluation(tmp_path):
+    settings = {"actors.short_episodes": 100, "stop.steps": 12_000}
+    settings |= {"evaluation.every": 6000, "evaluation.episodes": 1, "evaluation.full_episodes": 1}
+    run = repertory.train("ppo", env="Pendulum-v1", out=tmp_path, settings=settings, serial=True)
+    evidence = Evidence()
+    evidence.add(map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()))
+    assert evidence.first_return == metrics(run.path, "evaluation")[0]["mean_return"]
+
+
 def test_a_bandit_needs_no_observation():
     assert causes({"varying_inputs": 0, "episode_length": 1}) == []
 
