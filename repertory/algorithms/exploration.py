@@ -1,12 +1,12 @@
 """How PPO and SAC explore with continuous actions: by noise that is held for several steps, or by short episodes."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.choices import Choice, Trials
-from protocol.settings import SHORT_EPISODE_STEPS, Schedule, Section
+from protocol.settings import SHORT_EPISODE_STEPS, Schedule
 
 HELD_STEPS = 16
 LEAST_GAIN = 3.0  # of held actions' best reward over that of fresh ones, in ranges of the latter's rewards
@@ -25,15 +25,13 @@ def held_noise_steps(setting: int | Literal["auto"]) -> Schedule | None:
     return None if setting in ("auto", 1) else Schedule(start=float(setting), end=1, over=0.5)
 
 
-def exploration_choices(
-    algorithm: Algorithm[Section], held_noise: int | Literal["auto"], trials: Trials
-) -> list[Choice]:
+def exploration_choices(algorithm: Algorithm[Any], held_noise: int | Literal["auto"], trials: Trials) -> list[Choice]:
     """Held noise is for a reward that is far away, which short episodes would put out of reach."""
     held = _held_noise_choices(trials) if held_noise == "auto" else []
     return held if held or held_noise_steps(held_noise) else _short_episode_choices(algorithm, trials)
 
 
-def _short_episode_choices(algorithm: Algorithm[Section], trials: Trials) -> list[Choice]:
+def _short_episode_choices(algorithm: Algorithm[Any], trials: Trials) -> list[Choice]:
     """Where only time ends an episode, a robot that has fallen stays down, and would mostly learn to crawl."""
     if not trials.is_continuing():
         return []
