@@ -45,7 +45,7 @@ class PacedRollout:
         for index in range(count):
             self.environments.send(index, one_agent.reset, one_agent.CopySeed(seed, index), relabelling_for(algorithm))
         self.relabelled: list[Chunks] = []  # what the last step has added by hindsight
-        self._short_until = algorithm.run.actors.short_episodes
+        self._settings = algorithm.run.actors
         self._indexed = algorithm.task.indexed
         self._newest: dict[int, one_agent.Arrival] = {}
         self._waiting: dict[int, Situation] = {}  # for an action
@@ -54,7 +54,7 @@ class PacedRollout:
     def step(self, weights: WeightsInfo) -> list[Episode]:
         """Begin a step in each environment that waits for one. Returns the results of the episodes that have ended."""
         for index, action in self._choose(weights).items():
-            self.environments.send(index, one_agent.step, action, weights.env_steps < self._short_until)
+            self.environments.send(index, one_agent.step, action, self._settings.cuts_episodes(weights))
         arrivals: dict[int, one_agent.Arrival] = self.environments.receive()
         self._newest |= arrivals
         self._waiting = {index: arrival.situation for index, arrival in arrivals.items()}

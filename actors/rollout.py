@@ -43,7 +43,7 @@ class Rollout:
         self.chunker: Chunker | EpisodeChunker | UnevenChunker = chunker_for(algorithm.cut)
         self._policy = algorithm.policy(networks, explore)
         self._act = self._policy.act if isinstance(self._policy, Acting) else torch.inference_mode()(self._policy.act)
-        self._short_until = run.actors.short_episodes
+        self._settings = run.actors
         self._stateless = algorithm.stateless
         self._indexed = algorithm.task.indexed
         self._newest_row: dict[str, Array] = {}
@@ -61,8 +61,8 @@ class Rollout:
     def step(self, weights: WeightsInfo) -> list[Episode]:
         """Step every environment once, and return the results of the episodes that this ends."""
         environments = self.environments
-        if self._short_until and isinstance(environments, Environments):
-            environments.short_episodes = weights.env_steps < self._short_until
+        if isinstance(environments, Environments):
+            environments.short_episodes = self._settings.cuts_episodes(weights)
         decision = self._act(environments.situation, weights.progress)
         columns = decision.columns | {"version": np.full(environments.count, weights.version)}
         self._newest_row = environments.step(decision.action)

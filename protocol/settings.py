@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from protocol.errors import InputError, unknown
 from protocol.interfaces.task_names import task_key
-from protocol.messages import MAX_ACTORS, MAX_TASKS
+from protocol.messages import MAX_ACTORS, MAX_TASKS, WeightsInfo
 from protocol.tables import MAX_CAPACITY, MAX_HISTORY
 
 FORMAT = 2
@@ -196,8 +196,8 @@ class ActorSettings(Section, frozen=True):
         int,
         Meta(
             ge=0,
-            description=f"Until the run has this many steps, truncate episodes after {SHORT_EPISODE_STEPS}, and do not "
-            "score those. It has no effect with several agents or a vector environment.",
+            description="Until the run has this many steps or has spent half its budget, truncate episodes after "
+            f"{SHORT_EPISODE_STEPS} steps, and do not score those. Not with several agents or a vector environment.",
         ),
     ] = 0
     opening_moves: Annotated[
@@ -240,6 +240,10 @@ class ActorSettings(Section, frozen=True):
     def most(self) -> int:
         """The largest number of actors that these settings name."""
         return self.count if self.auto_max == "cores" else max(self.count, self.auto_max)
+
+    def cuts_episodes(self, weights: WeightsInfo) -> bool:
+        """Whether `short_episodes` applies to the play of these weights."""
+        return weights.env_steps < self.short_episodes and weights.progress < 0.5
 
 
 class ReplaySettings(Section, frozen=True):

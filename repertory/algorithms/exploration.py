@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.choices import Choice, Trials
-from protocol.settings import SHORT_EPISODE_STEPS, Schedule
+from protocol.settings import NOMINAL_STEPS, SHORT_EPISODE_STEPS, Schedule
 
 HELD_STEPS = 16
 LEAST_GAIN = 3.0  # of held actions' best reward over that of fresh ones, in ranges of the latter's rewards
@@ -35,7 +35,7 @@ def _short_episode_choices(algorithm: Algorithm[Any], trials: Trials) -> list[Ch
     """Where only time ends an episode, a robot that has fallen stays down, and would mostly learn to crawl."""
     if not trials.is_continuing():
         return []
-    usual = algorithm.defaults["stop.steps"]
+    usual = algorithm.defaults.get("stop.steps") or NOMINAL_STEPS
     steps = round(SHORT_SHARE * min(algorithm.run.stop.steps or usual, usual))
     reason = f"Only time ends an episode of random play. Early ones can be cut at {SHORT_EPISODE_STEPS} steps, unscored"
     return [Choice({"actors.short_episodes": steps}, reason)]

@@ -36,8 +36,8 @@ def test_it_is_chosen_where_long_episodes_only_time_out_and_are_alike_throughout
     assert suited_to_environment(experiment, preset, changes, serial=True)[0].run.actors.short_episodes == steps
 
 
-@pytest.mark.parametrize("concurrent", [False, True])
-def test_they_are_truncated_and_not_scored_until_the_run_has_its_steps(stage, concurrent):
+@pytest.mark.parametrize(("concurrent", "later"), [(False, {"env_steps": 1000}), (True, {"progress": 0.5})])
+def test_they_are_truncated_and_not_scored_until_the_run_has_its_steps_or_is_half_over(stage, concurrent, later):
     changes = {"env.id": "shift:Shift", "actors.short_episodes": 1000, "actors.concurrent": concurrent}
     staged = stage(changes | {"replay.samples_per_insert": 0, "actors.environments": 1}, "sac")
     staged.publish(staged.algorithm.networks(), version=1)
@@ -45,7 +45,7 @@ def test_they_are_truncated_and_not_scored_until_the_run_has_its_steps(stage, co
         while staged.status().env_steps < 1050:
             turns(1, actor)
         assert staged.status().results is None
-        staged.publish(staged.algorithm.networks(), version=2, env_steps=1000)
+        staged.publish(staged.algorithm.networks(), version=2, **later)
         while staged.status().results is None:
             turns(1, actor)
         assert staged.status().env_steps == pytest.approx(5 * 200 + 500, abs=30)
