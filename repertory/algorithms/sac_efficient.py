@@ -32,10 +32,11 @@ GROWTH, SHRINKAGE = 1.002, 0.9999  # of that range in an update, slow enough for
 MAX_INITIAL_PENALTY = 7  # how far an atom's first logit may lie below that of the atom at 0
 STATISTICS_RATE = 0.01
 NORM_EPSILON = 1e-5
-PUBLISHED_SIZES: dict[str, Any] = {"algorithm.hidden": (256,) * 4, "algorithm.critic_hidden": (512,) * 4}
-PUBLISHED_RATES: dict[str, Any] = {
+# Not the paper's target rate of 0.005. Values overshoot at first, and under that they take most of a run to come back.
+PUBLISHED_SIZES: dict[str, Any] = {
+    "algorithm.hidden": (256,) * 4,
+    "algorithm.critic_hidden": (512,) * 4,
     "learner.learning_rate": Schedule(start=3e-4, end=3e-5),
-    "algorithm.target_rate": 0.005,
 }
 PUBLISHED_UPDATES_PER_STEP = 2
 
@@ -207,6 +208,6 @@ class EfficientSAC(SAC):
         ratio = self.run.replay.samples_per_insert
         if trials.learns_on_gpu():
             ratio = PUBLISHED_UPDATES_PER_STEP * self.run.learner.batch_size
-            sizes = {} if self.run.learner.init_from else PUBLISHED_SIZES | PUBLISHED_RATES
+            sizes = {} if self.run.learner.init_from else PUBLISHED_SIZES
             choices.append(Choice({**sizes, "replay.samples_per_insert": ratio}, "The learner has a GPU"))
         return choices + spare_time_choices(self.run, trials, ratio)
