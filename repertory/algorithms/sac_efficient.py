@@ -17,7 +17,6 @@ from protocol.interfaces.clock import Clock
 from protocol.interfaces.inputs import Input, network_input
 from protocol.interfaces.job import Columns, Context, Loss
 from protocol.interfaces.task import Task
-from protocol.settings import Schedule
 from repertory.algorithms.sac import SAC, SACJob, SACSettings
 from repertory.algorithms.spare_time import spare_time_choices
 from repertory.estimators.targets import n_step, project
@@ -32,13 +31,6 @@ GROWTH, SHRINKAGE = 1.002, 0.9999  # of that range in an update, slow enough for
 MAX_INITIAL_PENALTY = 7  # how far an atom's first logit may lie below that of the atom at 0
 STATISTICS_RATE = 0.01
 NORM_EPSILON = 1e-5
-# Not the paper's target rate of 0.005. Values overshoot at first, and under that they take most of a run to come back.
-PUBLISHED_SIZES: dict[str, Any] = {
-    "algorithm.hidden": (256,) * 4,
-    "algorithm.critic_hidden": (512,) * 4,
-    "learner.learning_rate": Schedule(start=3e-4, end=3e-5),
-}
-PUBLISHED_UPDATES_PER_STEP = 2
 
 
 class Critique(NamedTuple):
@@ -204,10 +196,4 @@ class EfficientSAC(SAC):
     }
 
     def choices(self, trials: Trials) -> list[Choice]:
-        choices = super().choices(trials)
-        ratio = self.run.replay.samples_per_insert
-        if trials.learns_on_gpu():
-            ratio = PUBLISHED_UPDATES_PER_STEP * self.run.learner.batch_size
-            sizes = {} if self.run.learner.init_from else PUBLISHED_SIZES
-            choices.append(Choice({**sizes, "replay.samples_per_insert": ratio}, "The learner has a GPU"))
-        return choices + spare_time_choices(self.run, trials, ratio)
+        return super().choices(trials) + spare_time_choices(self.run, trials)
