@@ -122,7 +122,7 @@ def tensors_to_2(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
             network = head.removesuffix("value")
             result[f"{network}horizon.steps"] = tensor.float().new_tensor(100)
             result |= {f"{network}horizon.{count}": tensor.float().new_zeros(()) for count in ("shortest", "misled")}
-            result[f"{network}horizon.sums"] = tensor.double().new_zeros(5)
+            result[f"{network}horizon.sums"] = tensor.double().new_zeros(6)
             result |= {f"{network}novelty.{count}": tensor.float().new_zeros(()) for count in ("rewarded", "waited")}
     return result
 

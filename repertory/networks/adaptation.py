@@ -27,12 +27,13 @@ class Horizon(nn.Module):
     Once they last three times as long as at first, the policy is learning to survive, and the horizon follows half
     their length. It is `lengthened` to many episodes once the discount misleads: an episode's start is then worth far
     more than its score, spread evenly, would make it, as the policy takes an early gain and gives up the rest for it.
+    Where only time ends episodes, it shows sooner, and in short ones too: their start is worth far more than their end.
     """
 
     steps: Tensor  # 1 / (1 - gamma)
     shortest: Tensor  # the least mean length of episodes that mostly terminated, or 0 before there is one
     misled: Tensor  # for how many steps of each copy, in a row
-    sums: Tensor  # of steps, of their rewards, of episodes, of their first values, and of terminations
+    sums: Tensor  # of steps, of their rewards, of episodes, of their first values, of terminations, and of last values
     first_gamma = 1 - 1 / FIRST_HORIZON
     per_task = True
 
@@ -41,7 +42,7 @@ class Horizon(nn.Module):
         self.register_buffer("steps", torch.tensor(float(FIRST_HORIZON)))
         for name in ("shortest", "misled"):
             self.register_buffer(name, torch.zeros(()))
-        self.register_buffer("sums", torch.zeros(5, dtype=torch.float64))
+        self.register_buffer("sums", torch.zeros(6, dtype=torch.float64))
 
     @property
     def lengthened(self) -> Tensor:
@@ -63,18 +64,21 @@ class Horizon(nn.Module):
         """Add a batch of unrolls. `value`, [batch, time + 1], is the critic's, and `deviation` that of the returns."""
         played, first = data["played"][:, 1:], data["first"][:, 1:] * data["played"][:, 1:]
         terminated = played * (data["discount"][:, 1:] == 0)
-        terms = (played, played * data["reward"][:, 1:], first, first * value[:, 1:], terminated)
+        last_value = value[:, :-1] * first  # an episode's `last` row comes just before the next one's first
+        terms = (played, played * data["reward"][:, 1:], first, first * value[:, 1:], terminated, last_value)
         added = torch.stack([term.double().sum() for term in terms])
         self.sums.mul_(EPISODE_DECAY).add_(context.sum_over_learners(added))
-        steps, rewards, episodes, first_values, terminations = self.sums
+        steps, rewards, episodes, first_values, terminations, last_values = self.sums
         length, is_known = steps / episodes.clamp(min=1), episodes >= LEAST_EPISODES
         dies = is_known & (2 * terminations > episodes)
         self.shortest.copy_(length.where(dies & ((self.shortest == 0) | (length < self.shortest)), self.shortest))
         survives = (self.shortest > 0) & is_known & (length > 3 * self.shortest)
 
         even = rewards / steps.clamp(min=1) * (1 - self.gamma**length) * self.steps
-        early_gain = first_values / episodes.clamp(min=1) - even
-        misleads = is_known & (length > 2 * self.steps) & (early_gain > 2 * even.abs()) & (early_gain > deviation)
+        start, end = first_values / episodes.clamp(min=1), last_values / episodes.clamp(min=1)
+        beyond_score = (length > 2 * self.steps) & (start - even > deviation.maximum(2 * even.abs()))
+        beyond_end = (length > self.steps) & (terminations == 0) & (start - end > 2 * deviation.maximum(end.abs()))
+        misleads = is_known & (beyond_score | beyond_end)
         # For a whole episode, since in a policy that improves fast, the newest starts are worth more than old steps.
         self.misled.copy_((self.misled + played.shape[1]) * misleads)
         for_survival = survives * (length / 2).clamp(max=SURVIVAL_HORIZON)

@@ -47,6 +47,22 @@ def test_the_horizon_becomes_ten_episodes_once_their_starts_are_worth_too_much(l
     assert horizon.gamma.item() == pytest.approx(gamma)
 
 
+@pytest.mark.parametrize(
+    ("last_value", "terminates", "gamma"),
+    [(4, False, 0.9995), (5, False, 0.99), (-15, False, 0.99), (4, True, 0.99)],
+    ids=["little is left", "more is left", "losses are left", "terminated"],
+)
+def test_episodes_that_are_cut_short_show_it_by_their_last_values(last_value, terminates, gamma):
+    """A start is worth 14, which is hardly more than an even share of the score."""
+    horizon, data = Horizon(), episodes(200, 0.14)
+    data["discount"][:, -1] = float(not terminates)
+    value = data["first"] * 14.0
+    value[:, 0] = last_value
+    for _ in range(2):
+        horizon.update(value, torch.tensor(4.0), data, CONTEXT)
+    assert horizon.gamma.item() == pytest.approx(gamma)
+
+
 def test_starts_that_merely_cost_less_than_the_rest_do_not_lengthen_it():
     horizon, data = Horizon(), episodes(1000, -0.2)
     for _ in range(3):
