@@ -31,6 +31,8 @@ class Trials(Protocol):
     def step_seconds(self) -> float:
         """The time of one copy's step, or 0 where the time must decide nothing."""
 
+    def learns_on_gpu(self) -> bool: ...
+
     def logged_episode_length(self) -> float | None:
         """The mean number of steps in the data set's episodes."""
 

@@ -7,6 +7,7 @@ import msgspec
 
 from actors.environments.instances import is_scarce
 from actors.environments.simulators import is_batched
+from deploy.roles import count_gpus
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.choices import Choice, Memory
 from protocol.interfaces.experiment import Experiment
@@ -74,6 +75,9 @@ class RandomTrials:
     def step_seconds(self) -> float:
         run = self._algorithm.run
         return self._step_seconds() if run.actors.count and not is_batched(run.env) else 0.0
+
+    def learns_on_gpu(self) -> bool:
+        return self._algorithm.run.learner.device != "cpu" and count_gpus() > 0
 
     def logged_episode_length(self) -> float | None:
         if not (dataset_id := self._algorithm.run.replay.dataset):

@@ -28,4 +28,4 @@ class EfficientDQN(DQN):
     }
 
     def choices(self, trials: Trials) -> list[Choice]:
-        return super().choices(trials) + spare_time_choices(self.run, trials)
+        return super().choices(trials) + spare_time_choices(self.run, trials, self.run.replay.samples_per_insert)

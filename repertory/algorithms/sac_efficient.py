@@ -31,6 +31,9 @@ GROWTH, SHRINKAGE = 1.002, 0.9999  # of that range in an update, slow enough for
 MAX_INITIAL_PENALTY = 7  # how far an atom's first logit may lie below that of the atom at 0
 STATISTICS_RATE = 0.01
 NORM_EPSILON = 1e-5
+# For a GPU. The policy and the rates stay ours, since with the paper's this preset needs more steps.
+PUBLISHED_CRITICS = (512,) * 4
+PUBLISHED_UPDATES_PER_STEP = 2
 
 
 class Critique(NamedTuple):
@@ -196,4 +199,10 @@ class EfficientSAC(SAC):
     }
 
     def choices(self, trials: Trials) -> list[Choice]:
-        return super().choices(trials) + spare_time_choices(self.run, trials)
+        choices = super().choices(trials)
+        ratio = self.run.replay.samples_per_insert
+        if trials.learns_on_gpu():
+            ratio = PUBLISHED_UPDATES_PER_STEP * self.run.learner.batch_size
+            sizes = {} if self.run.learner.init_from else {"algorithm.critic_hidden": PUBLISHED_CRITICS}
+            choices.append(Choice({**sizes, "replay.samples_per_insert": ratio}, "The learner has a GPU"))
+        return choices + spare_time_choices(self.run, trials, ratio)

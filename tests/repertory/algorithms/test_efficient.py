@@ -7,7 +7,7 @@ from torch import nn
 
 from learner.update import TrainingContext
 from protocol.tables import Batch
-from repertory._launch import suiting
+from repertory._launch import choices, suiting
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory._launch.defaults import read_new_settings
@@ -107,3 +107,13 @@ def test_a_serial_run_is_only_advised(monkeypatch):
 def test_the_learner_fills_the_time_of_a_slow_step_with_updates(monkeypatch, env):
     run, _ = launched(monkeypatch, 1.0, {"env.id": env})
     assert run.replay.samples_per_insert == 8 * run.learner.batch_size
+
+
+@pytest.mark.parametrize(("device", "width", "updates"), [("auto", 512, 2), ("cpu", 128, 1)])
+def test_a_gpu_gets_the_published_size(monkeypatch, device, width, updates):
+    monkeypatch.setattr(choices, "count_gpus", lambda: 1)
+    run, _ = launched(monkeypatch, 0.0, {"env.id": "Pendulum-v1", "learner.device": device}, "sac-efficient")
+    assert (run.algorithm["critic_hidden"][0], run.replay.samples_per_insert / run.learner.batch_size) == (
+        width,
+        updates,
+    )
