@@ -36,7 +36,9 @@ class Padding:
     def padded(self, values: Any) -> Any:
         def of(keys: Keys, _: AnySpace) -> Any:
             frames = tuple(encoder.many(values) for encoder in self.encoders.get(keys, ()))
-            return frames if len(frames) > 1 else frames[0] if frames else part_at(values, keys)
+            if not frames:
+                return part_at(values, keys)
+            return frames if len(frames) > 1 else frames[0]
 
         return nested(self._space, of)
 

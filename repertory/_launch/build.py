@@ -40,9 +40,10 @@ def build_experiment(settings: Settings, like: Experiment | None = None) -> Expe
     Learning an environment's spaces means starting it, so those that the experiment `like` already knows are reused,
     and any others are read as `like` reads its own.
     """
+    known_algorithms = like.algorithms if like else {}
 
     def task_for(env: EnvSettings, reading: Reading) -> Task:
-        for algorithm in like.algorithms.values() if like else ():
+        for algorithm in known_algorithms.values():
             if algorithm.run.env == env:
                 return algorithm.task
             if algorithm.task.spaces:

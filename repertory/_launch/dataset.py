@@ -192,7 +192,9 @@ def _by_table(algorithm: Algorithm[Section], returns: list[float]) -> Iterator[t
         if (is_held_out := played.rows.pop(IS_HELD_OUT, None)) is not None:
             parts = {DATASET: _with_items(played, ~is_held_out), HELD_OUT: _with_items(played, is_held_out)}
         for suffix, part in parts.items():
-            for message in divided(part, MAX_CAPACITY) if part.items else ():
+            if not part.items:
+                continue
+            for message in divided(part, MAX_CAPACITY):
                 assert message.lengths is not None
                 message.per_chunk["weights_version"] = np.zeros(len(message.lengths), np.int64)
                 yield from ((table + suffix, chunks) for table, chunks in algorithm.record(message).items())

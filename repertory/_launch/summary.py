@@ -61,7 +61,9 @@ def _observation_lines(observations: Observations, body: str) -> list[str]:
 
 def _form(part: Part, is_picked: bool) -> str:
     size = f"{part.frame.shape[0]:,}"
-    rows = "of which the action picks one" if is_picked else "ordered" if part.ordered else "pooled"
+    rows = "ordered" if part.ordered else "pooled"
+    if is_picked:
+        rows = "of which the action picks one"
     return {
         "vector": f"a vector of {size}",
         "image": f"an image of {list(part.frame.shape)}",

@@ -184,7 +184,8 @@ class PPONetwork(ActorCritic):
             None if self.shares_features and not task.has_privileged else settings.body_for(task.for_critic)
         )
         self.head = ActionHead(task, self.features, settings.initial_std, self.body)
-        self.value = PopArt(self.shares_features * self.common + (self.critic_body.common if self.critic_body else 0))
+        shared = self.common if self.shares_features else 0
+        self.value = PopArt(shared + (self.critic_body.common if self.critic_body else 0))
         for layer in self.hidden_layers():
             nn.init.orthogonal_(layer.weight, 2**0.5)
             nn.init.zeros_(layer.bias)

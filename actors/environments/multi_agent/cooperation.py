@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,12 @@ def shares_rewards(settings: EnvSettings) -> bool:
     if game := openspiel_env(settings):
         kind = game.game.get_type()
         return len(game.agents) > 1 and bool(kind.utility == kind.Utility.IDENTICAL)
-    paid: list[Array] = []
     with closing(make_env(settings)) as env:
-        for returns in _random_returns(env, settings.name) if len(env.agents) > 1 else ():
-            paid += [returns] if returns.any() else []
-            if len(paid) == ENOUGH_PIECES:
-                break
+        if len(env.agents) < 2:
+            return False
+        paid = list(
+            islice((returns for returns in _random_returns(env, settings.name) if returns.any()), ENOUGH_PIECES)
+        )
     return bool(paid and np.var(paid, axis=1).mean() <= MAX_OWN_SHARE * np.mean(paid, axis=1).var())
 
 

@@ -97,7 +97,9 @@ class Actions:
         self.continuous = bool(boxes)
         self.count = width - len(self.sizes) if boxes else self.mask_size  # these three are as in `Task`
         self.heads = self.sizes if width > 1 else ()
-        self.shape = (boxes[0].shape or (1,)) if len(boxes) == 1 else (self.count,) if boxes else ()
+        self.shape: tuple[int, ...] = (self.count,) if boxes else ()
+        if len(boxes) == 1:
+            self.shape = boxes[0].shape or (1,)
         self.joined: Array | None = None  # [combinations, heads]: the heads' indices in each of the policy's actions
         if self.heads and not reading.heads:
             self._join_heads(name)

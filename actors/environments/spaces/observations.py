@@ -171,7 +171,9 @@ class Observations:
 
     def _check_constant(self, observations: Any) -> None:
         """Refuse a part that no network takes, once it varies. A constant part tells the agent nothing."""
-        for keys, space in self._unreadable.items() if self._reading.refuses_varying else ():
+        if not self._reading.refuses_varying:
+            return
+        for keys, space in self._unreadable.items():
             for value in part_at(observations, keys):
                 if keys not in self._first:
                     self._first[keys] = deepcopy(value)

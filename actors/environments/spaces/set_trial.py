@@ -65,7 +65,9 @@ def check_keys(settings: EnvSettings, observation_spaces: Iterable[AnySpace]) ->
     for key in settings.sets:
         if key not in names:
             raise unknown("key in env.sets", key, names)
-    for key in () if settings.privileged == "auto" else settings.privileged:
+    if settings.privileged == "auto":
+        return
+    for key in settings.privileged:
         if key == MASK_KEY:
             raise InputError(f"env.privileged cannot hold {MASK_KEY!r}, as the policy keeps to it")
         if not any(is_under(keys, [key]) for keys in found):
