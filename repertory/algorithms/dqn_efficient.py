@@ -18,12 +18,13 @@ class EfficientDQN(DQN):
         "algorithm.muon_decay": 1,
         "algorithm.n_step": 5,
         "algorithm.action_gap": 0.7,
-        "algorithm.target_period": 50,
+        "algorithm.target_period": 25,
         "algorithm.chunk_length": 10,
         "actors.environments": 4,
         "replay.min_size": 1_000,
         "replay.samples_per_insert": 64,
         "learner.batch_size": 128,
+        "learner.learning_rate": {"start": 2e-3, "end": 1e-4},
         "stop.steps": 40_000,
     }
 
