@@ -38,9 +38,10 @@ class Evidence:
         self.rows: list[Row] = []
         self.evaluations: list[tuple[float, float]] = []  # each one's mean return, and training's at that time
         self.at_launch: list[Finding] = []
-        self.first_return: float | None = None
         self.status = RunStatus(0)
-        self._untrained_return: float | None = None  # by the first evaluation. It stands in where rows have no first
+        self._first_training_return: float | None = None
+        self._untrained_return: float | None = None  # by the first evaluation, which may be recorded last
+        self._scores_late = False  # rows have returns but no `first_return`, as under short episodes
 
     def add(self, rows: Iterable[Row]) -> None:
         for row in (row for row in rows if not row.get("task")):
@@ -49,7 +50,7 @@ class Evidence:
             elif row["kind"] == "resume":
                 self.rows, self.evaluations = [], []
                 if row.get("scores_reset"):
-                    self.at_launch, self.first_return, self._untrained_return = [], None, None
+                    self.at_launch, self._first_training_return, self._untrained_return = [], None, None
             elif row["kind"] == "evaluation" and row.get("step") == 0:
                 self._untrained_return = row.get("mean_return")
             elif row["kind"] == "evaluation" and row.get("mean_return") is not None and self.has_returns:
@@ -59,9 +60,14 @@ class Evidence:
                 self.rows = [*self.rows[:: 2 if len(self.rows) >= MOST_ROWS else 1], row]
                 if self.first_return is None and row.get("first_return") is not None:
                     # The first episodes to end are the shortest, which flatters a task whose goal ends them.
-                    self.first_return = min(row["first_return"], row["mean_return"])
-                elif self.first_return is None and "first_return" not in row and row.get("mean_return") is not None:
-                    self.first_return = self._untrained_return
+                    self._first_training_return = min(row["first_return"], row["mean_return"])
+                self._scores_late |= "first_return" not in row and row.get("mean_return") is not None
+
+    @property
+    def first_return(self) -> float | None:
+        if self._first_training_return is None and self._scores_late:
+            return self._untrained_return
+        return self._first_training_return
 
     def series(self, name: str) -> list[float]:
         return [row[name] for row in self.rows if row.get(name) is not None]

@@ -69,8 +69,10 @@ class Publisher:
 
     def _warn_of_old_weights(self) -> None:
         unpublished = self._context.updates - self._published
-        budget_passed = self._context.progress - self._published_progress
-        if not self._may_warn or self._lag_bound or unpublished < 2 or budget_passed <= LONGEST_UNPUBLISHED:
+        if unpublished <= 2:  # the wait for replay to fill is no fault, and shows in the second update's progress
+            self._fresh_progress = self._context.progress
+        budget_passed = self._context.progress - self._fresh_progress
+        if not self._may_warn or self._lag_bound or budget_passed <= LONGEST_UNPUBLISHED:
             return
         self._may_warn = False
         self._folder.log(
@@ -105,7 +107,7 @@ class Publisher:
         self._context.check_finite(weights)
         self._published: int = self._context.updates
         self._published_steps: int = self._bounded_steps
-        self._published_progress: float = self._context.progress
+        self._fresh_progress: float = self._context.progress
         self._parts_lost: bool = False
         self.sweep_ended = False
         data = safetensors.torch.save(weights)

@@ -111,8 +111,7 @@ class Evaluator:
         """Evaluate newer weights again and again, resting in between to stay within `evaluation.share`."""
         folder = self._role_context.folder
         resumed = self._role_context.incarnation[0] > 0
-        # If a resume has set `best` aside, the untrained weights must not take its place.
-        if not (self._best_path.exists() or any(folder.checkpoints.glob(f"{SET_ASIDE}*/best"))):
+        if self._start_is_unscored():
             untrained = folder.checkpoint(0)
             while not (untrained.exists() or (resumed and folder.checkpoint("latest").exists())):
                 yield True
@@ -133,6 +132,10 @@ class Evaluator:
             while clock() < rest_until:
                 yield True
 
+    def _start_is_unscored(self) -> bool:
+        """False also if a resume has set `best` aside, as the first weights must not take its place."""
+        return not (self._best_path.exists() or any(self._role_context.folder.checkpoints.glob(f"{SET_ASIDE}*/best")))
+
     def _await_turn(self) -> Work[None]:
         self.wants_turn = True
         while not self.has_turn:
@@ -149,7 +152,12 @@ class Evaluator:
         for marks in self._queue.waiting():
             yield from self._evaluate_queued(marks)
         folder = self._role_context.folder
-        latest = folder.checkpoint("latest")
+        start, latest = folder.checkpoint(0), folder.checkpoint("latest")
+        # A short run ends before its first evaluation. But trained weights may have been the best, and under short
+        # episodes no training return shows where it began.
+        start_matters = self._run.learner.init_from or self._run.actors.short_episodes
+        if start_matters and self._start_is_unscored() and start.exists():
+            yield from self._evaluate_checkpoint(start)
         if self._run.evaluation.every:
             checkpoint = Checkpoint.read(latest)
             info = checkpoint.counters.weights

@@ -145,7 +145,7 @@ def _replacements(run: Path, names: list[str], given: list[str | Creator]) -> Cr
             continue
         if not kind_of(name).names_module:
             raise InputError(
-                f"{run} learned {name}, and only an environment of your own can be given again. "
+                f"{run} learned {name}, and --env can only stand in for a run's own class or function. "
                 f"For another environment, start a new run with --init-from {run}"
             )
         creators[name] = _as_creator(find_source(one)) if isinstance(one, str) else one

@@ -69,13 +69,15 @@ def test_lucky_first_episodes_do_not_count_as_the_starting_level():
     assert evidence.scores == "the mean return has gone from -0.3 to -0.3"
 
 
-def test_where_early_episodes_are_not_scored_the_starting_level_is_the_untrained_policys_evaluation(tmp_path):
+@pytest.mark.parametrize("episodes", [1, 100], ids=["evaluated early", "evaluated after the end"])
+def test_where_early_episodes_are_not_scored_the_starting_level_is_the_untrained_policys_evaluation(tmp_path, episodes):
     settings = {"actors.short_episodes": 100, "stop.steps": 12_000}
-    settings |= {"evaluation.every": 6000, "evaluation.episodes": 1, "evaluation.full_episodes": 1}
+    settings |= {"evaluation.episodes": episodes, "evaluation.full_episodes": episodes}
     run = repertory.train("ppo", env="Pendulum-v1", out=tmp_path, settings=settings, serial=True)
     evidence = Evidence()
     evidence.add(map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()))
-    assert evidence.first_return == metrics(run.path, "evaluation")[0]["mean_return"]
+    first = metrics(run.path, "evaluation")[0]
+    assert (first["step"], first["mean_return"]) == (0, evidence.first_return)
 
 
 def test_a_bandit_needs_no_observation():

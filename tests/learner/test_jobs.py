@@ -123,3 +123,10 @@ def test_schedules_in_minutes_start_at_the_first_update_and_pause_until_that_of_
 def test_a_run_whose_actors_get_no_new_weights_is_warned(tmp_path, publish_every, warnings):
     train_small(tmp_path, {"learner.publish_every": publish_every, "evaluation.episodes": 0})
     assert (tmp_path / "learner.log").read_text().count("have had no new weights") == warnings
+
+
+def test_the_wait_for_replay_to_fill_does_not_age_the_weights(tmp_path):
+    settings = {"stop.updates": 0, "stop.steps": 3000, "replay.min_size": 2400, "replay.capacity": 3000}
+    run = train_small(tmp_path, settings | {"learner.publish_every": 10, "evaluation.episodes": 0})
+    assert run.status()["updates"] > 10
+    assert "have had no new weights" not in (tmp_path / "learner.log").read_text()

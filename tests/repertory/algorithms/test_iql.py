@@ -117,6 +117,17 @@ def test_it_beats_the_logs_that_cloning_only_copies_and_fine_tuning_starts_there
         assert repertory.load(sac, 0).act([1]) == pytest.approx(repertory.load(run, sample=False).act([1]))
 
 
+def test_fine_tuning_that_ends_before_its_first_evaluation_still_keeps_the_better_start(tmp_path, monkeypatch):
+    options = logs(tmp_path, monkeypatch, True)
+    run = repertory.train("iql", out=tmp_path / "iql", settings=SMALL | {"stop.updates": 200}, **options)
+    settings = {"stop.updates": 4, "evaluation.episodes": 300, "evaluation.full_episodes": 300, "replay.min_size": 1}
+    env = lambda: Gates(True)  # noqa: E731
+    tuned = repertory.train("sac-efficient", env=env, init_from=run, out=tmp_path / "on", settings=settings, **options)
+    log = (tuned.path / "learner.log").read_text()
+    assert "Evaluation after 0 updates: 100.0" in log.partition("Evaluating the final weights")[2]
+    assert repertory.evaluate(tuned, 2, env=env, checkpoint="best")["mean_return"] == 100
+
+
 @pytest.mark.parametrize(("given", "rate"), [({}, 1e-4), ({"learner.learning_rate.start": 0.01}, 0.01)])
 def test_a_resume_that_adds_actors_fine_tunes_at_the_lower_rate_unless_one_is_given(tmp_path, monkeypatch, given, rate):
     options = logs(tmp_path, monkeypatch, True)
