@@ -69,10 +69,10 @@ def test_lucky_first_episodes_do_not_count_as_the_starting_level():
     assert evidence.scores == "the mean return has gone from -0.3 to -0.3"
 
 
-@pytest.mark.parametrize("episodes", [1, 100], ids=["evaluated early", "evaluated after the end"])
-def test_where_early_episodes_are_not_scored_the_starting_level_is_the_untrained_policys_evaluation(tmp_path, episodes):
+@pytest.mark.parametrize("every", [6000, 0], ids=["evaluated early", "evaluated after the end"])
+def test_where_early_episodes_are_not_scored_the_starting_level_is_the_untrained_policys_evaluation(tmp_path, every):
     settings = {"actors.short_episodes": 100, "stop.steps": 12_000}
-    settings |= {"evaluation.episodes": episodes, "evaluation.full_episodes": episodes}
+    settings |= {"evaluation.every": every, "evaluation.episodes": 1, "evaluation.full_episodes": 1}
     run = repertory.train("ppo", env="Pendulum-v1", out=tmp_path, settings=settings, serial=True)
     evidence = Evidence()
     evidence.add(map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()))
