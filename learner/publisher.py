@@ -107,7 +107,7 @@ class Publisher:
         self._context.check_finite(weights)
         self._published: int = self._context.updates
         self._published_steps: int = self._bounded_steps
-        self._fresh_progress: float = self._context.progress
+        self._fresh_progress = self._context.progress
         self._parts_lost: bool = False
         self.sweep_ended = False
         data = safetensors.torch.save(weights)

@@ -64,7 +64,7 @@ class Horizon(nn.Module):
         """Add a batch of unrolls. `value`, [batch, time + 1], is the critic's, and `deviation` that of the returns."""
         played, first = data["played"][:, 1:], data["first"][:, 1:] * data["played"][:, 1:]
         terminated = played * (data["discount"][:, 1:] == 0)
-        last_value = value[:, :-1] * first  # an episode's `last` row comes just before the next one's first
+        last_value = value[:, 1:].where((played == 0) & (data["discount"][:, :-1] != 0), 0)  # after a truncation
         terms = (played, played * data["reward"][:, 1:], first, first * value[:, 1:], terminated, last_value)
         added = torch.stack([term.double().sum() for term in terms])
         self.sums.mul_(EPISODE_DECAY).add_(context.sum_over_learners(added))

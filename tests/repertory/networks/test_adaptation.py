@@ -54,10 +54,10 @@ def test_the_horizon_becomes_ten_episodes_once_their_starts_are_worth_too_much(l
 )
 def test_episodes_that_are_cut_short_show_it_by_their_last_values(last_value, terminates, gamma):
     """A start is worth 14, which is hardly more than an even share of the score."""
-    horizon, data = Horizon(), episodes(200, 0.14)
-    data["discount"][:, -1] = float(not terminates)
+    horizon, data = Horizon(), episodes(201, 0.14)
+    data["played"][:, -1], data["discount"][:, -2] = 0, float(not terminates)
     value = data["first"] * 14.0
-    value[:, 0] = last_value
+    value[:, -1] = last_value
     for _ in range(2):
         horizon.update(value, torch.tensor(4.0), data, CONTEXT)
     assert horizon.gamma.item() == pytest.approx(gamma)
