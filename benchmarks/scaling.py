@@ -17,7 +17,9 @@ import repertory
 
 SLEEPY = "support.cartpoles:Sleepy-v0"
 SETTINGS = {
+    "actors.count": 1,
     "actors.environments": 4,
+    "actors.concurrent": False,  # with a process for each copy, a few actors would fill two cores
     "algorithm.chunk_length": 10,
     "replay.min_size": 100,
     "replay.samples_per_insert": 0,
