@@ -173,7 +173,8 @@ class PPONetwork(ActorCritic):
     """
 
     def __init__(self, task: Task, settings: PPOSettings) -> None:
-        super().__init__(task, settings, settings.lstm_units)
+        # One of several agents must keep what it saw before the others can learn to rely on it.
+        super().__init__(task, settings, settings.lstm_units, long_memory=bool(task.agents))
         gamma = Horizon.first_gamma if settings.gamma == "auto" else settings.gamma
         self.reward_normalizer = settings.reward_normalizer(gamma)
         self.horizon = Horizon()

@@ -15,15 +15,17 @@ from repertory.networks.lstm import chrono_lstm, unroll_lstm
 
 
 class ActorCritic(nn.Module):
-    """`forward` gives features, for the heads that a subclass adds. With `lstm_units` 0 there is no core."""
+    """`forward` gives features, for the heads that a subclass adds. With `lstm_units` 0 there is no core.
 
-    def __init__(self, task: Task, settings: NormalizedBodySettings, lstm_units: int) -> None:
+    With `long_memory` the core starts able to keep a cue for many steps, and is a little slower to use the last few.
+    """
+
+    def __init__(self, task: Task, settings: NormalizedBodySettings, lstm_units: int, long_memory: bool = True) -> None:
         super().__init__()
         self.normalizer = settings.observation_normalizer(task)
         self.body = settings.body_for(task)
         self.lstm_units = lstm_units
-        # One of several agents must keep what it saw before the others can learn to rely on it, so it starts able to.
-        core = chrono_lstm if task.agents else nn.LSTMCell
+        core = chrono_lstm if long_memory else nn.LSTMCell
         self.core = core(self.body.common, lstm_units) if lstm_units else None
         # The heads see the body's output beside the core's, so that what needs no memory is learned as fast as without.
         self.features = self.body.features + lstm_units

@@ -216,6 +216,13 @@ def test_a_recurrent_policy_acts_and_learns_on_a_gpu(tmp_path, whole):
     assert np.isfinite(metrics(run, "learner")[-1]["value_loss"])
 
 
+@pytest.mark.slow
+def test_the_memory_preset_recalls_every_cue_within_half_its_budget(tmp_path):
+    run = repertory.train("impala-memory", out=tmp_path, seed=0, serial=True)
+    assert run.status()["env_steps"] < 250_000
+    assert repertory.evaluate(run)["mean_return"] == 1
+
+
 @pytest.mark.parametrize("preset", ["impala-memory", "impala-pendulum", "impala-minatar-multitask"])
 @pytest.mark.slow
 def test_a_preset_passes_its_rehearsal(preset):
