@@ -79,7 +79,7 @@ class Evaluator:
         self.has_turn = True
         self._evaluations = 0
         self._modes = [mode_of(one, self._weights.networks) for one in experiment.algorithms.values()]
-        context = ScorerContext(role_context, self._seed, self._heartbeat)
+        context = ScorerContext(role_context, self._seed, self._heartbeat, lambda: self._weights.info.env_steps)
         scorers = {task: mode.scorer(context) for task, mode in zip(experiment.algorithms, self._modes, strict=True)}
         self._assess = partial(all_tasks, scorers) if experiment.multitask else next(iter(scorers.values()))
         self._videos = RunVideos(self._modes, role_context)

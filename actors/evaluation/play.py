@@ -138,7 +138,7 @@ class Results:
         return {
             "episodes": len(scores),
             "mean_return": float(scores.mean()),
-            "std_return": float(scores.std()),
+            "std_return": float((scores - scores[0]).std()),  # exactly 0 if all are equal
             "min_return": float(scores.min()),
             "max_return": float(scores.max()),
             "mean_length": float(self.lengths.mean()),

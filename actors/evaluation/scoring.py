@@ -61,6 +61,7 @@ class ScorerContext(NamedTuple):
     role: RoleContext
     seed: Seed
     heartbeat: Heartbeat
+    env_steps: Callable[[], int]  # on which the loaded weights were trained
 
 
 class Mode(ABC):

@@ -166,6 +166,7 @@ class MeanReturn:
         self._folder = context.role.folder
         self._random = np.random.default_rng(context.seed)
         self._heartbeat = context.heartbeat
+        self._env_steps = context.env_steps
 
     def __call__(self, updates: int, episodes: int, best: Checkpoint | None) -> Work[EvalResult]:
         seed, settings = int(self._random.integers(2**62)), self._mode.run.evaluation
@@ -175,16 +176,14 @@ class MeanReturn:
         if True in self._policies:
             other, other_film = yield from self._play(True, episodes, seed)
             greedy_return, sampled_return = float(results.scores.mean()), float(other.scores.mean())
-            greedy, sampling = results.scored_by(settings.score), other.scored_by(settings.score)
-            sampled = differ(sampling, greedy, SAMPLING_ERRORS) and bool(sampling.mean() > greedy.mean())
+            sampled = yield from self._sampling_wins(results.scored_by(settings.score), other.scored_by(settings.score))
             comparison = {"greedy_return": greedy_return, "sampled_return": sampled_return, "sampled": int(sampled)}
             if sampled:
                 results, film = other, other_film
 
         def rematch(earlier: int | None, episodes: int, seed: int) -> Work[Array]:
             samples = sampled if earlier is None else self._folder.samples_better(earlier, self._mode.task.name)
-            again, _ = yield from self._play(samples, episodes, seed)
-            return again.scored_by(settings.score)
+            return self._scores(samples, episodes, seed)
 
         values = _summary(results, settings) | comparison
         score = evaluation_score(values)
@@ -195,6 +194,24 @@ class MeanReturn:
         # A board is shown as its text, which is not in the observation.
         watched = None if self._mode.task.game or film is None else partial(self._mode.as_seen, film, results)
         return EvalResult(score, beats_best(score, best), values, text, rematch=rematch, watched=watched)
+
+    def _sampling_wins(self, greedy: Array, sampling: Array) -> Work[bool]:
+        """While sampling leads by too little to tell, both play on, within the limits of a `challenge`."""
+        settings = self._mode.run.evaluation
+        most_work = self._heartbeat.work + settings.share * self._env_steps()
+        while sampling.mean() > greedy.mean():
+            if differ(sampling, greedy, SAMPLING_ERRORS):
+                return True
+            if len(greedy) >= settings.full_episodes or self._heartbeat.work >= most_work:
+                break
+            seed = int(self._random.integers(2**62))
+            greedy = np.append(greedy, (yield from self._scores(False, settings.episodes, seed)))
+            sampling = np.append(sampling, (yield from self._scores(True, settings.episodes, seed)))
+        return False
+
+    def _scores(self, samples: bool, episodes: int, seed: int) -> Work[Array]:
+        results, _ = yield from self._play(samples, episodes, seed)
+        return results.scored_by(self._mode.run.evaluation.score)
 
     def _play(self, samples: bool, episodes: int, seed: int) -> Work[tuple[Results, Film[Array] | None]]:
         kept = self._mode.kept

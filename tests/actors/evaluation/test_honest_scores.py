@@ -147,6 +147,30 @@ def test_a_challenge_plays_both_sides_on_the_same_seeds_until_it_is_settled_or_i
     assert networks.weight.item() == pytest.approx(gap)
 
 
+class Lottery(Endless):
+    """Ten steps, each of which pays 1 if its action differs from the last. The end brings a prize or a fine of 12."""
+
+    def reset(self, *, seed=None, options=None):
+        super(Endless, self).reset(seed=seed)
+        self.actions = []
+        return 0, {}
+
+    def step(self, action):
+        self.actions.append(int(action))
+        ended = len(self.actions) == 10
+        prizes = self.np_random.choice([-12.0, 12.0], 11)
+        return 0, len(set(self.actions[-2:])) - 1 + ended * prizes[sum(self.actions) % 10], ended, False, {}
+
+
+def test_a_lead_of_sampling_that_ten_episodes_cannot_prove_is_played_out(tmp_path):
+    """Sampling gains 4.5, which is 0.8 standard errors of ten episodes and 2.6 of a hundred."""
+    settings = SMALL | {"stop.steps": 40_000, "evaluation.every": 2000, "evaluation.share": 1}
+    settings |= {"learner.learning_rate": 1e-9, "algorithm.lstm": 0, "env.history": 1}
+    run = repertory.train("ppo", env=Lottery, out=tmp_path, serial=True, settings=settings)
+    led = [row["sampled"] for row in run.metrics("evaluation") if row["sampled_return"] > row["greedy_return"]]
+    assert len(led) > 10 and np.mean(led) > 0.6
+
+
 def test_self_play_loads_its_least_exploitable_weights(tmp_path):
     settings = SMALL | {"stop.updates": 20, "evaluation.episodes": 2}
     run = repertory.train(env="openspiel:kuhn_poker", out=tmp_path, serial=True, settings=settings)

@@ -69,7 +69,9 @@ def rate(tmp_path, monkeypatch):
     def rate(updates, elo, restart=False):
         if restart or not scorers:
             context, heartbeat = RoleContext(RunFolder(tmp_path), None, 0.0), type("Heartbeat", (), {"work": 0})
-            scorers.append(League(algorithm, networks, ScorerContext(context, np.random.SeedSequence(0), heartbeat)))
+            scorers.append(
+                League(algorithm, networks, ScorerContext(context, np.random.SeedSequence(0), heartbeat, lambda: 0))
+            )
         nn.init.constant_(networks["elo"].bias, elo)
         result = finish(scorers[-1](updates, 2, best[0]))
         if result.beats_best:

@@ -191,7 +191,7 @@ def test_the_ladder_climbs_while_the_agent_wins_and_remembers_its_place(tmp_path
 
     def assess(step, simulations):
         heartbeat = Actor(stage.experiment, stage.role_context())._heartbeat
-        context = ScorerContext(stage.role_context(), np.random.SeedSequence(0), heartbeat)
+        context = ScorerContext(stage.role_context(), np.random.SeedSequence(0), heartbeat, lambda: 0)
         ladder = Ladder(algorithm, algorithm.networks(), context)
         bot = game.rollout_search(simulations, 0)
         ladder._player = lambda states: [bot(state) for state in states]
