@@ -67,10 +67,17 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for an unknown name. It suggests the closest `known` name, or else lists them if they are few."""
     names = sorted(known)
     by_lower_case = {one.lower(): one for one in names}
-    if nearest := difflib.get_close_matches(name[:200].lower(), by_lower_case, n=1):
+    abbreviated = [one for one in by_lower_case if _initials(one) == name.lower()]
+    if nearest := abbreviated or difflib.get_close_matches(name[:200].lower(), by_lower_case, n=1):
         return InputError(f"unknown {kind} {name!r}. Did you mean {by_lower_case[nearest[0]]!r}?")
     choices = f". Choose from: {', '.join(names)}" if 0 < len(names) <= 20 else ""
     return InputError(f"unknown {kind} {name!r}{choices}")
+
+
+def _initials(name: str) -> str:
+    """Such as `learner.lr` for `learner.learning_rate`."""
+    section, dot, last = name.rpartition(".")
+    return section + dot + "".join(word[:1] for word in last.split("_"))
 
 
 def check_format(source: object, found: object, newest: int) -> None:

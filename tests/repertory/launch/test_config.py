@@ -48,6 +48,7 @@ def test_a_file_as_people_save_it_changes_its_preset(tmp_path, text):
             "unknown setting 'learner.bach_size'. Did you mean 'learner.batch_size'",
         ),
         ("batch_size = 1", "Did you mean 'learner.batch_size'"),
+        ("learner.lr = 1", "Did you mean 'learner.learning_rate'"),
         ('[learner]\nprecision = "bfloat"', "Did you mean 'bfloat16'"),
         ("[learner]\nlearning_rate = nan", "learner.learning_rate"),
         ("[stop]\nscore = nan", "stop.score"),
