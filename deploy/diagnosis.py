@@ -4,7 +4,8 @@ Returns have no natural scale, so the rules measure `learned`: how much of the w
 to the best single episode's the recent mean has come.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 from statistics import fmean, median
 
 from protocol.formats.metrics import FINDING, Finding, Row, decode_metrics
@@ -18,12 +19,16 @@ LEAST_STEPS = 2000
 HIGH_RATE, LOW_RATE = 0.02, 1e-5
 SHORT_HORIZON = 10  # steps
 EVALUATIONS_IN_A_GAP = 4
+# Three standard errors of the difference between two means of 100 episodes, in standard deviations of a return.
+LUCK = 3 * math.sqrt(2 / 100)
 
 CONSTANT_INPUTS = "The observation never varies"
 SHOW_THE_STATE = (
     "Have the environment's reset and step return what the agent needs to choose by, and check env.wrappers"
 )
 ENDING_EARLY = "The reward pays for ending early"
+ONE_STEP = "Episodes have shrunk to one step"
+CLEAR_THE_STATE = "Have the environment's reset clear all that its step changes, such as a count of steps"
 NO_REWARD = "The reward is always 0"
 GIVE_A_REWARD = (
     "Check the reward that the environment's step returns. If it is only rare, add a reward for coming closer, or "
@@ -40,7 +45,7 @@ class Evidence:
         self.at_launch: list[Finding] = []
         self.status = RunStatus(0)
         self._first_training_return: float | None = None
-        self._untrained_return: float | None = None  # by the first evaluation, which may be recorded last
+        self.untrained: Row = {}  # the first evaluation, which may be recorded last
         self._scores_late = False  # rows have returns but no `first_return`, as under short episodes
 
     def add(self, rows: Iterable[Row]) -> None:
@@ -50,9 +55,9 @@ class Evidence:
             elif row["kind"] == "resume":
                 self.rows, self.evaluations = [], []
                 if row.get("scores_reset"):
-                    self.at_launch, self._first_training_return, self._untrained_return = [], None, None
+                    self.at_launch, self._first_training_return, self.untrained = [], None, {}
             elif row["kind"] == "evaluation" and row.get("step") == 0:
-                self._untrained_return = row.get("mean_return")
+                self.untrained = row
             elif row["kind"] == "evaluation" and row.get("mean_return") is not None and self.has_returns:
                 pair = row["mean_return"], self.series("mean_return")[-1]
                 self.evaluations = [*self.evaluations[1 - EVALUATIONS_IN_A_GAP :], pair]
@@ -66,7 +71,7 @@ class Evidence:
     @property
     def first_return(self) -> float | None:
         if self._first_training_return is None and self._scores_late:
-            return self._untrained_return
+            return self.untrained.get("mean_return")
         return self._first_training_return
 
     def series(self, name: str) -> list[float]:
@@ -86,9 +91,21 @@ class Evidence:
         return self.series("mean_return")[-1] - (self.first_return or 0.0) if self.has_returns else 0.0
 
     @property
+    def luck(self) -> float:
+        """A change of the mean return that says nothing."""
+        return LUCK * (self.recent("std_return") or 0.0)
+
+    @property
     def learned(self) -> float:
+        return self.share_of_the_way(self.gain)
+
+    @property
+    def surely_learned(self) -> float:
+        return self.share_of_the_way(self.gain - self.luck)
+
+    def share_of_the_way(self, gain: float) -> float:
         room = max(self.series("best_return"), default=0.0) - (self.first_return or 0.0)
-        return self.gain / room if room > 0 else 0.0
+        return gain / room if room > 0 else 0.0
 
     @property
     def had_time(self) -> bool:
@@ -147,6 +164,26 @@ def gives_up(run: Evidence) -> Finding | None:
     )
 
 
+def one_step_episodes(run: Evidence) -> Finding | None:
+    """The first evaluation had new copies of the environment, which nothing had been left in."""
+    length = run.untrained.get("mean_length", 0)
+    if length < 2 or run.recent("episode_length") != 1 or not run.lags(0.3):
+        return None
+    evidence = f"They lasted {length:.3g} steps before training, and {run.scores}"
+    return Finding(ONE_STEP, evidence, f"{CLEAR_THE_STATE}. If it does, charge more for a failure")
+
+
+def pays_for_failing(run: Evidence) -> Finding | None:
+    successes = run.recent("is_success")
+    most = max([run.untrained.get("is_success", 0.0), *run.series("is_success")])
+    if successes is None or most < 0.2 or successes > most / 4 or not run.had_time or run.surely_learned < 0.3:
+        return None
+    evidence = f"Successes have fallen from {most:.0%} to {successes:.0%}, while {run.scores}"
+    return Finding(
+        "The reward pays for failing", evidence, "Check the sign of the environment's reward, and what a success earns"
+    )
+
+
 def rate_too_high(run: Evidence) -> Finding | None:
     rate, moved = max(run.series("learning_rate"), default=0.0), run.recent("weight_change") or 0.0
     failed = run.status.state == "failed" and "not finite" in run.status.reason
@@ -163,7 +200,7 @@ def rate_too_low(run: Evidence) -> Finding | None:
     if not run.rows or run.rows[0]["step"] > (1 - EARLY) * run.rows[-1]["step"]:
         return None
     rate, moved = max(run.series("learning_rate"), default=1.0), run.recent("weight_change")
-    if rate > LOW_RATE or moved is None or moved > 0.05 or not run.lags(0.1):
+    if rate > LOW_RATE or moved is None or moved > 0.05 or not run.had_time or run.surely_learned >= 0.1:
         return None
     evidence = f"At a rate of {rate:.3g}, the weights have moved by {moved:.2%} of their size, and {run.scores}"
     return Finding("The learning rate is far too low", evidence, "Raise learner.learning_rate to about 0.001")
@@ -235,13 +272,29 @@ def evaluation_gap(run: Evidence) -> Finding | None:
     )
 
 
+def has_fallen(run: Evidence) -> Finding | None:
+    """A dip may pass, so this waits for the end."""
+    if run.status.state != "finished" or not run.had_time or run.first_return is None:
+        return None
+    returns = run.series("mean_return")
+    peak = max(median(returns[max(0, end - RECENT_ROWS) : end]) for end in range(1, len(returns) + 1))
+    gain = peak - run.first_return
+    if run.share_of_the_way(gain - run.luck) < 0.3 or peak - returns[-1] < gain / 2 + run.luck:
+        return None
+    return Finding(
+        "The score has fallen",
+        f"The mean return rose from {run.first_return:.4g} to {peak:.4g}, and ended at {returns[-1]:.4g}",
+        "Compare `repertory eval RUN --checkpoint best`, and give the next run a lower learner.learning_rate",
+    )
+
+
 def still_rising(run: Evidence) -> Finding | None:
     status = run.status
     if status.state != "finished" or status.progress < 1 or status.env_steps < LEAST_STEPS or run.learned < 0.1:
         return None
     rows = [row for row in run.rows if row.get("mean_return") is not None]
     earlier = [row["mean_return"] for row in rows if row["step"] <= 0.6 * rows[-1]["step"]]
-    if not earlier or rows[-1]["mean_return"] - max(earlier) < 0.15 * run.gain:
+    if not earlier or rows[-1]["mean_return"] - max(earlier) < max(0.15 * run.gain, run.luck):
         return None
     return Finding(
         "The score was still rising when the budget ended",
@@ -251,7 +304,7 @@ def still_rising(run: Evidence) -> Finding | None:
 
 
 # A fault of the environment explains every later symptom, so it hides the other findings.
-OF_THE_ENVIRONMENT: tuple[Callable[[Evidence], Finding | None], ...] = (constant_inputs, no_reward, gives_up)
+OF_THE_ENVIRONMENT = (constant_inputs, no_reward, gives_up, one_step_episodes, pays_for_failing)
 OF_TRAINING = (rate_too_high, rate_too_low, diverging_values, short_horizon, collapsed_entropy, evaluation_gap)
 
 
@@ -259,7 +312,7 @@ def findings(run: Evidence, status: RunStatus) -> list[Finding]:
     """The likeliest cause comes first."""
     run.status = status
     found = [*run.at_launch, *(finding for rule in OF_THE_ENVIRONMENT if (finding := rule(run)))]
-    for rules in (OF_TRAINING, (still_rising,)):
+    for rules in (OF_TRAINING, (has_fallen, still_rising)):
         found = found or [finding for rule in rules if (finding := rule(run))]
     return list({finding.cause: finding for finding in found}.values())
 

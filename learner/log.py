@@ -17,6 +17,8 @@ Values = dict[str, float | None]
 
 # The least time between two "Waiting for ..." lines that differ.
 WAITING_LINE_SECONDS = 1.0
+# The most of the budget that passes between two rows, so that a quick run too has a curve to draw and to diagnose.
+MOST_PROGRESS = 0.1
 # The runtime's own keys in metrics.jsonl, each with its label in learner.log.
 _LABELS = {
     "mean_return": "return",
@@ -27,7 +29,7 @@ _LABELS = {
     "weight_lag": "lag",
 }
 # These would make a line too long, so only metrics.jsonl has them. The same goes for `Vitals`.
-_ONLY_RECORDED = ("episode_length", "first_return", "explained_variance", "clip_fraction")
+_ONLY_RECORDED = ("episode_length", "first_return", "std_return", "explained_variance", "clip_fraction")
 _SHOWN_FIRST = ("mean_return", "best_return")
 
 
@@ -53,6 +55,7 @@ class LearnerLog:
         # The start of the period that the next progress line's rates cover.
         self._last_time = time.monotonic()
         self._last_updates = self._context.updates
+        self._last_progress = self._context.progress
         self._last_env_steps: int | None = None
 
     def write_if_due(self, server: ServerStatus | None, last: bool = False) -> None:
@@ -65,7 +68,8 @@ class LearnerLog:
         if self._last_env_steps is None:
             self._last_env_steps = server.env_steps
         if self._context.updates > self._last_updates:
-            if last or now > self._last_time + self._interval:
+            has_advanced = self._context.progress >= self._last_progress + MOST_PROGRESS
+            if last or has_advanced or now > self._last_time + self._interval:
                 self._write_progress(server, now)
         elif self._offline:
             return
@@ -126,6 +130,7 @@ class LearnerLog:
         self._write_errors(server)
         self._last_time = now
         self._last_updates = context.updates
+        self._last_progress = context.progress
         self._last_env_steps = server.env_steps
 
     def _write_errors(self, server: ServerStatus) -> None:
@@ -150,7 +155,13 @@ def _with_statistics(metrics: Values, results: Results | None) -> Values:
     """Merge the algorithm's metrics with the episodes' statistics. A name that is already in use gets a prefix."""
     metrics = prefix_collisions(metrics, _LABELS, "algorithm/")
     statistics = results.statistics if results else {}
-    episodes = {"episode_length": results.mean_length, "first_return": results.first_return} if results else {}
+    episodes: Values = {}
+    if results:
+        episodes = {
+            "episode_length": results.mean_length,
+            "first_return": results.first_return,
+            "std_return": results.std_return,
+        }
     return {**episodes, **metrics, **prefix_collisions(statistics, {*_LABELS, *metrics}, "statistics/")}
 
 

@@ -291,6 +291,7 @@ class Results(Struct):
     errors: int = 0  # episodes that ended because the environment raised
     last_error: str = ""
     first_return: float | None = None  # the mean of the first 20 episodes
+    std_return: float = 0.0
 
 
 class ServerStatus(Struct):

@@ -386,7 +386,12 @@ class LearnerSettings(Section, frozen=True):
         ),
     ] = 10
     log_seconds: Annotated[
-        float, Meta(gt=0, description="Seconds between the learner's entries in `learner.log` and `metrics.jsonl`.")
+        float,
+        Meta(
+            gt=0,
+            description="Seconds between the learner's entries in `learner.log` and `metrics.jsonl`. A tenth of the "
+            "budget also brings one.",
+        ),
     ] = 5.0
     init_from: Annotated[
         str,

@@ -6,6 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
+
 from protocol.errors import InputError
 from protocol.messages import MAX_ACTORS, MAX_TASKS, Episode, Report, Results
 from protocol.process.meters import Rate, mean_statistics
@@ -38,9 +40,11 @@ class Scores:
     def results(self) -> Results | None:
         if not self._recent:
             return None
+        scores = [episode.score for episode in self._recent]
         return Results(
             episodes=self._episodes,
-            mean_return=fmean(episode.score for episode in self._recent),
+            mean_return=fmean(scores),
+            std_return=float(np.std(scores)),
             best_return=self._best,
             mean_length=fmean(episode.length for episode in self._recent),
             statistics=mean_statistics(episode.statistics for episode in self._recent),

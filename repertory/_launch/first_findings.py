@@ -14,7 +14,15 @@ from actors.environments.batched import gymnasium_environments
 from actors.environments.instances import is_scarce
 from actors.environments.simulators import is_batched
 from actors.environments.vector import Environments
-from deploy.diagnosis import CONSTANT_INPUTS, ENDING_EARLY, GIVE_A_REWARD, NO_REWARD, SHOW_THE_STATE
+from deploy.diagnosis import (
+    CLEAR_THE_STATE,
+    CONSTANT_INPUTS,
+    ENDING_EARLY,
+    GIVE_A_REWARD,
+    NO_REWARD,
+    ONE_STEP,
+    SHOW_THE_STATE,
+)
 from protocol.formats.metrics import Finding
 from protocol.interfaces.algorithm import Algorithm
 from protocol.interfaces.experiment import Experiment
@@ -32,6 +40,7 @@ UNSTEADY_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.BatchNorm1d, nn.Ba
 
 class Step(NamedTuple):
     seen: bytes  # the observation that followed it
+    is_new: bool  # that differs from the one before
     reward: float
     terminated: bool
     ended: bool
@@ -85,13 +94,18 @@ def _played(environments: Environments, seed: int, deadline: float) -> Iterator[
     """The environment always gets the same seed. `seed` decides the actions."""
     environments.reset(np.random.SeedSequence(0))
     random = np.random.default_rng(seed)
+    seen = _digest(environments)
     while time.monotonic() < deadline:
         row = environments.step(environments.random_actions(random))
+        before, seen = seen, _digest(environments)
         if not row["last"][0]:
-            seen = b"".join(frame.tobytes() for frame in environments.situation.newest.values())
             yield Step(
-                blake2b(seen).digest(), float(row["reward"][0]), not row["discount"][0], bool(environments.ended[0])
+                seen, seen != before, float(row["reward"][0]), not row["discount"][0], bool(environments.ended[0])
             )
+
+
+def _digest(environments: Environments) -> bytes:
+    return blake2b(b"".join(frame.tobytes() for frame in environments.situation.newest.values())).digest()
 
 
 def _of_play(environments: Environments, deadline: float, thorough: bool) -> list[Finding]:
@@ -109,13 +123,17 @@ def _of_play(environments: Environments, deadline: float, thorough: bool) -> lis
         return []
     played = f"{len(steps):,} random steps"
     found = []
-    if len({step.seen for step in steps}) == 1 and not all(step.ended for step in steps):
-        found.append(Finding(CONSTANT_INPUTS, f"It was the same after each of {played}", SHOW_THE_STATE))
+    if not any(step.is_new for step in steps) and not all(step.ended for step in steps):
+        found.append(Finding(CONSTANT_INPUTS, f"None of {played} changed it", SHOW_THE_STATE))
+    if not other[0].ended and all(step.ended for step in steps[-LEAST_STEPS:]):
+        evidence = f"The first was longer, but each of the last {LEAST_STEPS} random steps ended one"
+        return [Finding(ONE_STEP, evidence, CLEAR_THE_STATE)]
     if not any(step.reward for step in steps):
         found.append(Finding(NO_REWARD, f"There was no other in {played}", GIVE_A_REWARD))
     if steps[: len(other)] == other and list(islice(_played(environments, 1, deadline), len(steps))) == steps:
         evidence = f"From the same seed, two different series of {played} gave the same observations and rewards"
-        found.append(Finding("The actions change nothing", evidence, "Have the environment's step apply its action"))
+        remedy = "Have the environment's step apply its action, and any action mask give 1 for the legal ones"
+        found.append(Finding("The actions change nothing", evidence, remedy))
     return found if paid else found + _ending_early(steps)
 
 

@@ -68,7 +68,7 @@ def _heading_of(name: str) -> str:
     """The section that plots a value of the learner's, if any."""
     if name in ("mean_return", "success", "episode_length"):
         return "Training episodes"
-    if name in ("first_return", "best_return", "steps_per_second", "updates_per_second"):
+    if name in ("first_return", "std_return", "best_return", "steps_per_second", "updates_per_second"):
         return ""
     return "Losses" if name.endswith("loss") else "Diagnostics"
 

@@ -97,6 +97,43 @@ def test_a_score_that_still_rose_is_told_only_at_the_end_of_the_budget():
     assert causes(*rising) == causes(*rising, *[rising[-1]] * 5, state="finished", progress=1) == []
 
 
+def test_a_rise_that_luck_explains_is_no_learning():
+    low = {"learning_rate": 1e-7, "weight_change": 1e-4, "first_return": -0.32, "best_return": 1}
+    rows = [low | {"mean_return": score} for score in (-0.32, -0.29, -0.28, -0.27, -0.15)]
+    ended = {"state": "finished", "progress": 1}
+    assert causes(*[row | {"std_return": 0.95} for row in rows], **ended) == ["The learning rate is far too low"]
+    assert causes(*rows, **ended) == ["The score was still rising when the budget ended"]
+
+
+def test_a_fall_is_told_only_if_it_lasts_to_the_end():
+    fell, ended = [{}, *[SOLVED] * 3, {"mean_return": 100}], {"state": "finished", "progress": 1}
+    assert causes(*fell, **ended) == ["The score has fallen"]
+    assert causes(*fell) == causes(*fell, *[SOLVED] * 4, **ended) == []
+    assert causes({}, *[SOLVED] * 3, {"mean_return": 300}, **ended) == []
+
+
+def test_episodes_of_one_step_are_a_finding_where_they_were_longer_and_nothing_was_learned():
+    longer, bandit = ({"kind": "evaluation", "step": 0, "mean_length": length} for length in (30, 1))
+    short = {"episode_length": 1}
+    assert causes(longer, short) == ["Episodes have shrunk to one step"]
+    assert causes(bandit, short) == causes(longer, SOLVED | short) == []
+
+
+def test_a_return_that_rises_as_successes_vanish_is_a_finding():
+    assert causes({"is_success": 0.4}, *[SOLVED | {"is_success": 0.01}] * 3) == ["The reward pays for failing"]
+    assert causes({"is_success": 0}, *[SOLVED | {"is_success": 0}] * 3) == []
+    assert causes({"is_success": 0.4}, *[SOLVED | {"is_success": 0.9}] * 3) == []
+
+
+def test_a_run_that_ends_before_its_first_timed_entry_has_a_curve_and_is_diagnosed(tmp_path):
+    settings = {"stop.steps": 12_000, "learner.log_seconds": 600, "learner.learning_rate": 1e-7}
+    settings |= {"learner.batch_size": 8, "evaluation.episodes": 0}
+    run = repertory.train("ppo", env="CartPole-v1", out=tmp_path, settings=settings, serial=True)
+    rows = metrics(run.path, "learner")
+    assert 6 <= len(rows) <= 11 and 5 < rows[-1]["std_return"] < 25
+    assert [finding["cause"] for finding in run.status()["findings"]] == ["The learning rate is far too low"]
+
+
 def broken(kind, id="CartPole-v1", **kwargs):
     return {"env.id": f"support.broken:{kind}", "env.kwargs": {"id": id, **kwargs}}
 
@@ -105,11 +142,14 @@ def broken(kind, id="CartPole-v1", **kwargs):
     ("changes", "cause", "at_launch"),
     [
         (broken("blind"), "never varies", False),
+        (broken("Stale"), "never varies", False),
+        (broken("Uncleared"), "one step", False),
         (broken("paying", factor=0), "always 0", False),
         (broken("numb", "Pendulum-v1"), "change nothing", True),
         (broken("paying", factor=-1), "ending early", True),
         ({"algorithm.body": "support.broken:Dropping"}, "other probabilities", True),
         *(({"env.id": env}, None, False) for env in ("CartPole-v1", "Acrobot-v1", "CliffWalking-v1", "Pendulum-v1")),
+        *(({"env.id": env}, None, False) for env in ("Blackjack-v1", "Repertory/Recall-v0")),
     ],
 )
 def test_what_shows_before_training(monkeypatch, changes, cause, at_launch):
