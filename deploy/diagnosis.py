@@ -46,14 +46,17 @@ class Evidence:
         self.status = RunStatus(0)
         self._first_training_return: float | None = None
         self.untrained: Row = {}  # the first evaluation, which may be recorded last
+        self.evaluation_length = 0.0  # the highest mean length of an evaluation's episodes
         self._scores_late = False  # rows have returns but no `first_return`, as under short episodes
 
     def add(self, rows: Iterable[Row]) -> None:
         for row in (row for row in rows if not row.get("task")):
+            if row["kind"] == "evaluation":
+                self.evaluation_length = max(self.evaluation_length, row.get("mean_length") or 0.0)
             if row["kind"] == FINDING:
                 self.at_launch.append(Finding(row["cause"], row["evidence"], row["remedy"]))
             elif row["kind"] == "resume":
-                self.rows, self.evaluations = [], []
+                self.rows, self.evaluations, self.evaluation_length = [], [], 0.0
                 if row.get("scores_reset"):
                     self.at_launch, self._first_training_return, self.untrained = [], None, {}
             elif row["kind"] == "evaluation" and row.get("step") == 0:
@@ -64,8 +67,7 @@ class Evidence:
             elif row["kind"] == "learner":
                 self.rows = [*self.rows[:: 2 if len(self.rows) >= MOST_ROWS else 1], row]
                 if self.first_return is None and row.get("first_return") is not None:
-                    # The first episodes to end are the shortest, which flatters a task whose goal ends them.
-                    self._first_training_return = min(row["first_return"], row["mean_return"])
+                    self._first_training_return = row["first_return"]
                 self._scores_late |= "first_return" not in row and row.get("mean_return") is not None
 
     @property
@@ -165,11 +167,11 @@ def gives_up(run: Evidence) -> Finding | None:
 
 
 def one_step_episodes(run: Evidence) -> Finding | None:
-    """The first evaluation had new copies of the environment, which nothing had been left in."""
-    length = run.untrained.get("mean_length", 0)
+    """The first and the last evaluation have new copies of the environment, in which nothing has been left."""
+    length = run.evaluation_length
     if length < 2 or run.recent("episode_length") != 1 or not run.lags(0.3):
         return None
-    evidence = f"They lasted {length:.3g} steps before training, and {run.scores}"
+    evidence = f"They lasted {length:.3g} steps in an evaluation, and {run.scores}"
     return Finding(ONE_STEP, evidence, f"{CLEAR_THE_STATE}. If it does, charge more for a failure")
 
 

@@ -17,8 +17,8 @@ Values = dict[str, float | None]
 
 # The least time between two "Waiting for ..." lines that differ.
 WAITING_LINE_SECONDS = 1.0
-# The most of the budget that passes between two rows, so that a quick run too has a curve to draw and to diagnose.
-MOST_PROGRESS = 0.1
+# After this share of the budget, the next status brings a row, so that a quick run too has a curve to diagnose.
+PROGRESS_FOR_A_ROW = 0.1
 # The runtime's own keys in metrics.jsonl, each with its label in learner.log.
 _LABELS = {
     "mean_return": "return",
@@ -50,6 +50,7 @@ class LearnerLog:
         self._offline = run.offline
         self._scores_late = bool(run.actors.short_episodes)  # so the first returns are those of a trained policy
         self._errors: dict[str, int] = {}  # by task: the count that was last logged
+        self._server: ServerStatus | None = None  # the newest that it was given
         self._waiting_line = ""
         self._waiting_logged_at = 0.0
         # The start of the period that the next progress line's rates cover.
@@ -63,13 +64,14 @@ class LearnerLog:
         if server is None:
             return
         now = time.monotonic()
+        is_fresh, self._server = server is not self._server, server
         if server.results and (self.best_return is None or server.results.best_return > self.best_return):
             self.best_return = server.results.best_return
         if self._last_env_steps is None:
             self._last_env_steps = server.env_steps
         if self._context.updates > self._last_updates:
-            has_advanced = self._context.progress >= self._last_progress + MOST_PROGRESS
-            if last or has_advanced or now > self._last_time + self._interval:
+            has_advanced = self._last_progress + PROGRESS_FOR_A_ROW <= self._context.progress < 1
+            if last or (has_advanced and is_fresh) or now > self._last_time + self._interval:
                 self._write_progress(server, now)
         elif self._offline:
             return

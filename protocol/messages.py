@@ -290,7 +290,7 @@ class Results(Struct):
     statistics: dict[str, float]
     errors: int = 0  # episodes that ended because the environment raised
     last_error: str = ""
-    first_return: float | None = None  # the mean of the first 20 episodes
+    first_return: float | None = None  # the lowest mean of the first 20 to 100 episodes
     std_return: float = 0.0
 
 

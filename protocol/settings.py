@@ -389,8 +389,8 @@ class LearnerSettings(Section, frozen=True):
         float,
         Meta(
             gt=0,
-            description="Seconds between the learner's entries in `learner.log` and `metrics.jsonl`. A tenth of the "
-            "budget also brings one.",
+            description="Seconds between the learner's entries in `learner.log` and `metrics.jsonl`. A quick run "
+            "has more, up to about ten in all.",
         ),
     ] = 5.0
     init_from: Annotated[

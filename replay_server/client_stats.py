@@ -4,15 +4,16 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass
+from itertools import accumulate
 from statistics import fmean
-
-import numpy as np
 
 from protocol.errors import InputError
 from protocol.messages import MAX_ACTORS, MAX_TASKS, Episode, Report, Results
 from protocol.process.meters import Rate, mean_statistics
 
-FIRST_EPISODES = 20
+# The first episodes to end are the shortest, which flatters a task whose goal ends them, and later ones show learning.
+# So the starting level is the lowest mean of the first episodes, over these numbers of them.
+FEWEST_FIRST, MOST_FIRST = 20, 100
 REPORT_SECONDS = 10.0  # a client that is silent for longer is left out of STATUS
 
 
@@ -29,7 +30,7 @@ class Scores:
 
     def add_episodes(self, episodes: list[Episode]) -> None:
         self._recent.extend(episodes)
-        self._first_scores += [episode.score for episode in episodes[: FIRST_EPISODES - len(self._first_scores)]]
+        self._first_scores += [episode.score for episode in episodes[: MOST_FIRST - len(self._first_scores)]]
         self._episodes += len(episodes)
         self._best = max([self._best, *(episode.score for episode in episodes)])
         for episode in episodes:
@@ -41,16 +42,18 @@ class Scores:
         if not self._recent:
             return None
         scores = [episode.score for episode in self._recent]
+        mean = fmean(scores)
+        first_means = [total / count for count, total in enumerate(accumulate(self._first_scores), 1)]
         return Results(
             episodes=self._episodes,
-            mean_return=fmean(scores),
-            std_return=float(np.std(scores)),
+            mean_return=mean,
+            std_return=math.dist(scores, [mean] * len(scores)) / math.sqrt(len(scores)),  # squares could overflow
             best_return=self._best,
             mean_length=fmean(episode.length for episode in self._recent),
             statistics=mean_statistics(episode.statistics for episode in self._recent),
             errors=self._errors,
             last_error=self._last_error,
-            first_return=fmean(self._first_scores) if len(self._first_scores) == FIRST_EPISODES else None,
+            first_return=min(first_means[FEWEST_FIRST - 1 :], default=None),
         )
 
 

@@ -9,11 +9,13 @@ from typer.testing import CliRunner
 import repertory
 from deploy.diagnosis import Evidence, findings
 from protocol.formats.run_folder import RunStatus
+from protocol.messages import Episode
 from repertory._launch.build import build_experiment
 from repertory._launch.config import read_settings
 from repertory._launch.first_findings import check_findings, launch_findings
 from repertory._report.page import write_report
 from repertory.cli import app
+from replay_server.client_stats import Scores
 
 STUCK = {"first_return": 20, "mean_return": 22, "best_return": 120, "episode_length": 22, "learning_rate": 1e-3}
 STUCK |= {"varying_inputs": 4, "reward_min": 1, "reward_max": 1, "gamma": 0.99, "predicted_return": 15}
@@ -64,9 +66,11 @@ def test_a_failure_that_ends_the_costs_for_free_is_a_finding():
 
 
 def test_lucky_first_episodes_do_not_count_as_the_starting_level():
-    evidence = Evidence()
-    evidence.add([{"kind": "learner", "step": 1} | STUCK | {"first_return": 0.5, "mean_return": -0.3}])
-    assert evidence.scores == "the mean return has gone from -0.3 to -0.3"
+    scores = Scores()
+    for score, count, first_return in ((1, 19, None), (1, 1, 1), (-1, 30, -0.2), (1, 50, -0.2), (-1e300, 50, -0.2)):
+        scores.add_episodes([Episode(score, 1)] * count)
+        assert scores.results().first_return == first_return
+    assert scores.results().std_return == pytest.approx(5e299)
 
 
 @pytest.mark.parametrize("every", [6000, 0], ids=["evaluated early", "evaluated after the end"])
@@ -125,7 +129,8 @@ def test_a_return_that_rises_as_successes_vanish_is_a_finding():
     assert causes({"is_success": 0.4}, *[SOLVED | {"is_success": 0.9}] * 3) == []
 
 
-def test_a_run_that_ends_before_its_first_timed_entry_has_a_curve_and_is_diagnosed(tmp_path):
+def test_a_run_that_ends_before_its_first_timed_entry_has_a_curve_and_is_diagnosed(tmp_path, monkeypatch):
+    monkeypatch.setattr("protocol.process.meters.HEARTBEAT_SECONDS", 0)
     settings = {"stop.steps": 12_000, "learner.log_seconds": 600, "learner.learning_rate": 1e-7}
     settings |= {"learner.batch_size": 8, "evaluation.episodes": 0}
     run = repertory.train("ppo", env="CartPole-v1", out=tmp_path, settings=settings, serial=True)

@@ -28,7 +28,8 @@ def test_ranges_and_returns_are_in_the_environments_units_and_leave_out_last_row
     assert ("actions_at_bounds" in row) == (preset == "sac")
 
 
-def test_how_often_they_are_measured_does_not_change_a_serial_run(tmp_path):
+def test_how_often_they_are_measured_does_not_change_a_serial_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("learner.log.PROGRESS_FOR_A_ROW", 1)
     settings = SMALL | {"env.kwargs.continuous": True, "stop.updates": 30}
     weights = []
     for seconds in (1e-6, 1000):
