@@ -139,7 +139,9 @@ def describe_status(status: RunStatus) -> str:
         role = f"replay-{shard}" if shard else "replay"
         lines.append(f"{role:<10} {server.host} pid {server.pid}{busy}")
     for name, table in whole_tables(status.replay).items():
-        line = f"  {name}: {table.size:,} of {table.capacity:,} items in {decimal(table.bytes)}"
+        # A queue drops nothing, so what was on its way when it filled takes it past its capacity.
+        fill = f"full, with {table.size:,}" if table.size > table.capacity else f"{table.size:,} of {table.capacity:,}"
+        line = f"  {name}: {fill} items in {decimal(table.bytes)}"
         if live:
             line += f", {table.inserts_per_second:,.0f} in and {table.samples_per_second:,.0f} out per second"
         lines.append(line)

@@ -57,6 +57,14 @@ def test_a_small_score_keeps_its_digits(score, text, ended):
     assert format_score(score) == text and f"evaluation {text}\n" in describe_status(status)
 
 
+@pytest.mark.parametrize(("size", "text"), [(64, ": 64 of 64 items in"), (96, ": full, with 96 items in")])
+def test_a_table_past_its_capacity_is_shown_as_full(size, text, ended):
+    status = RunFolder(ended).status()
+    (table,) = status.replay[0].tables.values()
+    table.size, table.capacity = size, 64
+    assert text in describe_status(status)
+
+
 def test_an_ended_run_shows_no_rates_and_names_its_limit(ended):
     text = describe_status(RunFolder(ended).status())
     assert "it reached stop.updates = 60" in text and "learner " in text
