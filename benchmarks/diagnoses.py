@@ -17,6 +17,7 @@ import repertory
 
 BUDGET = "The score was still rising"
 POLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
+HIDE_VELOCITIES = "support.cartpoles:hide_velocities"
 
 
 def broken(kind, id, **kwargs):
@@ -47,6 +48,8 @@ BROKEN = {
         | {"algorithm": {"entropy_bonus": 0, "clip": 10, "epochs": 20}},
         "exploring",
     ),
+    "stale": ("ppo", 60_000, broken("Stale", POLE), "never varies"),
+    "forgetful": ("impala", 200_000, {"env.id": POLE, "env.wrappers": [HIDE_VELOCITIES]}, "no memory"),
     "cut-short": ("ppo", 60_000, {"env.id": "Hopper-v5"}, "still rising"),
 }
 SOUND = {

@@ -26,6 +26,9 @@ CONSTANT_INPUTS = "The observation never varies"
 SHOW_THE_STATE = (
     "Have the environment's reset and step return what the agent needs to choose by, and check env.wrappers"
 )
+HIDDEN_STATE = "The observation hides part of the state, and the policy has no memory"
+# Random play shows these, but a task may be learned in spite of them. They count only once a run lags.
+SUSPECTED = (CONSTANT_INPUTS, HIDDEN_STATE)
 ENDING_EARLY = "The reward pays for ending early"
 ONE_STEP = "Episodes have shrunk to one step"
 CLEAR_THE_STATE = "Have the environment's reset clear all that its step changes, such as a count of steps"
@@ -42,7 +45,7 @@ class Evidence:
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self.evaluations: list[tuple[float, float]] = []  # each one's mean return, and training's at that time
-        self.at_launch: list[Finding] = []
+        self.at_launch: dict[str, Finding] = {}  # by cause
         self.status = RunStatus(0)
         self._first_training_return: float | None = None
         self.untrained: Row = {}  # the first evaluation, which may be recorded last
@@ -54,11 +57,11 @@ class Evidence:
             if row["kind"] == "evaluation":
                 self.evaluation_length = max(self.evaluation_length, row.get("mean_length") or 0.0)
             if row["kind"] == FINDING:
-                self.at_launch.append(Finding(row["cause"], row["evidence"], row["remedy"]))
+                self.at_launch[row["cause"]] = Finding(row["cause"], row["evidence"], row["remedy"])
             elif row["kind"] == "resume":
                 self.rows, self.evaluations, self.evaluation_length = [], [], 0.0
                 if row.get("scores_reset"):
-                    self.at_launch, self._first_training_return, self.untrained = [], None, {}
+                    self.at_launch, self._first_training_return, self.untrained = {}, None, {}
             elif row["kind"] == "evaluation" and row.get("step") == 0:
                 self.untrained = row
             elif row["kind"] == "evaluation" and row.get("mean_return") is not None and self.has_returns:
@@ -124,6 +127,13 @@ class Evidence:
     def scores(self) -> str:
         return f"the mean return has gone from {self.first_return:.4g} to {self.series('mean_return')[-1]:.4g}"
 
+    def confirmed(self, cause: str) -> Finding | None:
+        """What the launch suspected, if little has been learned since."""
+        if cause not in self.at_launch or not self.lags(0.3):
+            return None
+        suspicion = self.at_launch[cause]
+        return Finding(cause, f"{suspicion.evidence}, and {self.scores}", suspicion.remedy)
+
 
 def constant_inputs(run: Evidence) -> Finding | None:
     """A bandit needs no observation, so its episodes of one step are spared."""
@@ -131,7 +141,7 @@ def constant_inputs(run: Evidence) -> Finding | None:
         return Finding(
             CONSTANT_INPUTS, f"Every observation in the batches was the same, and {run.scores}", SHOW_THE_STATE
         )
-    return None
+    return run.confirmed(CONSTANT_INPUTS)
 
 
 def no_reward(run: Evidence) -> Finding | None:
@@ -241,6 +251,10 @@ def short_horizon(run: Evidence) -> Finding | None:
     return Finding("The horizon is too short", evidence, "Raise algorithm.gamma to 0.99")
 
 
+def hidden_state(run: Evidence) -> Finding | None:
+    return run.confirmed(HIDDEN_STATE)
+
+
 def collapsed_entropy(run: Evidence) -> Finding | None:
     """A policy that started from trained weights may have been certain all along."""
     entropy, at_bounds = run.recent("entropy"), run.recent("actions_at_bounds")
@@ -307,13 +321,22 @@ def still_rising(run: Evidence) -> Finding | None:
 
 # A fault of the environment explains every later symptom, so it hides the other findings.
 OF_THE_ENVIRONMENT = (constant_inputs, no_reward, gives_up, one_step_episodes, pays_for_failing)
-OF_TRAINING = (rate_too_high, rate_too_low, diverging_values, short_horizon, collapsed_entropy, evaluation_gap)
+OF_TRAINING = (
+    rate_too_high,
+    rate_too_low,
+    diverging_values,
+    short_horizon,
+    hidden_state,
+    collapsed_entropy,
+    evaluation_gap,
+)
 
 
 def findings(run: Evidence, status: RunStatus) -> list[Finding]:
     """The likeliest cause comes first."""
     run.status = status
-    found = [*run.at_launch, *(finding for rule in OF_THE_ENVIRONMENT if (finding := rule(run)))]
+    found = [finding for cause, finding in run.at_launch.items() if cause not in SUSPECTED]
+    found += [finding for rule in OF_THE_ENVIRONMENT if (finding := rule(run))]
     for rules in (OF_TRAINING, (has_fallen, still_rising)):
         found = found or [finding for rule in rules if (finding := rule(run))]
     return list({finding.cause: finding for finding in found}.values())

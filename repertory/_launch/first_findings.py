@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from hashlib import blake2b
 from itertools import islice
 from typing import NamedTuple
@@ -19,15 +20,19 @@ from deploy.diagnosis import (
     CONSTANT_INPUTS,
     ENDING_EARLY,
     GIVE_A_REWARD,
+    HIDDEN_STATE,
     NO_REWARD,
     ONE_STEP,
     SHOW_THE_STATE,
 )
 from protocol.formats.metrics import Finding
 from protocol.interfaces.algorithm import Algorithm
+from protocol.interfaces.choices import FEEDBACK
 from protocol.interfaces.experiment import Experiment
 from protocol.process.global_random import keeping_global_generators
 from protocol.settings import Section
+from repertory._launch.choices import RandomTrials
+from repertory._launch.step_time import measured_step_seconds
 
 STEPS = 2000
 LEAST_STEPS = 500  # from which anything is concluded
@@ -47,11 +52,11 @@ class Step(NamedTuple):
 
 
 def launch_findings(experiment: Experiment, slow: bool) -> list[Finding]:
-    """A rare reward or a constant observation may be meant, so a launch leaves those for the run to judge."""
+    """A rare reward may be meant, so a launch leaves that for the run to judge."""
     stop = experiment.run.stop
     plays = not (slow or stop.updates or 0 < stop.steps < LEAST_BUDGET)
     found = _findings(experiment, LAUNCH_SECONDS if plays else 0.0, thorough=False)
-    return [finding for finding in found if finding.cause not in (NO_REWARD, CONSTANT_INPUTS)]
+    return [finding for finding in found if finding.cause != NO_REWARD]
 
 
 def check_findings(experiment: Experiment, slow: bool) -> list[Finding]:
@@ -66,8 +71,23 @@ def _findings(experiment: Experiment, seconds: float, thorough: bool) -> list[Fi
         return found
     if is_scarce(env) or is_batched(env):
         return found
-    with keeping_global_generators(), closing(gymnasium_environments(env, task, 1)) as environments:
-        return _of_play(environments, time.monotonic() + seconds, thorough) + found
+    with keeping_global_generators():
+        with closing(gymnasium_environments(env, task, 1)) as environments:
+            of_play = _of_play(environments, time.monotonic() + seconds, thorough)
+        return (of_play or _of_memory(experiment)) + found
+
+
+def _of_memory(experiment: Experiment) -> list[Finding]:
+    """Where `lstm` is `auto`, the launch has made this test already, and added what it called for."""
+    algorithm = experiment.algorithm()
+    if not algorithm.stateless or algorithm.task.history > 1 or algorithm.run.algorithm.get("lstm") == "auto":
+        return []
+    needed = RandomTrials(algorithm, (), partial(measured_step_seconds, experiment)).memory()
+    if not needed or needed.frames == 1:
+        return []
+    memory = f"env.history = {needed.frames}" if needed.frames else "an LSTM, as ppo and r2d2 have"
+    feedback = f", and {FEEDBACK} in env.wrappers" if needed.feedback else ""
+    return [Finding(HIDDEN_STATE, needed.evidence, f"Start a new run with {memory}{feedback}")]
 
 
 def _of_networks(experiment: Experiment) -> list[Finding]:
@@ -109,21 +129,22 @@ def _digest(environments: Environments) -> bytes:
 
 
 def _of_play(environments: Environments, deadline: float, thorough: bool) -> list[Finding]:
-    """Unless it is `thorough`, play ends as soon as it has shown that actions matter and that ending does not pay."""
+    """Unless it is `thorough`, play ends once the observation has changed, actions matter, and ending does not pay."""
     other = list(islice(_played(environments, 1, deadline), SHORT_EPISODE if thorough else 20))
     steps: list[Step] = []
-    paid, length = False, 0
+    paid, changed, length = False, False, 0
     for step in islice(_played(environments, 0, deadline), STEPS if thorough else LEAST_STEPS):
         steps.append(step)
         length = 0 if step.ended else length + 1
         paid = paid or step.reward > 0 or length > SHORT_EPISODE or (step.ended and not step.terminated)
-        if paid and not thorough and len(steps) >= len(other) and steps[: len(other)] != other:
+        changed = changed or step.is_new
+        if paid and changed and not thorough and len(steps) >= len(other) and steps[: len(other)] != other:
             return []
     if len(steps) < LEAST_STEPS:
         return []
     played = f"{len(steps):,} random steps"
     found = []
-    if not any(step.is_new for step in steps) and not all(step.ended for step in steps):
+    if not changed and not all(step.ended for step in steps):
         found.append(Finding(CONSTANT_INPUTS, f"None of {played} changed it", SHOW_THE_STATE))
     if not other[0].ended and all(step.ended for step in steps[-LEAST_STEPS:]):
         evidence = f"The first was longer, but each of the last {LEAST_STEPS} random steps ended one"

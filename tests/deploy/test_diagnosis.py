@@ -7,7 +7,7 @@ from harness import metrics
 from typer.testing import CliRunner
 
 import repertory
-from deploy.diagnosis import Evidence, findings
+from deploy.diagnosis import SUSPECTED, Evidence, findings
 from protocol.formats.run_folder import RunStatus
 from protocol.messages import Episode
 from repertory._launch.build import build_experiment
@@ -84,6 +84,13 @@ def test_where_early_episodes_are_not_scored_the_starting_level_is_the_untrained
     assert (first["step"], first["mean_return"]) == (0, evidence.first_return)
 
 
+@pytest.mark.parametrize("cause", SUSPECTED)
+def test_what_the_launch_suspects_is_a_finding_only_if_the_run_then_lags(cause):
+    suspicion = {"kind": "finding", "cause": cause, "evidence": "Random play", "remedy": "Mend it"}
+    assert causes(suspicion, {}) == causes(suspicion, {}, {"kind": "resume"}, {}) == [cause]
+    assert causes(suspicion) == causes(suspicion, {}, progress=0.1) == causes(suspicion, SOLVED) == []
+
+
 def test_a_bandit_needs_no_observation():
     assert causes({"varying_inputs": 0, "episode_length": 1}) == []
 
@@ -146,8 +153,8 @@ def broken(kind, id="CartPole-v1", **kwargs):
 @pytest.mark.parametrize(
     ("changes", "cause", "at_launch"),
     [
-        (broken("blind"), "never varies", False),
-        (broken("Stale"), "never varies", False),
+        (broken("blind"), "never varies", True),
+        (broken("Stale"), "never varies", True),
         (broken("Uncleared"), "one step", False),
         (broken("paying", factor=0), "always 0", False),
         (broken("numb", "Pendulum-v1"), "change nothing", True),
@@ -164,6 +171,23 @@ def test_what_shows_before_training(monkeypatch, changes, cause, at_launch):
     found = check_findings(experiment, slow=False)
     assert [cause in finding.cause for finding in found] == [True] * bool(cause)
     assert [cause in finding.cause for finding in launch_findings(experiment, slow=False)] == [True] * at_launch
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "remedies"),
+    [
+        ("impala", {}, ["Start a new run with env.history = 4"]),
+        ("impala", {"env.history": 4}, []),
+        ("impala", {"algorithm.lstm": 8}, []),
+        ("r2d2", {}, []),
+        ("dqn", {"env.wrappers": []}, []),
+    ],
+)
+def test_hidden_state_is_suspected_only_of_a_policy_without_memory(monkeypatch, preset, changes, remedies):
+    monkeypatch.setattr("repertory._launch.choices.MAX_TEST_SECONDS", 600)
+    hidden = {"env.id": "CartPole-v1", "env.wrappers": ["support.cartpoles:hide_velocities"]}
+    experiment = build_experiment(read_settings(preset, hidden | changes))
+    assert [finding.remedy for finding in launch_findings(experiment, slow=False)] == remedies
 
 
 def test_a_live_run_says_a_finding_once_and_status_diagnose_and_the_metrics_have_it(tmp_path):
