@@ -17,6 +17,7 @@ MOST_ROWS = 2000  # that are kept, thinned evenly
 EARLY = 0.3
 LEAST_STEPS = 2000
 HIGH_RATE, LOW_RATE = 0.02, 1e-5
+LARGE_KL = 1.0
 SHORT_HORIZON = 10  # steps
 EVALUATIONS_IN_A_GAP = 4
 # Three standard errors of the difference between two means of 100 episodes, in standard deviations of a return.
@@ -271,6 +272,18 @@ def collapsed_entropy(run: Evidence) -> Finding | None:
     )
 
 
+def large_updates(run: Evidence) -> Finding | None:
+    """Only beside `clip_fraction`, as a user's own algorithm may mean something else by `kl`."""
+    kl = run.recent("kl")
+    if kl is None or kl < LARGE_KL or not run.series("clip_fraction") or not run.lags(0.3):
+        return None
+    return Finding(
+        "Each update changes the policy far too much",
+        f"Its KL divergence is {kl:.2g}, where 0.01 to 0.1 is usual, and {run.scores}",
+        "Lower learner.learning_rate, algorithm.clip or algorithm.epochs",
+    )
+
+
 def evaluation_gap(run: Evidence) -> Finding | None:
     """Several evaluations in a row have each had less than half of what training had gained by then."""
     first = run.first_return
@@ -328,6 +341,7 @@ OF_TRAINING = (
     short_horizon,
     hidden_state,
     collapsed_entropy,
+    large_updates,
     evaluation_gap,
 )
 

@@ -41,6 +41,7 @@ def causes(*rows, **status):
         ({"predicted_return": -1e5}, "The values diverge"),
         ({"gamma": 0.5}, "The horizon is too short"),
         ({"entropy": 0.001}, "The policy stopped exploring before it learned"),
+        ({"kl": 5, "clip_fraction": 0.5}, "Each update changes the policy far too much"),
     ],
 )
 def test_a_symptom_is_a_finding_only_once_the_run_should_have_learned_and_has_not(symptoms, cause):
