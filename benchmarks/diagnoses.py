@@ -48,8 +48,8 @@ BROKEN = {
         | {"algorithm": {"entropy_bonus": 0, "clip": 10, "epochs": 20}},
         "exploring",
     ),
-    "stale": ("ppo", 60_000, broken("Stale", POLE), "never varies"),
-    "forgetful": ("impala", 200_000, {"env.id": POLE, "env.wrappers": [HIDE_VELOCITIES]}, "no memory"),
+    "stale": ("ppo", 60_000, broken("Stale", POLE), "No step changes"),
+    "forgetful": ("impala", 200_000, {"env.id": POLE, "env.wrappers": [HIDE_VELOCITIES]}, "hides part"),
     "cut-short": ("ppo", 60_000, {"env.id": "Hopper-v5"}, "still rising"),
 }
 SOUND = {

@@ -27,9 +27,10 @@ CONSTANT_INPUTS = "The observation never varies"
 SHOW_THE_STATE = (
     "Have the environment's reset and step return what the agent needs to choose by, and check env.wrappers"
 )
-HIDDEN_STATE = "The observation hides part of the state, and the policy has no memory"
+STALE_INPUTS = "No step changes the observation"
+HIDDEN_STATE = "The observation hides part of the state, and the policy remembers too little"
 # Random play shows these, but a task may be learned in spite of them. They count only once a run lags.
-SUSPECTED = (CONSTANT_INPUTS, HIDDEN_STATE)
+SUSPECTED = (STALE_INPUTS, HIDDEN_STATE)
 ENDING_EARLY = "The reward pays for ending early"
 ONE_STEP = "Episodes have shrunk to one step"
 CLEAR_THE_STATE = "Have the environment's reset clear all that its step changes, such as a count of steps"
@@ -128,9 +129,9 @@ class Evidence:
     def scores(self) -> str:
         return f"the mean return has gone from {self.first_return:.4g} to {self.series('mean_return')[-1]:.4g}"
 
-    def confirmed(self, cause: str) -> Finding | None:
-        """What the launch suspected, if little has been learned since."""
-        if cause not in self.at_launch or not self.lags(0.3):
+    def confirmed(self, cause: str, learned: float) -> Finding | None:
+        """What the launch suspected, unless the run has surely learned more than that much since."""
+        if cause not in self.at_launch or not self.had_time or self.surely_learned > learned:
             return None
         suspicion = self.at_launch[cause]
         return Finding(cause, f"{suspicion.evidence}, and {self.scores}", suspicion.remedy)
@@ -142,7 +143,14 @@ def constant_inputs(run: Evidence) -> Finding | None:
         return Finding(
             CONSTANT_INPUTS, f"Every observation in the batches was the same, and {run.scores}", SHOW_THE_STATE
         )
-    return run.confirmed(CONSTANT_INPUTS)
+    return None
+
+
+def stale_inputs(run: Evidence) -> Finding | None:
+    """A context may be fixed for its episode, so this waits for the end, and any sure gain clears it."""
+    if run.status.state != "finished" or not run.recent("varying_inputs"):
+        return None
+    return run.confirmed(STALE_INPUTS, 0.0)
 
 
 def no_reward(run: Evidence) -> Finding | None:
@@ -253,7 +261,7 @@ def short_horizon(run: Evidence) -> Finding | None:
 
 
 def hidden_state(run: Evidence) -> Finding | None:
-    return run.confirmed(HIDDEN_STATE)
+    return run.confirmed(HIDDEN_STATE, 0.3)
 
 
 def collapsed_entropy(run: Evidence) -> Finding | None:
@@ -273,13 +281,13 @@ def collapsed_entropy(run: Evidence) -> Finding | None:
 
 
 def large_updates(run: Evidence) -> Finding | None:
-    """Only beside `clip_fraction`, as a user's own algorithm may mean something else by `kl`."""
-    kl = run.recent("kl")
-    if kl is None or kl < LARGE_KL or not run.series("clip_fraction") or not run.lags(0.3):
+    """Of the whole launch, as they shrink with the rate. Without `clip_fraction`, `kl` may mean something else."""
+    kl = median(run.series("kl") or [0.0])
+    if kl < LARGE_KL or not run.series("clip_fraction") or not run.lags(0.9):
         return None
     return Finding(
         "Each update changes the policy far too much",
-        f"Its KL divergence is {kl:.2g}, where 0.01 to 0.1 is usual, and {run.scores}",
+        f"The median KL divergence is {kl:.2g}, where 0.01 to 0.1 is usual, and {run.scores}",
         "Lower learner.learning_rate, algorithm.clip or algorithm.epochs",
     )
 
@@ -318,8 +326,10 @@ def has_fallen(run: Evidence) -> Finding | None:
 
 
 def still_rising(run: Evidence) -> Finding | None:
+    """Where every recent episode has the best return yet, the score has met its ceiling."""
     status = run.status
-    if status.state != "finished" or status.progress < 1 or status.env_steps < LEAST_STEPS or run.learned < 0.1:
+    is_spent = status.state == "finished" and status.progress >= 1 and status.env_steps >= LEAST_STEPS
+    if not (is_spent and 0.1 <= run.learned < 1):
         return None
     rows = [row for row in run.rows if row.get("mean_return") is not None]
     earlier = [row["mean_return"] for row in rows if row["step"] <= 0.6 * rows[-1]["step"]]
@@ -333,15 +343,15 @@ def still_rising(run: Evidence) -> Finding | None:
 
 
 # A fault of the environment explains every later symptom, so it hides the other findings.
-OF_THE_ENVIRONMENT = (constant_inputs, no_reward, gives_up, one_step_episodes, pays_for_failing)
+OF_THE_ENVIRONMENT = (constant_inputs, stale_inputs, no_reward, gives_up, one_step_episodes, pays_for_failing)
 OF_TRAINING = (
     rate_too_high,
     rate_too_low,
     diverging_values,
     short_horizon,
     hidden_state,
-    collapsed_entropy,
     large_updates,
+    collapsed_entropy,
     evaluation_gap,
 )
 

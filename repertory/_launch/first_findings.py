@@ -17,13 +17,13 @@ from actors.environments.simulators import is_batched
 from actors.environments.vector import Environments
 from deploy.diagnosis import (
     CLEAR_THE_STATE,
-    CONSTANT_INPUTS,
     ENDING_EARLY,
     GIVE_A_REWARD,
     HIDDEN_STATE,
     NO_REWARD,
     ONE_STEP,
-    SHOW_THE_STATE,
+    STALE_INPUTS,
+    SUSPECTED,
 )
 from protocol.formats.metrics import Finding
 from protocol.interfaces.algorithm import Algorithm
@@ -32,6 +32,7 @@ from protocol.interfaces.experiment import Experiment
 from protocol.process.global_random import keeping_global_generators
 from protocol.settings import Section
 from repertory._launch.choices import RandomTrials
+from repertory._launch.memory_test import longest_that_fails
 from repertory._launch.step_time import measured_step_seconds
 
 STEPS = 2000
@@ -52,11 +53,12 @@ class Step(NamedTuple):
 
 
 def launch_findings(experiment: Experiment, slow: bool) -> list[Finding]:
-    """A rare reward may be meant, so a launch leaves that for the run to judge."""
+    """A rare reward may be meant, so the run judges that. From trained weights, no gain would clear a suspicion."""
     stop = experiment.run.stop
+    left_out = (NO_REWARD, *SUSPECTED) if experiment.run.learner.init_from else (NO_REWARD,)
     plays = not (slow or stop.updates or 0 < stop.steps < LEAST_BUDGET)
     found = _findings(experiment, LAUNCH_SECONDS if plays else 0.0, thorough=False)
-    return [finding for finding in found if finding.cause != NO_REWARD]
+    return [finding for finding in found if finding.cause not in left_out]
 
 
 def check_findings(experiment: Experiment, slow: bool) -> list[Finding]:
@@ -80,14 +82,15 @@ def _findings(experiment: Experiment, seconds: float, thorough: bool) -> list[Fi
 def _of_memory(experiment: Experiment) -> list[Finding]:
     """Where `lstm` is `auto`, the launch has made this test already, and added what it called for."""
     algorithm = experiment.algorithm()
-    if not algorithm.stateless or algorithm.task.history > 1 or algorithm.run.algorithm.get("lstm") == "auto":
+    if not algorithm.stateless or algorithm.run.algorithm.get("lstm") == "auto":
         return []
     needed = RandomTrials(algorithm, (), partial(measured_step_seconds, experiment)).memory()
-    if not needed or needed.frames == 1:
+    if not needed or needed.frames == 1 or algorithm.task.history > longest_that_fails(needed):
         return []
-    memory = f"env.history = {needed.frames}" if needed.frames else "an LSTM, as ppo and r2d2 have"
-    feedback = f", and {FEEDBACK} in env.wrappers" if needed.feedback else ""
-    return [Finding(HIDDEN_STATE, needed.evidence, f"Start a new run with {memory}{feedback}")]
+    stack = f"env.history = {needed.frames}, or " if needed.frames else ""
+    feedback = f", and add {FEEDBACK} to env.wrappers" if needed.feedback else ""
+    remedy = f"If the task depends on that part, start a new run with {stack}an LSTM, as r2d2 has{feedback}"
+    return [Finding(HIDDEN_STATE, needed.evidence, remedy)]
 
 
 def _of_networks(experiment: Experiment) -> list[Finding]:
@@ -145,7 +148,8 @@ def _of_play(environments: Environments, deadline: float, thorough: bool) -> lis
     played = f"{len(steps):,} random steps"
     found = []
     if not changed and not all(step.ended for step in steps):
-        found.append(Finding(CONSTANT_INPUTS, f"None of {played} changed it", SHOW_THE_STATE))
+        remedy = "Unless it is meant to stay fixed for an episode, have the environment's step return the new one"
+        found.append(Finding(STALE_INPUTS, f"It stayed as the reset gave it through {played}", remedy))
     if not other[0].ended and all(step.ended for step in steps[-LEAST_STEPS:]):
         evidence = f"The first was longer, but each of the last {LEAST_STEPS} random steps ended one"
         return [Finding(ONE_STEP, evidence, CLEAR_THE_STATE)]

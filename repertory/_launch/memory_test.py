@@ -63,6 +63,11 @@ def needed_memory(play: Play, may_add_feedback: bool = True) -> Memory:
     return Memory(frames, evidence, feedback)
 
 
+def longest_that_fails(needed: Memory) -> int:
+    """The longest stack that was tried and found too short."""
+    return max((frames for frames in STACKS if frames < needed.frames or not needed.frames), default=1)
+
+
 def _targets(play: Play) -> Tensor:
     return _standardised(_standardised(play.targets).clamp(-CLIP, CLIP))
 

@@ -7,7 +7,7 @@ from harness import metrics
 from typer.testing import CliRunner
 
 import repertory
-from deploy.diagnosis import SUSPECTED, Evidence, findings
+from deploy.diagnosis import HIDDEN_STATE, STALE_INPUTS, Evidence, findings
 from protocol.formats.run_folder import RunStatus
 from protocol.messages import Episode
 from repertory._launch.build import build_experiment
@@ -85,11 +85,27 @@ def test_where_early_episodes_are_not_scored_the_starting_level_is_the_untrained
     assert (first["step"], first["mean_return"]) == (0, evidence.first_return)
 
 
-@pytest.mark.parametrize("cause", SUSPECTED)
-def test_what_the_launch_suspects_is_a_finding_only_if_the_run_then_lags(cause):
-    suspicion = {"kind": "finding", "cause": cause, "evidence": "Random play", "remedy": "Mend it"}
-    assert causes(suspicion, {}) == causes(suspicion, {}, {"kind": "resume"}, {}) == [cause]
-    assert causes(suspicion) == causes(suspicion, {}, progress=0.1) == causes(suspicion, SOLVED) == []
+def suspected(cause):
+    return {"kind": "finding", "cause": cause, "evidence": "Random play", "remedy": "Mend it"}
+
+
+def test_hidden_state_is_a_finding_only_if_the_run_then_lags():
+    hidden, lucky = suspected(HIDDEN_STATE), {"mean_return": 60, "std_return": 100}
+    assert causes(hidden, lucky) == causes(hidden, lucky, {"kind": "resume"}, lucky) == [HIDDEN_STATE]
+    assert causes(hidden) == causes(hidden, lucky, progress=0.1) == causes(hidden, SOLVED) == []
+
+
+def test_an_observation_that_stays_fixed_is_a_finding_only_if_the_run_ends_without_a_sure_gain():
+    stale, noisy = suspected(STALE_INPUTS), {"std_return": 30}
+    assert causes(stale, noisy, state="finished") == [STALE_INPUTS]
+    assert causes(stale, noisy) == causes(stale, noisy | {"mean_return": 40}, state="finished") == []
+    assert causes(stale, noisy | {"varying_inputs": 0}, state="finished") == ["The observation never varies"]
+
+
+def test_updates_were_too_large_even_if_the_schedule_has_shrunk_the_last():
+    large, small = ({"kl": kl, "clip_fraction": 0.5} for kl in (5, 0.1))
+    assert causes(*[large] * 4, *[small] * 3) == ["Each update changes the policy far too much"]
+    assert causes(large, *[small] * 3) == causes({"kl": 5}) == []
 
 
 def test_a_bandit_needs_no_observation():
@@ -106,6 +122,7 @@ def test_a_score_that_still_rose_is_told_only_at_the_end_of_the_budget():
     rising = [{"mean_return": score, "best_return": 500} for score in range(50, 500, 50)]
     assert causes(*rising, state="finished", progress=1) == ["The score was still rising when the budget ended"]
     assert causes(*rising, state="finished", progress=1, env_steps=500) == []
+    assert causes(*rising, {"mean_return": 500, "best_return": 500}, state="finished", progress=1) == []
     assert causes(*rising) == causes(*rising, *[rising[-1]] * 5, state="finished", progress=1) == []
 
 
@@ -154,8 +171,8 @@ def broken(kind, id="CartPole-v1", **kwargs):
 @pytest.mark.parametrize(
     ("changes", "cause", "at_launch"),
     [
-        (broken("blind"), "never varies", True),
-        (broken("Stale"), "never varies", True),
+        (broken("blind"), "No step changes", True),
+        (broken("Stale"), "No step changes", True),
         (broken("Uncleared"), "one step", False),
         (broken("paying", factor=0), "always 0", False),
         (broken("numb", "Pendulum-v1"), "change nothing", True),
@@ -175,20 +192,22 @@ def test_what_shows_before_training(monkeypatch, changes, cause, at_launch):
 
 
 @pytest.mark.parametrize(
-    ("preset", "changes", "remedies"),
+    ("preset", "changes", "frames"),
     [
-        ("impala", {}, ["Start a new run with env.history = 4"]),
-        ("impala", {"env.history": 4}, []),
-        ("impala", {"algorithm.lstm": 8}, []),
-        ("r2d2", {}, []),
-        ("dqn", {"env.wrappers": []}, []),
+        ("impala", {}, 4),
+        ("impala", {"env.history": 2}, None),
+        ("impala", {"algorithm.lstm": 8}, None),
+        ("impala", {"learner.init_from": "trained"}, None),
+        ("dqn", {"env.wrappers": []}, None),
+        ("dqn", {"env.id": "Repertory/Recall-v0", "env.wrappers": [], "env.history": 2}, 16),
     ],
 )
-def test_hidden_state_is_suspected_only_of_a_policy_without_memory(monkeypatch, preset, changes, remedies):
+def test_hidden_state_is_suspected_where_the_policy_remembers_too_little(monkeypatch, preset, changes, frames):
     monkeypatch.setattr("repertory._launch.choices.MAX_TEST_SECONDS", 600)
     hidden = {"env.id": "CartPole-v1", "env.wrappers": ["support.cartpoles:hide_velocities"]}
     experiment = build_experiment(read_settings(preset, hidden | changes))
-    assert [finding.remedy for finding in launch_findings(experiment, slow=False)] == remedies
+    found = launch_findings(experiment, slow=False)
+    assert [f"env.history = {frames}," in finding.remedy for finding in found] == [True] * bool(frames)
 
 
 def test_a_live_run_says_a_finding_once_and_status_diagnose_and_the_metrics_have_it(tmp_path):
