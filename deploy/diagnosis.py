@@ -287,7 +287,7 @@ def large_updates(run: Evidence) -> Finding | None:
         return None
     return Finding(
         "Each update changes the policy far too much",
-        f"The median KL divergence is {kl:.2g}, where 0.01 to 0.1 is usual, and {run.scores}",
+        f"The median KL divergence is {kl:.2g}, where a sound run has under 0.1, and {run.scores}",
         "Lower learner.learning_rate, algorithm.clip or algorithm.epochs",
     )
 

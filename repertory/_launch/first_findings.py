@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from hashlib import blake2b
 from itertools import islice
@@ -56,27 +56,27 @@ def launch_findings(experiment: Experiment, slow: bool) -> list[Finding]:
     """A rare reward may be meant, so the run judges that. From trained weights, no gain would clear a suspicion."""
     stop = experiment.run.stop
     left_out = (NO_REWARD, *SUSPECTED) if experiment.run.learner.init_from else (NO_REWARD,)
-    plays = not (slow or stop.updates or 0 < stop.steps < LEAST_BUDGET)
-    found = _findings(experiment, LAUNCH_SECONDS if plays else 0.0, thorough=False)
-    return [finding for finding in found if finding.cause not in left_out]
+    found = []
+    if not (slow or stop.updates or 0 < stop.steps < LEAST_BUDGET):
+        with suppress(Exception):  # an environment's errors are for the actors to outlast, or to report
+            found = _of_environment(experiment, LAUNCH_SECONDS, thorough=False)
+    return [finding for finding in found if finding.cause not in left_out] + _of_networks(experiment)
 
 
 def check_findings(experiment: Experiment, slow: bool) -> list[Finding]:
-    return _findings(experiment, 0.0 if slow else CHECK_SECONDS, thorough=True)
+    return ([] if slow else _of_environment(experiment, CHECK_SECONDS, thorough=True)) + _of_networks(experiment)
 
 
-def _findings(experiment: Experiment, seconds: float, thorough: bool) -> list[Finding]:
-    found = _of_networks(experiment)
+def _of_environment(experiment: Experiment, seconds: float, thorough: bool) -> list[Finding]:
     algorithm = next(iter(experiment.algorithms.values()))
     task, env = algorithm.task, algorithm.run.env
-    if not (seconds and task.spaces) or experiment.multitask or task.outside or task.agents:
-        return found
-    if is_scarce(env) or is_batched(env):
-        return found
+    if not task.spaces or experiment.multitask or task.outside or task.agents or is_scarce(env) or is_batched(env):
+        return []
     with keeping_global_generators():
         with closing(gymnasium_environments(env, task, 1)) as environments:
-            of_play = _of_play(environments, time.monotonic() + seconds, thorough)
-        return (of_play or _of_memory(experiment)) + found
+            deadline = time.monotonic() + seconds
+            found = _of_play(environments, deadline, thorough)
+        return found if found or time.monotonic() >= deadline else _of_memory(experiment)
 
 
 def _of_memory(experiment: Experiment) -> list[Finding]:

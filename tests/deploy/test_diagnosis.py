@@ -203,11 +203,21 @@ def test_what_shows_before_training(monkeypatch, changes, cause, at_launch):
     ],
 )
 def test_hidden_state_is_suspected_where_the_policy_remembers_too_little(monkeypatch, preset, changes, frames):
-    monkeypatch.setattr("repertory._launch.choices.MAX_TEST_SECONDS", 600)
+    for limit in ("choices.MAX_TEST_SECONDS", "first_findings.LAUNCH_SECONDS"):
+        monkeypatch.setattr(f"repertory._launch.{limit}", 600)
     hidden = {"env.id": "CartPole-v1", "env.wrappers": ["support.cartpoles:hide_velocities"]}
     experiment = build_experiment(read_settings(preset, hidden | changes))
     found = launch_findings(experiment, slow=False)
     assert [f"env.history = {frames}," in finding.remedy for finding in found] == [True] * bool(frames)
+
+
+def test_an_environment_that_raises_in_random_play_fails_a_check_and_not_a_launch(monkeypatch):
+    for limit in ("LAUNCH_SECONDS", "CHECK_SECONDS"):
+        monkeypatch.setattr(f"repertory._launch.first_findings.{limit}", 60)
+    experiment = build_experiment(read_settings("dqn", {"env.id": "games:Probe-v0", "env.kwargs.fail": True}))
+    assert launch_findings(experiment, slow=False) == []
+    with pytest.raises(ZeroDivisionError):
+        check_findings(experiment, slow=False)
 
 
 def test_a_live_run_says_a_finding_once_and_status_diagnose_and_the_metrics_have_it(tmp_path):
