@@ -2,7 +2,8 @@
 
 import msgspec
 
-from deploy.diagnosis import Evidence, findings
+from deploy.diagnosis import findings
+from deploy.evidence import Evidence
 from protocol.formats.metrics import decode_metrics
 from protocol.formats.run_folder import Tail
 from repertory._commands.options import Json, RunOrMirror

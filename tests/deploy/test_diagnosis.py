@@ -7,7 +7,8 @@ from harness import metrics
 from typer.testing import CliRunner
 
 import repertory
-from deploy.diagnosis import HIDDEN_STATE, STALE_INPUTS, Evidence, findings
+from deploy.diagnosis import HIDDEN_STATE, STALE_INPUTS, findings
+from deploy.evidence import Evidence
 from protocol.formats.run_folder import RunStatus
 from protocol.messages import Episode
 from repertory._launch.build import build_experiment
