@@ -291,8 +291,11 @@ def test_the_large_network_may_have_a_body_of_your_own():
 
 
 @pytest.mark.slow
-def test_every_fourth_batch_trains_the_large_network(tmp_path):
+def test_every_fourth_batch_trains_the_large_network(tmp_path, monkeypatch):
+    # Rows then go by the budget alone. One that the clock brought just before the end would leave the last too short.
+    monkeypatch.setattr("protocol.process.meters.HEARTBEAT_SECONDS", 0)
     changes = {"stop.updates": 200, "replay.capacity": 900, "algorithm.large_width": 32}
+    changes["learner.log_seconds"] = 600
     run = train_tiny(tmp_path, changes, "mpv-connect-four")
     latest, tables = Checkpoint.read(tmp_path / "checkpoints/latest"), run.status()["replay"][0]["tables"]
     small, large = (
